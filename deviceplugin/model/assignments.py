@@ -8,6 +8,7 @@ from deviceplugin.model.limits import SLICE_VARIABLE, Limits
 
 IF_BUSY = ("evict", "wait", "refuse")
 OWN_VARIABLES = ("GPUPLUG_ALLOCATION_ID", "GPUPLUG_RESERVATION_ID", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+BIND_VARIABLE = "GPUPLUG_BIND_ID"
 MAX_NAME = 255
 MAX_TEXT_BYTES = 32 << 10  # it also goes into the spec's annotations, of which CDI allows 256 KiB
 _ID = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
@@ -59,7 +60,7 @@ def text_problem(assignment: Assignment) -> str | None:
             return f"env {key!r:.80} is no variable name"
         if len(key) > MAX_NAME:
             return f"env {key:.80} has a name of more than {MAX_NAME} characters; shorten it"
-        if key in (*OWN_VARIABLES, SLICE_VARIABLE):
+        if key in (*OWN_VARIABLES, BIND_VARIABLE, SLICE_VARIABLE):
             return f"env {key} is set by gpuplug; remove it"
     values = {"reservation": assignment.reservation, "generation": assignment.generation}
     size = sum(map(len, assignment.env))

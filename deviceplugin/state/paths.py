@@ -22,6 +22,7 @@ class Paths:
         self.node_key = state / "node.key"
         self.agent_lock = state / "agent.lock"
         self.offers = run / "offers"
+        self.forced = run / "forced"  # requests for `release --force`
         self.status = run / "status.json"
         self.env_files = run / "allocations"
         self.specs = Path(settings.cdi_static_dir)

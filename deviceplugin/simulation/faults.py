@@ -59,6 +59,28 @@ def _reboot(machine: Machine) -> None:
         card.bound_to, card.driver_override, card.persistent = "nvidia", None, machine.persistenced
 
 
+def _replace(card: Card) -> None:
+    """The new card is sound and idle, and is split as the old one was."""
+    _mend(card)
+    reset(card, reboot=True)
+    card.uuid, card.incidents = f"GPU-{uuid.uuid4()}", []
+    for instance in card.mig or ():
+        instance.uuid = f"MIG-{uuid.uuid4()}"
+
+
+def _renumber(machine: Machine) -> None:
+    """Each GPU takes the next one's minor, and the first GPU gets the last index."""
+    cards = machine.gpus
+    if machine.platform != "discrete" or len(cards) < 2:
+        raise BadInputError("only a host with two or more discrete GPUs can be renumbered")
+    _reboot(machine)
+    minors = [card.minor for card in cards]
+    for card, minor in zip(cards, minors[1:] + minors[:1], strict=True):
+        card.minor = minor
+        card.nvlinks = [(position - 1) % len(cards) for position in card.nvlinks]
+    machine.gpus = cards[1:] + cards[:1]
+
+
 def _xid(card: Card, number: str, gi: str | None = None) -> None:
     card.incidents.append(Incident(int(number), None if gi is None else int(gi)))
 
@@ -135,6 +157,8 @@ FAULTS = {
     "split": Fault(("GPU", "COUNT"), "MIG is on, with that many new 1g instances", _split),
     "join": Fault(("GPU",), "MIG is off", _join),
     "reboot": Fault((), "A new boot ID, and every GPU is reset", _reboot),
+    "renumber": Fault((), "A reboot, after which every GPU has another minor and index", _renumber),
+    "replace": Fault(("GPU",), "A new GPU, with a new UUID, is in its slot", _replace),
     "unsupport": Fault(("GPU", "FUNCTION"), "An NVML function answers NOT_SUPPORTED", _unsupport),
     "support": Fault(("GPU", "FUNCTION"), "The function answers again", _support),
     "stall": Fault(("CALL",), "The call waits before it acts", lambda m, call: _trouble(m, call, "before")),

@@ -53,6 +53,30 @@ def test_mending_keeps_the_hardware(make_rig):
     assert rig.discovery.nvml.contexts(uuid) == (Context(os.getpid()),)
 
 
+def test_replaced_gpu(make_rig):
+    """A replacement has the old GPU's place and no fault, and none of its UUIDs."""
+    rig = make_rig("mig")
+    old = rig.scan().gpus[0]
+    for name in ("ecc", "lose", "replace"):
+        rig.inject(name, "0")
+    new = rig.scan().gpu(rig.card().uuid)
+    assert (new.index, new.node, new.pci, new.vitals, new.fault) == (old.index, old.node, old.pci, old.vitals, None)
+    assert len({part.uuid for gpu in (old, new) for part in (gpu, *gpu.instances)}) == 8
+
+
+def test_renumbered_gpus(make_rig):
+    """After renumbering, the same GPUs have each other's nodes and indexes."""
+    rig = make_rig()
+    before = rig.scan()
+    rig.inject("renumber")
+    after = rig.scan()
+    assert after.boot_id != before.boot_id
+    assert {gpu.node for gpu in after.gpus} == {gpu.node for gpu in before.gpus}
+    for old in before.gpus:
+        new = after.gpu(old.id)
+        assert (new.node == old.node, new.index == old.index, new.fault) == (False, False, None)
+
+
 def test_page_is_complete():
     """docs/simulation.md names every host, fault and host file key."""
     text = PAGE.read_text()

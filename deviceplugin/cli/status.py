@@ -8,8 +8,9 @@ import click
 from deviceplugin.cli import requests
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
-from deviceplugin.model.atoms import atom
+from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.errors import BadInputError, GpuplugError
+from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.ledger import HOLD, NOBODY
 from deviceplugin.model.owners import units_of
 from deviceplugin.model.status import GpuStatus, Status
@@ -30,7 +31,7 @@ _NO_DOUBT = (
 
 @click.command(short_help="Show each GPU's health, owner and users.")
 @output_option
-@click.option("--check-free", metavar="GPU", help="Exit 0 only if nobody owns this GPU and no release is pending.")
+@click.option("--check-free", metavar="GPU", help="Exit 0 only if nobody owns this GPU or computes on it.")
 @click.option("--fabric", is_flag=True, help="Ask the cluster where each fabric GPU is, and what it waits for.")
 @with_settings("files", "cluster", "records")
 def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool) -> None:
@@ -111,7 +112,21 @@ def _claims(name: str, current: Status) -> Iterator[str]:
             yield f"{owner} has it"
     if gpu.pods is None or any(requests.overlapping([name], pod.atoms) for pod in gpu.pods):
         yield "a pod may be on it"
+    yield from _processes_on(wanted, gpu)
     yield from (problem for problem in current.problems if not problem.startswith(_NO_DOUBT))
+
+
+def _processes_on(wanted: Atom, gpu: GpuStatus) -> Iterator[str]:
+    if gpu.processes is None:
+        if gpu.id not in (TEGRA, WSL):  # these never have a process list, so their owner alone decides
+            yield "its processes cannot be listed"
+        return
+    pids = set(gpu.processes)
+    parts = [instance.processes for instance in gpu.instances if atom(instance.atom).overlaps(wanted.unit)]
+    if wanted.gi is not None and None not in parts:
+        pids = {pid for processes in parts for pid in processes or ()}
+    if computing := sorted(pids.difference(gpu.graphics_only)):
+        yield f"these processes compute on it: {', '.join(map(str, computing))}"
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -162,6 +177,14 @@ def _notes(current: Status) -> Iterator[str]:
         yield f"{gpu.id} of pool {gpu.pool}: {': '.join(filter(None, [gpu.state, gpu.waiting_for]))}"
     for release in current.releases:
         source = f"{release.source} {release.allocation or ''}".strip()
-        yield f"{', '.join(release.atoms)} has been leaving {source} for {time.time() - release.since:.0f} s:"
+        yield f"{', '.join(release.atoms)} has been leaving {source} {_age(release.since)}:"
         yield from (f"  {requests.describe_blocker(blocker)}" for blocker in release.waiting_for)
     yield from (f"problem: {problem}" for problem in current.problems)
+    yield from (f"cannot see: {spot}" for spot in current.blind_spots)
+
+
+def _age(since: float) -> str:
+    seconds = round(time.time() - since)
+    if seconds < 0:
+        return f"for an unknown time, because the clock was set back by at least {-seconds} s"
+    return f"for {seconds} s"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.inventory import MigInstance
+from deviceplugin.model.inventory import Context, MigInstance
 
 MPS_RUNNING = "MpsRunning"
 
@@ -28,12 +28,17 @@ class InstanceStatus(Record, frozen=True):
     index: str
     profile: str
     fault: str | None = None
+    processes: tuple[int, ...] | None = None  # those of its GPU that may be on this instance
 
     @classmethod
-    def of(cls, gpu_id: str, instance: MigInstance, faults: dict[str, str]) -> "InstanceStatus":
+    def of(
+        cls, gpu_id: str, instance: MigInstance, faults: dict[str, str], contexts: tuple[Context, ...] | None = None
+    ) -> "InstanceStatus":
         own = Atom(gpu_id, instance.gi, instance.ci)
         fault = next((why for where, why in faults.items() if atom(where).overlaps(own)), None)
-        return cls(str(own), instance.uuid, instance.index, instance.profile, fault)
+        pids = {context.pid for context in contexts or () if Atom(gpu_id, context.gi, context.ci).overlaps(own)}
+        processes = None if contexts is None else tuple(sorted(pids))
+        return cls(str(own), instance.uuid, instance.index, instance.profile, fault, processes)
 
 
 class GpuStatus(Record, frozen=True):
@@ -47,6 +52,7 @@ class GpuStatus(Record, frozen=True):
     processes: tuple[int, ...] | None
     instances: tuple[InstanceStatus, ...] = ()
     old_shape: str | None = None  # why the config does not apply to it yet
+    graphics_only: tuple[int, ...] = ()  # those of `processes` that have no compute context, such as Xorg
 
 
 class AssignmentStatus(Record, frozen=True):
@@ -90,3 +96,4 @@ class Status(Record, frozen=True):
     slice_manager: str | None = None
     fabric: tuple[FabricStatus, ...] = ()
     stale: bool = False  # the last pass failed, so the lists are older, or after a restart empty
+    blind_spots: tuple[str, ...] = ()  # what the agent cannot see from where it runs, each with its remedy

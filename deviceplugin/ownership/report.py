@@ -94,7 +94,10 @@ def _capabilities(abilities: Abilities) -> tuple[str, ...]:
 
 
 def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
-    contexts = seen.contexts.get(gpu.id, Unknown("not supported"))
+    listed = seen.contexts.get(gpu.id)
+    contexts = None if isinstance(listed, Unknown) else listed
+    pids = {context.pid for context in contexts or ()}
+    computing = {context.pid for context in contexts or () if context.compute}
     faults = {where: why for report in seen.reports for where, why in report.faults.items()}
     return GpuStatus(
         gpu.id,
@@ -108,9 +111,10 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
             if allocation.is_hold and allocation.state != "waiting" and any(a.gpu == gpu.id for a in allocation.parsed)
         ),
         pods=_pods(gpu, seen),
-        processes=None if isinstance(contexts, Unknown) else tuple(sorted({context.pid for context in contexts})),
-        instances=tuple(InstanceStatus.of(gpu.id, instance, faults) for instance in gpu.instances),
+        processes=None if contexts is None else tuple(sorted(pids)),
+        instances=tuple(InstanceStatus.of(gpu.id, instance, faults, contexts) for instance in gpu.instances),
         old_shape=next((r.old_shapes[gpu.id] for r in seen.reports if gpu.id in r.old_shapes), None),
+        graphics_only=tuple(sorted(pids - computing)),
     )
 
 

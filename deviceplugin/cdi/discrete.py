@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from deviceplugin.cdi.libraries import has_cuda, with_library_links
 from deviceplugin.cdi.needs import Catalogue, Link, Needs, Step, file_at, merged, nodes_at
+from deviceplugin.cdi.nodes import drm_paths
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.layouts import LIBRARY_FOLDERS, PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library
@@ -105,9 +106,7 @@ def _require(view: HostView, path: str, fix: str) -> None:
 
 
 def drm_nodes(view: HostView, gpu: Gpu) -> Needs:
-    # Listing /dev/dri makes the view notice nodes that come later; sysfs tells of no change.
-    names = set(view.dev.names("/dev/dri")) & set(view.kernel.names(f"/sys/bus/pci/devices/{gpu.pci}/drm"))
-    nodes = nodes_at(view.dev, *(f"/dev/dri/{name}" for name in names)).nodes
+    nodes = nodes_at(view.dev, *drm_paths(view, gpu)).nodes
     by_real_path = {view.dev.resolve(node.path): node for node in nodes}
     links = {
         Link(path, f"../{posixpath.basename(node.path)}", node.host_path)

@@ -41,7 +41,10 @@ def installed_paths(settings: Settings) -> list[Path]:
 
 
 def read_spec(path: Path) -> SpecFile:
-    return _read(path, identity(path))
+    try:
+        return _read(path, identity(path))
+    except OSError as error:  # which can pass while the file stays the same, so it is not cached
+        return SpecFile(path, None, describe(error))
 
 
 @functools.lru_cache(maxsize=64)
@@ -50,7 +53,7 @@ def _read(path: Path, _identity: FileIdentity | None) -> SpecFile:
         return SpecFile(path, _decode(read_file(path, MAX_BYTES), str(path)))
     except msgspec.ValidationError as error:
         return SpecFile(path, None, f"{path} is not a CDI spec: {error}")
-    except (OSError, GpuplugError) as error:
+    except GpuplugError as error:
         return SpecFile(path, None, describe(error))
 
 

@@ -1,16 +1,21 @@
-"""Keeps the plugin's CDI specs true."""
+"""Keeps the plugin's CDI specs true: each name stands for its own GPU's nodes as they are now, or is not defined."""
 
+import contextlib
 import functools
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from deviceplugin.allocation.answer import CDI_VENDOR, class_device
+from deviceplugin.allocation.replay import Replayed, misdirected, pinned_indexes
 from deviceplugin.allocation.shapes import wanted_shapes
 from deviceplugin.cdi.folders import conflicts, installed_paths, read_spec
+from deviceplugin.cdi.hostmount import require_host_folder
+from deviceplugin.cdi.nodes import drm_paths, has_fixed_nodes, has_known_nodes, is_numbered
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, finished, render
 from deviceplugin.cdi.spec import Device, Edits, SpecError, encode
 from deviceplugin.host import files
@@ -30,6 +35,9 @@ from deviceplugin.state.paths import Paths
 log = logging.getLogger(__name__)
 
 _CLASSES = ("gpu", *CLASS_NODES)
+_BOOT_VARIABLE = "GPUPLUG_CDI_BOOT"  # annotations would need CDI 0.6.0
+
+_OwnNodes = dict[str, set[str] | None]  # by name, the numbered nodes of its device; None where any will do
 
 
 class PluginSpecs:
@@ -47,23 +55,27 @@ class PluginSpecs:
     def sync(
         self, view: HostView, inventory: Inventory, settings: Settings, owners: Owners, shapes: Shapes | None = None
     ) -> frozenset[str]:
-        """Writes and removes what is due. Returns the `class=name` of each device that runtimes can resolve."""
-        replayed = _replayed_names(settings)
+        """Writes and removes what is due. Returns the `class=name` of each device that a new answer can name."""
+        answers = _replayed_answers(settings)
         # Taken before writing: afterwards, a deletion that follows our write at once would pass for our own work.
         folders = [(path, files.identity(path)) for path in installed_paths(settings)]
         shapes = wanted_shapes(inventory, settings)[0] if shapes is None else shapes
-        wishes = view, inventory, settings, owners, shapes, replayed
+        wishes = view, inventory, settings, owners, shapes, answers
         inputs: object = wishes, folders
         if inputs == self._inputs:
             return self._defined
         # Two plugins that each undid the other's writes would never stop. So the later write stands while both live.
         yielding, self._wishes = wishes == self._wishes and self._has_peer(settings), wishes
         inputs = None if yielding else inputs
-        keys = _gpu_keys(inventory, settings, owners, shapes, replayed)
+        replayed = frozenset(name for answer in answers for name in answer.names)
+        indexes = {index: key for _, key, index in _devices(inventory)}
+        pinned = pinned_indexes(answers, indexes)
+        keys = _gpu_keys(inventory, settings, owners, shapes, replayed, pinned)
         warnings: list[str] = []
         defined: set[str] = set()
         for name in _CLASSES:
             path = _path(name, settings)
+            own_nodes = _own_nodes(view, inventory, keys) if name == "gpu" else None
             if yielding and (theirs := read_spec(path).spec) and theirs.is_ours:
                 defined |= {f"{name}={device.name}" for device in theirs.devices}
                 continue
@@ -73,20 +85,23 @@ class PluginSpecs:
                         rendered = _gpu_spec(view, inventory, settings, keys)
                     else:
                         rendered = _class_spec(name, view, inventory, settings, replayed)
-                    if _publish(path, rendered, settings):
+                    if _publish(path, rendered, view, settings):
                         inputs = None
                 except SpecError as error:
                     warnings.append(f"no CDI spec for {name}, so it is not advertised: {error}")
-                    _trim(path, view, settings, _own_nodes(inventory, keys) if name == "gpu" else None)
+                    _trim(path, view, settings, own_nodes)
                     continue
             except OSError as error:
                 warnings.append(f"cannot write {describe(error)}; mount the host's {settings.cdi_dir} writable")
                 inputs = self._wishes = None
+                with contextlib.suppress(OSError):
+                    _trim(path, view, settings, own_nodes)
                 continue
             if rendered:
                 warnings += rendered.warnings
                 defined |= {f"{name}={device.name}" for device in rendered.spec.devices}
-        self._warnings.say(warnings)
+        defined -= {f"gpu={index}" for index, key in pinned.items() if key != indexes.get(index)}
+        self._warnings.say([*warnings, *misdirected(answers, inventory)])
         self._inputs, self._defined = inputs, frozenset(defined)
         return self._defined
 
@@ -94,7 +109,7 @@ class PluginSpecs:
         return bool(other_plugins(Paths(settings), self._instance))
 
     def drop_broken(self, view: HostView, settings: Settings) -> None:
-        """For passes without an inventory: removes what no container could start with any more."""
+        """For passes that serve nothing: removes what no container could start with, and an earlier boot's nodes."""
         self._inputs = self._wishes = None
         try:
             for name in _CLASSES:
@@ -107,51 +122,77 @@ def _path(name: str, settings: Settings) -> Path:
     return Path(settings.cdi_dir, f"{CDI_VENDOR}-{name}.json")
 
 
-def _replayed_names(settings: Settings) -> frozenset[str]:
-    """The `class=name` that the kubelet may ask a runtime for again, whatever the settings are now."""
+def _replayed_answers(settings: Settings) -> tuple[Replayed, ...]:
+    """What the kubelet may ask a runtime for again, whatever the settings are now."""
     try:
-        return _checkpoint_names(settings.plugin_dir, files.identity(Path(settings.plugin_dir, FILE_NAME)))
+        return _checkpoint_answers(settings.plugin_dir, files.identity(Path(settings.plugin_dir, FILE_NAME)))
     except (CheckpointError, DecodeError):  # unknown: keep all that is there
         specs = (read_spec(_path(name, settings)).spec for name in _CLASSES)
-        return frozenset(f"{s.kind.rpartition('/')[2]}={d.name}" for s in specs if s for d in s.devices)
+        names = frozenset(f"{s.kind.rpartition('/')[2]}={d.name}" for s in specs if s for d in s.devices)
+        return (Replayed(names=names),)
 
 
 @functools.lru_cache(maxsize=1)
-def _checkpoint_names(plugin_dir: str, _identity: files.FileIdentity | None) -> frozenset[str]:
+def _checkpoint_answers(plugin_dir: str, _identity: files.FileIdentity | None) -> tuple[Replayed, ...]:
     checkpoint = read_checkpoint(plugin_dir)
-    names: list[str] = []
+    answers = []
     for entry in (checkpoint and checkpoint.entries) or ():
         response = ContainerAllocateResponse.FromString(entry.response or b"")
         text = ",".join([*(device.name for device in response.cdi_devices), *response.annotations.values()])
-        names += re.findall(rf"{re.escape(CDI_VENDOR)}/([^,]+)", text)
-    return frozenset(names)
+        visible = response.envs.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
+        visible += [mount.container_path.removeprefix(f"{visible[0]}/") for mount in response.mounts]  # volume-mounts
+        answer = Replayed(
+            entry.pod_uid,
+            frozenset(device_id.partition("::")[0] for device_id in entry.ids),
+            frozenset(re.findall(rf"{re.escape(CDI_VENDOR)}/([^,]+)", text)),
+            frozenset(visible),
+            frozenset(device.container_path for device in response.devices),
+        )
+        answers.append(answer)
+    return tuple(answers)
+
+
+def _devices(inventory: Inventory) -> Iterator[tuple[Atom, str, str]]:
+    """Each GPU and MIG instance that a spec can define, with its ID and its index."""
+    for gpu in filter(has_known_nodes, inventory.gpus):
+        yield Atom(gpu.id), gpu.id, gpu.index
+        yield from ((Atom(gpu.id, i.gi, i.ci), i.uuid, i.index) for i in gpu.instances)
 
 
 def _gpu_keys(
-    inventory: Inventory, settings: Settings, owners: Owners, shapes: Shapes, replayed: frozenset[str]
+    inventory: Inventory,
+    settings: Settings,
+    owners: Owners,
+    shapes: Shapes,
+    replayed: frozenset[str],
+    pinned: dict[str, str | None],
 ) -> dict[str, str]:
     """The names to define, each with its GPU's ID or its MIG instance's UUID."""
     keys: dict[str, str] = {}
     advertised = {share.device for shape in shapes.values() for share in shape if settings.uses_cdi}
-    for gpu in sorted(inventory.gpus, key=lambda gpu: gpu.answers):  # a lost GPU's index may be reused
-        parts = [(Atom(gpu.id, i.gi, i.ci), i.uuid, i.index) for i in gpu.instances]
-        for atom, key, index in [(Atom(gpu.id), gpu.id, gpu.index), *parts]:
-            names = [n for n in (key, index) if f"gpu={n}" in replayed]
-            if key in advertised:
-                names.insert(0, index if settings.device_id_strategy == "index" else key)
-            if owners.may_inject(atom):
-                keys |= dict.fromkeys(names, key)
+    for atom, key, index in _devices(inventory):
+        own = (key, index) if pinned.get(index, key) == key else (key,)
+        names = [name for name in own if f"gpu={name}" in replayed]
+        names += [name for name, its_key in pinned.items() if its_key == key]
+        if key in advertised:
+            names.insert(0, index if settings.device_id_strategy == "index" and index in own else key)
+        if owners.may_inject(atom):
+            keys |= dict.fromkeys(names, key)
     return keys
 
 
-def _own_nodes(inventory: Inventory, keys: dict[str, str]) -> dict[str, set[str]]:
-    """For each name, the nodes that tell its device from a neighbour."""
-    nodes = {gpu.id: [gpu.node] for gpu in inventory.gpus}
-    nodes |= {i.uuid: [gpu.node, *i.capability_nodes] for gpu in inventory.gpus for i in gpu.instances}
-    return {name: set(filter(None, nodes[key])) for name, key in keys.items()}
+def _own_nodes(view: HostView, inventory: Inventory, keys: dict[str, str]) -> _OwnNodes:
+    nodes: _OwnNodes = {}
+    for gpu in inventory.gpus:
+        whole = {*filter(None, [gpu.node]), *drm_paths(view, gpu)}
+        nodes[gpu.id] = None if has_fixed_nodes(gpu) else whole
+        nodes |= {instance.uuid: {*whole, *instance.capability_nodes} for instance in gpu.instances}
+    return {name: nodes[key] for name, key in keys.items()}
 
 
 def _gpu_spec(view: HostView, inventory: Inventory, settings: Settings, keys: dict[str, str]) -> Rendered | None:
+    if settings.uses_cdi and not any(map(has_known_nodes, inventory.gpus)):
+        raise SpecError("; ".join(inventory.warnings) or "the driver answers for no GPU")
     if not keys:
         return None
     from deviceplugin.cdi.catalogue import find_catalogue  # only with CDI: it would delay every start
@@ -162,7 +203,8 @@ def _gpu_spec(view: HostView, inventory: Inventory, settings: Settings, keys: di
     if not devices:
         raise SpecError("; ".join(skipped))
     style = Style.choose(settings, inventory.toolkit)
-    rendered = render(f"{CDI_VENDOR}/gpu", catalogue.common, devices, style, (NO_RUNTIME_INJECTION,))
+    env = NO_RUNTIME_INJECTION, f"{_BOOT_VARIABLE}={view.boot_id()}"
+    rendered = render(f"{CDI_VENDOR}/gpu", catalogue.common, devices, style, env)
     return Rendered(rendered.spec, (*catalogue.warnings, *skipped, *rendered.warnings))
 
 
@@ -177,13 +219,14 @@ def _class_spec(
     return None
 
 
-def _publish(path: Path, rendered: Rendered | None, settings: Settings) -> bool:
+def _publish(path: Path, rendered: Rendered | None, view: HostView, settings: Settings) -> bool:
     """Whether the file changed. One that NVIDIA's plugin left is replaced when we need its name, and never removed."""
     if rendered is None:
         existing = read_spec(path).spec
         if removed := bool(existing and existing.is_ours and files.remove(path)):
             log.info("removed the obsolete CDI spec %s", path)
         return removed
+    require_host_folder(view, settings)
     for conflict in conflicts(rendered.spec, path, installed_paths(settings)):
         raise SpecError(f"{conflict}; remove that file")
     if written := files.write_if_changed(path, encode(rendered.spec)):
@@ -191,12 +234,14 @@ def _publish(path: Path, rendered: Rendered | None, settings: Settings) -> bool:
     return written
 
 
-def _trim(path: Path, view: HostView, settings: Settings, own_nodes: dict[str, set[str]] | None) -> None:
+def _trim(path: Path, view: HostView, settings: Settings, own_nodes: _OwnNodes | None) -> None:
     """Where no new spec can be made, keeps what is still true of the earlier one, for containers that restart."""
     spec = read_spec(path).spec
     if not (spec and spec.is_ours):
         return
     others = installed_paths(settings)
+    variables = dict(pair.partition("=")[::2] for pair in spec.container_edits.env)
+    of_this_boot = variables.get(_BOOT_VARIABLE, view.boot_id()) == view.boot_id()
 
     def exists(edits: Edits) -> bool:
         # Numbers in a spec may be from before a module reload.
@@ -207,8 +252,11 @@ def _trim(path: Path, view: HostView, settings: Settings, own_nodes: dict[str, s
         )
 
     def still_true(device: Device) -> bool:
-        paths = {node.path for node in device.container_edits.device_nodes}
-        ours = own_nodes is None or (device.name in own_nodes and own_nodes[device.name] <= paths)
+        numbered = {node.path for node in device.container_edits.device_nodes if is_numbered(node.path)}
+        if own_nodes is None:
+            ours = of_this_boot or not numbered
+        else:
+            ours = device.name in own_nodes and ((own := own_nodes[device.name]) is None or numbered <= own)
         return ours and exists(device.container_edits) and not conflicts(replace(spec, devices=(device,)), path, others)
 
     devices = tuple(filter(still_true, spec.devices)) if exists(spec.container_edits) else ()
@@ -216,6 +264,7 @@ def _trim(path: Path, view: HostView, settings: Settings, own_nodes: dict[str, s
         return
     log.info("%s: withdrawing %d devices that no longer hold", path, len(spec.devices) - len(devices))
     if devices:
-        files.write_if_changed(path, encode(finished(replace(spec, devices=devices))))
-    else:
-        files.remove(path)
+        with contextlib.suppress(OSError):  # a full disk still lets a file be removed
+            files.write_if_changed(path, encode(finished(replace(spec, devices=devices))))
+            return
+    files.remove(path)

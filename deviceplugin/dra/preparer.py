@@ -3,6 +3,9 @@
     (nothing) --stored--> started --each change stored, then made; spec written--> completed
         ^--each change undone, then dropped--'  <------------Unprepare----------------'
 
+The kubelet can ask for Unprepare while a pod still runs: after a forced deletion, or for a claim that pods share. It
+is told that all went well, and the record stays completed, marked as unprepared, until those pods have ended.
+
 All work is done under one lock. So whoever holds it and finds a started record has found a leftover.
 """
 
@@ -24,7 +27,7 @@ from deviceplugin.dra.hardware import Hardware, same_change
 from deviceplugin.dra.leave import require_leave
 from deviceplugin.dra.records import Records
 from deviceplugin.dra.specs import ClaimSpecs
-from deviceplugin.dra.users import is_used
+from deviceplugin.dra.users import PodProcesses, is_used
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.view import HostView
@@ -66,8 +69,11 @@ class Preparer:
         self._nvml, self._scanner, self._claims, self._front_end = nvml, scanner, claims, front_end
         self._hardware = Hardware(settings, nvml, scanner)
         self._specs = ClaimSpecs(settings.cdi_dir)
+        self._processes = PodProcesses(settings)
         self._failed_rollbacks: dict[str, tuple[float, str]] = {}
         self._records = Records(self._paths.claims, HostView(settings).boot_id())
+        if not self.damage:  # NVML can take a minute to answer, and a spec of an earlier boot must not wait for that
+            self._specs.remove_others(self.records)
 
     @property
     def records(self) -> dict[str, PreparedClaim]:
@@ -92,16 +98,39 @@ class Preparer:
                     if not _may_pass(error) or time.monotonic() > asked_at + _PATIENCE_SECONDS:
                         raise
                 self.lock.wait(_RETRY_SECONDS)
+            self.finish_unprepared()  # one of those may be what is in the way
             if isinstance(claim, ApiError):
                 claim = self._read(uid, name)
 
     def unprepare(self, uid: str) -> None:
+        known = self.records.get(uid)
+        if known and known.completed and known.unprepared:
+            return
+        claim = self._read(uid, known.name) if known and known.completed else None
         with self.lock:
             if record := self.records.get(uid):
-                self._roll_back(uid)
-                log.info("unprepared claim %s", record.name)
+                if why := self._undo_unless_used(record, claim):
+                    log.warning("claim %s keeps its devices for now, though it is unprepared: %s", record.name, why)
             elif self.damage and _UID.fullmatch(uid):
                 self._specs.remove(uid)
+
+    def finish_unprepared(self) -> None:
+        """Undoes the claims that were kept for their pods, once those have ended. Call without the lock."""
+        for record in (record for record in self.records.values() if record.completed and record.unprepared):
+            if self._processes.in_use(record):  # first, so that waiting costs the API server nothing
+                continue
+            claim = self._read(record.uid, record.name)
+            with self.lock:
+                if self.records.get(record.uid) is record:  # else it has been prepared again meanwhile
+                    try:
+                        self._undo_unless_used(record, claim)
+                    except (GpuplugError, OSError) as error:  # the main loop tries again
+                        log.warning("cannot undo claim %s: %s", record.name, describe(error))
+
+    def undo(self, record: PreparedClaim) -> None:
+        """Call under the lock, for a claim that no pod uses."""
+        self._roll_back(record.uid)
+        log.info("unprepared claim %s", record.name)
 
     def tend(self, scan: Scan, owners: Owners) -> Iterator[str]:
         """Call under the lock. Ends what a kill left half done, and mends specs and daemons. Yields what it cannot."""
@@ -119,6 +148,20 @@ class Preparer:
             except (GpuplugError, OSError) as error:
                 yield f"claim {record.name}: {describe(error)}"
         self._specs.remove_others(self.records)
+
+    def _undo_unless_used(self, record: PreparedClaim, claim: Claim | GpuplugError | None) -> str | None:
+        """Returns why the claim stays. Only the API server knows the pods that came to share it after its Prepare."""
+        record, why = with_pods_of(record, claim if isinstance(claim, Claim) else None), None
+        if record.completed and record.owned:
+            why = self._processes.in_use(record)
+            # A later pod keeps the allocation, and with it the device. But it would lose what Prepare has changed.
+            if why is None and record.changes and isinstance(claim, ApiError):
+                why = f"whether other pods share it is unknown: {claim}"
+        if why:
+            self._records.keep(replace(record, unprepared=True))
+        else:
+            self.undo(record)
+        return why
 
     def _read(self, uid: str, name: str) -> Claim | GpuplugError:
         try:
@@ -145,7 +188,7 @@ class Preparer:
                 why = "a process still has its earlier devices; end the pods that got them"
                 raise NotYetError(f"claim {record.name} is allocated anew, and {why}")
         elif record.completed and not _has_vanished(record, scan):
-            self._records.keep(record)
+            self._records.keep(record := replace(record, unprepared=False))
             self._require_leave(record)
             self._specs.write(record, scan)
             return record
@@ -231,8 +274,10 @@ class Preparer:
             self._specs.remove(record.uid)
             return
         if not all(owners.may_inject(atom(device.atom)) for device in record.devices):
-            return  # no ledger was read, and a hold may have taken the spec away
-        self._specs.write(record, scan)
+            if self._specs.exists(record.uid):  # no ledger was read, and a hold may have taken the spec away
+                self._specs.repair(record, scan)
+            return
+        self._specs.repair(record, scan)
         for change in (change for change in record.changes if isinstance(change, MpsDaemon)):
             self._hardware.keep_running(change, scan.view)
 

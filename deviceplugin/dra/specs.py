@@ -1,11 +1,15 @@
-"""One CDI spec for each prepared claim."""
+"""One CDI spec for each prepared claim. It defines only the devices whose nodes are known now."""
 
 import posixpath
 from collections.abc import Collection
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from deviceplugin.cdi.folders import read_spec
+from deviceplugin.cdi.hostmount import require_host_folder
 from deviceplugin.cdi.needs import File, Needs, merged, node_at
+from deviceplugin.cdi.nodes import has_known_nodes
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Style, render
 from deviceplugin.cdi.spec import SpecError, allows, encode
 from deviceplugin.claims.preparation import mps_folder
@@ -14,6 +18,7 @@ from deviceplugin.gpu import vfio
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.model.claims import CLAIM_KIND, PreparedClaim, PreparedDevice, cdi_name
+from deviceplugin.model.errors import GpuplugError
 
 
 class ClaimSpecs:
@@ -29,6 +34,21 @@ class ClaimSpecs:
         if not files.has_content(path, data):
             with files.replacing(path, data, 0o644, durable=False):  # a reboot ends the preparation anyway
                 pass
+
+    def repair(self, record: PreparedClaim, scan: Scan) -> None:
+        """As `write`. If that fails, the old spec may name another GPU's nodes, so it is cut down or removed."""
+        try:
+            self.write(record, scan)
+        except (GpuplugError, OSError):
+            try:
+                known = tuple(device for device in record.devices if _is_known(record, device, scan))
+                self.write(replace(record, devices=known), scan)
+            except (GpuplugError, OSError):  # also where no device is left
+                self.remove(record.uid)
+            raise
+
+    def exists(self, uid: str) -> bool:
+        return self._path(uid).exists()
 
     def remove(self, uid: str) -> None:
         self._rendered.pop(uid, None)
@@ -46,7 +66,16 @@ class ClaimSpecs:
         return self._folder / f"{CLAIM_KIND.replace('/', '-')}_{uid}.json"
 
 
+def _is_known(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> bool:
+    try:
+        _needs(record, device, scan)
+    except GpuplugError:
+        return False
+    return True
+
+
 def _render(record: PreparedClaim, scan: Scan) -> bytes:
+    require_host_folder(scan.view, scan.settings)
     style = Style.choose(scan.settings, scan.inventory.toolkit if scan.inventory else None)
     if not allows(style.cap, "0.5.0"):
         raise SpecError(f"a claim's UID can start with a digit, which CDI {style.cap} forbids; raise --cdi-max-version")
@@ -66,6 +95,9 @@ def _needs(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Needs:
         for path in (path for path, node in nodes.items() if node is None):
             raise SpecError(f"the host has no device node {path}")
         return Needs(nodes=frozenset(filter(None, nodes.values())))
+    gpu = scan.inventory.gpu(device.gpu) if scan.inventory else None
+    if gpu and not has_known_nodes(gpu):
+        raise SpecError(f"{device.name} is in no CDI spec while the driver does not answer for {gpu.id}")
     known = catalogue(scan)
     if device.uuid is None or device.uuid not in known.devices:
         why = known.unavailable.get(device.uuid or "") or known.unavailable.get(device.gpu) or scan.problem

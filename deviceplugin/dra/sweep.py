@@ -23,6 +23,7 @@ class Sweeper:
         self._suspects: list[PreparedClaim] = []
 
     def sweep_if_due(self, scan: Scan) -> None:
+        self._preparer.finish_unprepared()
         if time.monotonic() - self._swept_at >= _SWEEP_SECONDS:
             self._swept_at = time.monotonic()
             self.sweep(scan)
@@ -40,4 +41,4 @@ class Sweeper:
             for record in self._suspects:
                 if record in earlier and self._preparer.records.get(record.uid) == record:
                     log.warning("claim %s is gone, and the kubelet has not had it unprepared", record.name)
-                    self._preparer.unprepare(record.uid)
+                    self._preparer.undo(record)

@@ -1,27 +1,80 @@
 """Whether a process may still be on a prepared claim's devices."""
 
+import contextlib
 import os
+from collections.abc import Collection
+from pathlib import Path
 
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.host.processes import read_processes
+from deviceplugin.host.processes import is_running, pod_uid
+from deviceplugin.host.view import host_root
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.errors import describe
 from deviceplugin.model.inventory import TEGRA, WSL
+from deviceplugin.settings.table import Settings
+
+_MAX_LISTINGS = 5
+
+
+class PodProcesses:
+    """Finds a process of a claim's pods. While that one lives, asking again costs no search."""
+
+    def __init__(self, settings: Settings) -> None:
+        # Without hostPID, only the host's own /proc shows the pods.
+        places = settings.proc_root, os.path.join(host_root(settings), "proc")
+        self.folders = [folder for folder in dict.fromkeys(places) if os.path.isdir(folder)]
+        self._found: dict[str, tuple[str, int]] = {}  # by claim UID, a folder and a PID
+
+    def in_use(self, record: PreparedClaim) -> str | None:
+        """Why one of the claim's pods may still run."""
+        try:
+            found = self._found.pop(record.uid, None)
+            if found is None or not _belongs_to(*found, record.pods):
+                found = self._search(record.pods)
+        except OSError as error:
+            return f"whether its pods have ended is unknown: cannot read {describe(error)}"
+        if found is None:
+            return None
+        self._found[record.uid] = found
+        return f"process {found[1]} of one of its pods still runs"
+
+    def _search(self, pods: Collection[str]) -> tuple[str, int] | None:
+        for folder in self.folders:
+            checked: set[int] = set()
+            # Listed again, since a child may have been forked by a process that ended before we read it.
+            for _ in range(_MAX_LISTINGS):
+                new = {int(name) for name in os.listdir(folder) if name.isdecimal()} - checked
+                if not new:
+                    break
+                for pid in sorted(new):
+                    if _belongs_to(folder, pid, pods):
+                        return folder, pid
+                checked |= new
+        return None
+
+
+def _belongs_to(proc: str, pid: int, pods: Collection[str]) -> bool:
+    try:
+        with open(f"{proc}/{pid}/cgroup", "rb", buffering=0) as file:
+            cgroups = [file.read()]
+        # On cgroup v1, a process whose first thread has ended shows the root, and only its other threads the pod.
+        if b":pids:/\n" in cgroups[0]:
+            for thread in os.listdir(f"{proc}/{pid}/task"):
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    cgroups.append(Path(f"{proc}/{pid}/task/{thread}/cgroup").read_bytes())
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return any(pod_uid(cgroup) in pods for cgroup in cgroups) and is_running(proc, pid)
 
 
 def is_used(record: PreparedClaim, scan: Scan, nvml: Nvml) -> bool:
-    """True also where that is unknown."""
-    # Without hostPID, only the host's own /proc shows the pods.
-    folders = list(filter(os.path.isdir, {scan.settings.proc_root, scan.view.host.local("/proc")}))
-    if not folders:
+    """By its pods or by anybody's compute context. True also where that is unknown."""
+    processes = PodProcesses(scan.settings)
+    if not processes.folders or processes.in_use(record):
         return True
-    for proc in folders:
-        processes = read_processes(proc, environments=False, has_ended=lambda _: False, nodes={})
-        if isinstance(processes, Unknown) or any(process.pod_uid in record.pods for process in processes):
-            return True
     # Others rightly work on a shared device, and the MPS server is the claim's own.
     alone = (d for d in record.owned if not (d.share or d.config.mps or d.pci or d.gpu in (TEGRA, WSL)))
     for device in alone:

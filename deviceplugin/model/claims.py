@@ -129,6 +129,7 @@ class PreparedClaim(Record, frozen=True):
     devices: tuple[PreparedDevice, ...]
     changes: tuple[Change, ...] = ()
     completed: bool = False
+    unprepared: bool = False  # the kubelet is done with it, and it is kept only for a pod that may still run
 
     @property
     def owned(self) -> tuple[PreparedDevice, ...]:

@@ -1,0 +1,147 @@
+"""A claim's spec names only its own GPUs' nodes, and its devices stay for as long as its pods run."""
+
+import errno
+
+import pytest
+from msgspec.structs import replace
+
+from deviceplugin.dra import preparer as preparing
+from deviceplugin.dra import users
+from deviceplugin.host import files
+from deviceplugin.host.view import HostView
+from deviceplugin.kube.client import ApiError
+from deviceplugin.model.claims import TimeSlice
+from deviceplugin.model.ledger import DRA
+from deviceplugin.model.owners import NOTHING
+from deviceplugin.simulation.kubelet import wait_for
+from deviceplugin.state.frontend import FrontEnd
+from tests.dra.rig import config
+from tests.dra.test_prepare import SMALL
+from tests.dra.test_preparer import FIRST, LATER
+from tests.dra.test_preparer import node as node
+
+
+def tend(node, gpus, owners=None):
+    """One pass, on a host that has these GPUs now. Returns the warnings."""
+    scan = replace(node.scan, inventory=gpus and replace(node.scan.inventory, gpus=tuple(gpus)))
+    with node.preparer.lock:
+        return list(node.preparer.tend(scan, owners or FrontEnd(node.settings, "test", DRA).owners()))
+
+
+def swapped(node):
+    first, second, *others = node.scan.inventory.gpus
+    return replace(first, minor=second.minor), replace(second, minor=first.minor), *others
+
+
+def test_a_claim_loses_a_gpu_whose_minor_went_to_another_and_keeps_the_rest(node):
+    claim = node.allocate("a", 0)
+    (result,) = node.claims["ml/a"].results
+    node.claims["ml/a"] = replace(node.claims["ml/a"], results=(result, replace(result, device="gpu-1")))
+    assert node.ask(claim) == [""]
+    first, *others = gpus = node.scan.inventory.gpus
+    (warning,) = tend(node, [replace(first, fault="gone"), replace(first, id="GPU-new", uuid="GPU-new"), *others])
+    assert f"the driver does not answer for {first.id}" in warning
+    assert set(node.rig.edits(claim)) == {"gpu-1", None}
+    assert not tend(node, gpus)
+    assert set(node.rig.edits(claim)) == {"gpu-0", "gpu-1", None}
+
+
+@pytest.mark.parametrize("left", [slice(1, None), None], ids=["its GPU is not listed", "NVML does not answer"])
+def test_a_spec_that_cannot_be_checked_goes(node, left):
+    claim = node.prepared("a", 0)
+    assert tend(node, left and node.scan.inventory.gpus[left])
+    assert not node.rig.spec_file(claim).exists()
+
+
+def test_a_spec_follows_its_gpu_although_no_ledger_can_be_read(node):
+    claim = node.prepared("a", 0)
+    tend(node, swapped(node), NOTHING)
+    assert {"/dev/nvidia0", "/dev/nvidia1"} & set(node.rig.nodes(claim, "gpu-0")) == {"/dev/nvidia1"}
+
+
+def test_a_spec_that_cannot_be_written_anew_goes(node, monkeypatch):
+    def full(path, *_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device", str(path))
+
+    claim = node.prepared("a", 0)
+    monkeypatch.setattr(files, "replacing", full)
+    assert "No space left" in tend(node, swapped(node))[0]
+    assert not node.rig.spec_file(claim).exists()
+
+
+def test_the_specs_of_an_earlier_boot_go_before_nvml_has_answered(node, monkeypatch):
+    claim = node.prepared("a", 0)
+    monkeypatch.setattr(HostView, "boot_id", lambda _: "the next boot")
+    preparing.Preparer(node.settings, "node", frozenset(), None, None, None, None)
+    assert not node.rig.spec_file(claim).exists()
+
+
+def test_unprepare_undoes_nothing_under_a_pod_that_still_runs(hopper):
+    """As after a forced deletion. The next claim starts as soon as the pod has ended."""
+    mps = config("GpuConfig", "r1", sharing={"strategy": "MPS"})
+    hopper.prepare(claim := hopper.claim(SMALL, "gpu-1", "gpu-vfio-3", configs=[mps], pods=[FIRST]))
+    pid = hopper.kubelet.proc.spawn("python", f"/kubepods/pod{FIRST}/main")
+    try:
+        hopper.delete(claim)
+        hopper.unprepare(claim)
+        assert (len(hopper.card(0).mig), hopper.card(1).compute_mode, hopper.card(3).bound_to) == (1, 3, "vfio-pci")
+        assert f"process {pid} of one of its pods still runs" in hopper.log("dra")
+    finally:
+        hopper.kubelet.proc.end(pid)
+    hopper.prepare(later := hopper.claim("gpu-1"))
+    wait_for(lambda: set(hopper.records()) == {later.uid}, "the first claim to go")
+    assert (hopper.card(0).mig, hopper.card(1).compute_mode, hopper.card(3).bound_to) == (None, 0, "nvidia")
+
+
+def test_the_next_claim_waits_for_a_pod_that_came_to_share_an_unprepared_one(node):
+    """The kubelet prepares a shared claim once, so only the API server names the later pod."""
+    node.prepared("a", 0)
+    node.allocate("a", 0, LATER)
+    pid = node.run(LATER)
+    node.preparer.unprepare("a")
+    del node.claims["ml/a"]
+    node.sweeper.sweep_if_due(node.scan)
+    assert "still held by claim ml/a" in node.ask(node.allocate("b", 0))[0]
+    node.rig.kubelet.proc.end(pid)
+    node.sweeper.sweep_if_due(node.scan)
+    assert not node.rig.records()
+
+
+def test_a_claim_that_is_prepared_again_outlives_the_pod_that_it_was_kept_for(node):
+    node.prepared("a", 0)
+    pid = node.run(FIRST)
+    node.preparer.unprepare("a")
+    assert node.rig.records()["a"]["unprepared"]
+    claim = node.prepared("a", 0, LATER)
+    node.rig.kubelet.proc.end(pid)
+    node.sweeper.sweep_if_due(node.scan)
+    assert node.rig.spec_file(claim).exists()
+
+
+def test_unprepare_keeps_a_claim_whose_pods_cannot_be_looked_for(node, monkeypatch):
+    def exhausted(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    node.prepared("a", 0)
+    node.run(LATER)
+    with monkeypatch.context() as patch:
+        patch.setattr(users, "open", exhausted, raising=False)
+        node.preparer.unprepare("a")
+    assert node.rig.records()
+    node.sweeper.sweep_if_due(node.scan)
+    assert not node.rig.records()
+
+
+def test_without_the_api_server_unprepare_keeps_only_a_claim_that_changed_its_gpu(node):
+    def away(_name):
+        raise ApiError("away")
+
+    node.prepared("plain", 0), node.prepared("sliced", 1)
+    node.preparer._note("sliced", TimeSlice(node.rig.gpus[1]))
+    node.api.get = away
+    node.preparer.unprepare("plain")
+    node.preparer.unprepare("sliced")
+    assert set(node.rig.records()) == {"sliced"}
+    node.api.get = node.claims.get
+    node.sweeper.sweep_if_due(node.scan)
+    assert not node.rig.records()

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from deviceplugin.host.files import make_folder
+from deviceplugin.host.live import open_lock_file
 from deviceplugin.model.errors import describe
 
 _NO_SUID_OR_DEVICES = 0x2 | 0x4
@@ -22,7 +23,11 @@ def prepare_shared_memory(mps_root: str) -> str | None:
         return f"cannot make {describe(error)}"
     if not _is_our_shm(folder):
         return f"/dev/shm is not {folder}, which pods get, so they cannot reach MPS; mount it there, as the chart does"
-    if why := _mount_tmpfs(folder):
+    try:
+        why = _mount_tmpfs(folder)
+    except OSError as error:
+        why = describe(error)
+    if why:
         return f"MPS pods can fill the file system of {mps_root}, because {folder} has no tmpfs of its own: {why}"
     return None
 
@@ -35,7 +40,7 @@ def _is_our_shm(folder: Path) -> bool:
 def _mount_tmpfs(folder: Path) -> str | None:
     """It may grow to half of the memory, as NVIDIA's does. It stays when we end, because pods have it mounted."""
     libc = ctypes.CDLL(None, use_errno=True)
-    lock = os.open(folder.parent, os.O_RDONLY)
+    lock = open_lock_file(folder.with_suffix(".lock"))
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the MPS and the DRA container both come here
         if os.path.ismount(folder):

@@ -1,0 +1,1 @@
+from tests.agent.conftest import make_rig  # noqa: F401

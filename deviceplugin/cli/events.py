@@ -130,4 +130,4 @@ def _line(event: Event) -> str:
     text += f"{event.reason}: {event.message}" if event.reason else event.message
     if unnamed := [name for name in event.atoms if name not in text]:
         text += f" ({', '.join(unnamed)})"
-    return f"{when}  {event.type:<19} " + requests.printable(text)
+    return requests.printable(f"{when}  {event.type:<19} {text}")

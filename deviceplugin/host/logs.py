@@ -6,17 +6,32 @@ import logging
 import sys
 from collections.abc import Iterable
 
+from deviceplugin.model.text import MAX_LINE, escaped, one_line, shortened
+
+_CONTINUATION = "\n  "  # how our own messages go on in another line
+
+
+class _Text(logging.Formatter):
+    """Only a record's first line starts at the margin, so no text inside it can pass for another record."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        lines = shortened(record.getMessage(), MAX_LINE).split(_CONTINUATION)
+        if record.exc_info:
+            lines += shortened(self.formatException(record.exc_info), MAX_LINE).split("\n")
+        return f"{self.formatTime(record)} {record.levelname} {_CONTINUATION.join(map(escaped, lines))}"
+
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc).isoformat(timespec="milliseconds")
-        return json.dumps({"time": time, "level": record.levelname.lower(), "message": super().format(record)})
+        message = shortened(super().format(record), MAX_LINE)
+        return json.dumps({"time": time, "level": record.levelname.lower(), "message": message})
 
 
 def configure(level: str, form: str = "text") -> None:
     logging.basicConfig(level=logging.WARNING)
     for handler in logging.getLogger().handlers:
-        handler.setFormatter(_Json() if form == "json" else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(_Json() if form == "json" else _Text())
     logging.getLogger("deviceplugin").setLevel(level.upper())
 
 
@@ -25,7 +40,8 @@ def last_words(message: str) -> None:
     if any(isinstance(handler.formatter, _Json) for handler in logging.getLogger().handlers):
         logging.getLogger(__name__).error("%s", message)
     else:
-        print(f"gpuplug: {message}", file=sys.stderr)
+        lines = (one_line(line, MAX_LINE) for line in f"gpuplug: {message}".split("\n"))
+        print(*lines, sep="\n", file=sys.stderr)
 
 
 class Changes:

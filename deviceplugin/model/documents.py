@@ -31,6 +31,22 @@ def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> An
     """Mappings, lists and text. An empty document is None. The limits count an alias as what it stands for."""
     import yaml  # slow to import, and most starts read no document
 
+    text = _yaml_text(data, origin)
+    try:
+        events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        documents = [document for document in _Builder(events, origin, max_values).documents() if document is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "".join(f" ({fix})" for mark, fix in _PASTED.items() if re.search(mark, text, re.MULTILINE))
+        raise BadInputError(f"{origin}:{line}: not valid YAML or JSON: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise BadInputError(f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}") from None
+    if len(documents) > 1:
+        raise BadInputError(f"{origin} holds {len(documents)} documents; keep one, and remove the `---`")
+    return documents[0] if documents else None
+
+
+def _yaml_text(data: bytes, origin: str) -> str:
     if len(data) > MAX_BYTES:
         raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB; check that it is the right file")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -46,18 +62,35 @@ def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> An
         raise BadInputError(f"{origin}:{line}: indented with no-break spaces; replace them with plain ones")
     if text.lstrip().startswith("{"):  # JSON spells an emoji as two escapes, which YAML refuses
         text = re.sub(_ESCAPES, lambda pair: f"\\U{_joined(pair[1], pair[2]):08x}" if pair[1] else pair[0], text)
-    try:
-        events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        documents = [document for document in _Builder(events, origin, max_values).documents() if document is not None]
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "".join(f" ({fix})" for mark, fix in _PASTED.items() if re.search(mark, text, re.MULTILINE))
-        raise BadInputError(f"{origin}:{line}: not valid YAML or JSON: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
-        raise BadInputError(f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}") from None
-    if len(documents) > 1:
-        raise BadInputError(f"{origin} holds {len(documents)} documents; keep one, and remove the `---`")
-    return documents[0] if documents else None
+    return text
+
+
+def refuse_cut_values(data: bytes, origin: str) -> None:
+    """For a valid document with free text, such as variables, where nothing else shows that YAML has cut a value.
+
+    Only the tokens tell `{A: x,y}`, where a comma has ended the value, from `{A: x, y: }`.
+    """
+    import yaml
+
+    brackets: list[str] = []
+    before_last = last = ""
+    tokens: Iterator[Any] = yaml.scan(_yaml_text(data, origin), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    for token in tokens:
+        kind, where = type(token).__name__, f"{origin}:{token.start_mark.line + 1}"
+        if kind == "TagToken" and token.value[0] != "!!":
+            raise BadInputError(f"{where}: YAML drops a word that starts with `!`; put the whole value in quotes")
+        if kind in ("FlowMappingStartToken", "FlowSequenceStartToken"):
+            brackets.append(kind)
+        elif kind in ("FlowMappingEndToken", "FlowSequenceEndToken"):
+            brackets.pop()
+        # A key that has its colon is announced by a token of its own.
+        is_bare_key = (last, kind) == ("FlowEntryToken", "ScalarToken") and brackets[-1] == "FlowMappingStartToken"
+        if is_bare_key and before_last in ("ScalarToken", "ValueToken"):
+            raise BadInputError(
+                f"{where}: inside {{ }} a comma ends the value, so {token.value!r:.80} is cut off; "
+                "put the whole value in quotes"
+            )
+        before_last, last = last, kind
 
 
 def _joined(high: str, low: str) -> int:
@@ -82,13 +115,15 @@ def fields_of(value: Any, known: Collection[str], where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         empty = "is empty, and " * (value is None)
         raise BadInputError(f"{where} {empty}must be a mapping with the keys {', '.join(sorted(known))}")
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, item in value.items():
         name = match_key(key, known)
         if name is None:
             hint = (
                 f"did you mean {close}?" if (close := nearest(key, known)) else f"allowed: {', '.join(sorted(known))}"
             )
+            if item is None and fields and not close:
+                hint += ". If a comma inside { } has cut it off a value, put that value in quotes"
             raise BadInputError(f"{where}: unknown key {key!r:.80}; {hint}")
         if name in fields:
             raise BadInputError(f"{where}: {name} is set twice; keep one")
@@ -150,7 +185,7 @@ class _Builder:
         kind = type(event).__name__
         if kind == "AliasEvent":
             if event.anchor not in self._anchors:
-                raise self._refusal(event, f"*{event.anchor} names no anchor; quote text that starts with *")
+                raise self._refusal(event, f"*{event.anchor:.80} names no anchor; quote text that starts with *")
             known = self._anchors[event.anchor]
             self._count(event, known.values, known.characters, depth + known.height)
             return known.value

@@ -11,6 +11,7 @@ from deviceplugin.model.inventory import TEGRA, Inventory
 from deviceplugin.model.ledger import DRA, FRONT_ENDS, HOLD, Allocation, Ledger, Refusal
 from deviceplugin.model.limits import Limits
 from deviceplugin.model.owners import units_of
+from deviceplugin.model.text import MAX_LABEL, one_line
 from deviceplugin.ownership.claims import prepared_claims
 from deviceplugin.ownership.holders import holders_of, is_active
 from deviceplugin.ownership.nearby import Nearby
@@ -124,19 +125,46 @@ def _verdict(
     assignment: Assignment, others: _Neighbours, ledger: Ledger, seen: Observation
 ) -> Allocation | Refusal | None:
     """None while that cannot be told."""
-    earlier = ledger.refusals.get(assignment.id)
-    if earlier and earlier.assignment == assignment:
+    if earlier := _earlier_refusal(assignment, ledger):
         return earlier
     for reason, message in _form_problems(assignment, seen, new=True):
-        return Refusal(assignment, reason, message)
+        return _refusal(assignment, reason, message)
     if seen.inventory is None or seen.journal_full:
         return None
     atoms = tuple(dict.fromkeys(map(atom, assignment.devices)))
     for reason, message in _claim_problems(assignment, atoms, others.places.near(atoms), ledger, seen):
-        return Refusal(assignment, reason, message)
+        return _refusal(assignment, reason, message)
     if refusal := _does_not_fit(assignment, others.promised, seen):
         return refusal
     return Allocation(assignment, tuple(map(str, atoms)), visible_names(atoms, seen.inventory) or ())
+
+
+def _refusal(assignment: Assignment, reason: str, message: str) -> Refusal:
+    return Refusal(_as_refused(assignment), reason, one_line(message))
+
+
+def _as_refused(assignment: Assignment) -> Assignment:
+    """What the ledger, the journal and the status may repeat of text that has not passed its checks.
+
+    The values of `env` may be secrets, and the digest tells of a change in them.
+    """
+    return replace(
+        assignment,
+        id=one_line(assignment.id, MAX_LABEL),
+        devices=tuple(one_line(device, MAX_LABEL) for device in assignment.devices),
+        binding=one_line(assignment.binding, MAX_LABEL),
+        reservation=one_line(assignment.reservation, MAX_LABEL),
+        generation=one_line(assignment.generation, MAX_LABEL),
+        env={},
+    )
+
+
+def _earlier_refusal(assignment: Assignment, ledger: Ledger) -> Refusal | None:
+    """A refusal stands until the assignment's file changes."""
+    earlier = ledger.refusals.get(assignment.id)
+    if earlier is None or _as_refused(earlier.assignment) != _as_refused(assignment):
+        return None
+    return _refusal(assignment, earlier.reason, earlier.message)  # the first release stored all of the text
 
 
 def _grows(old: Allocation, new: Assignment) -> bool:
@@ -150,7 +178,7 @@ def _does_not_fit(
     if assignment.limits is None or assignment.binding != HOLD or isinstance(seen.memory, Unknown):
         return None
     short = "; ".join(shortages(growth(assignment.limits, had), others, seen.memory, seen.abilities.memory_reserve))
-    return Refusal(assignment, "resources-exhausted", short) if short else None
+    return _refusal(assignment, "resources-exhausted", short) if short else None
 
 
 def _new_limits_refused(
@@ -159,10 +187,10 @@ def _new_limits_refused(
     """An edit must not get what a new hold would be refused."""
     if not old.is_hold or new.limits in (None, old.limits):
         return None
-    if (earlier := ledger.refusals.get(new.id)) and earlier.assignment == new:
+    if earlier := _earlier_refusal(new, ledger):
         return earlier
     if seen.abilities.no_slices:
-        return Refusal(new, "unsupported-binding", seen.abilities.no_slices)
+        return _refusal(new, "unsupported-binding", seen.abilities.no_slices)
     return _does_not_fit(new, others, seen, old.limits)
 
 

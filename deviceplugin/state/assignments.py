@@ -2,15 +2,17 @@
 
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from deviceplugin.host.live import read_live
 from deviceplugin.model.assignments import IF_BUSY, MAX_TEXT_BYTES, Assignment, Wanted
-from deviceplugin.model.documents import MAX_BYTES, fields_of, parse_document, text_of, word_of
+from deviceplugin.model.documents import MAX_BYTES, fields_of, parse_document, refuse_cut_values, text_of, word_of
 from deviceplugin.model.errors import BadInputError, describe
 from deviceplugin.model.ledger import FRONT_ENDS, NOBODY
 from deviceplugin.model.limits import parse_limits
+from deviceplugin.model.text import MAX_LABEL, one_line, shortened
 from deviceplugin.reading import read_file
 from deviceplugin.settings.kinds import BOOLEAN
 from deviceplugin.state.paths import Paths
@@ -20,14 +22,19 @@ MAX_DEVICES = 256
 MAX_DROP_INS = 2000  # in each folder
 _TOP_KEYS = ("version", "generation", "unassigned", "assignments")
 _KEYS = ("id", "binding", "reservation", "devices", "ifBusy", "env", "limits", "force")
+_SUFFIXES = (".yaml", ".yml")
+# Names that were probably meant to be read, unlike those of backups, notes and editors' temporary files.
+_MEANT_AS_DROP_IN = re.compile(r"(?i)(?!readme$)[^.#~]+|[^.].*\.(ya?ml|json)(\.txt)?\s*")
+_MEANT_AS_MAIN = re.compile(r"(?i)assignments\.(ya?ml|json)(\.txt)?\s*")
+_MAX_MISNAMED = 10  # each raises an alarm
 
 
 def read_wanted(paths: Paths) -> Wanted:
     """The main file, then the holds and the live borrows, oldest first."""
     assignments: dict[str, Assignment] = {}
-    unreadable: dict[str, str] = {}
+    unreadable = _misnamed(paths)
     unassigned = None
-    files = [paths.assignments] if os.path.lexists(paths.assignments) else []
+    files = [] if _is_absent(paths.assignments) else [paths.assignments]
     for folder in (paths.holds, paths.borrows):
         try:
             listed = drop_ins(folder)
@@ -54,13 +61,34 @@ def read_wanted(paths: Paths) -> Wanted:
             for twin in (assignments[a.id] for a in found if a.id in assignments):
                 raise BadInputError(f"{path}: the id {twin.id} is already used in {twin.source}; rename one")
         except (BadInputError, OSError) as error:
-            if path != paths.assignments and _is_gone(path):  # released since the listing
+            if path != paths.assignments and _is_absent(path) and path.parent.is_dir():  # released since the listing
                 continue
             unreadable[str(path)] = describe(error)
             continue
         assignments |= {assignment.id: assignment for assignment in found}
         unassigned = unassigned if default is None else default
-    return Wanted(tuple(assignments.values()), unassigned, str(paths.assignments), unreadable, missing)
+    reasons = {path: one_line(reason) for path, reason in unreadable.items()}
+    return Wanted(tuple(assignments.values()), unassigned, str(paths.assignments), reasons, missing)
+
+
+def _misnamed(paths: Paths) -> dict[str, str]:
+    """Files that are not read because of their names. They are not guessed at, since reading one can evict pods."""
+    main, found = paths.assignments, {}
+    for name in _names_in(main.parent):
+        if name != main.name and _MEANT_AS_MAIN.fullmatch(name):
+            found[main.with_name(name)] = f"rename it to {main.name}"
+    for name in _names_in(paths.holds):
+        if not name.endswith(_SUFFIXES) and _MEANT_AS_DROP_IN.fullmatch(name):
+            found[paths.holds / name] = "give it a name that ends in .yaml"
+    shown = {one_line(str(path)): fix for path, fix in list(found.items())[:_MAX_MISNAMED]}
+    return {path: f"{path} is not read; {fix} (JSON may stay JSON), or remove it" for path, fix in shown.items()}
+
+
+def _names_in(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:  # reading the assignments themselves reports it
+        return []
 
 
 def drop_ins(folder: Path) -> list[Path]:
@@ -69,7 +97,7 @@ def drop_ins(folder: Path) -> list[Path]:
         names = os.listdir(folder)
     except FileNotFoundError:
         return []
-    for name in (name for name in names if name.endswith((".yaml", ".yml")) and not name.startswith(".")):
+    for name in (name for name in names if name.endswith(_SUFFIXES) and not name.startswith(".")):
         try:
             dated.append((os.lstat(folder / name).st_mtime_ns, folder / name))
         except FileNotFoundError:
@@ -77,11 +105,12 @@ def drop_ins(folder: Path) -> list[Path]:
     return [path for _, path in sorted(dated)]
 
 
-def _is_gone(path: Path) -> bool:
+def _is_absent(path: Path) -> bool:
+    """False if that cannot be told."""
     try:
         os.lstat(path)
     except OSError as error:
-        return isinstance(error, FileNotFoundError) and path.parent.is_dir()
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False
 
 
@@ -110,6 +139,8 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
         assignment = _assignment(entry, f"{path}: assignments[{number}]", origin)
         if assignments.setdefault(assignment.id, assignment) is not assignment:
             raise BadInputError(f"{path}: the id {assignment.id!r:.80} is used twice; rename one")
+    if b"!" in data or any("" in assignment.env.values() for assignment in assignments.values()):
+        refuse_cut_values(data, path)  # a second reading, so only where a tag or a comma can have cut one
     return list(assignments.values()), unassigned if main else None
 
 
@@ -134,7 +165,8 @@ def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
     except ValueError as error:
         raise BadInputError(f"{where}: {error}") from None
     return Assignment(
-        id=text_of(fields, "id", where),
+        # This cuts only an id that will be refused, and under which the ledger and the status will list that.
+        id=shortened(text_of(fields, "id", where), MAX_LABEL),
         devices=tuple(device.strip() for device in devices),
         binding=text_of(fields, "binding", where).lower() or "hold",
         reservation=text_of(fields, "reservation", where),

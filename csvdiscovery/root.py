@@ -7,6 +7,8 @@ import re
 import stat
 from typing import NamedTuple
 
+from csvdiscovery.errors import CannotLookError, raise_unless_absent
+
 _MAX_LINKS = 40  # as the kernel
 _WILDCARD = re.compile(r"[*?[]")
 # CDI's node types. Anything else at a node's path is a mistake, such as a folder left by `docker -v`.
@@ -34,6 +36,10 @@ class Root:
     """Resolves paths as a process confined to `folder` would: absolute links stay inside it.
 
     A Root is a snapshot. It remembers every answer, and `changed()` tells when to take a new one.
+
+    A path that cannot be examined raises CannotLookError, and nothing is remembered of it. One that is closed to this
+    user counts as missing, so that a search can go on elsewhere, and is listed in `denied`: look there before you
+    conclude that something does not exist.
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -43,6 +49,7 @@ class Root:
         self._names: dict[str, list[str]] = {}
         self._resolved: dict[str, str | None] = {}
         self._witnesses: set[str] = set()
+        self.denied: set[str] = set()  # as this process names them
         self._status("/")
 
     def local(self, real_path: str) -> str:
@@ -100,7 +107,7 @@ class Root:
         return [path for path in paths if path and self.resolve(path)]
 
     def read(self, path: str, limit: int = 1 << 24) -> bytes | None:
-        """Up to `limit` bytes of a regular file, or None if it cannot be read."""
+        """Up to `limit` bytes of a regular file, or None if it is missing or closed to this user."""
         real = self.resolve(path)
         if not real or not self.is_file(real):
             return None
@@ -108,11 +115,25 @@ class Root:
         try:
             with open(self.local(real), "rb") as file:
                 return file.read(limit)
-        except OSError:
+        except OSError as error:
+            self.note_failure(error, real)
             return None
 
+    def note_failure(self, error: OSError, real_path: str) -> None:
+        """Returns only if the path is absent, or closed to this user."""
+        if isinstance(error, PermissionError):
+            self.denied.add(self.local(real_path))
+        else:
+            raise_unless_absent(error, self.local(real_path))
+
     def changed(self) -> bool:
-        """Whether an answer would differ now. Files that come and go beside the ones asked for do not count."""
+        """Whether an answer may differ now. Files that come and go beside the ones asked for do not count."""
+        try:
+            return self._differs()
+        except CannotLookError:
+            return True
+
+    def _differs(self) -> bool:
         if all(_identity(self._lstat(p)) == _identity(self._statuses[p]) for p in tuple(self._witnesses)):
             return False
         if any(self._list(folder) != names for folder, names in self._names.copy().items()):
@@ -122,7 +143,8 @@ class Root:
     def _list(self, real_path: str) -> list[str]:
         try:
             return sorted(os.listdir(self.local(real_path)))
-        except OSError:
+        except OSError as error:
+            self.note_failure(error, real_path)
             return []
 
     def _walk(self, path: str) -> str | None:
@@ -160,7 +182,8 @@ class Root:
         status = self._status(path)
         try:
             return os.readlink(self.local(path)) if status and stat.S_ISLNK(status.st_mode) else None
-        except OSError:
+        except OSError as error:
+            self.note_failure(error, path)
             return None
 
     def _status(self, path: str) -> os.stat_result | None:
@@ -173,5 +196,8 @@ class Root:
     def _lstat(self, path: str) -> os.stat_result | None:
         try:
             return os.lstat(self.local(path))
-        except (OSError, ValueError):
+        except OSError as error:
+            self.note_failure(error, path)
+            return None
+        except ValueError:  # no file can have such a name
             return None

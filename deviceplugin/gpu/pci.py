@@ -1,8 +1,9 @@
-"""What sysfs says of PCI devices. Each answer is read anew."""
+"""What sysfs says of PCI devices. Each answer is read anew, and raises CannotLookError if it cannot be."""
 
 import os
 import re
 
+from csvdiscovery.errors import raise_unless_absent
 from deviceplugin.host.view import HostView
 
 DEVICES = "/sys/bus/pci/devices"
@@ -15,7 +16,8 @@ _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; not NVSwitches or
 def names_in(view: HostView, folder: str) -> list[str]:
     try:
         return sorted(os.listdir(view.kernel.local(folder)))
-    except OSError:
+    except OSError as error:
+        raise_unless_absent(error, view.kernel.local(folder))
         return []
 
 
@@ -49,5 +51,6 @@ def gpus_on_bus(view: HostView) -> list[str]:
 def _link(view: HostView, path: str) -> str:
     try:
         return os.readlink(view.kernel.local(path))
-    except OSError:
+    except OSError as error:
+        raise_unless_absent(error, view.kernel.local(path))
         return ""

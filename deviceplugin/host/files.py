@@ -1,6 +1,7 @@
 """Files that are never seen half-written."""
 
 import contextlib
+import fnmatch
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,14 @@ def identity(path: str | Path) -> FileIdentity | None:
     except OSError:
         return None
     return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def list_folder(folder: Path, pattern: str) -> list[Path]:
+    """The entries that match, sorted. Unlike `Path.glob`, it does not take a folder that it cannot read for empty."""
+    try:
+        return [folder / name for name in sorted(fnmatch.filter(os.listdir(folder), pattern))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def make_folder(folder: Path) -> None:

@@ -3,8 +3,10 @@
 import os
 import posixpath
 import re
+import stat
 
 from csvdiscovery import Root
+from csvdiscovery.errors import raise_unless_absent
 from deviceplugin.host.layouts import DRIVER_ROOTS
 from deviceplugin.host.library import NVML_LIBRARY, find_library
 from deviceplugin.settings.table import Settings
@@ -34,13 +36,27 @@ class Tree(Root):
         return {path: status for path, status in self._statuses.items() if status}
 
 
+def _is_folder(path: str) -> bool:
+    """A mount that cannot be examined must not pass for none, or we would search our own container instead."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except PermissionError:  # the search inside it notes what is closed
+        return True
+    except OSError as error:
+        raise_unless_absent(error, path)
+        return False
+
+
 def host_root(settings: Settings) -> str:
-    mounted = settings.driver_root in ("", "/") and os.path.isdir(settings.container_driver_root)
+    mounted = settings.driver_root in ("", "/") and _is_folder(settings.container_driver_root)
     return settings.host_root or (settings.container_driver_root if mounted else "/")
 
 
 class HostView:
-    """A snapshot of the driver's, the device nodes', the host's and the kernel's trees."""
+    """A snapshot of the driver's, the device nodes', the host's and the kernel's trees.
+
+    Making one, and each question to it, raises CannotLookError where it cannot look.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.host = Tree(host_root(settings), "/")
@@ -49,7 +65,7 @@ class HostView:
         self._module = self.module_version()
 
         driver_root, mounted = posixpath.normpath(settings.driver_root or "/"), settings.container_driver_root
-        folder = mounted if os.path.isdir(mounted) else self._through_host(driver_root)
+        folder = mounted if _is_folder(mounted) else self._through_host(driver_root)
         # Without the driver root, only what NVIDIA's runtime put into our own container can be seen.
         self.driver_visible = folder is not None
         self.driver = Tree(folder or "/", driver_root)
@@ -59,7 +75,7 @@ class HostView:
 
         dev_root = posixpath.normpath(settings.dev_root or driver_root)
         dev_folder = folder if dev_root == driver_root else self._through_host(dev_root)
-        if dev_folder and os.path.isdir(f"{dev_folder}/dev"):
+        if dev_folder and _is_folder(f"{dev_folder}/dev"):
             self.dev = Tree(dev_folder, dev_root)
         else:
             self.dev = self.host if self.host.is_folder("/dev") else Tree("/", "/")
@@ -68,6 +84,15 @@ class HostView:
         if not self.driver_visible or (self._searched and self.module_version() != self._module):
             return True
         return any(root.changed() for root in (self.driver, self.dev, self.host, *self._searched))
+
+    def denied(self) -> str | None:
+        """Says what was closed to us. Add it wherever something is reported as missing, since it may be there."""
+        roots = self.driver, self.dev, self.host, self.kernel, *self._searched
+        paths = sorted({path for root in roots for path in root.denied.copy()})
+        if not paths:
+            return None
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+        return f"{paths[0]}{more} cannot be examined: Permission denied; run as root, or in a privileged pod"
 
     def has_host_path(self, host_path: str) -> bool:
         return any(tree.has_host_path(host_path) for tree in (self.driver, self.dev, self.host))
@@ -80,7 +105,8 @@ class HostView:
         try:
             with open(self.kernel.local(path), encoding="utf-8", errors="replace") as file:
                 return file.read().strip()
-        except OSError:
+        except OSError as error:
+            self.kernel.note_failure(error, path)
             return ""
 
     def boot_id(self) -> str:

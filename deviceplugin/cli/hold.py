@@ -1,6 +1,7 @@
 """`gpuplug hold`."""
 
 import itertools
+import stat
 from collections.abc import Iterator
 
 import click
@@ -16,7 +17,11 @@ from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.limits import Limits, slice_name
 from deviceplugin.model.status import Status
 from deviceplugin.reading import read_file
+from deviceplugin.state.dryruns import EvictionRefusal, try_evictions
 from deviceplugin.state.paths import HOLD_KIND, Paths
+
+_EVICT = "evict"
+_DRY_RUN_SECONDS = 20
 
 
 @click.command()
@@ -53,25 +58,29 @@ def hold(
     path = paths.holds / f"{request.id}.yaml"
     requests.check_id_is_free(request, status, path)
     if dry_run:
-        click.echo("\n".join(_forecast(request, status)) or "no pod would be evicted")
+        obstacles = _forecast(request, status)
+        refusals = _try_evictions(paths, [name for name, action in obstacles.items() if action == _EVICT], timeout)
+        for line in list(_forecast_lines(request, obstacles, refusals)) or ["no pod would be evicted"]:
+            click.echo(requests.printable(line))
         if limits:
             click.echo("whether the host has room for the limits is not checked; the agent does so before it evicts")
         return
     earlier, text = read_file(path, MAX_BYTES) if path.exists() else None, requests.file_text(request)
+    was_private = earlier is not None and not path.stat().st_mode & stat.S_IROTH
     with requests.interruptible():
         try:
-            files.write_if_changed(path, text)
+            requests.write_hold_file(paths, path, text, private=bool(request.env))
             if no_wait:
                 click.echo(f"{request.id} is requested; `gpuplug status` shows its progress")
                 return
             requests.wait_until_bound(paths, path, request, timeout)
         except (GpuplugError, OSError) as error:
-            if not files.has_content(path, text):
+            if not files.has_content(path, text, 0o600 if request.env else 0o644):
                 raise
             if earlier is None:
                 files.remove(path)
             else:
-                files.write_if_changed(path, earlier)
+                requests.write_hold_file(paths, path, earlier, private=was_private)
             raise GpuplugError(f"{describe(error)}\nThe request is taken back.") from error
     click.echo(f"{request.id} holds {', '.join(request.devices)}")
     click.echo(f"  env file:   {paths.env_file(request.id)}\n  CDI device: {HOLD_KIND}={request.id}")
@@ -79,8 +88,38 @@ def hold(
         click.echo(f"  slice:      {slice_name(request.id)}")
 
 
-def _forecast(request: Assignment, status: Status) -> Iterator[str]:
-    """Only the agent decides. This tells from its last status what it would."""
+def _try_evictions(paths: Paths, pods: list[str], timeout: float | None) -> dict[str, EvictionRefusal]:
+    if not pods:
+        return {}
+    try:
+        return try_evictions(paths, pods, timeout or _DRY_RUN_SECONDS)
+    except PermissionError:
+        why = "only root may ask the agent; use sudo"
+    except (GpuplugError, OSError) as error:
+        why = describe(error)
+    click.echo(f"whether a disruption budget blocks is not checked: {why}", err=True)
+    return {}
+
+
+def _forecast_lines(
+    request: Assignment, obstacles: dict[str, str], refusals: dict[str, EvictionRefusal]
+) -> Iterator[str]:
+    for name, action in obstacles.items():
+        refusal = refusals.get(name)
+        if refusal is None:
+            yield f"would {action} {name}"
+        elif refusal.by_budget:
+            yield f"would {_patience(request)} {name}: a disruption budget blocks its eviction ({refusal.message})"
+        else:
+            yield f"would {_patience(request)} {name}: its eviction fails ({refusal.message})"
+
+
+def _patience(request: Assignment) -> str:
+    return "take it by force from" if request.force else "wait for"
+
+
+def _forecast(request: Assignment, status: Status) -> dict[str, str]:
+    """Only the agent decides. This tells from its last status what it would do about each obstacle."""
     if request.limits and "devices.limits" not in status.capabilities:
         raise GpuplugError("would be refused: limits need systemd on cgroup v2, and an agent with root or a helper")
     existing = {name for gpu in status.gpus for name in (gpu.id, *(i.atom for i in gpu.instances))}
@@ -95,14 +134,14 @@ def _forecast(request: Assignment, status: Status) -> Iterator[str]:
     for other in (a for a in status.assignments if a.id != request.id and a.state != "refused"):
         if requests.overlapping(request.devices if other.binding == request.binding else units, other.atoms):
             raise GpuplugError(f"would be refused (overlap): {other.binding} {other.id} has {', '.join(other.atoms)}")
-    obstacles, patience = {}, "take it by force from" if request.force else "wait for"
+    obstacles, patience = {}, _patience(request)
     for gpu in (gpu for gpu in status.gpus if requests.overlapping(units, [gpu.id])):
         if gpu.pods is None:
             raise GpuplugError("\n".join([f"the agent cannot tell which pods hold {gpu.id}", *status.problems]))
         for pod in (pod for pod in gpu.pods if requests.overlapping(units, pod.atoms)):
-            obstacles[pod.name] = "evict" if request.if_busy == "evict" and not pod.static else patience
+            obstacles[pod.name] = _EVICT if request.if_busy == "evict" and not pod.static else patience
     for release in (r for r in status.releases if requests.overlapping(request.devices, r.atoms)):
         obstacles[f"the pending release of {', '.join(release.atoms)}"] = patience
     if obstacles and request.if_busy == "refuse" and not request.force:
         raise GpuplugError(f"would be refused (overlap) because of {', '.join(obstacles)}")
-    yield from (f"would {action} {name}" for name, action in obstacles.items())
+    return obstacles

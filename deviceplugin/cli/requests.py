@@ -13,15 +13,17 @@ from typing import Any
 import click
 import msgspec
 
-from deviceplugin.host.live import LiveFile, read_live
+from deviceplugin.host import files
+from deviceplugin.host.live import LiveFile
 from deviceplugin.model.assignments import IF_BUSY, Assignment, text_problem
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.limits import Limits, parse_limits
 from deviceplugin.model.status import AssignmentStatus, Blocker, Status
+from deviceplugin.model.text import MAX_LINE, shortened
 from deviceplugin.ownership.reasons import PODS, WORKLOAD
 from deviceplugin.settings.kinds import SECONDS
-from deviceplugin.state import stored
+from deviceplugin.state.agentstatus import full_folder, read_status
 from deviceplugin.state.assignments import MAX_DROP_INS, drop_ins
 from deviceplugin.state.paths import Paths
 
@@ -84,20 +86,40 @@ def request_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def borrow_file(paths: Paths, request: Assignment) -> LiveFile:
-    """Closed to others, who could prolong the hold by locking it, but not to an agent that is not root."""
-    agent = paths.status.stat().st_uid
-    return LiveFile(paths.borrows / f"{request.id}.yaml", 0o600, agent if os.geteuid() == 0 else None)
+    """Closed to others, who could prolong the hold by locking it."""
+    return LiveFile(paths.borrows / f"{request.id}.yaml", 0o600, _agent_user(paths))
+
+
+def write_hold_file(paths: Paths, path: Path, text: bytes, *, private: bool) -> None:
+    """A file with the values of variables has to be private, since they may be secrets."""
+    if not private:
+        files.write_if_changed(path, text)
+        return
+    owner = _agent_user(paths)
+    with files.replacing(path, text, 0o600) as temporary:
+        if owner is not None:
+            os.chown(temporary, owner, -1, follow_symlinks=False)
+
+
+def _agent_user(paths: Paths) -> int | None:
+    """Who has to own a file that is closed to others, so that an agent that is not root can read it."""
+    if os.geteuid() != 0:
+        return None
+    try:
+        return paths.status.stat().st_uid
+    except FileNotFoundError:  # the agent has stopped since, and a request is being taken back
+        return paths.agent_lock.stat().st_uid
 
 
 def agent_status(paths: Paths) -> Status | None:
-    data = read_live(paths.status)
-    return None if data is None else stored.decode(data, Status, paths.status)
+    return read_status(paths.status)
 
 
 def require_agent(paths: Paths) -> Status:
     status = agent_status(paths)
     if status is None:
-        raise GpuplugError(f"no agent is running (nothing holds {paths.status}); start `gpuplug agent` on this node")
+        absent = f"no agent is running (nothing holds {paths.status}); start `gpuplug agent` on this node"
+        raise GpuplugError(full_folder(paths.status) or absent)
     return status
 
 
@@ -163,7 +185,7 @@ def overlapping(atoms: Sequence[str], others: Sequence[str]) -> bool:
 
 def printable(text: str) -> str:
     """A refused assignment's text is whatever somebody wrote, and must not drive the terminal."""
-    return "".join(c if c.isprintable() else " " for c in text)
+    return "".join(c if c.isprintable() else " " for c in shortened(text, MAX_LINE))
 
 
 def describe_blocker(blocker: Blocker) -> str:
@@ -195,10 +217,9 @@ def follow(paths: Paths, timeout: float | None, waiting_for: Callable[[Status], 
     end = None if timeout is None else time.monotonic() + timeout
     shown: set[str] = set()
     since: dict[str, float] = {}
-    absent = [Blocker("NoAgent", "the agent has stopped; waiting for it to come back")]
     while True:
         status = agent_status(paths)
-        blockers = absent if status is None else waiting_for(status)
+        blockers = [_no_agent(paths)] if status is None else waiting_for(status)
         if blockers is None:
             return
         now = time.monotonic()
@@ -207,11 +228,15 @@ def follow(paths: Paths, timeout: float | None, waiting_for: Callable[[Status], 
             is_news = blocker.reason in (PODS, WORKLOAD) or now - since[blocker.message] >= _PATIENCE_SECONDS
             if is_news and blocker.message not in shown:
                 shown.add(blocker.message)
-                click.echo(f"waiting: {describe_blocker(blocker)}", err=True)
+                click.echo(f"waiting: {printable(describe_blocker(blocker))}", err=True)
         if end is not None and now > end:
             why = "; ".join(map(describe_blocker, blockers)) or "the agent has not answered"
             raise InterruptedWaitError(f"timed out after {timeout:g} s: {why}")
         time.sleep(_POLL_SECONDS)
+
+
+def _no_agent(paths: Paths) -> Blocker:
+    return Blocker("NoAgent", full_folder(paths.status) or "the agent has stopped; waiting for it to come back")
 
 
 def wait_until_bound(paths: Paths, path: Path, request: Assignment, timeout: float | None) -> None:

@@ -8,6 +8,7 @@ from deviceplugin.kube.client import ApiError, Client, timestamp
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Event
+from deviceplugin.model.text import one_line
 
 _MIRROR = "kubernetes.io/config.mirror"
 
@@ -100,17 +101,21 @@ class Api:
         counts = {name: text.replace("k", "000") for name, text in node.status.allocatable.items()}
         return {name: int(text) for name, text in counts.items() if text.isdecimal()}
 
-    def evict(self, pod: Pod) -> None:
+    def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
+        """A dry run is refused as the eviction would be, and changes neither the pod nor its budget."""
         namespace, name = pod.name.split("/")
+        options: dict[str, object] = {"preconditions": {"uid": pod.uid}}  # spares a successor of the same name
+        path = f"api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}/eviction"
+        if dry_run:
+            options["dryRun"] = ["All"]
+            path += "?dryRun=All"  # the client pauses by path, and a refused dry run must not delay an eviction
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": name, "namespace": namespace},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},  # spares a successor of the same name
+            "deleteOptions": options,
         }
-        _create(
-            self.client, f"api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}/eviction", eviction, done=(404, 409)
-        )
+        _create(self.client, path, eviction, done=(404, 409))
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)
@@ -125,7 +130,7 @@ def post_node_event(client: Client, node: str, event: Event, *, warning: bool) -
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
         "type": "Warning" if warning else "Normal",
         "reason": event.type,
-        "message": ": ".join(filter(None, [event.reason, event.message]))[:1000],
+        "message": one_line(" ".join(": ".join(filter(None, [event.reason, event.message])).split())),
         "source": {"component": "gpuplug", "host": node},
         "firstTimestamp": when,
         "lastTimestamp": when,
@@ -139,4 +144,4 @@ def _create(client: Client, path: str, body: object, done: tuple[int, ...]) -> N
         client.request("POST", path, object, json=body)
     except ApiError as error:
         if error.code not in done:
-            raise
+            raise ApiError(one_line(str(error)), error.code) from error  # an admission webhook can say anything

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import grpc
 
 MAX_SOCKET_PATH = 107
+MAX_REPLY_BYTES = 16 << 20
 Handler = Callable[[bytes, grpc.ServicerContext], bytes]
 
 
@@ -29,9 +30,14 @@ def dial(path: str) -> grpc.Channel:
         ("grpc.default_authority", "localhost"),  # strict servers reject a path here
         ("grpc.use_local_subchannel_pool", 1),  # the shared pool remembers failures and backs off for seconds
         ("grpc.enable_http_proxy", 0),
-        ("grpc.max_receive_message_length", 16 << 20),
+        ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
     ]
     return grpc.insecure_channel(address(path), options)
+
+
+def is_too_large(error: grpc.RpcError) -> bool:
+    """Whether we refused the reply for its size. gRPC gives that the same code as a server's rate limit."""
+    return error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in (error.details() or "")
 
 
 def listener_pid(path: str) -> int | None:

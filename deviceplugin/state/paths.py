@@ -23,6 +23,8 @@ class Paths:
         self.agent_lock = state / "agent.lock"
         self.offers = run / "offers"
         self.forced = run / "forced"  # requests for `release --force`
+        self.dry_runs = run / "dry-runs"
+        self.dry_run_answers = run / "dry-runs.json"
         self.status = run / "status.json"
         self.env_files = run / "allocations"
         self.specs = Path(settings.cdi_static_dir)

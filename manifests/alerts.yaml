@@ -2,47 +2,58 @@
 groups:
   - name: gpuplug
     rules:
+      # The fabric controller belongs to no node.
       - alert: GpuplugNotReady
-        expr: gpuplug_ready == 0
+        expr: >-
+          (gpuplug_ready == 0) * on (job, instance) group_left (node) gpuplug_node_info
+          or on (job, instance) gpuplug_ready == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "gpuplug on {{ $labels.instance }} cannot serve. /readyz and `gpuplug doctor` say why."
+          summary: "gpuplug on {{ or $labels.node $labels.instance }} cannot serve. /readyz and `gpuplug doctor` say why."
       - alert: GpuplugKeepsRegistering
-        expr: increase(gpuplug_registrations_total[15m]) > 5
+        expr: (increase(gpuplug_registrations_total[15m]) > 5) * on (job, instance) group_left (node) gpuplug_node_info
         labels: {severity: warning}
         annotations:
-          summary: "The kubelet of {{ $labels.instance }} keeps dropping {{ $labels.resource }}."
+          summary: "The kubelet of {{ $labels.node }} keeps dropping {{ $labels.resource }}."
+      # One alert, however many processes report the GPU. The range carries it over a restart of their pod.
       - alert: GpuplugDeviceUnhealthy
-        expr: gpuplug_devices{health="unhealthy"} > 0
+        expr: max by (node, gpu, cause) (max_over_time(gpuplug_gpu_unhealthy[2m]))
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} x {{ $labels.resource }} on {{ $labels.instance }} is unhealthy."
+          summary: "{{ $labels.gpu }} on {{ $labels.node }} is unhealthy: {{ $labels.cause }}."
       - alert: GpuplugSlowAnswers
-        expr: histogram_quantile(0.99, rate(gpuplug_rpc_duration_seconds_bucket[15m])) > 0.1
+        expr: >-
+          (histogram_quantile(0.99, rate(gpuplug_rpc_duration_seconds_bucket[15m])) > 0.1)
+          * on (job, instance) group_left (node) gpuplug_node_info
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.method }} on {{ $labels.instance }} is slow, which delays the start of pods."
+          summary: "{{ $labels.method }} on {{ $labels.node }} is slow, which delays the start of pods."
       - alert: GpuplugReleaseStuck
-        expr: gpuplug_pending_release_age_seconds > 300
+        expr: >-
+          (gpuplug_pending_release_age_seconds > 300)
+          * on (job, instance, atoms, from) group_left (reason) gpuplug_pending_release_blocker
+          * on (job, instance) group_left (node) gpuplug_node_info
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.atoms }} on {{ $labels.instance }} has not left {{ $labels.from }}. See `gpuplug status`."
+          summary: "{{ $labels.atoms }} on {{ $labels.node }} has not left {{ $labels.from }}: {{ $labels.reason }}. See `gpuplug status`."
       - alert: GpuplugAssignmentRefused
-        expr: gpuplug_assignments{state="refused"} > 0
+        expr: gpuplug_assignment_refused * on (job, instance) group_left (node) gpuplug_node_info
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The agent on {{ $labels.instance }} refuses an assignment. See `gpuplug status`."
+          summary: "The agent on {{ $labels.node }} refuses {{ $labels.assignment }} for {{ $labels.atoms }}: {{ $labels.reason }}."
       # Only where the agent knows a GPU: on other nodes, the lack of one is its standing problem.
       - alert: GpuplugAgentProblem
-        expr: gpuplug_agent_problems > 0 and on (instance) gpuplug_gpu
+        expr: >-
+          (gpuplug_agent_problems > 0 and on (job, instance) gpuplug_gpu)
+          * on (job, instance) group_left (node) gpuplug_node_info
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The agent on {{ $labels.instance }} has a problem. See `gpuplug status`."
+          summary: "The agent on {{ $labels.node }} has a problem. See `gpuplug status`."
       - alert: GpuplugFabricGpuStuck
         expr: gpuplug_fabric_gpu_state_age_seconds{state=~"announcing|attaching|arriving|releasing|detaching"} > 300
         labels: {severity: warning}

@@ -13,30 +13,28 @@ from deviceplugin.settings.table import Settings
 
 class Fit(Struct, frozen=True):
     given: Settings
-    settings: Settings  # with each exclusion pinned to its GPU
-    exclusions: dict[str, str]
+    settings: Settings  # with each exclusion as its GPU's ID
     wanted: Shapes
     warnings: tuple[str, ...]
 
 
 def fit(inventory: Inventory, settings: Settings, last: Fit | None = None) -> Fit:
     """A reloaded config that does not fit the hardware is as bad as one that does not parse: `last` stays."""
-    pinned = last.exclusions if last else {}
     try:
-        return _fit(inventory, settings, pinned)
+        return _fit(inventory, settings)
     except GpuplugError as error:
         if last is None or last.given == settings:
             raise
-        earlier = _fit(inventory, last.given, pinned)
+        earlier = _fit(inventory, last.given)
         return replace(earlier, warnings=(f"keeping the last good config: {error}", *earlier.warnings))
 
 
-def _fit(inventory: Inventory, given: Settings, pinned: dict[str, str]) -> Fit:
+def _fit(inventory: Inventory, given: Settings) -> Fit:
     imex = missing_imex(inventory, given)
     if imex and given.imex_required:
         raise GpuplugError(imex)
-    exclusions = pin_exclusions(inventory, given.exclude_devices, pinned)
+    exclusions = pin_exclusions(inventory, given.exclude_devices, {})
     settings = replace(given, exclude_devices=tuple(exclusions.values()))
     wanted, warnings = wanted_shapes(inventory, settings)
     unmatched = [f"exclude-devices: no GPU is {name}" for name in given.exclude_devices if name not in exclusions]
-    return Fit(given, settings, exclusions, wanted, (*filter(None, [imex]), *unmatched, *warnings))
+    return Fit(given, settings, wanted, (*filter(None, [imex]), *unmatched, *warnings))

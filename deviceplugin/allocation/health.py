@@ -33,6 +33,9 @@ _REQUEST_SECONDS = 60
 _RELAPSE_SECONDS = 3600
 _MAX_DOUBLINGS = 6
 _WAY_BACK = "`gpuplug reset`, a reboot or `gpuplug health clear` brings it back"
+_WHILE_MISSING = (
+    "it is listed until it answers again, another GPU takes its place, or `gpuplug health clear` forgets it"
+)
 
 
 def assess(
@@ -86,10 +89,26 @@ def reasons(memory: HealthMemory, inventory: Inventory, settings: Settings) -> d
             for key, reason in _readings(gpu).items():
                 if key not in history.accepted and (checks_fabric or not key.startswith("fabric:")):
                     found.setdefault(Atom(gpu.id), reason)
+        if gpu.missing:
+            found.setdefault(Atom(gpu.id), f"{gpu.fault}; {_WHILE_MISSING}")
         for fault in history.faults:
             way_back = f"it returns by itself after {_quiet(history, fault, settings):g} s without a fault"
             found.setdefault(_atom_of_fault(fault, gpu), f"{fault.reason}; {way_back}")
     return found
+
+
+def with_faults_of_peer(
+    memory: HealthMemory, peer: HealthMemory, cleared: Mapping[str, ClearRequest], settings: Settings
+) -> HealthMemory:
+    """Adds the lasting faults that the other front end has heard of. Their events are not sent a second time."""
+    histories = dict(memory.gpus)
+    for gpu_id, theirs in peer.gpus.items() if peer.boot_id == memory.boot_id else ():
+        if gpu_id in cleared and cleared[gpu_id].token != theirs.cleared:  # it has not applied the last clear
+            continue
+        own = histories.get(gpu_id, History())
+        lasting = [fault for fault in theirs.faults if fault.kind == "reset" and _is_checked(fault, settings)]
+        histories[gpu_id] = replace(own, faults=(*own.faults, *lasting))
+    return replace(memory, gpus=histories)
 
 
 def _atom_of_fault(fault: Fault, gpu: Gpu) -> Atom:
@@ -184,15 +203,17 @@ def _after_probe(history: History, gpu: Gpu, events: list[GpuEvent], now: float)
     return replace(history, accepted=accepted, ecc_since=since)
 
 
-def _with_faults(history: History, gpu: Gpu, events: list[GpuEvent], settings: Settings, now: float) -> History:
-    def is_checked(fault: Fault) -> bool:
-        if fault.kind == "reset" and fault.xid in _APPLICATION:  # stored by a release that judged this Xid harder
-            return False
-        return (fault.kind, fault.xid) == ("passing", None) or not _is_ignored(fault.xid, settings)
+def _is_checked(fault: Fault, settings: Settings) -> bool:
+    if fault.kind == "reset" and fault.xid in _APPLICATION:  # stored by a release that judged this Xid harder
+        return False
+    return (fault.kind, fault.xid) == ("passing", None) or not _is_ignored(fault.xid, settings)
 
-    faults = {(fault.atom, fault.kind, fault.xid): fault for fault in history.faults if is_checked(fault)}
+
+def _with_faults(history: History, gpu: Gpu, events: list[GpuEvent], settings: Settings, now: float) -> History:
+    faults = {(fault.atom, fault.kind, fault.xid): fault for fault in history.faults if _is_checked(fault, settings)}
     new = [fault for event in events if (fault := _fault_of(event, gpu, settings))]
-    new += [Fault(gpu.id, gpu.fault, "passing", timed_out=gpu.timed_out)] if gpu.fault else []
+    if gpu.fault and not gpu.remembered:  # a driver that starts later than we do earns no quiet period
+        new.append(Fault(gpu.id, gpu.fault, "passing", timed_out=gpu.timed_out))
     if _has_error(new) and not _has_error(faults.values()):
         relapse = history.last_fault > 0 and now - history.last_fault < _RELAPSE_SECONDS
         history = replace(history, flaps=history.flaps + 1 if relapse else 0)

@@ -1,6 +1,6 @@
 """What the plugin offers: one pure function of inventory, settings and owners."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -75,6 +75,31 @@ def resolvable(resource: Resource, defined: frozenset[str]) -> Resource:
         return replace(resource, devices={})
     devices = {key: d for key, d in resource.devices.items() if d.fault or f"gpu={d.cdi_name}" in defined}
     return replace(resource, devices=devices)
+
+
+def listed_faults(resources: Iterable[Resource], faults: Mapping[Atom, str]) -> dict[Atom, str]:
+    """`faults`, and the unhealthy GPUs of the kubelet's list that they do not name as a whole."""
+    devices = (device for resource in resources for device in resource.devices.values())
+    whole = {device.atom: device.fault for device in devices if device.fault and device.atom.gi is None}
+    return {**whole, **faults}
+
+
+def not_offered(
+    inventory: Inventory, settings: Settings, owners: Owners, shapes: Shapes, resources: Iterable[Resource]
+) -> dict[str, str]:
+    """The GPUs that are the plugin's and not excluded, and of which the kubelet has no device, with the reason."""
+    listed = {device.atom.gpu for resource in resources for device in resource.devices.values()}
+    reasons = {}
+    for gpu in inventory.gpus:
+        if gpu.id in listed or is_named(gpu, settings.exclude_devices) or not owners.may_offer(Atom(gpu.id)):
+            continue
+        if gpu.id not in shapes:
+            reasons[gpu.id] = "on a Jetson, only the integrated GPU is offered"
+        elif shapes[gpu.id] and settings.uses_cdi:
+            reasons[gpu.id] = "no CDI spec defines it; `gpuplug doctor` says why"
+        elif gpu.mig_enabled and not gpu.instances:
+            reasons[gpu.id] = "it has MIG on and no instance"
+    return reasons
 
 
 def pin_exclusions(inventory: Inventory, wanted: Collection[str], pinned: dict[str, str]) -> dict[str, str]:

@@ -38,6 +38,10 @@ def eligible(inventory: Inventory, settings: Settings) -> list[Gpu]:
     ]
 
 
+def excluded(inventory: Inventory | None, settings: Settings) -> tuple[str, ...]:
+    return tuple(gpu.id for gpu in (inventory.gpus if inventory else ()) if is_named(gpu, settings.exclude_devices))
+
+
 def is_named(gpu: Gpu, names: Collection[str]) -> bool:
     return any(name in names for name in (gpu.id, gpu.uuid, gpu.index, gpu.pci))
 
@@ -106,7 +110,7 @@ def _replicated(part: _Part, rule: Replication, settings: Settings) -> Share:
     resource = sharing.shared_name(rule)
     if not is_resource_name(resource):
         raise BadInputError(f"{resource} is longer than 63 characters; choose a shorter name")
-    if sharing.mode == "mps":
+    if sharing.mode == "mps" and not gpu.remembered:  # the config may be newer than what is known of such a GPU
         if gpu.mig_enabled:
             raise BadInputError(f"sharing.mps cannot share GPU {gpu.index}, which has MIG on; use timeSlicing")
         most = 48 if (gpu.compute_capability or (7, 0)) >= (7, 0) else 16

@@ -5,13 +5,19 @@ import time
 import click
 
 from deviceplugin.cli.naming import find_gpu
+from deviceplugin.cli.requests import agent_status
 from deviceplugin.cli.wiring import Resolver, with_settings
+from deviceplugin.gpu.known import forget
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import HealthMemory
+from deviceplugin.model.ledger import FRONT_ENDS, KUBERNETES
+from deviceplugin.model.report import PluginReport
+from deviceplugin.model.status import GpuStatus
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.cleared import faults_file, request_clear
+from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
 _SECONDS = 15
@@ -35,31 +41,74 @@ def health() -> None:
 def clear(resolver: Resolver, gpu: str) -> None:
     """Forget the faults of GPU, an index or a UUID, so that it is offered again.
 
+    A GPU that is missing is itself forgotten, and no longer listed.
+
     \b
     Example:
       sudo gpuplug health clear 3
     """
     settings = resolver().settings
-    indexes = {gpu_id: index for report in live_reports(settings) for gpu_id, index in report.gpus.items()}
+    indexes = {gpu.id: gpu.index for gpu in _agent_gpus(settings)}
+    indexes |= {gpu_id: index for report in _reports(settings) for gpu_id, index in report.gpus.items()}
     if not indexes:
         raise GpuplugError(
-            f"no plugin with GPUs shares {settings.run_dir}; run this on the node or in the plugin's pod"
+            f"no plugin or agent with GPUs shares {settings.run_dir}; run this on the node or in the plugin's pod"
         )
     gpu_id = find_gpu(gpu, indexes)
-    _wait_until_applied(settings, gpu_id, request_clear(settings, [gpu_id]))
+    token = request_clear(settings, [gpu_id])
+    for front_end in FRONT_ENDS:
+        if any(gpu_id in report.gpus for report in live_reports(settings, front_end)):
+            _wait_until_applied(settings, front_end, gpu_id, token)
+    if _is_missing(settings, gpu_id):
+        _forget(settings, gpu_id)
+        click.echo(f"{gpu_id} was missing, and is forgotten; it is listed again if it returns")
+        return
     end = time.monotonic() + _SETTLE_SECONDS
-    while faults := [why for r in live_reports(settings) for at, why in r.faults.items() if atom(at).gpu == gpu_id]:
+    while faults := _faults(settings, gpu_id):
         if time.monotonic() > end:
             raise GpuplugError(f"{gpu_id} is still unhealthy: {faults[0]}")
         time.sleep(_POLL_SECONDS)
     click.echo(f"{gpu_id} is healthy")
 
 
-def _wait_until_applied(settings: Settings, gpu_id: str, token: str) -> None:
+def _reports(settings: Settings) -> list[PluginReport]:
+    return [report for front_end in FRONT_ENDS for report in live_reports(settings, front_end)]
+
+
+def _agent_gpus(settings: Settings) -> tuple[GpuStatus, ...]:
+    status = agent_status(Paths(settings))
+    return status.gpus if status else ()
+
+
+def _faults(settings: Settings, gpu_id: str) -> list[str]:
+    if reports := _reports(settings):
+        return [why for report in reports for where, why in report.faults.items() if atom(where).gpu == gpu_id]
+    return [gpu.fault for gpu in _agent_gpus(settings) if gpu.id == gpu_id and gpu.fault]
+
+
+def _is_missing(settings: Settings, gpu_id: str) -> bool:
+    by_agent = any(gpu.id == gpu_id and gpu.missing for gpu in _agent_gpus(settings))
+    return by_agent or any(gpu_id in report.missing for report in _reports(settings))
+
+
+def _forget(settings: Settings, gpu_id: str) -> None:
+    forget(settings, gpu_id)
+    end = time.monotonic() + _SECONDS
+    while _is_missing(settings, gpu_id):
+        if time.monotonic() > end:
+            raise GpuplugError(
+                f"{gpu_id} is still listed after {_SECONDS} s. Each process follows at its next scan, if it can write "
+                f"{settings.state_dir}; a fabric's GPU stays until it is detached"
+            )
+        time.sleep(_POLL_SECONDS)
+
+
+def _wait_until_applied(settings: Settings, front_end: str, gpu_id: str, token: str) -> None:
     end = time.monotonic() + _SECONDS
     while time.monotonic() < end:
-        memory = stored.load(faults_file(settings), HealthMemory)
+        memory = stored.load(faults_file(settings, front_end), HealthMemory)
         if memory and gpu_id in memory.gpus and memory.gpus[gpu_id].cleared == token:
             return
         time.sleep(_POLL_SECONDS)
-    raise GpuplugError(f"the plugin has not applied it after {_SECONDS} s; check that it shares {settings.state_dir}")
+    who = "the plugin" if front_end == KUBERNETES else "the DRA driver"
+    raise GpuplugError(f"{who} has not applied it after {_SECONDS} s; check that it shares {settings.state_dir}")

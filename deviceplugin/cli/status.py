@@ -93,6 +93,8 @@ def _plugin_notes(settings: Settings) -> Iterator[str]:
     for report in live_reports(settings):
         yield from (f"{r.name}: {r.healthy} healthy, {r.unhealthy} unhealthy" for r in report.resources)
         yield from (f"{where} is unhealthy: {why}" for where, why in report.faults.items())
+        yield from (f"{gpu} is excluded" for gpu in report.excluded)
+        yield from (f"{gpu} is not offered: {why}" for gpu, why in report.not_offered.items())
         yield from (f"{gpu} keeps its old shape: {why}" for gpu, why in report.old_shapes.items())
 
 
@@ -102,6 +104,8 @@ def _claims(name: str, current: Status) -> Iterator[str]:
     if gpu is None or (wanted.gi is not None and not requests.overlapping([name], [i.atom for i in gpu.instances])):
         yield "the agent does not know it"
         return
+    if gpu.excluded:
+        yield "it is excluded, which keeps it for a use that gpuplug does not know"
     for release in (r for r in current.releases if requests.overlapping([str(wanted.unit)], r.atoms)):
         yield f"its release from {release.source} is pending"
     for other in (a for a in current.assignments if a.state != "refused"):
@@ -112,6 +116,8 @@ def _claims(name: str, current: Status) -> Iterator[str]:
             yield f"{owner} has it"
     if gpu.pods is None or any(requests.overlapping([name], pod.atoms) for pod in gpu.pods):
         yield "a pod may be on it"
+    if gpu.missing:
+        yield str(gpu.fault)
     yield from _processes_on(wanted, gpu)
     yield from (problem for problem in current.problems if not problem.startswith(_NO_DOUBT))
 
@@ -140,7 +146,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def _owner(gpu: GpuStatus, unit: str, current: Status) -> str:
-    owner = gpu.owners.get(unit) or gpu.owners.get(gpu.id, "none")
+    owner = gpu.shown_owner(unit)
     if owner == HOLD:
         admitted = (a for a in current.assignments if a.id in gpu.holds and a.state != "refused")
         holds = [a.id for a in admitted if requests.overlapping([unit], a.atoms)]
@@ -168,9 +174,10 @@ def _gpu_rows(current: Status) -> Iterator[tuple[str, ...]]:
 
 
 def _notes(current: Status) -> Iterator[str]:
-    yield from (f"GPU {gpu.index} is unhealthy: {gpu.fault}" for gpu in current.gpus if gpu.fault)
+    yield from (f"GPU {_name(gpu)} is unhealthy: {gpu.fault}" for gpu in current.gpus if gpu.fault)
     parts = (instance for gpu in current.gpus if not gpu.fault for instance in gpu.instances if instance.fault)
     yield from (f"instance {instance.index} is unhealthy: {instance.fault}" for instance in parts)
+    yield from (f"GPU {gpu.index} is not offered: {gpu.not_offered}" for gpu in current.gpus if gpu.not_offered)
     yield from (f"GPU {gpu.index} keeps its old shape: {gpu.old_shape}" for gpu in current.gpus if gpu.old_shape)
     yield from (f"{a.id} is refused ({a.reason}): {a.message}" for a in current.assignments if a.state == "refused")
     for gpu in current.fabric:
@@ -181,6 +188,11 @@ def _notes(current: Status) -> Iterator[str]:
         yield from (f"  {requests.describe_blocker(blocker)}" for blocker in release.waiting_for)
     yield from (f"problem: {problem}" for problem in current.problems)
     yield from (f"cannot see: {spot}" for spot in current.blind_spots)
+
+
+def _name(gpu: GpuStatus) -> str:
+    """A missing GPU's index may be another's by now."""
+    return f"{gpu.index} ({gpu.id})" if gpu.missing else gpu.index
 
 
 def _age(since: float) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deviceplugin.allocation.health import reasons
+from deviceplugin.allocation.shapes import excluded
 from deviceplugin.claims.devices import Device
 from deviceplugin.claims.features import Features
 from deviceplugin.claims.fitness import Unfit, unfit_atoms, unfitness
@@ -40,6 +41,8 @@ from deviceplugin.model.owners import Owners
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
+from deviceplugin.state.cleared import faults_file
+from deviceplugin.state.exclusions import Exclusions
 from deviceplugin.state.frontend import FrontEnd
 from deviceplugin.state.health import Health
 from deviceplugin.state.reports import ReportFile
@@ -59,18 +62,18 @@ class Driver:
         if try_lock(lock := Path(settings.state_dir, "dra.lock")) is None:
             raise GpuplugError(f"another `gpuplug dra` is running: it holds {lock}")
         self.heartbeat = time.monotonic()
-        self.report = PluginReport(1, f"dra-{os.urandom(4).hex()}")
+        self.report = PluginReport(1, f"dra-{os.urandom(4).hex()}", node=node)
         self._settings = settings
         self._features = Features(gates, settings.consumable_shares)
         self._probed_at = -1  # the publisher's connection
         self._waker = Waker()
         self._signals = Signals(self._waker)
-        self._health = Health(Path(settings.state_dir, "dra-faults.json"))
+        self._health = Health(faults_file(settings, DRA), peer=faults_file(settings))
         self._front_end = FrontEnd(settings, self.report.instance, DRA)
         self._report_file = ReportFile(settings, self.report.instance, DRA)
         discovery.nvml.with_facts = True
         discovery.nvml.listen(self._on_gpu_event)
-        self._scanner = Scanner(discovery, settings, self._waker.wake)
+        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, DRA).pinned)
         claims, self._slices = Claims(self._api.client), Slices.of_node(self._api.client, node)
         self._preparer = Preparer(settings, node, gates, discovery.nvml, self._scanner, claims, self._front_end)
         self._sweeper = Sweeper(self._preparer, discovery.nvml, claims.get)
@@ -121,7 +124,8 @@ class Driver:
             scan, prepared = self._scanner.latest or scan, tuple(self._preparer.records.values())
         here = {gpu.id for gpu in (scan.inventory.gpus if scan.inventory else ()) if gpu.answers}
         self._scanner.expect([uuid for uuid in owners.fabric_gpus - here if owners.may_offer(Atom(uuid))])
-        unfit = self._unfit(scan, owners)
+        unhealthy = self._health.faults(scan.inventory, self._settings) if scan.inventory else {}
+        unfit = self._unfit(scan, owners, unhealthy)
         listed, failure = self._offer(
             scan, replace(owners, offered=frozenset()) if self._preparer.damage else owners, prepared, unfit
         )
@@ -131,7 +135,9 @@ class Driver:
             log.warning("cannot look for forgotten claims: %s", describe(error))
         warnings += [f"{where} is unhealthy: {why.why}" for where, why in unfit.items()]
         warnings += [f"{uuid}: {why}" for uuid, why in stuck.items()]
-        faults = {str(where): why.why for where, why in unfit.items() if where.gpu in owners.fabric_gpus} | stuck
+        # What only DRA has against a GPU, such as the lack of a spec, says nothing of a GPU that another owner has.
+        ours = {where for where in unfit if where.gpu in owners.fabric_gpus or owners.may_offer(where)}
+        faults = {str(where): why.why for where, why in unfit.items() if where in unhealthy or where in ours} | stuck
         self._tell(scan, listed, failure or self._preparer.damage, warnings, faults)
 
     def _offer(
@@ -165,11 +171,10 @@ class Driver:
             self._publisher.publish(pools(), {"ownerReferences": [owner]})
             self._probed_at = connection
 
-    def _unfit(self, scan: Scan, owners: Owners) -> dict[Atom, Unfit]:
+    def _unfit(self, scan: Scan, owners: Owners, faults: dict[Atom, str]) -> dict[Atom, Unfit]:
         if scan.inventory is None:
             return {}
-        faults = self._health.faults(scan.inventory, self._settings)
-        memory, unchecked = self._health.memory.value, replace(self._settings, check_nvlink_fabric=False)
+        memory, unchecked = self._health.known, replace(self._settings, check_nvlink_fabric=False)
         only_fabric = faults.keys() - reasons(memory, scan.inventory, unchecked).keys()
         split = (gpu.id for gpu in scan.inventory.gpus if gpu.mig_enabled and gpu.id in owners.fabric_gpus)
         faults = {Atom(uuid): "MIG mode is on, and a fabric GPU is given whole; turn it off" for uuid in split} | faults
@@ -211,6 +216,10 @@ class Driver:
             resources=(resource,),
             warnings=self._warnings.said,
             not_ready=not_ready,
+            gpus=scan.indexes,
             faults=faults,
+            node=self.report.node,
+            missing=scan.missing,
+            excluded=excluded(scan.inventory, scan.settings),
         )
         self._report_file.write(self.report)

@@ -46,8 +46,5 @@ def fabric_devices(scan: Scan, owners: Owners) -> dict[str, Device]:
 def _devices(scan: Scan, features: Features, changes: tuple[Change, ...]) -> tuple[Device, ...]:
     if (inventory := scan.inventory) is None:
         return ()
-    # A vanished GPU keeps its minor, which another can have by now. The one that answers gets the name.
-    gpus = sorted(eligible(inventory, scan.settings), key=lambda gpu: gpu.answers)
-    named = {gpu.minor if gpu.minor is not None else gpu.id: gpu for gpu in gpus}
-    present = (gpu for gpu in inventory.gpus if gpu in named.values())
-    return tuple(device for gpu in present for device in devices_of(gpu, inventory, features, changes))
+    gpus = eligible(inventory, scan.settings)
+    return tuple(device for gpu in gpus for device in devices_of(gpu, inventory, features, changes))

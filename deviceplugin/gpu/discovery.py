@@ -9,12 +9,15 @@ from msgspec.structs import replace
 
 from deviceplugin.gpu import pci, tegra
 from deviceplugin.gpu.errors import NvmlError
+from deviceplugin.gpu.known import KnownFile
+from deviceplugin.gpu.missing import driver_bindings, replaced, without_stale_numbers
 from deviceplugin.gpu.nvml import Loader, Nvml, Reading
 from deviceplugin.gpu.toolkit import find_toolkit
 from deviceplugin.host.layouts import DRIVER_ROOTS
 from deviceplugin.host.view import HostView
 from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.inventory import CLASS_NODES, CONTROL_NODES, WSL, Gpu, Inventory, Platform
+from deviceplugin.model.inventory import CLASS_NODES, CONTROL_NODES, TEGRA, WSL, Gpu, Inventory, Platform
+from deviceplugin.model.known import KnownGpus
 from deviceplugin.settings.table import Settings
 
 Cause = Literal["absent", "mismatch", "forbidden", "broken"]
@@ -22,17 +25,21 @@ Cause = Literal["absent", "mismatch", "forbidden", "broken"]
 _CAUSES: dict[int | None, Cause] = {12: "absent", 18: "mismatch", 4: "forbidden", 17: "forbidden"}
 DXCORE = "/usr/lib/wsl/lib/libdxcore.so"
 _RETURN_SECONDS = 15  # on its way back from VFIO, a GPU has neither driver for a moment
+_NO_ANSWER = "the driver no longer answers for it"
 _NOTHING_READ = Reading((), {}, None, None)
 
 
 class NoGpuError(GpuplugError):
     """Says what was looked for, where, and what to do."""
 
-    def __init__(self, message: str, cause: Cause, *, on_bus: bool = False, hung: bool = False) -> None:
+    def __init__(
+        self, message: str, cause: Cause, *, on_bus: bool = False, hung: bool = False, driver_started: bool = False
+    ) -> None:
         super().__init__(message)
         self.cause = cause
         self.on_bus = on_bus  # the node has a GPU all the same
         self.hung = hung
+        self.driver_started = driver_started  # NVML works, and shows no GPU
 
 
 class Discovery:
@@ -40,32 +47,58 @@ class Discovery:
 
     def __init__(self, loader: Loader) -> None:
         self.nvml = Nvml(loader)
+        self.start_failure: NoGpuError | None = None  # why NVML has never started in this process
+        self._driver_seen = False
+        self._file: KnownFile | None = None
         self._last: Inventory | None = None
+        self._bindings: dict[str, str] | None = None  # at the last scan
         self._identified: Platform | None = None  # by a GPU that NVML named
         self._away_until: dict[str, float] = {}  # by GPU, for how long it counts as passed through
         self._going: frozenset[str] = frozenset()
         self._going_since_last_scan: frozenset[str] = frozenset()
 
     def let_go(self, gpu_ids: Collection[str]) -> None:
-        """These GPUs are meant to leave: once missing they are forgotten, not lost."""
+        """These GPUs are a fabric's, and meant to leave: once missing they are forgotten, not lost."""
         self._going = frozenset(gpu_ids)
         self._going_since_last_scan |= self._going
 
+    def remember_in(self, file: KnownFile) -> None:
+        """For long-running processes. A command that looks once reports only what the driver shows."""
+        self._file = file
+
     def scan(self, view: HostView, settings: Settings) -> Inventory:
         going, self._going_since_last_scan = self._going_since_last_scan, self._going
-        kept = tuple(gpu for gpu in self._last.gpus if gpu.id not in going) if self._last else ()
-        self._last = replace(self._last, gpus=kept) if self._last and kept else None
+        failure, hung = None, set[str]()
         try:
-            inventory, hung = self._look(view, settings)
+            found, hung = self._look(view, settings)
         except NoGpuError as error:
-            if self._last is None:
-                raise
-            why = "the GPU's device nodes are gone" if self._last.platform == "tegra" else "the driver does not answer"
-            lost = tuple(self._missing(view, gpu, why, timed_out=error.hung) for gpu in self._last.gpus)
-            return replace(self._last, gpus=lost, warnings=(str(error),) if any(gpu.fault for gpu in lost) else ())
-        if self._last and self._last.platform == inventory.platform:
-            inventory = replace(inventory, gpus=self._with_lost(view, inventory.gpus, self._last.gpus, hung))
-        self._last = inventory
+            found, failure = None, error
+        self.start_failure = failure if failure and not (failure.driver_started or self._driver_seen) else None
+        self._driver_seen |= found is not None
+        bindings = driver_bindings(view)
+        known, forgotten = self._file.load() if self._file else (KnownGpus(1), frozenset[str]())
+        if self._bindings is None:
+            self._last, self._bindings = _recall(known, view, bindings), bindings
+
+        last = self._last if self._last and (found is None or found.platform == self._last.platform) else None
+        before = [gpu for gpu in (last.gpus if last else ()) if gpu.id not in going]
+        present = found.gpus if found else ()
+        absent = self._absent(view, before, found, hung, failure)
+        dropped = _dropped(view, before, present, absent, forgotten, fabric={*known.fabric, *going})
+        gpus = {gpu.id: gpu for gpu in present}
+        for gpu in (gpu for gpu in absent if gpu.id not in dropped):
+            others = [other for other in present if other.id != gpu.id]
+            gpus[gpu.id] = without_stale_numbers(gpu, others, self._bindings, bindings)
+
+        listed = tuple(sorted(gpus.values(), key=lambda gpu: (len(gpu.index), gpu.index)))
+        inventory = replace(found or last or Inventory(known.platform, ()), gpus=listed)
+        if failure:
+            inventory = replace(inventory, warnings=(str(failure),) if any(gpu.fault for gpu in listed) else ())
+        self._last, self._bindings = inventory if listed else None, bindings
+        if self._file:
+            self._file.store(inventory, bindings, dropped, going)
+        if failure and not listed:
+            raise failure
         return inventory
 
     def _look(self, view: HostView, settings: Settings) -> tuple[Inventory, set[str]]:
@@ -90,7 +123,7 @@ class Discovery:
         if not found and hung:
             failure = reading.unreadable[min(hung)]
         if not found:
-            raise _no_gpu(view, settings, platform, failure, unreadable)
+            raise _no_gpu(view, settings, platform, failure, unreadable, driver_started=reading is not _NOTHING_READ)
         inventory = Inventory(
             platform,
             found,
@@ -111,19 +144,24 @@ class Discovery:
         )
         return inventory, hung
 
-    def _with_lost(
-        self, view: HostView, found: tuple[Gpu, ...], before: tuple[Gpu, ...], hung: set[str]
-    ) -> tuple[Gpu, ...]:
-        gpus = {gpu.id: gpu for gpu in found}
+    def _absent(
+        self, view: HostView, before: list[Gpu], found: Inventory | None, hung: set[str], failure: NoGpuError | None
+    ) -> list[Gpu]:
+        """Those of the earlier GPUs that do not answer now, each with its fault."""
+        absent = []
         for gpu in before:
-            # A Jetson's GPU is found by its node even when NVML, which knew it, has lost it.
-            if gpu.id not in gpus or (gpu.uuid and not gpus[gpu.id].uuid):
-                gpus[gpu.id] = self._missing(
-                    view, gpu, "the driver no longer answers for it", timed_out=gpu.index in hung
-                )
+            now = found.gpu(gpu.id) if found else None
+            if failure:
+                why = "the GPU's device nodes are gone" if gpu.id == TEGRA else "the driver does not answer"
+                absent.append(self._missing(view, gpu, why, timed_out=failure.hung))
+            elif now is None:
+                absent.append(self._missing(view, gpu, _NO_ANSWER, timed_out=gpu.index in hung))
+            elif gpu.uuid and not now.uuid and not gpu.remembered:
+                # A Jetson's GPU is found by its node even when NVML, which knew it, has lost it.
+                absent.append(replace(gpu, fault=_NO_ANSWER, timed_out=gpu.index in hung, missing=False))
             else:
                 self._away_until.pop(gpu.id, None)
-        return tuple(sorted(gpus.values(), key=lambda gpu: (len(gpu.index), gpu.index)))
+        return absent
 
     def _missing(self, view: HostView, gpu: Gpu, why: str, *, timed_out: bool) -> Gpu:
         now = time.monotonic()
@@ -132,7 +170,30 @@ class Discovery:
         elif gpu.id in self._away_until:
             self._away_until[gpu.id] = min(self._away_until[gpu.id], now + _RETURN_SECONDS)
         passed_through = now < self._away_until.get(gpu.id, now)
-        return replace(gpu, fault=None if passed_through else why, passed_through=passed_through, timed_out=timed_out)
+        fault = None if passed_through else why
+        return replace(gpu, fault=fault, passed_through=passed_through, timed_out=timed_out, missing=not passed_through)
+
+
+def _dropped(
+    view: HostView,
+    before: list[Gpu],
+    present: tuple[Gpu, ...],
+    absent: list[Gpu],
+    forgotten: frozenset[str],
+    fabric: set[str],
+) -> set[str]:
+    """The absent GPUs that are no longer listed. A fabric's GPU neither replaces one nor is replaced."""
+    if not absent:
+        return set()
+    earlier, now = ([gpu for gpu in gpus if gpu.id not in fabric] for gpus in (before, present))
+    cleared = {gpu.id for gpu in absent if gpu.missing and gpu.id in forgotten}
+    put_away = {gpu.id for gpu in absent if gpu.remembered and gpu.passed_through}
+    return replaced(earlier, now, pci.gpus_on_bus(view)) | cleared | put_away
+
+
+def _recall(known: KnownGpus, view: HostView, bindings: dict[str, str]) -> Inventory | None:
+    gpus = tuple(gpu.recalled(bindings.get(gpu.pci or "")) for gpu in known.gpus)
+    return Inventory(known.platform, gpus, boot_id=view.boot_id()) if gpus else None
 
 
 def _is_jetson(view: HostView, settings: Settings, reading: Reading, identified: Platform | None = None) -> bool:
@@ -148,7 +209,13 @@ def _is_jetson(view: HostView, settings: Settings, reading: Reading, identified:
 
 
 def _no_gpu(
-    view: HostView, settings: Settings, platform: Platform, failure: NvmlError, unreadable: tuple[str, ...]
+    view: HostView,
+    settings: Settings,
+    platform: Platform,
+    failure: NvmlError,
+    unreadable: tuple[str, ...],
+    *,
+    driver_started: bool,
 ) -> NoGpuError:
     if platform == "nvml" and failure.hung:
         message = f"no GPU found: {failure}. The driver hangs; look for NVRM lines in `dmesg`"
@@ -160,7 +227,7 @@ def _no_gpu(
     if on_bus:
         message += f"\n  This node has an NVIDIA GPU on its PCI bus ({', '.join(on_bus)}), and no usable driver for it."
     cause = _CAUSES.get(failure.code, "broken") if platform == "nvml" else "broken"
-    return NoGpuError(message, cause, on_bus=bool(on_bus), hung=failure.hung)
+    return NoGpuError(message, cause, on_bus=bool(on_bus), hung=failure.hung, driver_started=driver_started)
 
 
 def _explain(view: HostView, settings: Settings, platform: Platform, nvml_failure: str) -> str:

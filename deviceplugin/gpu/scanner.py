@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.gpu.gate import NvmlGate
+from deviceplugin.gpu.known import KnownFile, known_file
 from deviceplugin.gpu.nodes import NodeMaker, copy_into_container
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.host.view import HostView
@@ -29,9 +30,17 @@ class Scan(Struct, frozen=True):
     settings: Settings
     view: HostView  # the same object for as long as the files are the same
     inventory: Inventory | None
-    problem: str | None = None
+    problem: str | None = None  # with an inventory: the driver has not started, so every GPU is a remembered one
     driver_replaced: bool = False
     no_driver: bool = False  # an ordinary node without GPUs
+
+    @property
+    def indexes(self) -> dict[str, str]:
+        return {gpu.id: gpu.index for gpu in (self.inventory.gpus if self.inventory else ())}
+
+    @property
+    def missing(self) -> tuple[str, ...]:
+        return tuple(gpu.id for gpu in (self.inventory.gpus if self.inventory else ()) if gpu.missing)
 
     def without(self, gpu_ids: Collection[str]) -> "Scan":
         if self.inventory is None or not gpu_ids:
@@ -44,7 +53,16 @@ class Scan(Struct, frozen=True):
 
 
 class Scanner:
-    def __init__(self, discovery: Discovery, settings: Settings, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        discovery: Discovery,
+        settings: Settings,
+        on_change: Callable[[], None],
+        pin: Callable[[Inventory, Settings], Settings] | None = None,
+    ) -> None:
+        """`pin` says which GPUs the settings mean. Each scan carries its answer, so that all readers agree."""
+        discovery.remember_in(KnownFile(known_file(settings)))
+        self._pin = pin
         self.latest: Scan | None = None
         self._discovery = discovery
         self._settings = settings
@@ -106,7 +124,7 @@ class Scanner:
             if scan != self.latest:
                 self.latest = scan
                 self._on_change()
-            interval = settings.scan_interval if scan.inventory else min(settings.scan_interval, _RETRY_SECONDS)
+            interval = min(settings.scan_interval, _RETRY_SECONDS) if scan.problem else settings.scan_interval
             for done, readings in list(waiting.items()):
                 if nvml.readings == readings or nvml.is_newer_than(readings):  # some platforms do not read NVML
                     del waiting[done]
@@ -133,15 +151,22 @@ class Scanner:
 
     def _scan(self, view: HostView, settings: Settings) -> Scan:
         try:
-            return Scan(settings, view, self._discovery.scan(view, settings))
+            inventory = self._discovery.scan(view, settings)
+            settings = self._pin(inventory, settings) if self._pin else settings
+            if failure := self._discovery.start_failure:
+                return Scan(settings, view, inventory, str(failure), no_driver=_is_ordinary(failure, settings))
+            return Scan(settings, view, inventory)
         except NoGpuError as error:
-            ordinary = (error.cause == "absent" and not error.on_bus) or (settings.fabric and error.cause == "broken")
-            return Scan(settings, view, None, str(error), no_driver=ordinary)
+            return Scan(settings, view, None, str(error), no_driver=_is_ordinary(error, settings))
         except DriverReplacedError as error:
             return Scan(settings, view, None, str(error), driver_replaced=True)
         except Exception as error:  # a dead thread would leave the last inventory in force for ever
             log.debug("discovery failed", exc_info=True)
             return Scan(settings, view, None, f"discovery failed: {error!r}")
+
+
+def _is_ordinary(error: NoGpuError, settings: Settings) -> bool:
+    return (error.cause == "absent" and not error.on_bus) or (settings.fabric and error.cause == "broken")
 
 
 def _new_view(settings: Settings) -> HostView:

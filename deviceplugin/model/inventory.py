@@ -64,6 +64,8 @@ class Gpu(Struct, frozen=True):
     passed_through: bool = False  # bound to VFIO, so the driver rightly does not answer for it
     timed_out: bool = False  # the fault is silence, not an error
     warnings: tuple[str, ...] = ()  # what the driver does not tell of it, though it may still be used
+    missing: bool = False  # listed only because it was here before
+    remembered: bool = False  # missing since before this process started
 
     @property
     def answers(self) -> bool:

@@ -25,3 +25,7 @@ class PluginReport(Record, frozen=True):
     labels: dict[str, str] | None = None  # None: not known yet
     faults: dict[str, str] = {}  # by atom
     old_shapes: dict[str, str] = {}  # by GPU, why it keeps one
+    node: str = ""
+    missing: tuple[str, ...] = ()  # GPUs that are listed only because they were here before
+    excluded: tuple[str, ...] = ()
+    not_offered: dict[str, str] = {}  # by GPU, why the kubelet has no device of it, where no owner's wish explains that

@@ -5,8 +5,10 @@ from typing import Literal
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.inventory import Context, MigInstance
+from deviceplugin.model.ledger import HOLD, NOBODY
 
 MPS_RUNNING = "MpsRunning"
+EXCLUDED = "excluded"
 
 
 class Blocker(Record, frozen=True):
@@ -53,6 +55,14 @@ class GpuStatus(Record, frozen=True):
     instances: tuple[InstanceStatus, ...] = ()
     old_shape: str | None = None  # why the config does not apply to it yet
     graphics_only: tuple[int, ...] = ()  # those of `processes` that have no compute context, such as Xorg
+    missing: bool = False  # listed only because it was here before
+    excluded: bool = False
+    not_offered: str | None = None  # why the plugin lists no device of it, though it is the plugin's
+
+    def shown_owner(self, unit: str) -> str:
+        """An excluded GPU stays a front end's in the ledger, but no new pod gets it."""
+        owner = self.owners.get(unit) or self.owners.get(self.id, NOBODY)
+        return EXCLUDED if self.excluded and owner != HOLD else owner
 
 
 class AssignmentStatus(Record, frozen=True):
@@ -97,3 +107,4 @@ class Status(Record, frozen=True):
     fabric: tuple[FabricStatus, ...] = ()
     stale: bool = False  # the last pass failed, so the lists are older, or after a restart empty
     blind_spots: tuple[str, ...] = ()  # what the agent cannot see from where it runs, each with its remedy
+    node: str = ""  # empty without Kubernetes

@@ -77,7 +77,14 @@ def report(
         FabricStatus(uuid, w.pool, w.device, said[uuid].state, said[uuid].why) for uuid, w in ledger.fabric.items()
     )
     return Status(
-        1, gpus, tuple(assignments), releases, (*alarms, *problems), _capabilities(seen.abilities), fabric=fabric
+        1,
+        gpus,
+        tuple(assignments),
+        releases,
+        (*alarms, *problems),
+        _capabilities(seen.abilities),
+        fabric=fabric,
+        node=seen.abilities.node,
     )
 
 
@@ -98,12 +105,14 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
     contexts = None if isinstance(listed, Unknown) else listed
     pids = {context.pid for context in contexts or ()}
     computing = {context.pid for context in contexts or () if context.compute}
-    faults = {where: why for report in seen.reports for where, why in report.faults.items()}
+    faults = {where: why for report in reversed(seen.reports) for where, why in report.faults.items()}
+    if gpu.fault:  # where no front end runs, the agent's own scan is all that is known
+        faults.setdefault(gpu.id, gpu.fault)
     return GpuStatus(
         gpu.id,
         gpu.index,
         gpu.name,
-        faults.get(gpu.id, gpu.fault),
+        faults.get(gpu.id),
         owners={name: unit.owner for name, unit in ledger.units.items() if atom(name).gpu == gpu.id},
         holds=tuple(
             key
@@ -115,6 +124,9 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
         instances=tuple(InstanceStatus.of(gpu.id, instance, faults, contexts) for instance in gpu.instances),
         old_shape=next((r.old_shapes[gpu.id] for r in seen.reports if gpu.id in r.old_shapes), None),
         graphics_only=tuple(sorted(pids - computing)),
+        missing=gpu.missing,
+        excluded=any(gpu.id in report.excluded for report in seen.reports),
+        not_offered=next((r.not_offered[gpu.id] for r in seen.reports if gpu.id in r.not_offered), None),
     )
 
 

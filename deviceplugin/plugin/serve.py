@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from deviceplugin.allocation.fit import Fit, fit
 from deviceplugin.allocation.labels import labels
-from deviceplugin.allocation.offer import Resource, offer, resolvable
-from deviceplugin.allocation.shapes import eligible
+from deviceplugin.allocation.offer import Resource, listed_faults, not_offered, offer, resolvable
+from deviceplugin.allocation.shapes import eligible, excluded
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
@@ -21,7 +21,7 @@ from deviceplugin.model.atoms import Atom
 from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import GpuEvent
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import OfferedDevice
+from deviceplugin.model.ledger import DRA, KUBERNETES, OfferedDevice
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.sharing import Shapes
@@ -31,6 +31,7 @@ from deviceplugin.plugin.shapes import ShapeKeeper
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.settings.table import Settings
 from deviceplugin.state.cleared import faults_file
+from deviceplugin.state.exclusions import Exclusions
 from deviceplugin.state.frontend import FrontEnd
 from deviceplugin.state.health import Health
 from deviceplugin.state.mps import mps_status_file
@@ -48,14 +49,14 @@ class Plugin:
         settings = config.settings
         instance = os.urandom(4).hex()
         self.heartbeat = time.monotonic()
-        self.report = PluginReport(1, instance)
+        self.report = PluginReport(1, instance, node=settings.own_node)
         self._waker = Waker()
         self.endpoints = Endpoints(instance, self._waker.wake)
         self._signals = Signals(self._waker)
         self._config = config
-        self._health = Health(faults_file(settings))
+        self._health = Health(faults_file(settings), peer=faults_file(settings, DRA))
         discovery.nvml.listen(self._on_gpu_event)
-        self._scanner = Scanner(discovery, settings, self._waker.wake)
+        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, KUBERNETES).pinned)
         self._watch = FolderWatch(self._on_file_change)
         self._specs = PluginSpecs(instance)
         self._shapes = ShapeKeeper(settings, instance)
@@ -117,24 +118,27 @@ class Plugin:
         owners = self._front_end.owners()
         self._scanner.let_go(owners.fabric_gpus)
         scan = scan.without(owners.fabric_gpus)
+        must_exit = not self._started and scan.settings.fail_on_init_error and not scan.settings.fabric
         try:
-            if scan.inventory is None:
+            if scan.inventory is None or (scan.problem and must_exit):
                 self._specs.drop_broken(scan.view, scan.settings)
                 raise GpuplugError(scan.problem)
             self._fit = fit(scan.inventory, scan.settings, self._fit)
         except GpuplugError as error:
-            if not self._started and (
-                scan.inventory or (scan.settings.fail_on_init_error and not scan.settings.fabric)
-            ):
+            if must_exit or not (self._started or scan.problem):  # the latter: the config does not fit the GPUs
                 raise
             self._warnings.say([f"{error}\n  Looking again until that changes."])
             self._publish(())
             unserved: Shapes = {gpu.id: () for gpu in eligible(scan.inventory, scan.settings)} if scan.inventory else {}
             found = labels(scan.inventory, unserved, scan.settings) if scan.inventory else {}
-            self._tell(scan, scan.settings, None if scan.no_driver else str(error), found, {})
+            self._tell(scan, scan.settings, None if scan.no_driver else str(error), found, self._faults_alone(scan), {})
         else:
             self._serve(scan, scan.inventory, self._fit, owners)
         self._started = True
+
+    def _faults_alone(self, scan: Scan) -> dict[Atom, str]:
+        """A config that cannot be served makes no GPU healthy."""
+        return self._health.faults(scan.inventory, scan.settings) if scan.inventory else {}
 
     def _serve(self, scan: Scan, inventory: Inventory, fitted: Fit, owners: Owners) -> None:
         settings, wanted, warnings = fitted.settings, fitted.wanted, [*fitted.warnings]
@@ -148,6 +152,10 @@ class Plugin:
         resources = self._offered[1]
         self._publish(resources)
 
+        faults = listed_faults(resources, faults)
+        withheld = not_offered(inventory, settings, owners, shapes, resources)
+        stranded = self._front_end.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.answers)
+        warnings += [f"{gpu} is not offered: {why}" for gpu, why in stranded.items()]
         unhealthy = {where.gpu for where in faults}
         facts = [
             f"GPU {gpu.index} is {gpu.id}, {gpu.name}, healthy" for gpu in inventory.gpus if gpu.id not in unhealthy
@@ -168,8 +176,9 @@ class Plugin:
         # A rollout must not wait for GPUs that are held or broken, only for a plugin that cannot serve.
         no_spec = settings.uses_cdi and not defined and bool(self._shapes.decision.live)
         driver_lost = inventory.warnings if all(gpu.fault for gpu in inventory.gpus) else ()
-        not_ready = "; ".join(self._specs.warnings if no_spec else driver_lost) or None
-        self._tell(scan, settings, not_ready, labels(inventory, wanted, settings), faults)
+        not_ready = "; ".join(driver_lost or (self._specs.warnings if no_spec else ())) or None
+        found = labels(inventory, wanted, settings)
+        self._tell(scan, settings, None if scan.no_driver else not_ready, found, faults, withheld | stranded)
 
     def _publish(self, resources: tuple[Resource, ...]) -> None:
         self.endpoints.publish(resources)
@@ -184,7 +193,13 @@ class Plugin:
             self.endpoints.wait_until_listed(_FIRST_LIST_SECONDS)
 
     def _tell(
-        self, scan: Scan, settings: Settings, not_ready: str | None, found: dict[str, str], faults: dict[Atom, str]
+        self,
+        scan: Scan,
+        settings: Settings,
+        not_ready: str | None,
+        found: dict[str, str],
+        faults: dict[Atom, str],
+        withheld: dict[str, str],
     ) -> None:
         resources = self.endpoints.reports()
         unwatched = (f"the kubelet is not watching {r.name}" for r in resources if not r.registered)
@@ -196,9 +211,12 @@ class Plugin:
             resources=resources,
             warnings=(*self._warnings.said, *self._specs.warnings, *filter(None, [self._config.problem])),
             not_ready=not_ready or (next(unwatched, None) if settings.kubelet_socket else None),
-            gpus={gpu.id: gpu.index for gpu in (scan.inventory.gpus if scan.inventory else ())},
+            gpus=scan.indexes,
             labels=found,
             faults={str(where): why for where, why in faults.items()},
             old_shapes=self._shapes.decision.kept,
+            missing=scan.missing,
+            excluded=excluded(scan.inventory, settings),
+            not_offered=withheld,
         )
         self._report_file.write(self.report)

@@ -3,11 +3,13 @@
 import contextlib
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from csvdiscovery import Root
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.host.view import host_root
+from deviceplugin.model.atoms import Atom
 from deviceplugin.model.errors import describe
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import KUBERNETES, Ledger, Offer, OfferedDevice
@@ -60,6 +62,18 @@ class FrontEnd:
         self._applied = (ledger.epoch, ledger.sequence) if ledger else (None, 0)
         return self._owners
 
+    def stranded(self, gpu_ids: Iterable[str]) -> dict[str, str]:
+        """The GPUs that the ledger does not know, while no agent runs that would enter them, with the way back."""
+        listed = self._owners.offered | self._owners.leaving | self._owners.elsewhere
+        unknown = [gpu_id for gpu_id in gpu_ids if Atom(gpu_id) not in listed]
+        if not (unknown and self._applied[0]) or self._agent_runs():
+            return {}
+        why = (
+            f"{self._paths.ledger} does not list it, and no agent is running to add it; start `gpuplug agent`, or, "
+            "to go on without one, remove that file once no GPU is held or claimed"
+        )
+        return dict.fromkeys(unknown, why)
+
     def acknowledge(
         self,
         resources: dict[str, tuple[OfferedDevice, ...]],
@@ -79,6 +93,12 @@ class FrontEnd:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._file.remove()
+
+    def _agent_runs(self) -> bool:
+        try:
+            return any(read_live(place) is not None for place in self._places(self._paths.status))
+        except OSError:
+            return False
 
     def _places(self, path: Path) -> list[Path]:
         """The path itself and, for a pod that lacks the mount, the same through the host's root."""

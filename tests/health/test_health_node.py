@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from deviceplugin.cli import health, reset
+from deviceplugin.cli import reset
 from deviceplugin.simulation.kubelet import wait_for
 from tests.agent.rig import Rig
 
@@ -86,13 +86,11 @@ def test_health_clear(node):
     assert "(0, 1, 2, 3)" in node.cli("health", "clear", "4", code=2).stderr
 
 
-def test_lost_gpu(node, monkeypatch):
-    """A vanished GPU cannot be cleared, makes its index and the later ones ambiguous, and returns by itself."""
-    monkeypatch.setattr(health, "_SETTLE_SECONDS", 0)
+def test_lost_gpu(node):
+    """A vanished GPU makes its index and the later ones ambiguous, and returns by itself."""
     node.fault("remove", "1")
     wait_for(lambda: unhealthy(node) == [node.gpus[1]], "the fault")
     wait_for(lambda: [gpu.index for gpu in node.status().gpus].count("1") == 2, "the agent's scan")
-    assert "still unhealthy: the driver" in node.cli("health", "clear", node.gpus[1], code=1).stderr
     for command in (("health", "clear"), ("reset",), ("hold", "job", "--dry-run", "--gpu")):
         for index in "12":  # two GPUs have the 1, and the 2 has passed to the GPU that was 3
             assert "name the GPU by its UUID" in node.cli(*command, index, code=2).stderr

@@ -16,11 +16,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.fabric import Attachment, FabricReport, Phase
+from deviceplugin.model.report import PluginReport
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.node import SimulatedNode
 from deviceplugin.telemetry.http import serve_http
-from deviceplugin.telemetry.metrics import fabric_registry
+from deviceplugin.telemetry.metrics import PluginMetrics, fabric_registry
 
 REPOSITORY = Path(__file__).parents[2]
 JSON = {"GPUPLUG_LOG_FORMAT": "json"}
@@ -57,7 +58,7 @@ class Endpoint:
 
 @pytest.fixture(scope="module")
 def busy():
-    """A node on which a pod has GPU 0 and blocks a hold on it, and GPU 1 is held."""
+    """A node on which a pod has GPU 0 and blocks a hold on it, GPU 1 is held, and one more hold is refused."""
     with SimulatedNode.temporary("pcie") as node:
         plugin = Endpoint()
         node.kubelet.start()
@@ -68,10 +69,11 @@ def busy():
         gpus = [gpu.id for gpu in node.status().gpus]
         node.kubelet.run_pod("ml/train", gpus[:1])
         wishes = [{"id": f"h{n}", "binding": "hold", "devices": [gpus[n]], "ifBusy": "wait"} for n in (0, 1)]
+        wishes.append({"id": "typo", "binding": "hold", "devices": ["GPU-1234"]})
         file = node.folder / "etc/gpuplug/assignments.yaml"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"version": "v1", "assignments": wishes}))
-        wait_for(lambda: [a.state for a in node.status().assignments] == ["waiting", "bound"], "the hold")
+        wait_for(lambda: [a.state for a in node.status().assignments] == ["waiting", "bound", "refused"], "the hold")
         yield node, plugin, agent, gpus
 
 
@@ -101,16 +103,18 @@ def test_agent_metrics(busy):
     assert agent.value("gpu", gpu=gpus[1], owner="kubernetes") is None
     assert agent.value("gpu_pod") == agent.value("gpu_pod", gpu=gpus[0], pod_namespace="ml", pod_name="train") == 1
     assert agent.value("gpu_hold") == agent.value("gpu_hold", gpu=gpus[1], hold="h1") == 1
-    assert [agent.value("assignments", state=state) for state in ("waiting", "bound", "refused")] == [1, 1, 0]
+    assert [agent.value("assignments", state=state) for state in ("waiting", "bound", "refused")] == [1, 1, 1]
+    assert agent.value("assignment_refused", assignment="typo", atoms="GPU-1234", reason="device-missing") == 1
     assert agent.value("pending_releases") == 1
     assert agent.value("pending_release_age_seconds", atoms=gpus[0], **{"from": "kubernetes"}) > 0
 
 
 def served_families(busy):
-    """Of the plugin, the agent, and a fabric controller with one GPU in each phase."""
+    """Of the plugin, the agent, a plugin with an unhealthy GPU, and a fabric controller with one GPU in each phase."""
     records = tuple(Attachment(1, "pool", "device", "0", "GPU-a", "node", "", phase, 0) for phase in get_args(Phase))
     registry = fabric_registry(lambda: FabricReport(leads=True, records=records))
-    return [*busy[1].families(), *busy[2].families(), *registry.collect()]
+    faulty = PluginMetrics(lambda: PluginReport(1, "plugin", faults={"GPU-a": "Xid 79"})).registry
+    return [*busy[1].families(), *busy[2].families(), *registry.collect(), *faulty.collect()]
 
 
 def test_alerts_name_what_is_served(busy):

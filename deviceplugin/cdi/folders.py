@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from csvdiscovery.errors import raise_unless_absent
 from deviceplugin.cdi.spec import Spec
 from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.model.documents import MAX_BYTES, parse_document
@@ -30,8 +31,10 @@ def spec_paths(*folders: str | Path) -> list[Path]:
     for folder in dict.fromkeys(map(os.path.realpath, folders)):
         try:
             paths += [Path(folder, name) for name in sorted(os.listdir(folder)) if name.endswith(SUFFIXES)]
-        except OSError:
+        except PermissionError:  # for a user's `cdi generate`; the doctor says so itself
             continue
+        except OSError as error:
+            raise_unless_absent(error, folder)
     return paths
 
 

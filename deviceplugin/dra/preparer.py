@@ -73,7 +73,8 @@ class Preparer:
         self._failed_rollbacks: dict[str, tuple[float, str]] = {}
         self._records = Records(self._paths.claims, HostView(settings).boot_id())
         if not self.damage:  # NVML can take a minute to answer, and a spec of an earlier boot must not wait for that
-            self._specs.remove_others(self.records)
+            with contextlib.suppress(OSError):  # `tend` tries again, and reports it
+                self._specs.remove_others(self.records)
 
     @property
     def records(self) -> dict[str, PreparedClaim]:
@@ -134,6 +135,12 @@ class Preparer:
 
     def tend(self, scan: Scan, owners: Owners) -> Iterator[str]:
         """Call under the lock. Ends what a kill left half done, and mends specs and daemons. Yields what it cannot."""
+        try:
+            yield from self._tend(scan, owners)
+        except OSError as error:
+            yield f"cannot check the claims' specs: {describe(error)}"
+
+    def _tend(self, scan: Scan, owners: Owners) -> Iterator[str]:
         if self.damage:
             if self._specs.ours():  # each prepared claim has one, until its Unprepare or a reboot
                 yield self.damage

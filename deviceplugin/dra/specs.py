@@ -59,7 +59,8 @@ class ClaimSpecs:
             path.unlink(missing_ok=True)
 
     def ours(self, other_than: Collection[str] = ()) -> list[Path]:
-        paths = set(self._folder.glob(self._path("*").name)) - set(map(self._path, other_than))
+        """Raises where it cannot look, since no spec means that no claim is prepared."""
+        paths = set(files.list_folder(self._folder, self._path("*").name)) - set(map(self._path, other_than))
         return [path for path in paths if (spec := read_spec(path).spec) and spec.is_ours]
 
     def _path(self, uid: str) -> Path:

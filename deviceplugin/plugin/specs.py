@@ -1,15 +1,17 @@
 """Keeps the plugin's CDI specs true: each name stands for its own GPU's nodes as they are now, or is not defined."""
 
 import contextlib
+import errno
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
+from csvdiscovery.errors import CannotLookError
 from deviceplugin.allocation.answer import CDI_VENDOR, class_device
 from deviceplugin.allocation.replay import Replayed, misdirected, pinned_indexes
 from deviceplugin.allocation.shapes import wanted_shapes
@@ -57,10 +59,15 @@ class PluginSpecs:
     ) -> frozenset[str]:
         """Writes and removes what is due. Returns the `class=name` of each device that a new answer can name."""
         answers = _replayed_answers(settings)
-        # Taken before writing: afterwards, a deletion that follows our write at once would pass for our own work.
-        folders = [(path, files.identity(path)) for path in installed_paths(settings)]
         shapes = wanted_shapes(inventory, settings)[0] if shapes is None else shapes
         wishes = view, inventory, settings, owners, shapes, answers
+        try:
+            # Taken before writing: afterwards, a deletion that follows our write at once would pass for our own work.
+            folders = [(path, files.identity(path)) for path in installed_paths(settings)]
+        except CannotLookError as error:  # what we wrote is still right, unless something else has changed too
+            self._warnings.say([_failure(error, settings)])
+            self._inputs = None
+            return self._defined if wishes == self._wishes else frozenset()
         inputs: object = wishes, folders
         if inputs == self._inputs:
             return self._defined
@@ -75,7 +82,7 @@ class PluginSpecs:
         defined: set[str] = set()
         for name in _CLASSES:
             path = _path(name, settings)
-            own_nodes = _own_nodes(view, inventory, keys) if name == "gpu" else None
+            own_nodes = functools.partial(_own_nodes, view, inventory, keys) if name == "gpu" else None
             if yielding and (theirs := read_spec(path).spec) and theirs.is_ours:
                 defined |= {f"{name}={device.name}" for device in theirs.devices}
                 continue
@@ -92,7 +99,7 @@ class PluginSpecs:
                     _trim(path, view, settings, own_nodes)
                     continue
             except OSError as error:
-                warnings.append(f"cannot write {describe(error)}; mount the host's {settings.cdi_dir} writable")
+                warnings.append(_failure(error, settings))
                 inputs = self._wishes = None
                 with contextlib.suppress(OSError):
                     _trim(path, view, settings, own_nodes)
@@ -115,7 +122,15 @@ class PluginSpecs:
             for name in _CLASSES:
                 _trim(_path(name, settings), view, settings, None)
         except OSError as error:
-            self._warnings.say([f"cannot write {describe(error)}; mount the host's {settings.cdi_dir} writable"])
+            self._warnings.say([_failure(error, settings)])
+
+
+def _failure(error: OSError, settings: Settings) -> str:
+    if isinstance(error, CannotLookError):
+        return f"cannot check the CDI specs: {describe(error)}"
+    if error.errno == errno.ENOSPC:
+        return f"cannot write {describe(error)}; make room on the file system of {settings.cdi_dir}"
+    return f"cannot write {describe(error)}; mount the host's {settings.cdi_dir} writable"
 
 
 def _path(name: str, settings: Settings) -> Path:
@@ -234,12 +249,12 @@ def _publish(path: Path, rendered: Rendered | None, view: HostView, settings: Se
     return written
 
 
-def _trim(path: Path, view: HostView, settings: Settings, own_nodes: _OwnNodes | None) -> None:
+def _trim(path: Path, view: HostView, settings: Settings, find_own_nodes: Callable[[], _OwnNodes] | None) -> None:
     """Where no new spec can be made, keeps what is still true of the earlier one, for containers that restart."""
     spec = read_spec(path).spec
     if not (spec and spec.is_ours):
         return
-    others = installed_paths(settings)
+    others, own_nodes = installed_paths(settings), find_own_nodes() if find_own_nodes else None
     variables = dict(pair.partition("=")[::2] for pair in spec.container_edits.env)
     of_this_boot = variables.get(_BOOT_VARIABLE, view.boot_id()) == view.boot_id()
 

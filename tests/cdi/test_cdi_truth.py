@@ -98,6 +98,19 @@ def test_a_spec_that_could_not_be_read_once_is_read_again(plugin, monkeypatch):
     assert folders.read_spec(plugin.path).spec
 
 
+def test_gpus_stay_advertised_while_the_cdi_folder_cannot_be_listed(plugin, monkeypatch):
+    def exhausted(path):
+        raise OSError(errno.EMFILE, "Too many open files", str(path))
+
+    same = HostView(plugin.settings), plugin.rig.inventory(), plugin.settings, EVERYTHING
+    defined = plugin.specs.sync(*same)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", exhausted)
+        assert plugin.specs.sync(*same) == defined != set()
+    assert "Too many open files" in plugin.specs.warnings[0]
+    assert plugin.specs.sync(*same) == defined and not plugin.specs.warnings
+
+
 def test_a_kept_spec_loses_a_device_whose_drm_node_is_a_neighbours_now(plugin):
     plugin.sync()
     first, second = (plugin.rig.path(f"/sys/bus/pci/devices/{gpu.pci}/drm") for gpu in plugin.rig.inventory().gpus[:2])

@@ -1,6 +1,7 @@
 """A claim's spec names only its own GPUs' nodes, and its devices stay for as long as its pods run."""
 
 import errno
+import os
 
 import pytest
 from msgspec.structs import replace
@@ -74,6 +75,20 @@ def test_the_specs_of_an_earlier_boot_go_before_nvml_has_answered(node, monkeypa
     monkeypatch.setattr(HostView, "boot_id", lambda _: "the next boot")
     preparing.Preparer(node.settings, "node", frozenset(), None, None, None, None)
     assert not node.rig.spec_file(claim).exists()
+
+
+def test_damaged_records_are_not_set_aside_while_the_specs_cannot_be_listed(node, monkeypatch):
+    def denied(path):
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    node.prepared("a", 0)
+    node.rig.paths.claims.write_text("{")
+    preparer = preparing.Preparer(node.settings, "node", frozenset(), None, None, None, None)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", denied)
+        patch.setattr(os, "scandir", denied)
+        (warning,) = preparer.tend(node.scan, NOTHING)
+    assert "Permission denied" in warning and preparer.damage
 
 
 def test_unprepare_undoes_nothing_under_a_pod_that_still_runs(hopper):

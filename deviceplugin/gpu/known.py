@@ -80,6 +80,8 @@ class KnownFile:
             if wanted != stored or not self._readable:
                 _write(self._path, wanted)
         except OSError as error:
+            if isinstance(error, PermissionError) and stored.gpus:
+                return  # an agent that is not root cannot replace the file that its helper keeps
             self._problems.say([f"cannot write {describe(error)}, so a restart would not miss a GPU that is gone"])
         else:
             self._stored, self._own = wanted, own

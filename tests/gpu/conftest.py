@@ -13,7 +13,7 @@ class Rig:
 
     def __init__(self, host, root, **settings):
         self.host, self.root = SimulatedHost(host, root), root
-        self.settings = self.host.apply(Settings(**settings))
+        self.settings = self.host.apply(Settings(**{"state_dir": str(root.parent / "state")} | settings))
         self.discovery = Discovery(self.host.load_library)
 
     def scan(self):

@@ -17,11 +17,11 @@ FORMATS = Path(__file__).parents[1] / "health/formats"
 
 
 @pytest.fixture
-def make_node(make_rig, tmp_path):
+def make_node(make_rig):
     """A rig that has been scanned once, and has the IDs of that time."""
 
     def make(host="pcie", **settings):
-        rig = make_rig(host, state_dir=str(tmp_path / "state"), **settings)
+        rig = make_rig(host, **settings)
         rig.ids = [gpu.id for gpu in restarted(rig).gpus]
         return rig
 
@@ -207,8 +207,8 @@ def test_an_index_that_is_excluded_anew_means_the_gpu_that_has_it_now(make_node)
     assert excluded(rig, KUBERNETES, "1") == (rig.ids[2],)
 
 
-def test_the_first_formats_open(make_rig, tmp_path):
-    rig = make_rig("t4", state_dir=str(tmp_path / "state"))
+def test_the_first_formats_open(make_rig):
+    rig = make_rig("t4")
     shutil.copytree(FORMATS, rig.settings.state_dir)
     rig.inject("remove", "0")
     stored = [gpu["id"] for gpu in json.loads((FORMATS / "gpus.json").read_text())["gpus"]]

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from deviceplugin.host.live import LiveFile
 from deviceplugin.model.status import GpuStatus, ReleaseStatus, Status
+from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.machine import Process
 from deviceplugin.state import stored
+from deviceplugin.state.cleared import request_clear
 from tests.agent.rig import Rig
 
 IDLE = GpuStatus("GPU-a", "0", "Tesla T4", None, {"GPU-a": "none"}, (), (), ())
@@ -59,6 +61,11 @@ def test_blind_spots_are_shown_and_leave_an_idle_gpu_free(showing):
     cli = showing(Status(1, (IDLE,), blind_spots=("the host's processes",)))
     assert "\ncannot see: the host's processes\n" in cli("status").stdout
     cli("status", "--check-free", "0")
+
+
+def test_no_other_user_can_open_the_lock_that_a_clear_waits_for(tmp_path):
+    request_clear(Settings(state_dir=str(tmp_path)), ["GPU-a"])
+    assert (tmp_path / "cleared.lock").stat().st_mode & 0o077 == 0
 
 
 def test_a_clock_that_was_set_back_is_named(showing):

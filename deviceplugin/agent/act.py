@@ -4,6 +4,7 @@ import logging
 import time
 
 from deviceplugin.agent.chronicle import Chronicle
+from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.sliceset import SliceSet
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.helper.root import Root
@@ -32,7 +33,7 @@ from deviceplugin.state.paths import Paths
 log = logging.getLogger(__name__)
 
 _LEVELS = {"AllocationFailed": logging.ERROR, "ReleaseForced": logging.WARNING}  # what is retried only warns
-_ON_THE_NODE = ("KubernetesReleaseStuck", "KubernetesReleasesUnreadable")
+_ON_THE_NODE = ("KubernetesReleaseStuck", "KubernetesReleasesUnreadable", "HoldReleaseStuck", "HostProcessOnGpu")
 
 
 class Actor:
@@ -72,7 +73,7 @@ class Actor:
             case SaveReleases(releases):
                 files.write_if_changed(paths.releases, stored.encode(Releases(1, releases)), 0o600)
             case SaveLedger(ledger):
-                files.write_if_changed(paths.ledger, stored.encode(ledger))
+                LedgerFile(paths).save(ledger)
 
     def _errand(self, errand: Errand, scan: Scan) -> bool:
         try:

@@ -4,15 +4,19 @@ import logging
 import os
 import time
 
+from msgspec.structs import replace
+
 from deviceplugin.agent.chronicle import Chronicle
+from deviceplugin.agent.contexts import ContextReader
+from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.sliceset import SliceSet
 from deviceplugin.cdi.spec import allows
 from deviceplugin.gpu import pci
-from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.helper.holdfiles import HOLD_CDI_VERSION, HoldFiles
 from deviceplugin.helper.root import Root
+from deviceplugin.host.live import read_live
 from deviceplugin.host.memory import read_host_memory
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
@@ -21,12 +25,21 @@ from deviceplugin.kube.watch import Watch
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, PreparedClaim
 from deviceplugin.model.errors import describe
-from deviceplugin.model.evidence import CheckpointView, Contexts, Pod, Pods, Round, Unknown
-from deviceplugin.model.inventory import TEGRA, WSL, Context, Gpu
+from deviceplugin.model.evidence import (
+    HIDDEN,
+    CheckpointView,
+    Contexts,
+    Pod,
+    Pods,
+    Processes,
+    ProcessQuery,
+    Round,
+    Unknown,
+)
 from deviceplugin.model.ledger import DRA, KUBERNETES, Ledger, Offer, Release, Releases
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.wishes import Wish
-from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_round
+from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_marks, needs_round
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.assignments import read_wanted
@@ -53,7 +66,8 @@ class Observer:
     ) -> None:
         self._settings = settings
         self._paths = Paths(settings)
-        self._nvml = nvml
+        self._ledger_file = LedgerFile(self._paths)
+        self._context_reader = ContextReader(nvml, root, settings.proc_root)
         self._root = root
         self._slices = slices
         self._chronicle = chronicle
@@ -65,10 +79,10 @@ class Observer:
     ) -> Observation:
         """The order matters: a pod that slips past one source is then caught by a later one."""
         began, paths, settings = time.monotonic(), self._paths, self._settings
-        ledger, marker = self._ledger(), os.path.lexists(paths.marker)
+        ledger, marker = self._ledger_file.load(), os.path.lexists(paths.marker)
         allocations = ledger.allocations if ledger else {}
         departed = {departure.allocation.id for departure in ledger.departures} if ledger else set()
-        described = self._hold_files.described()
+        described = self._ledger_file.completed(self._hold_files.described())
         present = self._hold_files.present({*allocations, *departed, *described})
         slices = self._slices.existing()
         offers = live_offers(paths)
@@ -78,9 +92,16 @@ class Observer:
             checkpoint, pods = self._root.checkpoint(), self._cluster[1].objects
         look = None
         if ledger and needs_round(ledger, marker):
-            look, pods, contexts = self._round(began, scan, ledger, offers, pods, marker)
+            look, pods = self._round(began, ledger, offers, pods, marker)
+            contexts = self._contexts(scan, ledger)
+            active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
+            query = ProcessQuery(
+                _pids(contexts), pods=True, marks=needs_marks(ledger), afresh=timers.departing, active=active
+            )
+            processes = self._root.processes(scan, query)
+            look = replace(look, ended=time.monotonic())
         else:
-            contexts = self.contexts(scan)
+            contexts, processes = self.users(scan, ledger)
         addresses = [unit.pci for unit in ledger.units.values() if unit.pci] if ledger else []
         drivers = {address: pci.driver_of(scan.view, address) for address in addresses}
         return Observation(
@@ -107,6 +128,8 @@ class Observer:
             pods=pods,
             contexts=contexts,
             round=look,
+            processes=processes,
+            forced=self._forced() if departed else frozenset(),
             timers=timers,
             eviction_errors=eviction_errors,
             mps=mps_gpus(settings),
@@ -137,61 +160,50 @@ class Observer:
         except (stored.DamagedError, OSError):  # they only add to the status
             return ()
 
-    def contexts(self, scan: Scan) -> Contexts:
-        gpus = [gpu for gpu in (scan.inventory.gpus if scan.inventory else ()) if gpu.id not in (TEGRA, WSL)]
-        answers = self._nvml.contexts_of_each(gpu.id for gpu in gpus)
-        found: Contexts = {}
-        for gpu in gpus:
-            answer = answers[gpu.id]
-            found[gpu.id] = self._contexts_despite(answer, gpu, scan) if isinstance(answer, NvmlError) else answer
-        return found
+    def users(self, scan: Scan, ledger: Ledger | None) -> tuple[Contexts, Processes]:
+        """Cheap enough to be asked between passes, since nothing tells when a process starts."""
+        contexts = self._contexts(scan, ledger)
+        query = ProcessQuery(_pids(contexts), marks=needs_marks(ledger))
+        return contexts, self._root.processes(scan, query) if query.pids or query.marks else ()
 
-    def _contexts_despite(self, error: NvmlError, gpu: Gpu, scan: Scan) -> tuple[Context, ...] | Unknown:
-        if not (error.gpu_broken and gpu.node):
-            return Unknown(f"NVML cannot list the processes of {gpu.id}: {error}")
-        # A broken GPU is what people most want to take, and no context exists without an open node.
-        pids = self._root.openers(scan, gpu.id)
-        return pids if isinstance(pids, Unknown) else tuple(map(Context, pids))
+    def blind_spots(self, scan: Scan, contexts: Contexts) -> tuple[str, ...]:
+        return tuple(self._context_reader.blind_spots(scan, contexts))
+
+    def _contexts(self, scan: Scan, ledger: Ledger | None) -> Contexts:
+        contexts = self._context_reader.read(scan)
+        # A GPU that a sound driver does not have runs nothing. Otherwise nobody knows.
+        if ledger and (scan.inventory is None or scan.inventory.warnings):
+            listed = {gpu.id for gpu in scan.inventory.gpus} if scan.inventory else set()
+            for gpu_id in {atom(name).gpu for name in ledger.units} - listed:
+                contexts[gpu_id] = Unknown(f"the driver does not answer for {gpu_id}")
+        return contexts
 
     def _round(
-        self, began: float, scan: Scan, ledger: Ledger, offers: tuple[Offer, ...] | Unknown, pods: Pods, marker: bool
-    ) -> tuple[Round, Pods, Contexts]:
-        look = Round(began, began, _NO_KUBERNETES, (), _NO_KUBERNETES)
-        listing, allocatable, others = look.pod_resources, look.allocatable, look.strangers
-        published, claims = look.published, look.claims
-        if self._cluster and (marker or any(unit.leaving_since for unit in ledger.units.values())):
-            instances = [] if isinstance(offers, Unknown) else [offer.instance for offer in offers]
-            listing, others = self._root.pod_resources(instances)
+        self, began: float, ledger: Ledger, offers: tuple[Offer, ...] | Unknown, pods: Pods, marker: bool
+    ) -> tuple[Round, Pods]:
+        look = Round(began, began, _NO_KUBERNETES, _NO_KUBERNETES)
+        if self._cluster is None:
+            return look, pods
+        api = self._cluster[0]
+        if marker or any(unit.leaving_since for unit in ledger.units.values()):
+            live = () if isinstance(offers, Unknown) else offers
+            own_dra = any(offer.front_end == DRA for offer in live)
+            listing, others = self._root.pod_resources([offer.instance for offer in live], own_dra=own_dra)
+            allocatable: dict[str, int] | Unknown
             try:
-                allocatable = self._cluster[0].allocatable()  # also proves the node's name
-                pods = self._cluster[0].pods()[0]
+                allocatable = api.allocatable()  # also proves the node's name
+                pods = api.pods()[0]
             except ApiError as error:
                 allocatable = pods = Unknown(str(error))
+            look = replace(look, pod_resources=listing, allocatable=allocatable, strangers=others)
+        if any(unit.leaving_since and unit.owner == DRA for unit in ledger.units.values()):
+            published, claims = _on_dra(api)
+            look = replace(look, published=published, claims=claims)
+        return look, pods
 
-        if self._cluster and any(unit.leaving_since and unit.owner == DRA for unit in ledger.units.values()):
-            published, claims = _on_dra(self._cluster[0])
-
-        contexts = self.contexts(scan)
-        gpus = scan.inventory.gpus if scan.inventory else ()
-        for gpu_id in {atom(name).gpu for name in ledger.units} - {gpu.id for gpu in gpus}:
-            # A GPU that a sound driver does not have runs nothing. Otherwise nobody knows.
-            if scan.inventory is None or scan.inventory.warnings:
-                contexts[gpu_id] = Unknown(f"the driver does not answer for {gpu_id}")
-        running = self._root.processes(
-            scan,
-            environments=any(departure.allocation.is_hold for departure in ledger.departures),
-            active=None if isinstance(pods, Unknown) else {uid for uid, pod in pods.items() if not pod.ended},
-        )
-        return Round(began, time.monotonic(), listing, running, allocatable, others, published, claims), pods, contexts
-
-    def _ledger(self) -> Ledger | None:
-        try:
-            return stored.load(self._paths.ledger, Ledger)
-        except stored.NewerFormatError:
-            raise
-        except stored.DamagedError as error:
-            log.error("%s; kept as %s, and rebuilt", error, stored.set_aside(self._paths.ledger, time.time()))
-            return None
+    def _forced(self) -> frozenset[str]:
+        """A request counts only while its command runs, so it cannot force a later release."""
+        return frozenset(path.stem for path in self._paths.forced.glob("*.force") if read_live(path) is not None)
 
     def _releases(self) -> tuple[Release, ...] | Unknown:
         try:
@@ -221,6 +233,11 @@ class Observer:
             KUBERNETES if lacking else settings.unassigned,
             self._cluster[0].node if self._cluster else "",
         )
+
+
+def _pids(contexts: Contexts) -> frozenset[int]:
+    known = (listed for listed in contexts.values() if not isinstance(listed, Unknown))
+    return frozenset(context.pid for listed in known for context in listed) - {HIDDEN}
 
 
 def _on_dra(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:

@@ -24,7 +24,7 @@ from deviceplugin.helper.root import LocalRoot, Root
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import LiveFile, read_live, try_lock
 from deviceplugin.host.logs import Changes
-from deviceplugin.host.processes import is_running
+from deviceplugin.host.processes import is_running, own_proc
 from deviceplugin.host.slices import Slices
 from deviceplugin.host.view import HostView
 from deviceplugin.host.wake import FolderWatch, Signals, Waker
@@ -33,9 +33,10 @@ from deviceplugin.kube.watch import Watch
 from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.kubelet.evidence import hidden_processes
 from deviceplugin.model.errors import GpuplugError, describe
-from deviceplugin.model.evidence import Contexts, Unknown
+from deviceplugin.model.evidence import Processes, Unknown
 from deviceplugin.model.ledger import DRA
 from deviceplugin.model.status import Status
+from deviceplugin.ownership.admission import visible_names
 from deviceplugin.ownership.fabric import awaited, echoes
 from deviceplugin.ownership.observation import Observation, Timers
 from deviceplugin.ownership.plan import plan
@@ -54,6 +55,7 @@ _DRIFT_SECONDS = 600
 _FIRST_RETRY_SECONDS = 1
 _RETRY_SECONDS = 30
 _GLANCE_SECONDS = 0.1  # for what no file event tells: a process or a lock that has ended
+_MOST_WATCHED = 16
 _BREATH_SECONDS = 0.02  # bounds the rate of passes, whatever wakes them
 
 
@@ -65,7 +67,7 @@ class Agent:
         make_folder(paths.agent_lock.parent)
         if try_lock(paths.agent_lock) is None:
             raise GpuplugError(f"another agent is running: it holds {paths.agent_lock}")
-        for folder in (paths.borrows, paths.offers):
+        for folder in (paths.borrows, paths.offers, paths.forced):
             make_folder(folder)
         self._waker = Waker()
         self._signals = Signals(self._waker)
@@ -96,7 +98,8 @@ class Agent:
         self._status_file = LiveFile(paths.status)
         self.heartbeat = time.monotonic()
         self._timers = Timers()
-        self._contexts: Contexts = {}
+        self._seen: Observation | None = None
+        self._own_proc = own_proc(settings.proc_root)
         self._ended: set[int] = set()
         self._failing_since: float | None = None
         self._problems = Changes(log)
@@ -105,7 +108,14 @@ class Agent:
 
     def run(self) -> None:
         paths = self._paths
-        folders = [paths.assignments.parent, paths.holds, paths.borrows, paths.offers, paths.ledger.parent]
+        folders = [
+            paths.assignments.parent,
+            paths.holds,
+            paths.borrows,
+            paths.offers,
+            paths.forced,
+            paths.ledger.parent,
+        ]
         folders += [
             reports_folder(self._settings),
             reports_folder(self._settings, DRA),
@@ -154,7 +164,7 @@ class Agent:
             seen = self._observer.observe(scan, self._timers, actor.eviction_errors, wishes)
             decided = plan(seen)
             self._scanner.let_go(dict(decided.ledger.unplugging if decided.ledger else ()))
-            self._timers, self._contexts = decided.timers, seen.contexts
+            self._timers, self._seen = decided.timers, seen
             changed = actor.act(decided, scan)
         except OSError as error:
             self._timers = Timers()
@@ -164,7 +174,8 @@ class Agent:
         else:
             problems += [*actor.problems, *self._standing_problems(seen)]
             status = report(seen, decided, actor.file_errors, problems, lambda key: str(self._paths.env_file(key)))
-            status = replace(status, slice_manager=self._slices.slices.manager())
+            blind_spots = self._observer.blind_spots(scan, seen.contexts)
+            status = replace(status, slice_manager=self._slices.slices.manager(), blind_spots=blind_spots)
             if self._node:
                 self._node.echo(echoes(seen, decided))
             self._scanner.expect(awaited(decided.ledger, seen))
@@ -188,6 +199,10 @@ class Agent:
             sees_itself = not (self._settings.helper_socket or seen.abilities.unprivileged)
             hidden = hidden_processes(self._settings.pod_resources_socket) if sees_itself else None
             yield from (source.why for source in (seen.pods, hidden, seen.prepared) if isinstance(source, Unknown))
+        for key, allocation in seen.ledger.allocations.items() if seen.ledger and seen.inventory else ():
+            if allocation.state == "bound" and visible_names(allocation.parsed, seen.inventory) is None:
+                atoms = ", ".join(allocation.atoms)
+                yield f"the spec of {key} grants nothing, because the driver does not show all of {atoms}; release it"
         limits = (assignment.limits for assignment in seen.wanted.assignments if assignment.limits)
         if isinstance(seen.memory, Unknown) and any(limit.memory or limit.hugepages for limit in limits):
             yield f"holds are bound without a check of the host's memory: {seen.memory.why}"
@@ -205,7 +220,11 @@ class Agent:
     def _wait(self, seconds: float, scan: Scan | None) -> None:
         now = time.monotonic()
         end, next_look = now + seconds, now + self._settings.scan_interval
-        pids = {pid for release in self._status.releases for blocker in release.waiting_for for pid in blocker.pids}
+        waits = [entry.waiting_for for entry in self._status.releases] + [
+            a.waiting_for for a in self._status.assignments
+        ]
+        # A move goes on only once all of its processes have ended, so it is enough to watch a few.
+        pids = {pid for blockers in waits for blocker in blockers[:_MOST_WATCHED] for pid in blocker.pids}
         # NVML can go on listing a process that has ended, or that we cannot see. Its end is news only once.
         self._ended &= pids
         pids -= self._ended
@@ -218,11 +237,23 @@ class Agent:
             glancing = pids or borrows
             if self._waker.wait(min(end - now, next_look - now, _GLANCE_SECONDS if glancing else _RETRY_SECONDS)):
                 return
-            self._ended |= {pid for pid in pids if not is_running(self._settings.proc_root, pid)}
+            self._ended |= {pid for pid in pids if not is_running(self._own_proc, pid)}
             if pids & self._ended or not all(map(read_live, borrows)):
                 return
             if time.monotonic() >= next_look:  # keeps the processes in `status` true
                 next_look = time.monotonic() + self._settings.scan_interval
-                if scan and self._observer.contexts(scan) != self._contexts:
+                if scan and self._users_have_changed(scan):
                     return
         self._waker.wait(0)
+
+    def _users_have_changed(self, scan: Scan) -> bool:
+        if (seen := self._seen) is None:
+            return False
+        contexts, processes = self._observer.users(scan, seen.ledger)
+        return contexts != seen.contexts or _marked(processes) != _marked(seen.processes)
+
+
+def _marked(processes: Processes) -> set[tuple[int, frozenset[str], bool]] | Unknown:
+    if isinstance(processes, Unknown):
+        return processes
+    return {(process.pid, process.marks, process.bystander) for process in processes if process.marks}

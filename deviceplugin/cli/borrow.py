@@ -1,29 +1,35 @@
 """`gpuplug borrow`."""
 
+import contextlib
 import functools
 import os
-import pwd
 import resource
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from deviceplugin.cli import requests
+from deviceplugin.cli.caller import identity
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, with_settings
+from deviceplugin.host.marks import mark_descendants
 from deviceplugin.host.slices import SYSTEMD, can_join_slices, join_slice
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
+from deviceplugin.model.assignments import BIND_VARIABLE
+from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.limits import Limits, slice_name
+from deviceplugin.model.status import Blocker, Status
+from deviceplugin.ownership.reasons import PROCESSES, WORKLOAD, summary
 from deviceplugin.state.paths import Paths
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _SI_KERNEL = 0x80
+_LEAVING_SECONDS = 1.5  # less than the time after which a wait shows its routine steps
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -55,9 +61,9 @@ def borrow(
     if in_slice and "devices.limits" in status.capabilities and not can_join_slices():
         raise GpuplugError("a command can be put into a slice only on the host itself; run `gpuplug borrow` there")
     request = requests.new_request(f"borrow-{os.urandom(4).hex()}", atoms, if_busy, env, reservation, limits=limits)
-    become_user, variables = _identity(user)
-    if shutil.which(command[0], path=request.env.get("PATH")) is None:  # found out before any pod is evicted
-        click.echo(f"gpuplug: {command[0]} is no program; give its path, since sudo may have changed PATH", err=True)
+    become_user, variables = identity(user)
+    if shutil.which(command[0], path=(variables | request.env).get("PATH")) is None:  # before any pod is evicted
+        click.echo(f"gpuplug: {command[0]} is no program on the PATH; give its path", err=True)
         sys.exit(127)
     wish = requests.borrow_file(paths, request)
     try:
@@ -65,13 +71,16 @@ def borrow(
             wish.write(requests.file_text(request))
             requests.wait_until_bound(paths, wish.path, request, timeout)
         lines = paths.env_file(request.id).read_text(encoding="utf-8").split("\n")
-        variables |= dict(line.split("=", 1) for line in lines if line)
+        own = dict(line.split("=", 1) for line in lines if line)
         click.echo(f"borrowed {', '.join(atoms)} as {request.id}", err=True)
         # CMD inherits the lock, so the hold lasts as long as it does even if we are killed.
-        steps = [functools.partial(join_slice, slice_name(request.id))] * in_slice + become_user
-        code = _run(command, steps, env=variables, pass_fds=[wish.descriptor])
+        steps = [functools.partial(join_slice, slice_name(request.id))] * in_slice
+        if bind := own.get(BIND_VARIABLE):  # an agent of an earlier release gives none
+            steps.append(functools.partial(mark_descendants, bind))
+        code = _run(command, steps + become_user, env=variables | own, pass_fds=[wish.descriptor])
     finally:
-        wish.remove()  # what CMD left running has the hold's id in its environment, and the agent waits for it
+        wish.remove()  # what CMD left running has the hold's marks, and the agent waits for it
+    _name_what_stays(paths, request.id)
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ours would overwrite the command's core file
         if -code != signal.SIGKILL:
@@ -81,27 +90,19 @@ def borrow(
     sys.exit(code)
 
 
-def _identity(user: str | None) -> tuple[list[Callable[[], None]], dict[str, str]]:
-    """The steps for becoming the user, and that user's environment."""
-    variables = dict(os.environ)
-    name = user or (variables.get("SUDO_UID") if os.geteuid() == 0 else None)
-    if name is None:
-        return [], variables
-    try:
-        account = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
-    except (KeyError, OverflowError):
-        raise BadInputError(f"this host has no user {name!r}; name one with --user") from None
-    variables |= {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
-    if account.pw_uid == os.geteuid():
-        return [], variables
-    if os.geteuid() != 0:
-        raise BadInputError("only root can run a command as another user; use sudo")
-    groups = os.getgrouplist(account.pw_name, account.pw_gid)
-    return [
-        lambda: os.setgroups(groups),
-        lambda: os.setgid(account.pw_gid),
-        lambda: os.setuid(account.pw_uid),
-    ], variables
+def _name_what_stays(paths: Paths, allocation_id: str) -> None:
+    def waiting_for(status: Status) -> Sequence[Blocker] | None:
+        leaving = [b for release in status.releases if release.allocation == allocation_id for b in release.waiting_for]
+        staying.extend(blocker for blocker in leaving if blocker.reason in (WORKLOAD, PROCESSES))
+        is_known = leaving or any(assignment.id == allocation_id for assignment in status.assignments)
+        return [] if is_known and not staying else None
+
+    staying: list[Blocker] = []
+    with contextlib.suppress(GpuplugError), requests.interruptible():
+        requests.follow(paths, _LEAVING_SECONDS, waiting_for)
+    if staying:
+        click.echo(f"gpuplug: the GPU is not given back yet: {summary(staying)}", err=True)
+        click.echo(f"It returns when that ends, or with `gpuplug release {allocation_id} --force`.", err=True)
 
 
 def _run(command: tuple[str, ...], steps: list[Callable[[], None]], **options: Any) -> int:

@@ -1,15 +1,19 @@
 """`gpuplug release`."""
 
+import os
 from collections.abc import Sequence
 
 import click
 
 from deviceplugin.cli import requests
+from deviceplugin.cli.caller import ancestry
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.host import files
+from deviceplugin.host.live import LiveFile
 from deviceplugin.model.assignments import id_problem
 from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.status import Blocker, Status
+from deviceplugin.ownership.reasons import WORKLOAD
 from deviceplugin.state.paths import Paths
 
 
@@ -17,8 +21,9 @@ from deviceplugin.state.paths import Paths
 @click.argument("allocation_id", metavar="ID")
 @requests.timeout_option
 @click.option("--no-wait", is_flag=True, help="Return without waiting for the hold's workload to leave.")
+@click.option("--force", is_flag=True, help="Let the GPUs move on although the workload may not have left. Journaled.")
 @with_settings("files")
-def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wait: bool) -> None:
+def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wait: bool, force: bool) -> None:
     """End a hold. Its GPUs move on once its workload has left.
 
     \b
@@ -27,6 +32,8 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
     """
     if problem := id_problem(allocation_id):
         raise BadInputError(problem)
+    if force and no_wait:
+        raise BadInputError("--force holds only while the command runs; leave out --no-wait")
     paths = Paths(resolver().settings)
     status = requests.require_agent(paths)
     path = paths.holds / f"{allocation_id}.yaml"
@@ -39,18 +46,39 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
     if not files.remove(path) and allocation_id not in known:
         raise GpuplugError(f"there is no hold {allocation_id}; `gpuplug status` lists them")
 
-    def waiting_for(status: Status) -> Sequence[Blocker] | None:
-        if status.stale or any(assignment.id == allocation_id for assignment in status.assignments):
-            return [Blocker("Problem", problem) for problem in status.problems]
-        leaving = [release for release in status.releases if release.allocation == allocation_id]
-        return [blocker for release in leaving for blocker in release.waiting_for] if leaving else None
-
     if no_wait:
         click.echo(f"{allocation_id} is being released; `gpuplug status` shows its progress")
         return
+    request = LiveFile(paths.forced / f"{allocation_id}.force")
     try:
         with requests.interruptible():
-            requests.follow(paths, timeout, waiting_for)
+            if force:
+                request.write(b"")
+            has_left = _wait(paths, allocation_id, timeout, force=force)
     except requests.InterruptedWaitError as error:
         raise GpuplugError(f"{error}\nThe release goes on; `gpuplug status` shows it.") from error
-    click.echo(f"{allocation_id} is released")
+    finally:
+        request.remove()
+    rest = "" if has_left else "; this command is part of its workload, so its GPUs move on once that has ended"
+    click.echo(f"{allocation_id} is released{rest}")
+
+
+def _wait(paths: Paths, allocation_id: str, timeout: float | None, *, force: bool) -> bool:
+    """Whether the workload has left. A job's own last line cannot wait for that."""
+    callers = set(ancestry(os.getpid()))
+    has_variable = os.environ.get("GPUPLUG_ALLOCATION_ID") == allocation_id  # PIDs differ in a container
+    has_left = True
+
+    def waiting_for(status: Status) -> Sequence[Blocker] | None:
+        nonlocal has_left
+        if status.stale or any(assignment.id == allocation_id for assignment in status.assignments):
+            return [Blocker("Problem", problem) for problem in status.problems]
+        leaving = [release for release in status.releases if release.allocation == allocation_id]
+        blockers = [blocker for release in leaving for blocker in release.waiting_for]
+        if not force and any(b.reason == WORKLOAD and (has_variable or callers & set(b.pids)) for b in blockers):
+            has_left = False
+            return None
+        return blockers if leaving else None
+
+    requests.follow(paths, timeout, waiting_for)
+    return has_left

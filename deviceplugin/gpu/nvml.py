@@ -180,14 +180,16 @@ class Nvml:
     def contexts(self, gpu_id: str) -> tuple[Context, ...]:
         return self.ask(gpu_id, queries.contexts)
 
-    def contexts_of_each(self, gpu_ids: Iterable[str]) -> dict[str, tuple[Context, ...] | NvmlError]:
+    def contexts_of_each(
+        self, gpu_ids: Iterable[str], ask: Callable[[Any], tuple[Context, ...]] = queries.contexts
+    ) -> dict[str, tuple[Context, ...] | NvmlError]:
         """A driver that hangs costs one deadline, not one for each GPU."""
         found: dict[str, tuple[Context, ...] | NvmlError] = {}
         calls = {}
         with self._in_use:
             for gpu_id in gpu_ids:
                 try:
-                    query = partial(queries.contexts, self._handle(gpu_id))
+                    query = partial(ask, self._handle(gpu_id))
                 except NvmlError as error:
                     found[gpu_id] = error
                     continue

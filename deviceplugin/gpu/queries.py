@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from deviceplugin.gpu.errors import ABSENT, BROKEN
 from deviceplugin.host.view import HostView
+from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import Context, Gpu, MigInstance, Vitals, pci_address
 
 # The last two end a list of MIG slots or of links.
@@ -26,6 +27,8 @@ _MAX_LINKS = 36
 _TO_A_SWITCH = 2
 _ANCESTOR_SCORES = {0: 60, 10: 50, 20: 40, 30: 30, 40: 20, 50: 10}
 _LINK_SCORE = 100
+# More than an idle GPU or MIG instance has in use, and less than a CUDA context takes.
+_IDLE_BYTES, _IDLE_BYTES_PER_SLICE = 32 << 20, 16 << 20
 _MIG_ATTRIBUTES = {
     "memory": "memorySizeMB",
     "multiprocessors": "multiprocessorCount",
@@ -241,6 +244,26 @@ def contexts(handle: Any) -> tuple[Context, ...]:
             if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
                 raise
     return tuple(dict.fromkeys(found))
+
+
+def contexts_and_hidden(handle: Any) -> tuple[Context, ...]:
+    """Adds a hidden context wherever memory is in use and no process is listed."""
+    listed = contexts(handle)
+    mig_mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
+    parts: dict[int | None, Any] = {None: handle}
+    if mig_mode and mig_mode[0]:
+        parts = {gi: part for _, part, _, gi, _ in mig_devices(handle)}
+    explained = {context.gi for context in listed}
+    hidden = (gi for gi, part in parts.items() if gi not in explained and _may_be_in_use(part, is_mig=gi is not None))
+    return (*listed, *(Context(HIDDEN, gi=gi) for gi in hidden))
+
+
+def _may_be_in_use(handle: Any, *, is_mig: bool) -> bool:
+    # Only the second version of the call leaves out what the driver reserves for itself.
+    memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    attributes = optional(pynvml.nvmlDeviceGetAttributes, handle) if is_mig else None
+    idle = _IDLE_BYTES + _IDLE_BYTES_PER_SLICE * (attributes.gpuInstanceSliceCount if attributes else 0)
+    return memory is None or bool(memory.used > idle)
 
 
 def _processes(handle: Any, query: Callable[[Any], Any], older: Callable[[Any], Any], compute: bool) -> list[Context]:

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.helper import protocol
+from deviceplugin.helper.holdfiles import grant_files
 from deviceplugin.helper.protocol import Reply, Request
 from deviceplugin.host.files import identity
 from deviceplugin.model.errors import GpuplugError, describe
-from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process, Unknown
+from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Processes, ProcessQuery, Unknown
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits
 from deviceplugin.state.mps import mps_status
@@ -35,14 +36,14 @@ class RemoteRoot:
         reply = self._ask(protocol.ReadCheckpoint())
         return reply.checkpoint or _unknown(reply)
 
-    def pod_resources(self, instances: Collection[str]) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
-        reply = self._ask(protocol.ReadPodResources(tuple(instances)))
+    def pod_resources(
+        self, instances: Collection[str], *, own_dra: bool
+    ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
+        reply = self._ask(protocol.ReadPodResources(tuple(instances), own_dra))
         return reply.pod_resources or _unknown(reply), reply.strangers
 
-    def processes(
-        self, scan: Scan, *, environments: bool, active: Collection[str] | None
-    ) -> tuple[Process, ...] | Unknown:
-        reply = self._ask(protocol.ReadProcesses(environments, None if active is None else frozenset(active)))
+    def processes(self, scan: Scan, query: ProcessQuery) -> Processes:
+        reply = self._ask(protocol.ReadProcesses(query))
         return _unknown(reply) if reply.processes is None else reply.processes
 
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
@@ -69,7 +70,8 @@ class RemoteRoot:
 
     def _circumstances(self, allocation: Allocation, scan: Scan) -> object:
         """The files are right for as long as none of this changes."""
-        files = identity(self._paths.spec(allocation.id)), identity(self._paths.env_file(allocation.id))
+        paths = self._paths.spec(allocation.id), self._paths.env_file(allocation.id)
+        files = list(map(identity, (*paths, *grant_files(self._paths.env_files, allocation.id))))
         return replace(allocation, state="bound"), scan, mps_status(scan.settings), files
 
     def _do(self, request: Request) -> bool:

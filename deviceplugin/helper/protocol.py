@@ -11,7 +11,7 @@ from typing import Literal
 import msgspec
 
 from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process
+from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process, ProcessQuery
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits
 
@@ -47,11 +47,11 @@ class ReadCheckpoint(_Request, frozen=True):
 
 class ReadPodResources(_Request, frozen=True):
     instances: tuple[str, ...]
+    own_dra: bool = False
 
 
 class ReadProcesses(_Request, frozen=True):
-    environments: bool
-    active: frozenset[str] | None
+    query: ProcessQuery
 
 
 class ReadOpeners(_Request, frozen=True):

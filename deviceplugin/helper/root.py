@@ -8,10 +8,13 @@ from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.tegra import GPU_NODES
 from deviceplugin.helper.holdfiles import HoldFiles
 from deviceplugin.host import processes
+from deviceplugin.host.all_processes import AllProcesses
 from deviceplugin.host.slices import Slices
+from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.errors import describe
-from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process, Unknown
+from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Processes, ProcessQuery, Unknown
+from deviceplugin.model.inventory import TEGRA
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits
 from deviceplugin.settings.table import Settings
@@ -26,15 +29,15 @@ class Root(Protocol):
 
     def checkpoint(self) -> CheckpointView | Unknown: ...
 
-    def pod_resources(self, instances: Collection[str]) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
-        """Also the sockets of GPU plugins other than `instances`."""
+    def pod_resources(
+        self, instances: Collection[str], *, own_dra: bool
+    ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
+        """Also the sockets of GPU plugins other than `instances`, and of a DRA driver unless it is our own."""
 
-    def processes(
-        self, scan: Scan, *, environments: bool, active: Collection[str] | None
-    ) -> tuple[Process, ...] | Unknown:
-        """`active` has the UIDs of the pods that have not ended, if they are known."""
+    def processes(self, scan: Scan, query: ProcessQuery) -> Processes: ...
 
-    def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown: ...
+    def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
+        """The CUDA programs that have the GPU's node open."""
 
     def has_files(self, allocation: Allocation, scan: Scan) -> bool: ...
 
@@ -51,6 +54,7 @@ class LocalRoot:
     def __init__(self, settings: Settings, paths: Paths, slices: Slices) -> None:
         self._settings, self._paths = settings, paths
         self._files, self._slices = HoldFiles(paths), slices
+        self._processes = AllProcesses(settings.proc_root)
 
     def lacking(self) -> str | None:
         if os.geteuid() == 0:
@@ -63,29 +67,31 @@ class LocalRoot:
     def checkpoint(self) -> CheckpointView | Unknown:
         return evidence.checkpoint_view(self._settings.plugin_dir)
 
-    def pod_resources(self, instances: Collection[str]) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
-        others = evidence.strangers(self._settings.plugin_dir, list(instances))
-        return evidence.pod_resources_view(self._settings.pod_resources_socket), others
+    def pod_resources(
+        self, instances: Collection[str], *, own_dra: bool
+    ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
+        settings = self._settings
+        others = evidence.strangers(settings.plugin_dir, list(instances))
+        if not own_dra:
+            # A pod has only parts of the kubelet's folder mounted, and the rest under the host's root.
+            kubelet_dir = os.path.dirname(os.path.dirname(settings.pod_resources_socket))
+            others += evidence.dra_drivers([kubelet_dir, HostView(settings).host.local(kubelet_dir)])[:1]
+        return evidence.pod_resources_view(settings.pod_resources_socket), others
 
-    def processes(
-        self, scan: Scan, *, environments: bool, active: Collection[str] | None
-    ) -> tuple[Process, ...] | Unknown:
+    def processes(self, scan: Scan, query: ProcessQuery) -> Processes:
         settings = self._settings
         hidden = None if settings.no_kubernetes else evidence.hidden_processes(settings.pod_resources_socket)
         gpus = scan.inventory.gpus if scan.inventory else ()
-        return hidden or processes.read_processes(
-            settings.proc_root,
-            environments=environments,
-            has_ended=lambda uid: active is not None and uid not in active,
-            nodes={gpu.id: [gpu.node] if gpu.node else GPU_NODES for gpu in gpus},
-        )
+        # A missing GPU that has lost its minor has no node. Any other without one has a Jetson's.
+        nodes = {g.id: [g.node] if g.node else GPU_NODES for g in gpus if g.node or g.id == TEGRA or not g.missing}
+        return hidden or self._processes.read(query, nodes)
 
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
         gpu = scan.inventory.gpu(gpu_id) if scan.inventory else None
         if gpu is None or gpu.node is None:
             return Unknown(f"the device node of {gpu_id} is not known")
         try:
-            return tuple(processes.openers(self._settings.proc_root, [gpu.node]))
+            return tuple(processes.openers(self._settings.proc_root, [gpu.node], cuda_only=True))
         except OSError as error:
             return Unknown(f"cannot tell who has {gpu.node} open: {describe(error)}")
 
@@ -97,6 +103,9 @@ class LocalRoot:
 
     def remove_files(self, allocation_id: str) -> None:
         self._files.remove(allocation_id)
+
+    def withdraw_spec(self, allocation_id: str) -> None:
+        self._files.withdraw(allocation_id)
 
     def apply_slice(self, allocation_id: str, limits: Limits) -> None:
         self._slices.apply(allocation_id, limits)

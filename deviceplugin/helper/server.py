@@ -95,6 +95,10 @@ class Helper:
                 scan = self._scan(anew=rescan)
                 checked = _checked(allocation, scan)
                 with self._own_env_folder():
+                    if not checked.visible:
+                        root.withdraw_spec(checked.id)
+                        atoms = ", ".join(checked.atoms) or "any atom"
+                        raise GpuplugError(f"the helper does not find {atoms} on this host")
                     root.write_files(checked, scan)
             case protocol.RemoveFiles(id=allocation_id):
                 with self._own_env_folder():
@@ -108,12 +112,12 @@ class Helper:
             case protocol.ReadCheckpoint():
                 checkpoint = root.checkpoint()
                 return Reply(checkpoint.why) if isinstance(checkpoint, Unknown) else Reply(checkpoint=checkpoint)
-            case protocol.ReadPodResources(instances=instances):
-                listing, others = root.pod_resources(instances)
+            case protocol.ReadPodResources(instances=instances, own_dra=own_dra):
+                listing, others = root.pod_resources(instances, own_dra=own_dra)
                 known = Reply(listing.why) if isinstance(listing, Unknown) else Reply(pod_resources=listing)
                 return replace(known, strangers=others)
-            case protocol.ReadProcesses(environments=environments, active=active):
-                running = root.processes(self._scan(), environments=environments, active=active)
+            case protocol.ReadProcesses(query=query):
+                running = root.processes(self._scan(), query)
                 return Reply(running.why) if isinstance(running, Unknown) else Reply(processes=running)
             case protocol.ReadOpeners(gpu=gpu_id):
                 pids = root.openers(self._scan(), gpu_id)
@@ -161,7 +165,5 @@ def _checked(allocation: Allocation, scan: Scan) -> Allocation:
         raise GpuplugError(
             f"binding is {allocation.assignment.binding!r:.80}; allowed: {HOLD}, {', '.join(FRONT_ENDS)}"
         )
-    visible = visible_names(allocation.parsed, scan.inventory)
-    if not visible:
-        raise GpuplugError(f"the helper does not find {', '.join(allocation.atoms) or 'any atom'} on this host")
+    visible = visible_names(allocation.parsed, scan.inventory) or ()
     return replace(allocation, atoms=tuple(map(str, allocation.parsed)), visible=visible)

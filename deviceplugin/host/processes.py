@@ -1,121 +1,121 @@
-"""The host's processes, from /proc."""
+"""Single facts about processes, from /proc."""
 
 import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 
-from deviceplugin.model.errors import GpuplugError, describe
+from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.evidence import Process, Unknown
-from deviceplugin.model.limits import slice_owner
+
+CUDA_NODE = "/dev/nvidia-uvm"  # CUDA opens it, and a monitor does not
 
 _POD = re.compile(rb"[/-]pod([0-9A-Za-z_-]{8,})(?=\.slice|/|$)", re.MULTILINE)
-_ALLOCATION = re.compile(rb"(?:^|\0)GPUPLUG_ALLOCATION_ID=([^\0]*)")
-_MAX_LISTINGS = 5
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 
-def pod_uid(cgroup: bytes) -> str | None:
-    """Unanchored, since prefixes vary by runtime and a cgroup namespace hides the upper levels."""
-    found = _POD.findall(cgroup)
-    return found[-1].decode().replace("_", "-") if found else None
+def pod_uids(cgroup: bytes) -> list[str]:
+    """Outermost first. Unanchored, since prefixes vary by runtime and a cgroup namespace hides the upper levels."""
+    return [found.decode().replace("_", "-") for found in _POD.findall(cgroup)] if b"pod" in cgroup else []
 
 
-def read_processes(
-    proc_root: str, *, environments: bool, has_ended: Callable[[str], bool], nodes: Mapping[str, Collection[str]]
-) -> tuple[Process, ...] | Unknown:
-    """`nodes` has each GPU's device nodes, to be sought in the containers of pods that have ended."""
-    processes: dict[int, Process | None] = {}
+def pod_uid(cgroup: bytes, around: Collection[str] = ()) -> str | None:
+    """The outermost pod, which may run a cluster of its own. `around` has the pods that this whole node runs in."""
+    return next((uid for uid in pod_uids(cgroup) if uid not in around), None)
+
+
+def is_nested(proc_root: str) -> bool:
+    """Whether we run in a PID namespace below the machine's own, as in a kind node."""
     try:
-        # Listed again, since a child may have been forked by a process that ended before we read it.
-        for _ in range(_MAX_LISTINGS):
-            new = [pid for pid in _pids(proc_root) if pid not in processes]
-            if not new:
-                break
-            for pid in new:
-                processes[pid] = _process(f"{proc_root}/{pid}", pid, environments, has_ended, nodes)
-    except OSError as error:
-        return Unknown(f"cannot read {describe(error)}; the agent needs root, and in a pod hostPID and privilege")
-    return tuple(filter(None, processes.values()))
+        return os.readlink(f"{proc_root}/self/ns/pid") != _FIRST_PID_NAMESPACE
+    except (FileNotFoundError, PermissionError):  # the kernel's own list always shows us to ourselves
+        return False
 
 
-def openers(proc_root: str, nodes: Collection[str]) -> list[int]:
+def own_proc(proc_root: str) -> str:
+    """The list that numbers processes as we and NVML do. `proc_root` can be that of a namespace around ours."""
+    try:
+        numbers = re.search(rb"^NSpid:(.*)", read(f"{proc_root}/self/status"), re.MULTILINE)
+    except OSError:
+        return proc_root
+    return "/proc" if numbers and len(numbers[1].split()) > 1 else proc_root
+
+
+def shows_whole_machine(proc_root: str) -> bool:
+    """Kernel threads are listed only in the machine's own PID namespace."""
+    return command_of(proc_root, 2) == "kthreadd"
+
+
+def openers(proc_root: str, nodes: Collection[str], *, cuda_only: bool = False) -> list[int]:
     """The processes that have one of the nodes open."""
     found = []
-    for pid in _pids(proc_root):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            for descriptor in os.listdir(f"{proc_root}/{pid}/fd") if pid != 1 else ():
-                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                    target = os.readlink(f"{proc_root}/{pid}/fd/{descriptor}")
-                    if target.removesuffix(" (deleted)").endswith(tuple(nodes)):  # a node can be made anew
-                        found.append(pid)
-                        break
+    for pid in (int(name) for name in os.listdir(proc_root) if name.isdecimal() and name != "1"):
+        files = _open_files(f"{proc_root}/{pid}")
+        if _has_any(files, nodes) and (not cuda_only or _has_any(files, [CUDA_NODE])):
+            found.append(pid)
     return found
 
 
+def _open_files(folder: str) -> list[str]:
+    files = []
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        for descriptor in os.listdir(f"{folder}/fd"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                # A node can be made anew while the old one is open.
+                files.append(os.readlink(f"{folder}/fd/{descriptor}").removesuffix(" (deleted)"))
+    return files
+
+
+def _has_any(files: list[str], nodes: Collection[str]) -> bool:
+    endings = tuple(nodes)
+    return any(file.endswith(endings) for file in files)
+
+
 def is_running(proc_root: str, pid: int) -> bool:
+    folder = f"{proc_root}/{pid}"
     try:
-        return _is_alive(f"{proc_root}/{pid}")
+        return living_folder(folder, stat_fields(folder)) is not None
     except OSError:
         return False
 
 
+def living_folder(folder: str, stat: list[bytes]) -> str | None:
+    """Where a process's files can be read. One whose first thread has ended shows as a zombie while others run."""
+    if stat[:1] not in ([b"Z"], [b"X"]):
+        return folder
+    threads = [thread for thread in os.listdir(f"{folder}/task") if thread != os.path.basename(folder)]
+    return f"{folder}/task/{threads[0]}" if threads else None
+
+
+def stat_fields(folder: str) -> list[bytes]:
+    """From the state on, which is the third field in proc(5)."""
+    return read(f"{folder}/stat").rpartition(b")")[2].split()
+
+
 def command_of(proc_root: str, pid: int) -> str:
     try:
-        return _command(f"{proc_root}/{pid}")
+        return command_in(f"{proc_root}/{pid}")
     except OSError:
         return "ended"
 
 
-def _command(folder: str) -> str:
+def command_in(folder: str) -> str:
     """Any pod can choose these bytes, and they reach logs and root's terminal."""
-    name = _read(f"{folder}/comm").decode(errors="replace").strip()
+    name = read(f"{folder}/comm").decode(errors="replace").strip()
     return "".join(character if character.isprintable() else "?" for character in name)
 
 
-def _pids(proc_root: str) -> list[int]:
-    return [int(name) for name in os.listdir(proc_root) if name.isdecimal()]
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.read()
-
-
-def _is_zombie(folder: str) -> bool:
-    return _read(f"{folder}/stat").rpartition(b")")[2].split()[:1] in ([b"Z"], [b"X"])
-
-
-def _is_alive(folder: str) -> bool:
-    # A process whose first thread has ended shows as a zombie while the others run.
-    return not _is_zombie(folder) or len(os.listdir(f"{folder}/task")) > 1
-
-
-def _process(
-    folder: str, pid: int, environments: bool, has_ended: Callable[[str], bool], nodes: Mapping[str, Collection[str]]
-) -> Process | None:
+def read(path: str) -> bytes:
+    """Without a file object, which would double the cost of reading every process."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        if _is_zombie(folder):
-            threads = [thread for thread in os.listdir(f"{folder}/task") if thread != str(pid)]
-            if not threads:
-                return None
-            folder = f"{folder}/task/{threads[0]}"
-        command = _command(folder)
-        uid = pod_uid(cgroup := _read(f"{folder}/cgroup"))
-        # The host's init is no hold's workload, and may be closed even to root.
-        match = _ALLOCATION.search(_read(f"{folder}/environ")) if environments and pid != 1 else None
-        sees = [gpu for gpu in nodes if _has_any(folder, nodes[gpu])] if uid and has_ended(uid) else []
-    except (FileNotFoundError, ProcessLookupError):  # ended meanwhile, or a kernel thread
-        return None
-    allocation = match[1].decode(errors="replace") if match else None
-    return Process(pid, command, uid, allocation, frozenset(sees), slice_owner(cgroup.decode(errors="replace")))
-
-
-def _has_any(folder: str, nodes: Collection[str]) -> bool:
-    for node in nodes:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return bool(os.lstat(f"{folder}/root{node}"))
-    return False
+        parts = []
+        while part := os.read(descriptor, 1 << 16):
+            parts.append(part)
+        return b"".join(parts)
+    finally:
+        os.close(descriptor)
 
 
 def wait_until_unused(proc_root: str, node: str, seconds: float) -> None:
@@ -126,3 +126,9 @@ def wait_until_unused(proc_root: str, node: str, seconds: float) -> None:
             names = (f"{pid} ({command_of(proc_root, pid)})" for pid in pids)
             raise GpuplugError(f"{node} is kept open by {', '.join(names)}; stop them, and try again")
         time.sleep(0.25)
+
+
+def read_processes(proc_root: str, **_unused: object) -> "tuple[Process, ...] | Unknown":
+    from deviceplugin.host import process_table
+
+    return process_table.read_processes(proc_root)

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
+from deviceplugin.host.processes import own_proc
 from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.limits import Limits, indexes, slice_name, slice_owner
 
@@ -39,7 +40,7 @@ class SystemdSlices:
     def __init__(self, proc_root: str) -> None:
         # In a pod with hostPID, the host's systemd is reached through its own root.
         on_host = can_join_slices()
-        self._root = Path("/" if on_host else f"{proc_root}/1/root")
+        self._root = Path("/" if on_host else f"{own_proc(proc_root)}/1/root")
         self._enter = () if on_host else ("nsenter", "--target", "1", "--mount", "--")
         self._cgroups = self._root / "sys/fs/cgroup"
         self._parent = self._cgroups.joinpath(*_PARENTS)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import grpc
@@ -11,6 +12,7 @@ from deviceplugin.host.pace import jittered
 from deviceplugin.kubelet.api import podresources_pb2 as api
 from deviceplugin.kubelet.channel import dial, listener_pid
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
+from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.errors import describe
 from deviceplugin.model.evidence import CheckpointView, Grant, PodResourcesView, Unknown
 
@@ -59,7 +61,15 @@ def pod_resources_view(socket: str) -> PodResourcesView | Unknown:
         for device_id in row.device_ids
         if _is_gpu(row.resource_name, device_id)
     )
-    return PodResourcesView(tuple(grants), frozenset(f"{pod.namespace}/{pod.name}" for pod in pods), str(kubelet))
+    claims = (
+        Grant(f"{pod.namespace}/{pod.name}", f"{claim.claim_namespace}/{claim.claim_name}")
+        for pod in pods
+        for container in pod.containers
+        for claim in container.dynamic_resources
+        if any(device.driver_name == DRIVER for device in claim.claim_resources)
+    )
+    names = frozenset(f"{pod.namespace}/{pod.name}" for pod in pods)
+    return PodResourcesView(tuple(grants), names, str(kubelet), tuple(dict.fromkeys(claims)))
 
 
 def _past_the_limiter(call: "grpc.UnaryUnaryMultiCallable[bytes, bytes]") -> bytes:
@@ -86,11 +96,21 @@ def hidden_processes(socket: str) -> Unknown | None:
 def strangers(plugin_dir: str, instances: list[str]) -> tuple[str, ...]:
     """The live sockets of GPU plugins other than `instances`."""
     ours = tuple(f"gpuplug-{instance}-" for instance in instances)
+    sockets = (path for pattern in _GPU_SOCKETS for path in Path(plugin_dir).glob(pattern))
+    return _live(path for path in sockets if not path.name.startswith(ours))
+
+
+def dra_drivers(kubelet_dirs: Iterable[str]) -> tuple[str, ...]:
+    """The live sockets of DRA drivers that have our name, as NVIDIA's has."""
+    return _live(path for folder in set(kubelet_dirs) for path in Path(folder, "plugins", DRIVER).glob("dra*.sock"))
+
+
+def _live(sockets: Iterable[Path]) -> tuple[str, ...]:
     found = []
-    for path in sorted(path for pattern in _GPU_SOCKETS for path in Path(plugin_dir).glob(pattern)):
+    for path in sorted(map(str, sockets)):
         try:
-            if not path.name.startswith(ours) and listener_pid(str(path)) is not None:
-                found.append(str(path))
+            if listener_pid(path) is not None:
+                found.append(path)
         except OSError:
-            found.append(str(path))
+            found.append(path)
     return tuple(found)

@@ -5,6 +5,9 @@ from msgspec import Struct
 from deviceplugin.model.claims import Claim
 from deviceplugin.model.inventory import Context
 
+# The PID of a context whose process is outside our PID namespace. The kernel shows such a process as 0, too.
+HIDDEN = 0
+
 
 class Unknown(Struct, frozen=True):
     why: str
@@ -26,6 +29,7 @@ class PodResourcesView(Struct, frozen=True):
     grants: tuple[Grant, ...]
     pods: frozenset[str]
     kubelet: str  # differs after a restart
+    claims: tuple[Grant, ...] = ()  # of the DRA driver's name; `device_id` is the claim's namespace/name
 
 
 class Pod(Struct, frozen=True):
@@ -45,18 +49,36 @@ class Process(Struct, frozen=True):
     pid: int
     command: str = ""
     pod_uid: str | None = None
-    allocation: str | None = None  # its GPUPLUG_ALLOCATION_ID
+    marks: frozenset[str] = frozenset()  # see model/workload.py
     sees: frozenset[str] = frozenset()  # GPUs whose node is in its /dev; looked up only if its pod has ended
     slice: str | None = None  # the hold in whose slice it is
+    bystander: bool = False  # it can use a GPU only by starting another process
+    outside: bool = False  # of our PID namespace, so its PID is the outer host's
+
+    @property
+    def name(self) -> str:
+        return f"{'host ' if self.outside else ''}process {self.pid} ({self.command})"
+
+
+class ProcessQuery(Struct, frozen=True):
+    """Which processes are asked for."""
+
+    pids: frozenset[int] = frozenset()
+    pods: bool = False  # those of pods
+    marks: bool = False  # those of holds
+    afresh: bool = False  # nothing may come from an earlier reading
+    active: frozenset[str] | None = None  # the UIDs of the pods that have not ended, if they are known
+
+    def has_ended(self, pod_uid: str) -> bool:
+        return self.active is not None and pod_uid not in self.active
 
 
 class Round(Struct, frozen=True):
-    """One fresh look at the costly sources, taken only while something is leaving."""
+    """One fresh look at the costly sources, taken only while a GPU is about to change hands."""
 
     began: float
     ended: float
     pod_resources: PodResourcesView | Unknown
-    processes: tuple[Process, ...] | Unknown
     allocatable: dict[str, int] | Unknown
     strangers: tuple[str, ...] = ()  # live sockets of GPU plugins that have no offer file
     # Asked of the API server only while something leaves DRA.
@@ -64,5 +86,6 @@ class Round(Struct, frozen=True):
     claims: tuple[Claim, ...] | Unknown = ()  # those allocated on this node
 
 
+Processes = tuple[Process, ...] | Unknown
 Pods = dict[str, Pod] | Unknown
 Contexts = dict[str, tuple[Context, ...] | Unknown]  # by GPU; no entry where NVML cannot list processes

@@ -7,6 +7,7 @@ from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.limits import Limits, slice_name
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.wishes import Wish
+from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
 
 KUBERNETES, DRA, HOLD, NOBODY = "kubernetes", "dra", "hold", "none"
 FRONT_ENDS = (KUBERNETES, DRA)  # the owners that offer GPUs to pods
@@ -53,12 +54,15 @@ class Allocation(Record, frozen=True):
     atoms: tuple[str, ...]
     visible: tuple[str, ...]  # the names by which CUDA knows the atoms
     state: Literal["waiting", "binding", "bound"] = "waiting"
+    binds: tuple[str, ...] = ()  # the ID of this bind, after those whose workload it took over
 
     def __post_init__(self) -> None:
         if problem := id_problem(self.assignment.id):
             raise ValueError(problem)
         for text in self.atoms:
             atom(text)
+        if not all(map(is_bind, self.binds)):
+            raise ValueError("a bind's ID is malformed")
 
     @property
     def id(self) -> str:
@@ -80,6 +84,23 @@ class Allocation(Record, frozen=True):
     @property
     def parsed(self) -> tuple[Atom, ...]:
         return tuple(map(atom, self.atoms))
+
+    @property
+    def marks(self) -> frozenset[str]:
+        """Any one of them makes a process part of this hold's workload."""
+        return name_marks(self.id, self.visible) | {root_mark(self.id), *map(bind_mark, self.binds)}
+
+
+class Released(Record, frozen=True):
+    """A hold that has left. A process that was given its marks can still start late."""
+
+    id: str
+    atoms: tuple[str, ...]
+    marks: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for text in self.atoms:
+            atom(text)
 
 
 class Departure(Record, frozen=True):
@@ -109,6 +130,7 @@ class Ledger(Record, frozen=True):
     events: tuple[Event, ...] = ()  # carried here until the journal has them
     last_event: int = 0
     fabric: dict[str, Wish] = {}  # by UUID, the GPUs that the fabric has attached or is about to
+    released: tuple[Released, ...] = ()  # the latest, oldest first
 
     def __post_init__(self) -> None:
         for text in self.units:

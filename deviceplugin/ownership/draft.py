@@ -11,6 +11,7 @@ from deviceplugin.model.status import Blocker
 from deviceplugin.ownership.observation import Observation, Timers
 
 CONFIRMING = Blocker("Confirming", "it looks free; confirming")
+_MOST_RELEASED = 64
 
 
 class Draft:
@@ -22,6 +23,7 @@ class Draft:
         self.units = {atom(name): unit for name, unit in ledger.units.items()}
         self.allocations = dict(ledger.allocations)
         self.departures = list(ledger.departures)
+        self.released = list(ledger.released)
         self.fabric = dict(ledger.fabric)
         self.refusals = dict(ledger.refusals)
         unheard = seen.abilities.unprivileged or seen.wanted.unassigned is None
@@ -104,9 +106,13 @@ class Draft:
 
     def occupied(self, unit: Atom) -> bool:
         """Whether a hold's workload may be on the unit."""
+        return any(self.lies_on(hold, unit) for hold in self.holds_in_use())
+
+    def holds_in_use(self) -> list[Allocation]:
+        """Those that have files, and those that are leaving."""
         holds = [allocation for allocation in self.allocations.values() if allocation.state != "waiting"]
         holds += [departure.allocation for departure in self.departures]
-        return any(hold.is_hold and self.lies_on(hold, unit) for hold in holds)
+        return [hold for hold in holds if hold.is_hold]
 
     def ledger(self) -> Ledger:
         """The ledger as it was, if nothing changed."""
@@ -119,6 +125,7 @@ class Draft:
             unassigned=self.unassigned,
             alarms=self.alarms,
             fabric=self.fabric,
+            released=tuple(self.released[-_MOST_RELEASED:]),
         )
         if after == self.before and not self.events and self.seen.ledger:
             return self.before

@@ -7,17 +7,17 @@ pods whose processes live on and is empty after a restart, and neither sees proc
 from collections.abc import Iterator
 
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import Pod, PodResourcesView, Process, Round, Unknown
-from deviceplugin.model.inventory import Context
-from deviceplugin.model.ledger import DRA, KUBERNETES, Allocation, Holder, Ledger
+from deviceplugin.model.evidence import HIDDEN, Pod, PodResourcesView, Process, Round, Unknown
+from deviceplugin.model.ledger import DRA, KUBERNETES, Holder, Ledger
 from deviceplugin.model.owners import units_of
 from deviceplugin.model.status import MPS_RUNNING, Blocker
-from deviceplugin.ownership.claims import still_published
+from deviceplugin.ownership.claims import prepared_claims, still_published
 from deviceplugin.ownership.holders import by_name, grants_by_uid, is_active, lies_on, may_lie_on
 from deviceplugin.ownership.observation import Observation
 from deviceplugin.ownership.reasons import (
     API,
     CHECKPOINT,
+    CLAIMS,
     NOT_ACKNOWLEDGED,
     NVML,
     POD_RESOURCES,
@@ -78,63 +78,34 @@ def used_by_pods(
         for grant in listing.grants:
             if grant.pod not in explained and lies_on(grant.device_id, unit, units, seen.inventory):
                 yield Blocker(POD_RESOURCES, f"the kubelet still lists {grant.pod} as a holder")
+        yield from _foreign_claims(listing, seen)
 
-    if isinstance(look.processes, Unknown):
-        yield Blocker(PROCESSES, look.processes.why)
+    if isinstance(seen.processes, Unknown):
+        yield Blocker(PROCESSES, seen.processes.why)
         return
     reported = {pod.uid for pod in active}
     names = {holder.uid: holder.name for holder in holders}
-    for process in look.processes:
+    for process in seen.processes:
         # `sees` finds a force-deleted pod that the checkpoint forgot before we could record it.
         if process.pod_uid not in reported and (process.pod_uid in names or unit.gpu in process.sees):
             pod = names.get(process.pod_uid or "") or process.pod_uid
-            yield Blocker(PODS, f"{_called(process)} of the ended pod {pod} still runs", pids=(process.pid,))
+            yield Blocker(PODS, f"{process.name} of the ended pod {pod} still runs", pids=(process.pid,))
 
     contexts = seen.contexts.get(unit.gpu, ())
     if isinstance(contexts, Unknown):
         yield Blocker(NVML, contexts.why)
         return
-    processes = {process.pid: process for process in look.processes}
+    processes = {process.pid: process for process in seen.processes}
     for context in (c for c in contexts if unit in units_of(Atom(unit.gpu, c.gi), units)):
         user = processes.get(context.pid)
-        if user is None:
+        if context.pid == HIDDEN:
+            if context.compute:  # a pod that only draws is known as a holder, and a desktop must not block
+                yield hidden_user(unit)
+        elif user is None:
             yield Blocker(PROCESSES, f"process {context.pid} uses the GPU and cannot be seen from here")
-        elif user.pod_uid and user.pod_uid not in reported and not _is_our_mps(user, unit.gpu, seen):
+        elif user.pod_uid and user.pod_uid not in reported and not is_our_mps(user, unit.gpu, seen):
             pod = pods[user.pod_uid].name if user.pod_uid in pods else user.pod_uid
-            yield Blocker(WORKLOAD, f"{_called(user)} of pod {pod} uses the GPU", pids=(user.pid,))
-
-
-def used_by_hold(leaving: Allocation, staying: list[Allocation], seen: Observation, look: Round) -> Iterator[Blocker]:
-    if isinstance(look.processes, Unknown):
-        yield Blocker(PROCESSES, look.processes.why)
-        return
-    for process in look.processes:
-        if leaving.id in (process.allocation, process.slice):
-            yield Blocker(WORKLOAD, f"{_called(process)} of hold {leaving.id} still runs", pids=(process.pid,))
-    for held in leaving.parsed:
-        if not any(a.gpu == held.gpu for other in staying for a in other.parsed):
-            yield from used_by_mps(held.gpu, seen)
-        contexts = seen.contexts.get(held.gpu, ())
-        if contexts == ():
-            continue
-        # A hold that stays on the atom, by a slot, by force or as the same id, answers for its contexts when it leaves.
-        heirs = [a for other in staying for a in other.parsed if a.gpu == held.gpu]
-        if held.slot is None:
-            heirs = [heir for heir in heirs if heir.slot is None]
-        if any(heir.gi is None for heir in heirs):
-            continue
-        if isinstance(contexts, Unknown):
-            yield Blocker(NVML, contexts.why)
-            continue
-        neighbours = {other.id for other in staying}
-        theirs = {
-            process.pid
-            for process in look.processes
-            if neighbours & {process.allocation, process.slice} or _is_our_mps(process, held.gpu, seen)
-        }
-        for context in (c for c in contexts if c.compute and c.pid not in theirs and _is_on(c, held)):
-            if not any(context.gi == heir.gi and heir.ci in (None, context.ci) for heir in heirs):
-                yield Blocker(WORKLOAD, f"process {context.pid} still computes on {held}", pids=(context.pid,))
+            yield Blocker(WORKLOAD, f"{user.name} of pod {pod} uses the GPU", pids=(user.pid,))
 
 
 def used_by_mps(gpu_id: str, seen: Observation) -> Iterator[Blocker]:
@@ -145,17 +116,24 @@ def used_by_mps(gpu_id: str, seen: Observation) -> Iterator[Blocker]:
         yield Blocker(MPS_RUNNING, "`gpuplug mps` has to stop the GPU's daemon and restore its compute mode")
 
 
-def _is_our_mps(process: Process, gpu_id: str, seen: Observation) -> bool:
+def is_our_mps(process: Process, gpu_id: str, seen: Observation) -> bool:
     """Its context is no reason of its own to wait, or the daemon would never be told to stop."""
     return process.command.startswith("nvidia-cuda-mps") and not isinstance(seen.mps, Unknown) and gpu_id in seen.mps
 
 
-def _is_on(context: Context, held: Atom) -> bool:
-    return Atom(held.gpu, context.gi, context.ci).overlaps(held)
+def hidden_user(where: Atom) -> Blocker:
+    remedy = "find it with `nvidia-smi` on the host, and if it is only a desktop, give the agent the host's /proc"
+    return Blocker(PROCESSES, f"a process outside the agent's PID namespace may be using {where}; {remedy}")
 
 
-def _called(process: Process) -> str:
-    return f"process {process.pid} ({process.command})"
+def _foreign_claims(listing: PodResourcesView, seen: Observation) -> Iterator[Blocker]:
+    """NVIDIA's DRA driver has the same name as ours, and its device names do not tell the GPU."""
+    ours = {claim.name for claim in prepared_claims(seen)}
+    ended = {name for name, pod in by_name(seen.pods).items() if pod.ended}
+    for grant in listing.claims:
+        if grant.device_id not in ours and grant.pod not in ended:
+            claim = f"claim {grant.device_id} of another DRA driver"
+            yield Blocker(CLAIMS, f"{grant.pod} has {claim}, which may be on this GPU; end that pod")
 
 
 def _unlisted(listing: PodResourcesView, pods: dict[str, Pod], own_pod: str | None) -> str | None:

@@ -8,20 +8,24 @@ never leaves a spec that the ledger does not know, or an event whose files are n
 """
 
 import functools
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.ledger import FRONT_ENDS, HOLD, Allocation, Departure, Release, Unit
+from deviceplugin.model.ledger import FRONT_ENDS, HOLD, Allocation, Departure, Release, Released, Unit
 from deviceplugin.model.status import Blocker
-from deviceplugin.ownership import free
+from deviceplugin.model.workload import new_bind
 from deviceplugin.ownership.admission import admit
 from deviceplugin.ownership.draft import CONFIRMING, Draft
 from deviceplugin.ownership.moves import MARKED
 from deviceplugin.ownership.nearby import Nearby
+from deviceplugin.ownership.reasons import summary
+from deviceplugin.ownership.workload import used_by_hold, used_on_host
 
 _ROUND_GAP = 0.2  # one look at /proc can miss a process that is just forking or executing
 _RETRY = 1
+_RESYNC = 5  # while the agent watches each process that is waited for
 _REMOVING = "RemovingFiles"
 
 
@@ -79,14 +83,30 @@ def advance_departures(draft: Draft, records: tuple[Release, ...]) -> None:
             continue
         if gone and not departure.files_removed:
             _released(draft, old)
-        if blockers := _hold_blockers(draft, departure, staying):
+        blockers = _hold_blockers(draft, departure, staying)
+        if not blockers:
+            draft.released.append(Released(old.id, old.atoms, tuple(sorted(old.marks))))
+        elif old.id in draft.seen.forced and blockers[0].reason not in (_REMOVING, CONFIRMING.reason):
+            draft.emit("ReleaseForced", f"released by force despite: {summary(blockers)}", old.assignment, old.atoms)
+        else:
             to = min(map(wanted_owner, draft.units_under(old)))
             time = began.get((old.id, old.assignment.digest), draft.seen.now)
             reported = departure.files_removed and old.id not in unsent
             record = Release(old.atoms, old.assignment.generation, time, HOLD, to, allocation=old, reported=reported)
             draft.pending.append((record, blockers))
             remaining.append(replace(departure, files_removed=gone))
+            _alarm_if_stuck(draft, old, time, blockers)
     draft.departures = remaining
+
+
+def _alarm_if_stuck(draft: Draft, old: Allocation, since: float, blockers: tuple[Blocker, ...]) -> None:
+    key, age = f"hold {old.id} {old.assignment.digest}", draft.seen.now - since
+    if age < draft.seen.abilities.stuck_after:
+        draft.look_again(draft.seen.abilities.stuck_after - age)
+    elif blockers != (CONFIRMING,) or key in draft.before.alarms:
+        message = f"{old.atoms[0]} has not left hold {old.id} after {age:.0f} s: {summary(blockers)}"
+        remedy = f"end that, or use `gpuplug release {old.id} --force`"
+        draft.alarm(key, "HoldReleaseStuck", blockers[0].reason, f"{message}; {remedy}", old.atoms)
 
 
 def _released(draft: Draft, old: Allocation) -> None:
@@ -113,11 +133,17 @@ def _hold_blockers(draft: Draft, departure: Departure, staying: list[Allocation]
     old, look = departure.allocation, draft.seen.round
     if not departure.files_removed or look is None:
         return (Blocker(_REMOVING, f"removing the spec and env file of {old.id}"),)
-    if blockers := tuple(free.used_by_hold(old, staying, draft.seen, look)):
-        draft.look_again(_RETRY)
+    if blockers := tuple(used_by_hold(old, staying, draft.seen)):
+        _look_again_for(draft, blockers)
         return blockers
-    key = f"{old.id} {old.assignment.digest} {old.atoms}"
-    return () if draft.confirmed(key, look, _ROUND_GAP) else (CONFIRMING,)
+    if draft.confirmed(f"{old.id} {old.assignment.digest} {old.atoms}", look, _ROUND_GAP):
+        return ()
+    draft.timers = replace(draft.timers, departing=True)
+    return (CONFIRMING,)
+
+
+def _look_again_for(draft: Draft, blockers: tuple[Blocker, ...]) -> None:
+    draft.look_again(_RESYNC if all(blocker.pids for blocker in blockers) else _RETRY)
 
 
 def advance_bindings(draft: Draft, *, holds: bool) -> None:
@@ -133,8 +159,11 @@ def advance_bindings(draft: Draft, *, holds: bool) -> None:
         elif allocation.state == "waiting":
             near = list(pending.near(allocation.parsed))
             draft.waiting[key] = _binding_blockers(draft, allocation, near)
+            if holds and not draft.waiting[key]:
+                draft.waiting[key] = _host_blockers(draft, allocation)
             if not draft.waiting[key]:
-                draft.allocations[key] = replace(allocation, state="binding")
+                binds = (*_earlier_binds(draft, allocation), new_bind(draft.seen.fresh_epoch, key)) if holds else ()
+                draft.allocations[key] = replace(allocation, state="binding", binds=binds)
                 if holds and near:
                     _take_from_departures(draft, allocation)
         elif allocation.state == "binding" and draft.has_current_files(allocation):
@@ -172,6 +201,25 @@ def _binding_blockers(
             # Force overrides a workload. It does not race the removal of a spec, or a move that is about to end.
             blockers += [b for b in why if not force or b.reason in (_REMOVING, CONFIRMING.reason)]
     return tuple(dict.fromkeys(blockers)) or ((CONFIRMING,) if absent else ())
+
+
+def _host_blockers(draft: Draft, allocation: Allocation) -> tuple[Blocker, ...]:
+    blockers = tuple(dict.fromkeys(used_on_host(allocation, draft.holds_in_use(), draft.seen)))
+    if not blockers:
+        return ()
+    if not allocation.assignment.force:
+        _look_again_for(draft, blockers)
+        return blockers
+    if not any(draft.units[unit].forced for unit in draft.units_under(allocation)):  # else the journal has it
+        message = f"taken by force despite: {summary(blockers)}"
+        draft.emit("ReleaseForced", message, allocation.assignment, allocation.atoms)
+    return ()
+
+
+def _earlier_binds(draft: Draft, allocation: Allocation) -> Iterable[str]:
+    """A hold that does not wait for its earlier self answers for that one's workload from now on."""
+    earlier = (departure.allocation for departure in draft.departures if departure.allocation.id == allocation.id)
+    return dict.fromkeys(bind for old in earlier if _in_the_way(old, allocation) for bind in old.binds)
 
 
 def _take_from_departures(draft: Draft, allocation: Allocation) -> None:

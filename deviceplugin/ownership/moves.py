@@ -56,6 +56,9 @@ def list_units(draft: Draft) -> None:
     named = [held.unit for allocation in _all_allocations(draft) for held in allocation.parsed]
     # While a fabric GPU is missing, a new one may be that one under another UUID, which the fabric will pull again.
     doubtful = draft.seen.ledger and not all(map(draft.seen.answers, draft.fabric))
+    # A new GPU may have the device node of a missing one, which a spec names until it has been rewritten.
+    missing = [a for a in draft.allocations.values() if not all(draft.seen.answers(held.gpu) for held in a.parsed)]
+    doubtful = doubtful or any(a.state != "waiting" and not draft.has_current_files(a) for a in missing)
     new = [gpu.id for gpu in gpus if not draft.seen.ledger or gpu.id in draft.fabric or (gpu.answers and not doubtful)]
     for gpu_id in (*new, *(unit.gpu for unit in (*named, *draft.units))):
         # Before it had an entry, a pod may have had it.
@@ -173,8 +176,9 @@ def _advance(draft: Draft, name: Atom, record: Release) -> None:
     if not blockers and draft.confirmed(key, seen.round, ROUND_GAP, _kubelet(seen.round)):
         draft.emit("KubernetesReleased", f"no pod can be using {name}", None, record.atoms)
     elif blockers and forcing and _withdrawal_had_its_chance(draft, key, acknowledged=not unacknowledged):
-        overridden = "; ".join(blocker.message for blocker in blockers)
-        draft.emit("ReleaseForced", f"taken by force despite: {overridden}", forcing[0].assignment, record.atoms)
+        draft.emit(
+            "ReleaseForced", f"taken by force despite: {reasons.summary(blockers)}", forcing[0].assignment, record.atoms
+        )
         _evict(draft, record)
     else:
         if not unacknowledged and record.if_busy == "evict" and _node_shows_it(draft, key, record.holders, seen.round):
@@ -229,7 +233,7 @@ def _wait(draft: Draft, key: str, record: Release, blockers: tuple[Blocker, ...]
     elif record.to in FRONT_ENDS and record.if_busy == "wait" and all(b.reason in _OWN_PACE for b in blockers):
         pass  # such a move waits for as long as the pods run
     elif blockers != (CONFIRMING,) or key in draft.before.alarms:
-        why = "; ".join(blocker.message for blocker in blockers)
+        why = reasons.summary(blockers)
         message = f"{record.atoms[0]} has not left Kubernetes after {draft.seen.now - record.time:.0f} s: {why}"
         draft.alarm(key, "KubernetesReleaseStuck", blockers[0].reason, message, record.atoms)
     # Pods and processes wake a pass when they change. Nothing tells when a source is back.

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from deviceplugin.model.assignments import Wanted
 from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.evidence import CheckpointView, Contexts, Pod, Pods, Round, Unknown
+from deviceplugin.model.evidence import CheckpointView, Contexts, Pod, Pods, Processes, Round, Unknown
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import KUBERNETES, Allocation, Event, Ledger, Offer, Release
 from deviceplugin.model.limits import HostMemory
@@ -32,6 +32,8 @@ class Timers(Struct, frozen=True):
     acknowledged: dict[str, float] = {}
     evicted: dict[str, float] = {}  # the last attempt, by pod UID
     forcing: dict[str, float] = {}  # since when force has waited for the plugin
+    intruded: dict[str, float] = {}  # since when a host process has been on a unit that pods have
+    departing: bool = False  # a released hold looked free, which only a fresh reading of every process confirms
 
 
 class Observation(Struct, frozen=True):
@@ -54,6 +56,7 @@ class Observation(Struct, frozen=True):
     pods: Pods  # fresh where there is a round
     contexts: Contexts
     round: Round | None
+    processes: Processes = ()  # those of holds and those with a context; in a round, also those of pods
     timers: Timers = Timers()
     eviction_errors: dict[str, str] = {}  # by pod UID
     mps: frozenset[str] | Unknown = frozenset()  # GPUs that may have a daemon or its compute mode
@@ -64,6 +67,7 @@ class Observation(Struct, frozen=True):
     prepared: tuple[PreparedClaim, ...] | Unknown = ()  # read after the round's claims
     wishes: dict[str, Wish] | Unknown = Unknown("the agent runs without --fabric")
     bound: frozenset[str] = frozenset()  # the PCI addresses of the ledger that have a kernel driver
+    forced: frozenset[str] = frozenset()  # the holds for which `release --force` is running
 
     def answers(self, gpu_id: str) -> bool:
         gpu = self.inventory.gpu(gpu_id) if self.inventory else None
@@ -129,4 +133,12 @@ class Plan(Struct, frozen=True):
 def needs_round(ledger: Ledger | None, marker: bool) -> bool:
     if ledger is None:
         return False
-    return marker or bool(ledger.departures) or any(unit.leaving_since for unit in ledger.units.values())
+    leaving = ledger.departures or any(unit.leaving_since for unit in ledger.units.values())
+    return marker or bool(leaving)
+
+
+def needs_marks(ledger: Ledger | None) -> bool:
+    """Marks are read for as long as a hold lasts, so that a process that sheds them later is still known."""
+    if ledger is None:
+        return False
+    return bool(ledger.released or ledger.departures) or any(a.is_hold for a in ledger.allocations.values())

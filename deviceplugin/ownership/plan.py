@@ -10,6 +10,7 @@ from deviceplugin.ownership import fabric, holds, moves
 from deviceplugin.ownership.admission import silent_sources
 from deviceplugin.ownership.claims import doubt_about_claims
 from deviceplugin.ownership.draft import Draft
+from deviceplugin.ownership.intruders import report_intruders
 from deviceplugin.ownership.observation import (
     Errand,
     Evict,
@@ -54,6 +55,7 @@ def plan(seen: Observation) -> Plan:
     moves.settle_units(draft)
     holds.advance_bindings(draft, holds=False)
     holds.report_refusals(draft)
+    report_intruders(draft)
     fabric.forget_detached(draft)
     unmark = seen.marker and moves.marker_can_go(draft)
 

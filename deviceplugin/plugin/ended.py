@@ -3,7 +3,7 @@
 import os
 
 from deviceplugin.allocation.reshape import Held
-from deviceplugin.host.processes import read_processes
+from deviceplugin.host.process_table import read_processes
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.evidence import Process, Unknown
@@ -43,4 +43,4 @@ def _processes(socket: str, settings: Settings, view: HostView) -> tuple[Process
         proc = view.host.local("/proc")
         if view.host.folder == "/" or not os.path.exists(f"{proc}/1"):
             return Unknown("the host's processes cannot be seen; mount its / (--host-root), or run the agent")
-    return read_processes(proc, environments=False, has_ended=lambda _: False, nodes={})
+    return read_processes(proc)

@@ -16,6 +16,7 @@ from deviceplugin.host.files import write_if_changed
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.kubelet.api import deviceplugin_pb2, podresources_pb2
 from deviceplugin.kubelet.channel import address
+from deviceplugin.model.claims import DRIVER
 from deviceplugin.simulation.apiserver import SimulatedApi
 from deviceplugin.simulation.kubelet import SimulatedKubelet
 from deviceplugin.simulation.proc import SimulatedProc
@@ -30,6 +31,7 @@ class SimulatedPod(Struct):
     pid: int
     protected: bool = False  # by a disruption budget
     active: bool = True
+    claims: list[str] = []  # of a DRA driver
 
 
 class SimulatedCluster(SimulatedKubelet):
@@ -115,6 +117,9 @@ class SimulatedCluster(SimulatedKubelet):
             namespace, name = pod.name.split("/")
             container = response.pod_resources.add(name=name, namespace=namespace).containers.add(name="main")
             container.devices.add(resource_name=pod.resource, device_ids=pod.ids)
+            for claim in pod.claims:
+                listed = container.dynamic_resources.add(claim_namespace=namespace, claim_name=claim)
+                listed.claim_resources.add(driver_name=DRIVER)
         return response.SerializeToString()
 
 

@@ -52,6 +52,7 @@ class Process(_Record):
     kind: Literal["compute", "graphics", "mps"] = "compute"
     gi: int | None = None
     ci: int | None = None
+    outside: bool = False  # of the caller's PID namespace; it runs until it is taken from this list
 
 
 class Incident(_Record):

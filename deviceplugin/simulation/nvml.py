@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from deviceplugin.host.processes import own_proc
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation import mig
 from deviceplugin.simulation.machine import Bell, Card, Instance, Machine, Process, SharedState
@@ -16,6 +17,8 @@ from deviceplugin.simulation.status import Status, StatusError
 
 _NO_INSTANCE = 0xFFFFFFFF
 _MIG_SLOTS = 7
+_IDLE_MIB, _CONTEXT_MIB = 1, 400
+_HIDES_FROM_DRIVER = 545
 _XID, _DOUBLE_BIT_ECC = 0x8, 0x2
 _TESLA, _NVIDIA = 2, 14
 _ARCHITECTURES = {(7, 0): 5, (7, 5): 6, (8, 0): 7, (8, 9): 8, (9, 0): 9, (10, 0): 10}  # by the first compute capability
@@ -54,7 +57,7 @@ class SimulatedLibrary:
 
     def __init__(self, state: SharedState, proc_root: str) -> None:
         self._state = state
-        self._proc_root = proc_root
+        self._proc_root = own_proc(proc_root)
         self._driver = state.read().driver  # a loaded library keeps its version
         self._users = 0
         self._heard: dict[str, int] = {}  # for each GPU with events registered, how many it has had
@@ -119,7 +122,7 @@ class SimulatedLibrary:
 
     def _running(self, card: Card) -> list[Process]:
         """As in the driver, a context ends with its process."""
-        return [process for process in card.processes if os.path.exists(f"{self._proc_root}/{process.pid}")]
+        return [p for p in card.processes if p.outside or os.path.exists(f"{self._proc_root}/{p.pid}")]
 
     def _working(self, uuid: str, machine: Machine | None = None) -> Card:
         while True:
@@ -201,8 +204,10 @@ class SimulatedLibrary:
     def _device_get_pci_info(self, card: Card, _instance: None, info: Any) -> None:
         info._obj.busId = "0000" + pci_address(_given(card.pci)).upper()
 
-    def _device_get_memory_info(self, card: Card, _instance: None, memory: Any) -> None:
-        memory._obj.total = _given(card.memory_mib) << 20
+    def _device_get_memory_info(self, card: Card, instance: Instance | None, memory: Any) -> None:
+        memory._obj.total = _given((instance or card).memory_mib) << 20
+        running = [process for process in self._running(card) if instance is None or process.gi == instance.gi]
+        memory._obj.used = (_IDLE_MIB + _CONTEXT_MIB * len(running)) << 20
 
     def _device_get_cuda_compute_capability(self, card: Card, _instance: None, major: Any, minor: Any) -> None:
         _put(major, card.compute_capability[0])
@@ -404,6 +409,8 @@ class SimulatedLibrary:
 
     def _processes(self, kind: str, card: Card, count: Any, rows: Any) -> None:
         running = [process for process in self._running(card) if process.kind == kind]
+        if int(self._driver.partition(".")[0]) >= _HIDES_FROM_DRIVER:
+            running = [process for process in running if not process.outside]
         room = count._obj.value
         _put(count, len(running))
         if len(running) > room:

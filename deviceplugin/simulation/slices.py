@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from deviceplugin.host import files
-from deviceplugin.host.processes import read_processes
+from deviceplugin.host.process_table import read_processes
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.limits import Limits, slice_name, slice_owner
 from deviceplugin.simulation.machine import SharedState
@@ -29,7 +29,7 @@ class RecordedSlices:
         files.write_if_changed(self.record(allocation_id), msgspec.json.encode(limits))
 
     def remove(self, allocation_id: str) -> bool:
-        running = read_processes(self._proc_root, environments=False, has_ended=lambda _: False, nodes={})
+        running = read_processes(self._proc_root)
         if isinstance(running, Unknown) or any(process.slice == allocation_id for process in running):
             return False
         files.remove(self.record(allocation_id))

@@ -18,7 +18,7 @@ def test_hold_stores_uuids_and_any_text(alone):
     env = {"ASTRAL": "\U0001f600\U000e0041", "ODD": "\x80\x9f\ufeff\uffff\xa0\t", "NULL": "null", "Q": ' a"b\\c #'}
     alone.cli("hold", "text", "--gpu", "1", *(f"--env={key}={value}" for key, value in env.items()))
     assert alone.gpus[1] in (alone.paths.holds / "text.yaml").read_text("utf-8")
-    assert list(alone.variables("text").items())[4:] == list(env.items())
+    assert list(alone.variables("text").items())[5:] == list(env.items())
     assert "text is released" in alone.cli("release", "text").stdout
     assert alone.event_types("text") == ["AllocationBound", "AllocationReleased"]
 
@@ -83,7 +83,7 @@ def test_release_waits_for_the_workload(alone):
     alone.cli("release", "job", "--no-wait")
     wait_for(lambda: f"process {marked} (python) of hold job still runs" in alone.cli("status").stdout, "the blocker")
     said = alone.cli("release", "job", "--timeout", "0.1", code=1).stderr
-    assert f"waiting: process {computing} still computes" in said and "The release goes on" in said
+    assert f"waiting: process {computing} (cuda) still computes" in said and "The release goes on" in said
     assert "has not left yet" in alone.cli("hold", "next", "--gpu", "1", "--if-busy", "refuse", code=1).stderr
     assert alone.status().gpus[1].processes == (computing,)
     proc.end(marked)

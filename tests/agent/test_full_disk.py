@@ -58,7 +58,7 @@ def test_agent_goes_on_soon_after_there_is_room(make_rig):
 def test_release_is_not_done_while_a_new_agent_cannot_act(make_rig):
     """Such an agent lists no hold at all, which must not pass for the end of this one."""
     rig = make_rig("t4").start_alone()
-    rig.cli("hold", "a", "--gpu", "0", "--env", f"FILLER={'x' * 16384}")
+    rig.cli("hold", "a", "--gpu", "0", "--reservation", "x" * 16384)
     rig.kill_agent()
     rig.wish({"id": "refused", "devices": rig.gpus})  # so the first pass has to write
     before = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -3,6 +3,8 @@
 import itertools
 import json
 import signal
+import socket
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -10,6 +12,7 @@ import pytest
 
 from deviceplugin.cli import requests
 from deviceplugin.model.status import Blocker, Status
+from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 
 
@@ -95,3 +98,60 @@ def test_routine_steps_are_not_shown(monkeypatch, capsys):
     monkeypatch.setattr(requests, "agent_status", lambda _: Status(1))
     requests.follow(None, None, lambda _: seconds.pop(0))
     assert capsys.readouterr().err == "waiting: pod\nwaiting: slow\n"
+
+
+def blocked_by(node, text):
+    wait_for(lambda: text in node.cli("status").stdout, text)
+    assert node.assignment("job", "waiting")
+
+
+def test_a_pod_with_a_cluster_of_its_own_is_no_ended_pod(node):
+    """The outer pod counts, as when kind runs in a privileged pod that sees every GPU."""
+    outer = node.kubelet.run_pod("ci/kind", [])
+    nested = f"/kubepods/pod{outer.uid}/0123/kubelet/kubepods/pod11111111-2222-3333-4444-555555555555/4567"
+    node.kubelet.proc.spawn("kube-proxy", nested, tuple(f"/dev/nvidia{minor}" for minor in range(4)))
+    assert "job holds" in node.cli("hold", "job", "--gpu", "1", "--timeout", "15").stdout
+
+
+def test_another_dra_driver_blocks_while_it_runs(node):
+    """It can give any GPU to a pod at any time."""
+    path = Path(node.host.apply(Settings()).host_root + str(node.folder.parent), "plugins/gpu.nvidia.com")
+    path.mkdir(parents=True, exist_ok=True)
+    with socket.socket(socket.AF_UNIX) as driver:
+        driver.bind(str(path / "dra.sock"))
+        driver.listen()
+        node.cli("hold", "job", "--gpu", "1", "--no-wait")
+        blocked_by(node, "dra.sock does not follow the ledger")
+    node.assignment("job", "bound")
+
+
+def test_a_claim_of_another_dra_driver_blocks_until_its_pod_ends(node):
+    """Also without a context, and after that driver has been removed."""
+    pod = node.kubelet.run_pod("ml/theirs", [])
+    pod.claims = ["gpu-claim"]
+    node.cli("hold", "job", "--gpu", "1", "--no-wait")
+    blocked_by(node, "ml/theirs has claim ml/gpu-claim of another DRA driver")
+    node.kubelet.delete_pod(pod)
+    node.assignment("job", "bound")
+
+
+def test_a_host_process_on_a_gpu_of_pods_is_reported(node):
+    """With an event and on the Node, while a pod's own context is not; and no hold binds over it."""
+    pod = run_pod(node, "ml/train", 0)
+    node.fault("use", "0", str(node.kubelet.proc.spawn("cuda", f"/kubepods/pod{pod.uid}/0123")))
+    node.cli("hold", "gone", "--gpu", "2")
+    variables = node.variables("gone")
+    node.cli("release", "gone")
+    late, stranger = node.kubelet.proc.spawn("python", **variables), node.kubelet.proc.spawn("miner")
+    node.fault("use", "1", str(stranger))
+    node.problem(f"{node.gpus[1]} belongs to pods, but process {stranger} (miner) computes on it")
+    node.problem(f"{node.gpus[2]} belongs to pods, but process {late} (python) of the released hold gone runs")
+    alarms = wait_for(lambda: (found := [e for e in node.events() if e["type"] == "HostProcessOnGpu"])[1:] and found)
+    assert sorted(alarm["atoms"][0] for alarm in alarms) == sorted(node.gpus[1:3])
+    wait_for(lambda: "HostProcessOnGpu" in json.dumps(node.kubelet.api.events), "the Event")
+
+    node.cli("hold", "job", "--gpu", "1", "--no-wait")
+    wait_for(lambda: node.status().gpus[1].owners == {node.gpus[1]: "none"}, "the GPU to leave Kubernetes")
+    assert [blocker.pids for blocker in node.assignment("job", "waiting").waiting_for] == [(stranger,)]
+    node.kubelet.proc.end(stranger)
+    node.assignment("job", "bound")

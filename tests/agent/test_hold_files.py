@@ -1,6 +1,8 @@
 """A hold's spec and env file, and an agent that starts on what an earlier one left."""
 
 import json
+import os
+import re
 import shutil
 
 from jsonschema import Draft7Validator
@@ -22,9 +24,10 @@ def test_spec_and_env_file(alone):
     alone.assignment("train", "bound")
 
     visible = f"{instance.uuid},{whole}"
+    (bind,) = json.loads(alone.paths.ledger.read_bytes())["allocations"]["train"]["binds"]
     assert alone.paths.env_file("train").read_text() == (
         "GPUPLUG_ALLOCATION_ID=train\nGPUPLUG_RESERVATION_ID=rsv-17\n"
-        f"NVIDIA_VISIBLE_DEVICES={visible}\nCUDA_VISIBLE_DEVICES={visible}\nA=b c=d\n"
+        f"NVIDIA_VISIBLE_DEVICES={visible}\nCUDA_VISIBLE_DEVICES={visible}\nGPUPLUG_BIND_ID={bind}\nA=b c=d\n"
     )
     assert [path("train").stat().st_mode & 0o777 for path in (alone.paths.spec, alone.paths.env_file)] == [0o644] * 2
     spec = alone.spec("train")
@@ -142,3 +145,66 @@ def test_cdi_cap_and_a_late_kubelet(make_rig):
     rig.kubelet.on_list()
     assert rig.agent.wait(20) == 1
     assert "--no-kubernetes is refused" in rig.log("agent")
+
+
+def granted(rig, allocation_id):
+    """The GPU nodes that a runtime would give to a container of the hold now."""
+    spec = rig.spec(allocation_id)
+    mounts = [m["hostPath"] for m in spec["containerEdits"].get("mounts", ()) if m["hostPath"].endswith(".grant")]
+    paths = {node["path"] for d in spec["devices"] for node in d["containerEdits"].get("deviceNodes", ())}
+    return {path for path in paths if re.fullmatch(r"/dev/nvidia\d+", path) and all(map(os.path.exists, mounts))}
+
+
+def test_a_spec_follows_its_gpu_or_grants_nothing(make_rig):
+    """Through a reboot that renumbers the GPUs, a driver that is away, and another GPU in the slot."""
+    rig = make_rig("pcie").start_alone()
+
+    def node():
+        return {f"/dev/nvidia{gpu.minor}" for gpu in rig.host.state.read().gpus if gpu.uuid == rig.gpus[1]}
+
+    rig.cli("hold", "train", "--gpu", "1")
+    before = node()
+    assert granted(rig, "train") == before
+    rig.kill_agent()
+    rig.fault("renumber")
+    shutil.rmtree(rig.folder / "run")
+    assert granted(rig, "train") == set()
+    rig.start_alone()
+    wait_for(lambda: granted(rig, "train") == node() != before, "the new node")
+
+    rig.fault("unload")
+    wait_for(lambda: "/dev/nvidia" not in rig.paths.spec("train").read_text(), "the withdrawal")
+    rig.fault("load")
+    wait_for(lambda: granted(rig, "train") == node(), "the driver's return")
+
+    rig.kill_agent()
+    rig.fault("replace", rig.gpus[1])
+    rig.start_alone().problem("the spec of train grants nothing")
+    assert "/dev/nvidia" not in rig.paths.spec("train").read_text()
+    assert rig.event_types("train") == ["AllocationBound"]
+    rig.cli("release", "train")
+    assert not list(rig.paths.env_files.iterdir())
+
+
+def test_variables_are_only_in_the_env_file(make_rig):
+    """No other file that others can read has a value, also of a refused hold, or of an earlier release's ledger."""
+    rig = make_rig("t4").start_alone()
+
+    def readable():
+        files = [path for top in ("state", "run", "etc") for path in (rig.folder / top).rglob("*") if path.is_file()]
+        return [path for path in files if path.stat().st_mode & 0o044 and b"hunter2" in path.read_bytes()]
+
+    rig.cli("hold", "train", "--gpu", "0", "--env", "TOKEN=hunter2")
+    rig.cli("hold", "refused", "--gpu", "0", "--env", "TOKEN=hunter2", "--no-wait")
+    rig.assignment("refused", "refused")
+    assert readable() == [rig.paths.env_file("train")]
+
+    rig.kill_agent()
+    ledger = json.loads(rig.paths.ledger.read_bytes())
+    ledger["allocations"]["train"]["assignment"]["env"] = {"TOKEN": "hunter2"}
+    rig.paths.ledger.write_text(json.dumps(ledger))
+    rig.paths.ledger.with_name("hold-env.json").unlink()
+    (rig.paths.holds / "train.yaml").write_text("")
+    shutil.rmtree(rig.folder / "run")
+    rig.start_alone()
+    wait_for(lambda: readable() == [rig.paths.env_file("train")], "the migration")

@@ -10,7 +10,6 @@ import pytest
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.helper.client import RemoteRoot
 from deviceplugin.model.assignments import Assignment
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.simulation.kubelet import wait_for
 from tests.agent.rig import Rig, settings_in
@@ -103,9 +102,9 @@ def test_it_finds_the_devices_itself(rig):
     assert rig.variables("job")["CUDA_VISIBLE_DEVICES"] == rig.gpus[3]
     client.remove_files("job")
     rig.fault("remove", "3")
-    with pytest.raises(GpuplugError, match=r"dev/nvidia\d does not exist"):
-        client.write_files(allocation, Scan(settings, "after", None))
-    assert not rig.paths.env_file("job").exists()
+    client.write_files(allocation, Scan(settings, "after", None))
+    assert "/dev/nvidia" not in rig.paths.spec("job").read_text()
+    client.remove_files("job")
 
 
 def test_links_for_files(rig, tmp_path):

@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from deviceplugin.host import wake
-from deviceplugin.host.processes import read_processes, wait_until_unused
+from deviceplugin.host.process_table import read_processes
+from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.model.errors import GpuplugError
 from deviceplugin.simulation.proc import SimulatedProc
 
@@ -53,7 +54,7 @@ def test_a_process_name_of_any_bytes_is_harmless(tmp_path):
     (tmp_path / f"{pid}/cgroup").write_bytes(b"0::/kubepods/pod12345678-ab/\xfe\n")
     (tmp_path / f"{pid}/fd/3").symlink_to(os.fsdecode(b"/tmp/\xfd"))
     (tmp_path / f"{pid}/fd/4").symlink_to("/dev/nvidia0")
-    (process,) = read_processes(str(tmp_path), environments=True, has_ended=lambda _: False, nodes={})
+    (process,) = read_processes(str(tmp_path))
     assert (process.command, process.pod_uid) == ("\ufffd?[2J?x", "12345678-ab")
     with pytest.raises(GpuplugError) as raised:
         wait_until_unused(str(tmp_path), "/dev/nvidia0", -1)

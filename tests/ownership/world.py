@@ -17,6 +17,7 @@ from deviceplugin.model.inventory import Context, Gpu, Inventory, MigInstance
 from deviceplugin.model.ledger import Ledger, Offer, OfferedDevice
 from deviceplugin.model.limits import HostMemory
 from deviceplugin.model.status import MPS_RUNNING
+from deviceplugin.model.workload import bind_mark
 from deviceplugin.ownership import observation as effects
 from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_round
 from deviceplugin.ownership.plan import plan
@@ -105,11 +106,13 @@ class Workload:
     pid: int
     owner: str
     atoms: tuple[str, ...]
-    labelled: bool  # it has GPUPLUG_ALLOCATION_ID
+    labelled: bool  # it has its bind's mark
     computing: bool
     forced: bool
     in_slice: bool
+    bind: str
     overridden_by: frozenset[str] = frozenset()
+    late: bool = False  # it started after its hold had left, so nothing could keep it from a GPU that was given on
 
 
 class World:
@@ -123,7 +126,9 @@ class World:
         self.ledger, self.releases, self.marker = None, (), False
         self.specs, self.env_files, self.journal = {}, {}, []
         self.pods, self.workloads, self.evicted = [], [], []
+        self.bound_once = []  # every hold that has had a spec
         self.forced = set()
+        self.forced_releases = set()  # holds for which `release --force` is running
         self.slices = {}  # their limits; None for one that was left half made
         self.wiped = set()  # slices that a reboot took, until they are made again or no spec names them
         self.slice_set = SliceSet(self, self)
@@ -151,8 +156,20 @@ class World:
         in_slice = in_slice and bool(spec.slice) and owner in self.slices
         computing = computing or not (labelled or in_slice)
         forced = owner in self.forced
-        self.workloads.append(Workload(next(self.numbers), owner, spec.atoms, labelled, computing, forced, in_slice))
+        self.workloads.append(
+            Workload(next(self.numbers), owner, spec.atoms, labelled, computing, forced, in_slice, spec.binds[-1])
+        )
         return self.workloads[-1]
+
+    def start_late(self, spec, *, computing):
+        """From an env file that was read, or a container that was created, while the hold was bound."""
+        job = Workload(
+            next(self.numbers), spec.id, spec.atoms, True, computing, False, False, spec.binds[-1], late=True
+        )
+        holds = (*self.specs.values(), *(self.ledger.allocations.values() if self.ledger else ()))
+        job.overridden_by = frozenset(hold.id for hold in holds if hold.state != "waiting")
+        self.workloads.append(job)
+        return job
 
     def reboot(self):
         """Specs stay, which is the harder case. Pods come back on their GPUs."""
@@ -303,7 +320,7 @@ class World:
 
     def hold_users(self, cell, *, forced_too=False):
         users = [(s.id, s.atoms, s.id in self.forced) for s in self.specs.values() if s.is_hold]
-        users += [(w.owner, w.atoms, w.forced) for w in self.workloads]
+        users += [(w.owner, w.atoms, w.forced) for w in self.workloads if not w.late]
         return [owner for owner, atoms, forced in users if cell in cells(*atoms) and (forced_too or not forced)]
 
     def check_no_pod(self, where):
@@ -370,20 +387,20 @@ class World:
         listed = [p for p in self.pods if p.phase == "Running" and self.empty_until <= self.clock < p.listed_until]
         grants = tuple(Grant(pod.name, IDS[pod.cell]) for pod in listed if pod.kind != "init" and not pod.claims)
         listing = PodResourcesView(grants, frozenset(pod.name for pod in listed), str(self.kubelet))
+        allocatable = self.read("api", {"gpu": len(self.believed)})
+        return Round(self.clock, self.clock, self.read("pod-resources", listing), allocatable)
+
+    def processes(self):
         processes = [Process(1, "desktop")]
         for pod in (pod for pod in self.pods if pod.running):
             visible = not (pod.active or pod.traceless or "api" in self.down)
-            processes.append(Process(pod.pid, "pod", pod.uid, None, frozenset([pod.cell.partition("/")[0]] * visible)))
+            processes.append(Process(pod.pid, "pod", pod.uid, sees=frozenset([pod.cell.partition("/")[0]] * visible)))
         for w in self.workloads:
-            label, parent = w.owner if w.labelled else None, w.owner if w.in_slice else None
-            processes.append(Process(w.pid, "job", None, label, slice=parent))
-        return Round(
-            self.clock,
-            self.clock,
-            self.read("pod-resources", listing),
-            self.read("proc", tuple(processes)),
-            self.read("api", {"gpu": len(self.believed)}),
-        )
+            marks, parent = frozenset([bind_mark(w.bind)] * w.labelled), w.owner if w.in_slice else None
+            processes.append(Process(w.pid, "job", None, marks, slice=parent))
+        # What every hold leaves behind, which must never keep a GPU.
+        left = frozenset(bind_mark(bind) for spec in self.bound_once for bind in spec.binds)
+        return (*processes, Process(2, "tmux: server", None, left, bystander=True))
 
     def observe(self):
         devices = tuple(OfferedDevice(IDS[cell], cell) for cell in sorted(self.served))
@@ -416,6 +433,8 @@ class World:
             pods=self.read("api", pods),
             contexts=self.contexts(),
             round=self.round() if needs_round(self.ledger, self.marker) else None,
+            processes=self.read("proc", self.processes()),
+            forced=frozenset(self.forced_releases),
             timers=self.timers,
             mps=frozenset(self.mps),
             slices=slices,
@@ -506,6 +525,7 @@ class World:
         assert old is None or (old.atoms, old.is_hold) == (new.atoms, new.is_hold)
         if old is None and new.is_hold:
             self.check_new_hold(allocation)
+            self.bound_once.append(new)
         for files in (self.env_files, self.specs) if allocation.state == "bound" else (self.specs, self.env_files):
             files[name] = new
             yield

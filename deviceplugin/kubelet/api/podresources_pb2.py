@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+deviceplugin/kubelet/api/podresources.proto\x12\x02v1\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources2W\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+deviceplugin/kubelet/api/podresources.proto\x12\x02v1\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"$\n\rClaimResource\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\"j\n\x0f\x44ynamicResource\x12\x12\n\nclaim_name\x18\x02 \x01(\t\x12\x17\n\x0f\x63laim_namespace\x18\x03 \x01(\t\x12*\n\x0f\x63laim_resources\x18\x04 \x03(\x0b\x32\x11.v1.ClaimResource\"y\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12.\n\x11\x64ynamic_resources\x18\x05 \x03(\x0b\x32\x13.v1.DynamicResource\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources2W\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,14 +23,18 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_CONTAINERDEVICES']._serialized_start=51
   _globals['_CONTAINERDEVICES']._serialized_end=112
-  _globals['_CONTAINERRESOURCES']._serialized_start=114
-  _globals['_CONTAINERRESOURCES']._serialized_end=187
-  _globals['_PODRESOURCES']._serialized_start=189
-  _globals['_PODRESOURCES']._serialized_end=280
-  _globals['_LISTPODRESOURCESREQUEST']._serialized_start=282
-  _globals['_LISTPODRESOURCESREQUEST']._serialized_end=307
-  _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=309
-  _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=376
-  _globals['_PODRESOURCESLISTER']._serialized_start=378
-  _globals['_PODRESOURCESLISTER']._serialized_end=465
+  _globals['_CLAIMRESOURCE']._serialized_start=114
+  _globals['_CLAIMRESOURCE']._serialized_end=150
+  _globals['_DYNAMICRESOURCE']._serialized_start=152
+  _globals['_DYNAMICRESOURCE']._serialized_end=258
+  _globals['_CONTAINERRESOURCES']._serialized_start=260
+  _globals['_CONTAINERRESOURCES']._serialized_end=381
+  _globals['_PODRESOURCES']._serialized_start=383
+  _globals['_PODRESOURCES']._serialized_end=474
+  _globals['_LISTPODRESOURCESREQUEST']._serialized_start=476
+  _globals['_LISTPODRESOURCESREQUEST']._serialized_end=501
+  _globals['_LISTPODRESOURCESRESPONSE']._serialized_start=503
+  _globals['_LISTPODRESOURCESRESPONSE']._serialized_end=570
+  _globals['_PODRESOURCESLISTER']._serialized_start=572
+  _globals['_PODRESOURCESLISTER']._serialized_end=659
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,44 @@
+"""The agent's ledger on disk: `owners.json`, and beside it the values that not everybody may read."""
+
+import logging
+import time
+
+from deviceplugin.host import files
+from deviceplugin.model.ledger import Allocation, Ledger
+from deviceplugin.state import hold_env, stored
+from deviceplugin.state.paths import Paths
+
+log = logging.getLogger(__name__)
+
+
+class LedgerFile:
+    def __init__(self, paths: Paths) -> None:
+        self._path = paths.ledger
+        self._private = paths.ledger.with_name("hold-env.json")
+
+    def load(self) -> Ledger | None:
+        try:
+            found = stored.load(self._path, Ledger)
+        except stored.NewerFormatError:
+            raise
+        except stored.DamagedError as error:
+            log.error("%s; kept as %s, and rebuilt", error, stored.set_aside(self._path, time.time()))
+            return None
+        if found is None:
+            return None
+        ledger = hold_env.whole_ledger(found, hold_env.load(self._private))
+        if hold_env.variables_of(found):  # an earlier release wrote it
+            self.save(ledger)
+        return ledger
+
+    def save(self, ledger: Ledger) -> None:
+        """Until the new ledger is in place, the old one's values are needed too."""
+        variables = hold_env.variables_of(ledger)
+        hold_env.save(self._private, hold_env.load(self._private) | variables)
+        files.write_if_changed(self._path, stored.encode(hold_env.public_ledger(ledger)))
+        hold_env.save(self._private, variables)
+
+    def completed(self, described: dict[str, Allocation]) -> dict[str, Allocation]:
+        """What the specs say of themselves, with the values that they leave out."""
+        variables = hold_env.load(self._private)
+        return {key: hold_env.whole_allocation(allocation, variables) for key, allocation in described.items()}

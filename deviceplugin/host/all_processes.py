@@ -1,0 +1,26 @@
+"""The processes of our PID namespace and, in a kind node that was given the host's /proc, the holds' outside it."""
+
+from msgspec.structs import replace
+
+from deviceplugin.host.process_table import Nodes, ProcessTable
+from deviceplugin.host.processes import own_proc
+from deviceplugin.model.evidence import Processes, ProcessQuery, Unknown
+
+
+class AllProcesses:
+    def __init__(self, proc_root: str) -> None:
+        own = own_proc(proc_root)
+        self._own = ProcessTable(own)
+        self._outer = ProcessTable(proc_root) if own != proc_root else None
+
+    def read(self, query: ProcessQuery, nodes: Nodes) -> Processes:
+        own = self._own.read(query, nodes)
+        if self._outer is None or not query.marks or isinstance(own, Unknown):
+            return own
+        # Pods out there are another node's, and PIDs are not NVML's.
+        outer = self._outer.read(ProcessQuery(marks=True, afresh=query.afresh), nodes)
+        if isinstance(outer, Unknown):
+            return outer
+        inside = {(self._own.started(process.pid), process.command, process.marks) for process in own}
+        outside = (p for p in outer if (self._outer.started(p.pid), p.command, p.marks) not in inside)
+        return (*own, *(replace(process, pod_uid=None, outside=True) for process in outside))

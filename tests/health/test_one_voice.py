@@ -17,9 +17,10 @@ NO_ANSWER = "the driver no longer answers for it"
 def make_rig():
     with contextlib.ExitStack() as stack:
 
-        def make(host):
+        def make(host, kubelet=True):
             rig = stack.enter_context(DraRig.temporary(host))
-            rig.kubelet.start()
+            if kubelet:
+                rig.kubelet.start()
             return rig
 
         yield make
@@ -150,3 +151,15 @@ def test_a_whole_gpu_is_unhealthy_everywhere_when_an_instance_takes_it_out(make_
     rig.fault("instance-xid", "0", "95", "3")
     rig.offers(1)
     wait_for(lambda: f"{rig.gpus[0]} is unhealthy: Xid 95" in rig.cli("status", code=1).stdout, "the GPU's fault")
+
+
+def test_a_gpu_that_is_gone_after_a_reboot_can_be_held_and_released(make_rig):
+    """Its hold grants no node, since its old minor is another GPU's."""
+    rig = make_rig("pcie", kubelet=False).start_alone()
+    rig.kill_agent()
+    rig.fault("remove", "1")
+    rig.fault("renumber")
+    rig.start_alone()
+    rig.cli("hold", "repair", "--gpu", rig.gpus[1], "--timeout", "10")
+    assert "/dev/nvidia" not in rig.paths.spec("repair").read_text()
+    rig.cli("release", "repair", "--timeout", "10")

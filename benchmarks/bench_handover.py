@@ -10,6 +10,8 @@ from tests.e2e.cluster import DEFAULT_RUNTIME, Node, wait_for
 from tests.e2e.holds import GPUS, Host
 
 TRIES = 5
+CROWD = 20_000
+WAITING_SECONDS = 20
 GPU = 0  # the one that a pod gets first
 
 
@@ -52,6 +54,44 @@ def _back(host: Host) -> float:
     return seconds
 
 
+def _crowd(host: Host) -> None:
+    """Idle processes on the node, which end with it."""
+    script = f"for _ in $(seq {CROWD}); do sleep 3600 & done; echo up; wait"
+    crowd = host.node.spawn("busybox", "sh", "-c", script)
+    wait_for("the crowd to start", lambda: crowd.log, timeout=600)
+    time.sleep(5)  # the agent reads young processes again
+
+
+def _waiting(host: Host) -> float:
+    """The agent's share of a core, in percent, while a release waits for one process."""
+
+    def cpu_seconds() -> float:
+        fields = host.node.run("cat", f"/proc/{host.agent.pid}/stat").stdout.rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    workload = host.node.spawn("sleep", "600", env={"GPUPLUG_ALLOCATION_ID": "bench"})
+    host.node.gpuplug("release", "bench", "--no-wait")
+    host.wait_blocked(GPU, "of hold bench still runs")
+    start, before = time.time(), cpu_seconds()
+    time.sleep(WAITING_SECONDS)
+    share = 100 * (cpu_seconds() - before) / (time.time() - start)
+    workload.signal("TERM")
+    host.node.wait_allocatable(GPUS)
+    return share
+
+
+def _crowded_rows(host: Host) -> list[Row]:
+    _crowd(host)
+    idle, waiting = [], []
+    for _ in range(2):
+        idle.append(_idle(host))
+        waiting.append(_waiting(host))
+    return [
+        Row(f"Hand-over among {CROWD:,} processes: idle GPU", "s", max(idle), limit=3),
+        Row(f"Hand-over among {CROWD:,} processes: a waiting release", "% of a core", max(waiting), limit=5),
+    ]
+
+
 def rows() -> Iterator[Row]:
     if os.geteuid():
         print("  left out: the real node makes namespaces and device nodes, which needs root", file=sys.stderr)
@@ -66,8 +106,10 @@ def rows() -> Iterator[Row]:
             back.append(_back(host))
             busy.append(_busy(host, f"busy-{number}"))
             back.append(_back(host))
+        crowded = _crowded_rows(host)
     finally:
         node.down()
     yield Row("Hand-over: idle GPU", "s", max(idle), limit=3)
     yield Row("Hand-over: busy GPU, after its last process", "s", max(busy), limit=3)
     yield Row("Hand-over: advertised again, once free", "s", max(back), limit=1)
+    yield from crowded

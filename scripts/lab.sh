@@ -40,11 +40,26 @@ fi
     tee "$scratch/enabled"
 kind load docker-image --name "$cluster" "${images[@]}"
 
+step "the host's processes"
+# A node has a PID namespace of its own, so its agent would not see a hold's job that runs on the host. A new proc file
+# system shows the namespace of whoever mounts it.
+mounted=
+for node in $(kind get nodes --name "$cluster" | sort); do
+    if ! docker exec "$node" test -e /run/host-proc/self; then
+        docker exec "$node" mkdir -p /run/host-proc
+        docker run --rm --privileged --pid host --network none --entrypoint nsenter gpuplug:local \
+            --target "$(docker inspect --format '{{.State.Pid}}' "$node")" --mount \
+            mount --no-mtab --types proc proc /run/host-proc ||
+            echo "$node: cannot mount the host's /proc; \`gpuplug status\` says what the agent then misses" >&2
+    fi
+    mounted+=$(docker exec "$node" stat --format '%d.' /run/host-proc || true)
+done
+
 step gpuplug
 setting=$(sed -n 's/.* GPUPLUG_SIMULATE=//p' "$scratch/enabled")
 env=${setting:+"env: [{name: GPUPLUG_SIMULATE, value: '$setting'}]"}
 cp "$top/manifests/gpuplug.yaml" "$scratch"
-# The annotation makes a rebuilt image roll out, though its name is the same.
+# The annotations restart the pods for a rebuilt image, whose name is the same, and for a new mount of /proc.
 cat >"$scratch/kustomization.yaml" <<END
 resources: [gpuplug.yaml]
 patches:
@@ -55,7 +70,9 @@ patches:
       spec:
         template:
           metadata:
-            annotations: {gpuplug.dev/image-id: "$(docker image inspect --format '{{.Id}}' gpuplug:local)"}
+            annotations:
+              gpuplug.dev/image-id: "$(docker image inspect --format '{{.Id}}' gpuplug:local)"
+              gpuplug.dev/host-proc: "$mounted"
           spec:
             containers: [{name: plugin, $env}, {name: agent, $env}]
 END

@@ -46,8 +46,8 @@ class ContextReader:
         if self._nested and not self._sees_outside:
             yield (
                 "processes outside the agent's PID namespace: one shows only while it has a context on a GPU, so a "
-                "hold's job that has not opened its GPU yet is missed; on a kind node, mount the host's /proc and name "
-                "it with --proc-root, as `make lab` does"
+                "hold's job that has not opened its GPU yet is missed; run `make lab` again, or mount the host's "
+                "/proc and name it with --proc-root"
             )
         for gpu in scan.inventory.gpus if scan.inventory else ():
             answer = contexts.get(gpu.id)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import click
+from msgspec.structs import replace
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, slices_for, start_anew, starting, with_settings
 from deviceplugin.settings.table import Settings
@@ -21,7 +22,10 @@ def agent(resolver: Resolver) -> None:
         settings = load(resolver, announce=True)
         from deviceplugin.agent.run import Agent
         from deviceplugin.gpu.nvml import DriverReplacedError
+        from deviceplugin.host.processes import widest_proc
+        from deviceplugin.host.view import host_root
 
+        settings = replace(settings, proc_root=widest_proc(settings.proc_root, host_root(settings)))
         running = Agent(settings, discovery_for(settings), slices_for(settings))
         if settings.metrics_address:
             _serve_metrics(settings, lambda: running.heartbeat)

@@ -12,6 +12,7 @@ from deviceplugin.model.evidence import Process, Unknown
 CUDA_NODE = "/dev/nvidia-uvm"  # CUDA opens it, and a monitor does not
 
 _POD = re.compile(rb"[/-]pod([0-9A-Za-z_-]{8,})(?=\.slice|/|$)", re.MULTILINE)
+_LAB_PROC = "run/host-proc"
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 
@@ -40,6 +41,12 @@ def own_proc(proc_root: str) -> str:
     except OSError:
         return proc_root
     return "/proc" if numbers and len(numbers[1].split()) > 1 else proc_root
+
+
+def widest_proc(proc_root: str, host_folder: str) -> str:
+    """`make lab` mounts the real host's /proc into each kind node. A restart of the node takes it away again."""
+    offered = os.path.join(host_folder, _LAB_PROC)
+    return offered if proc_root == "/proc" and os.path.exists(f"{offered}/self") else proc_root
 
 
 def shows_whole_machine(proc_root: str) -> bool:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from tests.e2e.cluster import MANIFESTS, PLAIN, wait_for
+from tests.e2e.driver import software, x86_only
 from tests.e2e.holds import GPUS, STATE, WITNESS, Host, container, pod
 
 pytestmark = pytest.mark.last_on_cluster
@@ -285,6 +286,49 @@ def test_agent_killed_in_mid_release(scene):
     scene.quit("slow")
     assert hold.wait() == 0
     scene.assert_handed_over(GPU, after={"slow"})
+
+
+def podman(tmp_path):
+    programs = software() / "podman/bin"
+    options = ["--root", tmp_path / "storage", "--runroot", "/run/podman", "--storage-driver=vfs"]
+    options += ["--conmon", programs / "conmon", "--runtime", programs / "runc", "--cgroup-manager=cgroupfs"]
+    return [programs / "podman", *options]
+
+
+@x86_only
+def test_container_without_the_variables_is_known_by_its_grant(node, scene, roots, tmp_path):
+    """And one that was prepared before the release cannot start after it."""
+    engine = podman(tmp_path)
+    flags = ["--network=none", "--ulimit=host", "--device", "gpuplug.dev/gpu=boxed", "--rootfs", f"{roots['debian']}:O"]
+    assert scene.hold("boxed", IDLE).wait() == 0
+    node.run(*engine, "run", "--detach", "--name", "job", *flags, "env", "-i", "/bin/sleep", "600")
+    try:
+        spec = node.path("/etc/cdi/gpuplug-boxed.json").read_text()
+        node.gpuplug("release", "boxed", "--no-wait")
+        scene.wait_blocked(IDLE, "(sleep) of hold boxed still runs")
+    finally:
+        node.run(*engine, "rm", "--force", "--time=0", "job")
+    node.wait_allocatable(GPUS)
+    stale = node.path("/etc/cdi/stale.json")
+    stale.write_text(spec)
+    late = node.run(*engine, "run", "--rm", *flags, "/bin/true", check=False)
+    stale.unlink()
+    assert late.returncode and ".grant" in late.stderr
+
+
+@x86_only
+def test_rootless_podmans_pause_process_keeps_no_gpu(node, scene):
+    node.sh(f"mkdir -p /run/tools /run/home && mount --bind {software()}/podman /run/tools && chown nobody /run/home")
+    env = ["env", "HOME=/run/home", "XDG_RUNTIME_DIR=/run/home", "PATH=/run/tools/bin:/usr/bin:/bin"]
+    first = [*env, "podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "unshare", "true"]
+    done = node.gpuplug("borrow", "--gpu", IDLE, "--user", "nobody", "--", "env", "--chdir=/", *first)
+    pause = int(node.path("/run/home/libpod/tmp/pause.pid").read_text())
+    try:
+        assert "GPUPLUG_BIND_ID" in node.run("cat", f"/proc/{pause}/environ").stdout
+        assert "not given back" not in done.stderr
+        wait_for("the GPU to come back", lambda: IDLE in scene.advertised())
+    finally:
+        node.run("kill", "-KILL", pause)
 
 
 def test_kubelet_restarted_in_mid_release(node, scene):

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from msgspec.structs import replace
 
 from deviceplugin.model.limits import Limits
+from deviceplugin.model.workload import bind_mark
 from tests import effort
 from tests.ownership.world import FOLDER, GI, IDS, M1, M2, MAIN, SOURCES, WRITES, A, B, M, World, binding, cells, hold
 
@@ -158,6 +159,15 @@ class Node(RuleBasedStateMachine):
             for name in pick([name for name, spec in world.specs.items() if spec.is_hold], number):
                 labelled, computing = how in ("labelled", "idle"), how in ("labelled", "unlabelled")
                 world.start_workload(name, labelled=labelled, computing=computing, in_slice=how == "sliced")
+        self.then(turn)
+
+    @rule(number=index, computing=st.booleans(), turn=turns)
+    def start_late(self, number, computing, turn):
+        """Without a context, only the ledger's memory of released holds shows such a job."""
+        world = self.world
+        left = {mark for old in (world.ledger.released if world.ledger else ()) for mark in old.marks}
+        for spec in pick([spec for spec in world.bound_once if bind_mark(spec.binds[-1]) in left], number):
+            world.start_late(spec, computing=computing)
         self.then(turn)
 
     @rule(gpu=st.sampled_from([A, B, M]), turn=turns)

@@ -128,7 +128,6 @@ class World:
         self.pods, self.workloads, self.evicted = [], [], []
         self.bound_once = []  # every hold that has had a spec
         self.forced = set()
-        self.forced_releases = set()  # holds for which `release --force` is running
         self.slices = {}  # their limits; None for one that was left half made
         self.wiped = set()  # slices that a reboot took, until they are made again or no spec names them
         self.slice_set = SliceSet(self, self)
@@ -185,6 +184,7 @@ class World:
         # Events travel in the ledger, so one that is lost in mid-change can take them along.
         self.events_exact &= self.in_step
         self.ledger = None
+        self.workloads = [w for w in self.workloads if not w.late]  # it remembered their marks
 
     def corrupt_releases(self):
         self.releases, self.records_whole = Unknown("garbage"), False
@@ -434,7 +434,6 @@ class World:
             contexts=self.contexts(),
             round=self.round() if needs_round(self.ledger, self.marker) else None,
             processes=self.read("proc", self.processes()),
-            forced=frozenset(self.forced_releases),
             timers=self.timers,
             mps=frozenset(self.mps),
             slices=slices,

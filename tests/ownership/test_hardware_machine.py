@@ -60,7 +60,7 @@ class Host(RuleBasedStateMachine):
         self.wanted, self.jobs, self.env_files, self.locks = {}, {}, [], contextlib.ExitStack()
         self.discovery, self.granted, self.ahead = None, set(), 0
         self.start()
-        self.settle()
+        self.hold("a", 0)
 
     def start(self):
         if self.discovery:
@@ -160,6 +160,15 @@ class Host(RuleBasedStateMachine):
             if computing and uuid in [card.uuid for card in self.cards()]:
                 self.fault("use", uuid, str(pid))
         self.settle()
+
+    @rule(computing=st.booleans())
+    def start_a_job_between_two_holds(self, computing):
+        self.wanted.clear()
+        self.end_the_jobs()
+        self.hold("a", 0)
+        self.release("a")
+        self.start_a_job_from_any_env_file_so_far(-1, computing)
+        self.hold("b", 0)
 
     @rule()
     def end_the_jobs(self):

@@ -161,13 +161,14 @@ class Node(RuleBasedStateMachine):
                 world.start_workload(name, labelled=labelled, computing=computing, in_slice=how == "sliced")
         self.then(turn)
 
-    @rule(number=index, computing=st.booleans(), turn=turns)
-    def start_late(self, number, computing, turn):
+    @rule(name=st.sampled_from("abc"), number=index, computing=st.booleans(), turn=turns)
+    def start_late(self, name, number, computing, turn):
         """Without a context, only the ledger's memory of released holds shows such a job."""
         world = self.world
         left = {mark for old in (world.ledger.released if world.ledger else ()) for mark in old.marks}
         for spec in pick([spec for spec in world.bound_once if bind_mark(spec.binds[-1]) in left], number):
             world.start_late(spec, computing=computing)
+            self.put(name, hold(name, *spec.atoms))
         self.then(turn)
 
     @rule(gpu=st.sampled_from([A, B, M]), turn=turns)

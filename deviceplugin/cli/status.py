@@ -10,6 +10,7 @@ from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.errors import BadInputError, GpuplugError
+from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.ledger import HOLD, NOBODY
 from deviceplugin.model.owners import units_of
@@ -26,6 +27,9 @@ _NO_DOUBT = (
     "cannot stop the slice of ",
     "holds are bound without ",
     "KubernetesReleaseStuck: ",
+    "HoldReleaseStuck: ",
+    "HostProcessOnGpu: ",
+    "the spec of ",
 )
 
 
@@ -64,15 +68,21 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
         click.echo(stored.encode(current), nl=False)
         return
     _table(("GPU", "ID", "HEALTH", "OWNER", "PODS", "PROCESSES"), list(_gpu_rows(current)))
-    click.echo(
-        f"\ncapabilities: {', '.join(current.capabilities) or 'none, since the agent is not root and has no helper'}"
-    )
+    click.echo(f"\ncapabilities: {_capabilities(current)}")
     if current.assignments:
         click.echo()
         rows = [(a.id, a.binding, a.state, ", ".join(a.atoms)) for a in current.assignments]
         _table(("ASSIGNMENT", "BINDING", "STATE", "DEVICES"), rows)
     if notes := [requests.printable(line) for note in _notes(current) for line in note.split("\n")]:
         click.echo("\n" + "\n".join(notes))
+
+
+def _capabilities(current: Status) -> str:
+    if current.capabilities:
+        return ", ".join(current.capabilities)
+    if current.stale or not current.gpus:
+        return "not known yet; see the problems below"
+    return "none, since the agent is not root and has no helper"
 
 
 def _show_fabric(settings: Settings, output: str) -> None:
@@ -119,6 +129,7 @@ def _claims(name: str, current: Status) -> Iterator[str]:
     if gpu.missing:
         yield str(gpu.fault)
     yield from _processes_on(wanted, gpu)
+    yield from (blocker.message for blocker in gpu.late_processes)
     yield from (problem for problem in current.problems if not problem.startswith(_NO_DOUBT))
 
 
@@ -132,7 +143,11 @@ def _processes_on(wanted: Atom, gpu: GpuStatus) -> Iterator[str]:
     if wanted.gi is not None and None not in parts:
         pids = {pid for processes in parts for pid in processes or ()}
     if computing := sorted(pids.difference(gpu.graphics_only)):
-        yield f"these processes compute on it: {', '.join(map(str, computing))}"
+        yield f"these processes compute on it: {_pids(computing)}"
+
+
+def _pids(pids: Sequence[int]) -> str:
+    return ", ".join("a hidden one" if pid == HIDDEN else str(pid) for pid in pids)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -159,7 +174,7 @@ def _owner(gpu: GpuStatus, unit: str, current: Status) -> str:
 def _gpu_rows(current: Status) -> Iterator[tuple[str, ...]]:
     for gpu in current.gpus:
         pods = "unknown" if gpu.pods is None else ", ".join(pod.name for pod in gpu.pods) or "-"
-        processes = "unknown" if gpu.processes is None else ", ".join(map(str, gpu.processes)) or "-"
+        processes = "unknown" if gpu.processes is None else _pids(gpu.processes) or "-"
         yield gpu.index, gpu.id, "unhealthy" if gpu.fault else "healthy", _owner(gpu, gpu.id, current), pods, processes
         for instance in gpu.instances:
             name = f"  {instance.atom.partition('/')[2]} {instance.profile}"
@@ -186,6 +201,9 @@ def _notes(current: Status) -> Iterator[str]:
         source = f"{release.source} {release.allocation or ''}".strip()
         yield f"{', '.join(release.atoms)} has been leaving {source} {_age(release.since)}:"
         yield from (f"  {requests.describe_blocker(blocker)}" for blocker in release.waiting_for)
+    shown = {blocker for release in current.releases for blocker in release.waiting_for}
+    for waiting in current.assignments:
+        yield from (f"{waiting.id} waits: {b.message}" for b in waiting.waiting_for if b not in shown)
     yield from (f"problem: {problem}" for problem in current.problems)
     yield from (f"cannot see: {spot}" for spot in current.blind_spots)
 

@@ -15,6 +15,7 @@ from deviceplugin.ownership.reasons import UNREADABLE
 
 _DENIED = re.compile(r"API server (answers|refuses to watch \w+) \(?40[13]")
 _ROLES = "apply the roles of manifests/gpuplug.yaml"
+_STUCK = ("KubernetesReleaseStuck", "HoldReleaseStuck")
 _IN_THE_POD = "run this in the agent's container"
 
 
@@ -34,6 +35,7 @@ def check_agent(patient: Patient) -> Iterator[Finding]:
     yield ok(f"the agent runs: {len(status.assignments)} assignment(s), {len(status.releases)} pending release(s)")
     yield from _releases(patient, status)
     yield from _complaints(patient, status)
+    yield from (unchecked(f"the agent cannot see {spot}") for spot in status.blind_spots)
     plugin = patient.plugin
     if plugin.id_strategy == "index" or plugin.pass_device_specs:
         evidence = "answers name GPUs by index or minor, so after those shift, a restarted pod can get a held GPU"
@@ -47,7 +49,7 @@ def _releases(patient: Patient, status: Status) -> Iterator[Finding]:
     for release in status.releases:
         age = time.time() - release.since
         # The agent's --stuck-after can differ from ours.
-        alarmed = any(p.startswith(f"KubernetesReleaseStuck: {release.atoms[0]} ") for p in status.problems)
+        alarmed = any(p.startswith(tuple(f"{kind}: {release.atoms[0]} " for kind in _STUCK)) for p in status.problems)
         unhurried = release.source in FRONT_ENDS and release.to in FRONT_ENDS  # may wait for as long as pods run
         if alarmed or (age >= patient.settings.stuck_after and not unhurried):
             why = "; ".join(blocker.message for blocker in release.waiting_for)
@@ -55,7 +57,11 @@ def _releases(patient: Patient, status: Status) -> Iterator[Finding]:
             if release.source in FRONT_ENDS:
                 yield failure("release-stuck", evidence, "end what blocks it, or override with `gpuplug hold --force`")
             else:
-                yield warning("release-stuck", evidence, "end what blocks it")
+                yield warning(
+                    "release-stuck",
+                    evidence,
+                    f"end what blocks it, or use `gpuplug release {release.allocation} --force`",
+                )
         else:
             for blocker in (b for b in release.waiting_for if b.reason in UNREADABLE):
                 yield warning("agent-problem", blocker.message, "read the agent's log")
@@ -67,7 +73,7 @@ def _complaints(patient: Patient, status: Status) -> Iterator[Finding]:
         evidence = "the agent cannot write a hold's files, so it refuses every hold"
         yield warning("gpu-binding", evidence, "run it as root or with `gpuplug helper`, and allow CDI 0.6.0")
     for problem in status.problems:
-        if problem.startswith("KubernetesRelease"):
+        if problem.startswith(("KubernetesRelease", "HoldReleaseStuck")):
             continue
         if _DENIED.search(problem):
             yield failure("rbac", f"the agent says: {problem}", _ROLES)

@@ -58,6 +58,7 @@ class GpuStatus(Record, frozen=True):
     missing: bool = False  # listed only because it was here before
     excluded: bool = False
     not_offered: str | None = None  # why the plugin lists no device of it, though it is the plugin's
+    late_processes: tuple[Blocker, ...] = ()  # of holds that have left it, or why that is unknown
 
     def shown_owner(self, unit: str) -> str:
         """An excluded GPU stays a front end's in the ledger, but no new pod gets it."""

@@ -46,10 +46,7 @@ def used_on_host(new: Allocation, others: list[Allocation], seen: Observation) -
     for held in new.parsed:
         theirs = [a for other in others for a in other.parsed if a.gpu == held.gpu]
         yield from _computing(held, theirs, others, seen)
-    released = [old for old in _released_from(new.parsed, seen) if old.id != new.id]
-    if released and isinstance(seen.processes, Unknown):
-        yield Blocker(PROCESSES, seen.processes.why)
-    yield from _started_late(released, others, seen)
+    yield from late_processes(new.parsed, others, seen, but=new.id)
 
 
 def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:
@@ -68,14 +65,18 @@ def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen:
     yield from _started_late(on_unit, holds, seen)
 
 
-def late_processes(gpu_id: str, holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:
-    """The processes of holds that have left the GPU."""
-    return _started_late(_released_from([Atom(gpu_id)], seen), holds, seen)
-
-
-def _released_from(atoms: Collection[Atom], seen: Observation) -> list[Released]:
-    released = seen.ledger.released if seen.ledger else ()
-    return [old for old in released if any(atom(name).overlaps(held) for name in old.atoms for held in atoms)]
+def late_processes(
+    atoms: Collection[Atom], holds: list[Allocation], seen: Observation, but: str = ""
+) -> Iterator[Blocker]:
+    """The processes of holds that have left the atoms, other than those named `but`."""
+    released = [
+        old
+        for old in (seen.ledger.released if seen.ledger else ())
+        if old.id != but and any(atom(name).overlaps(held) for name in old.atoms for held in atoms)
+    ]
+    if released and isinstance(seen.processes, Unknown):
+        yield Blocker(PROCESSES, seen.processes.why)
+    yield from _started_late(released, holds, seen)
 
 
 def _started_late(released: list[Released], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:

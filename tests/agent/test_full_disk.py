@@ -67,3 +67,4 @@ def test_release_is_not_done_while_a_new_agent_cannot_act(make_rig):
     rig.problem("File too large")
     assert "File too large" in rig.cli("release", "a", "--timeout", "0.2", code=1).output
     assert rig.paths.spec("a").exists()
+    assert "not root" not in rig.cli("status").stdout

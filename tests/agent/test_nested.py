@@ -48,6 +48,7 @@ def run_outside(rig, gpu, *kinds):
 def test_a_hidden_process_keeps_its_gpu_and_an_idle_gpu_changes_hands(nested, driver):
     rig = nested(host_proc=False, driver=driver)
     assert "cannot see: processes outside the agent's PID namespace" in rig.cli("status").stdout
+    assert "the agent cannot see processes outside" in rig.run("doctor").stdout
     rig.cli("hold", "job", "--gpu", "0")
     run_outside(rig, 0, "compute")
     said = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr

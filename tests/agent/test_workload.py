@@ -171,6 +171,7 @@ def test_a_job_that_starts_after_the_release_keeps_the_next_hold_waiting(host, s
     job = spawn(env=variables if trace == "variables" else {})
     if trace == "context":
         host.fault("use", "0", str(job.pid))
+    wait_for(lambda: str(job.pid) in host.run("status", "--check-free", "0").stderr, "the GPU not to be free")
     host.cli("hold", "next", "--gpu", "0", "--no-wait")
     wait_for(lambda: host.assignment("next", "waiting").waiting_for[0].pids == (job.pid,), "the late job")
     job.kill()

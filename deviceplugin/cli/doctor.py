@@ -44,4 +44,6 @@ def doctor(resolver: Resolver, output: str) -> None:
                 click.echo(f"{step:<14}{click.style(f'{word:<12}', fg=colour)}{indent.join(lines)}")
         broken = diagnosis.first_broken_step
         click.echo(f"\nThe first broken step is: {broken}" if broken else "\nNo checked step is broken.")
+        if not broken and diagnosis.unchecked_steps:
+            click.echo(f"Not fully checked: {', '.join(diagnosis.unchecked_steps)}")
     sys.exit(1 if diagnosis.first_broken_step else 0)

@@ -18,6 +18,9 @@ def check_dra(patient: Patient) -> Iterator[Finding]:
         yield failure("dra-not-running", f"DRA owns GPU {', '.join(given)}, and no `gpuplug dra` runs", fix)
     elif not reports:
         yield ok("no DRA driver runs, which only claims need")
+    elif patient.runtime and patient.runtime.cdi is False:
+        fix = f"set enable_cdi = true under {patient.runtime.cdi_switch}, and restart containerd"
+        yield failure("cdi-off", "CDI is off in containerd, so pods with claims start without their GPU", fix)
     for report in reports:
         if report.not_ready:
             yield failure("dra-not-ready", report.not_ready, _LOG)

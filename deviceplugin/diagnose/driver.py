@@ -9,8 +9,10 @@ from deviceplugin.cdi.spec import SpecError
 from deviceplugin.diagnose.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.diagnose.patient import Patient
 from deviceplugin.diagnose.sight import AS_ROOT
+from deviceplugin.diagnose.toolkitconfig import read_nvidia_runtime
+from deviceplugin.diagnose.toolkitrules import makes_device_nodes
 from deviceplugin.gpu.discovery import NoGpuError
-from deviceplugin.gpu.summary import summarize
+from deviceplugin.gpu.summary import missing_libcuda, summarize
 from deviceplugin.gpu.tegra import GPU_NODES
 
 _RERUN = "run scripts/enable-gpu-in-kind.sh again; a recreated node loses what was copied into it"
@@ -68,7 +70,16 @@ def check_driver_files(patient: Patient) -> Iterator[Finding]:
     if inventory is None:
         yield unchecked("there is no driver to look at")
         return
-    if inventory.toolkit is None or not patient.settings.allows_hooks:
+    if lacking := missing_libcuda(view, inventory, patient.settings):
+        if view.host.is_folder("/kind"):
+            yield failure("kind-node-not-set-up", lacking, _RERUN)
+        elif inventory.platform == "tegra":
+            yield failure("no-driver", lacking, "install JetPack's driver and its lists, or set --csv-dir")
+        else:
+            yield failure("no-driver", lacking, "install the driver's compute libraries")
+    elif not view.driver_visible:
+        yield unchecked("the driver's files are not in this container", "mount the host's /, and set --host-root")
+    elif inventory.toolkit is None or not patient.settings.allows_hooks:
         yield ok(_WITHOUT_TOOLKIT)
     if inventory.platform == "tegra":
         yield from _jetson_lists(patient)
@@ -77,26 +88,22 @@ def check_driver_files(patient: Patient) -> Iterator[Finding]:
             control_nodes(view)
         except SpecError as error:
             evidence, _, fix = str(error).partition("; ")
-            # NVIDIA's runtime makes the nodes for the first container. A spec cannot wait for that.
-            made_later = patient.has_nvidia_runtime and not patient.uses_cdi
+            # NVIDIA's runtime can make the nodes for the first container. A spec cannot wait for that.
+            handler = None if patient.uses_cdi or patient.runtime is None else patient.runtime.nvidia
+            made_later = handler is not None and makes_device_nodes(read_nvidia_runtime(view.host, handler))
             yield (warning if made_later else failure)("missing-device-node", evidence, fix)
 
 
 def _jetson_lists(patient: Patient) -> Iterator[Finding]:
     view, folder = patient.view, patient.settings.csv_dir
     lists = csvdiscovery.discover(view.driver, folder, view.dev)
-    if not any(os.path.basename(found.path).startswith("libcuda.so") for found in lists.found):
-        evidence = f"no list in {folder} names a libcuda that exists"
-        if view.host.is_folder("/kind"):
-            yield failure("kind-node-not-set-up", evidence, _RERUN)
-        else:
-            yield failure("no-driver", evidence, "install JetPack's driver and its lists, or set --csv-dir")
     for problem in lists.problems:
         yield warning("csv-line", str(problem), "correct or remove that line")
     files = [f.path for f in lists.found if f.kind == "sym" and not view.driver.hops(f.path)]
     if files:
         # Only NVIDIA's runtime makes a link where such a file is mounted, and only for libraries.
-        breaks = patient.has_nvidia_runtime and any(".so" in os.path.basename(path) for path in files)
+        by_nvidia = patient.runtime is not None and patient.runtime.nvidia is not None and not patient.uses_cdi
+        breaks = by_nvidia and any(".so" in os.path.basename(path) for path in files)
         yield (failure if breaks else warning)(
             "sym-is-not-a-link",
             f"{len(files)} `sym` entries are no links, such as {files[0]}; NVIDIA's runtime can fail containers "

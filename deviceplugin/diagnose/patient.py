@@ -1,12 +1,16 @@
 """The node under examination. Each fact is read once, when a check first asks for it."""
 
+import os
 from functools import cached_property
 
-from deviceplugin.diagnose.runtimeconfig import Runtime, find_runtime
+from deviceplugin.diagnose.runningruntime import FoundRuntime, find_runtime
+from deviceplugin.diagnose.runtimeconfig import Runtime
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
+from deviceplugin.kubelet import cri
 from deviceplugin.model.errors import GpuplugError
+from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Status
@@ -55,7 +59,7 @@ class Patient:
         return None if data is None else stored.decode(data, Status, self.paths.status)
 
     @cached_property
-    def found_runtime(self) -> Runtime | GpuplugError:
+    def found_runtime(self) -> FoundRuntime | GpuplugError:
         try:
             return find_runtime(self.view.host)
         except GpuplugError as error:
@@ -63,13 +67,36 @@ class Patient:
 
     @property
     def runtime(self) -> Runtime | None:
-        return self.found_runtime if isinstance(self.found_runtime, Runtime) else None
+        return self.found_runtime.runtime if isinstance(self.found_runtime, FoundRuntime) else None
 
-    @property
-    def has_nvidia_runtime(self) -> bool:
-        return self.runtime is not None and self.runtime.has_nvidia
+    @cached_property
+    def running_pods(self) -> tuple[cri.RunningPod, ...] | Unknown:
+        """By the container runtime, which needs neither the host's processes nor the API server."""
+        found = self.found_runtime
+        if not isinstance(found, FoundRuntime):
+            return Unknown(str(found))
+        try:
+            return cri.running_pods(found.socket) if found.socket else Unknown(found.unconfirmed)
+        except GpuplugError as error:
+            return Unknown(str(error))
+
+    def on_host(self, folder: str) -> str:
+        """Where this process finds the host's folder of that name, which need not exist."""
+        host = self.view.host
+        return host.local(host.resolve(folder) or folder)
+
+    def is_read_by(self, runtime: Runtime, folder: str) -> bool:
+        """Whether a folder of this process is one of the runtime's CDI folders, under whatever name."""
+        return any(_is_same(folder, self.on_host(theirs)) for theirs in runtime.cdi_folders)
 
     @property
     def in_agent_pod(self) -> bool:
         """Only then are our own mounts and account known to be the agent's."""
         return bool(self.settings.pod_name)
+
+
+def _is_same(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)

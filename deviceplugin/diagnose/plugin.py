@@ -95,7 +95,7 @@ def check_capacity(patient: Patient) -> Iterator[Finding]:
         yield unchecked("who has which GPU: the kubelet lists no healthy one")
     elif all(users.values()):
         who = "; ".join(f"{name}: {user}" for name, user in users.items())
-        yield warning("all-gpus-taken", who, "a new GPU pod stays Pending until one of these ends")
+        yield failure("all-gpus-taken", who, "end one of these; until then a new GPU pod stays Pending")
     else:
         yield ok(f"{sum(not user for user in users.values())} of {len(users)} are free")
 
@@ -126,11 +126,21 @@ def _users_by_checkpoint(patient: Patient) -> dict[str, str] | Unknown:
     checkpoint = evidence.checkpoint_view(settings.plugin_dir)
     if isinstance(checkpoint, Unknown):
         return checkpoint
+    running = _running_pods(patient)
+    if isinstance(running, Unknown):
+        return running
+    given = {grant.device_id: running[grant.pod] for grant in checkpoint.grants if grant.pod in running}
+    return {device_id: given.get(device_id, "") for device_id in sorted(checkpoint.registered)}
+
+
+def _running_pods(patient: Patient) -> dict[str, str] | Unknown:
+    """What to call each pod, by its UID. The checkpoint also lists pods that have ended."""
+    if not isinstance(patient.running_pods, Unknown):
+        return {pod.uid: f"pod {pod.name}" for pod in patient.running_pods}
+    settings = patient.settings
     processes = evidence.hidden_processes(settings.kubelet_socket) or read_processes(
         settings.proc_root, environments=False, has_ended=lambda _: False, nodes={}
     )
     if isinstance(processes, Unknown):
         return processes
-    running = {process.pod_uid for process in processes}
-    given = {grant.device_id: f"the pod with UID {grant.pod}" for grant in checkpoint.grants if grant.pod in running}
-    return {device_id: given.get(device_id, "") for device_id in sorted(checkpoint.registered)}
+    return {process.pod_uid: f"the pod with UID {process.pod_uid}" for process in processes if process.pod_uid}

@@ -4,7 +4,7 @@ import posixpath
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -57,29 +57,43 @@ CONTAINERD = (
     _PLAIN,
 )
 CRIO = ("/etc/crio/crio.conf", "/etc/crio/crio.conf.d/*")
-TOOLKIT_CONFIGS = (
-    "/usr/local/nvidia/toolkit/.config/nvidia-container-runtime/config.toml",
-    "/etc/nvidia-container-runtime/config.toml",
-)
+CRIO_SOCKET = "/run/crio/crio.sock"
+CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")  # the default of every runtime
+NVIDIA_HOOK = "nvidia-container-runtime-hook"
 CDI_SINCE = (1, 7)
 _OCI_HOOKS = tuple(f"{top}/containers/oci/hooks.d/*nvidia*.json" for top in ("/usr/share", "/etc", "/run"))
 _CRI_TABLES = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
 
 
-class Runtime(Struct, frozen=True):
+class Handler(Struct, frozen=True):
+    """A way to start containers that goes through NVIDIA's toolkit."""
+
+    name: str
+    program: str
+    annotations: tuple[str, ...] = ()  # the patterns of those that a container's config keeps
+
+
+class Runtime(Struct, frozen=True, kw_only=True):
     name: str
     file: str
     version: tuple[int, ...] | None
     cdi: bool | None  # None: that depends on a version that cannot be told
-    cdi_folders: tuple[str, ...] | None
-    nvidia_handlers: tuple[str, ...]
-    nvidia_is_default: bool
+    cdi_folders: tuple[str, ...]
+    nvidia_handlers: tuple[Handler, ...]
+    default_handler: str
     systemd_cgroups: bool
     cdi_switch: str = ""  # the table and file where `enable_cdi` counts
 
     @property
-    def has_nvidia(self) -> bool:
-        return self.nvidia_is_default or bool(self.nvidia_handlers)
+    def nvidia(self) -> Handler | None:
+        """The default handler if it is NVIDIA's, or else the one that a runtime class would name."""
+        preferred = (self.default_handler, "nvidia")
+        named = (handler for name in preferred for handler in self.nvidia_handlers if handler.name == name)
+        return next(named, self.nvidia_handlers[0] if self.nvidia_handlers else None)
+
+    @property
+    def nvidia_is_default(self) -> bool:
+        return any(handler.name == self.default_handler for handler in self.nvidia_handlers)
 
 
 def read_toml(host: Root, path: str) -> dict[str, Any]:
@@ -92,28 +106,27 @@ def read_toml(host: Root, path: str) -> dict[str, Any]:
         raise GpuplugError(f"{path} is not valid TOML: {error}") from None
 
 
-def find_runtime(host: Root) -> Runtime:
+def configured_runtime(host: Root) -> Runtime:
     """Raises GpuplugError where it cannot be told which runtime the kubelet uses, or what its config says."""
     if host.resolve("/run/cri-dockerd.sock"):
         raise GpuplugError("cri-dockerd runs here, and Docker's config is not read")
-    crio = [path for pattern in CRIO for path in host.glob(pattern)]
-    if host.resolve("/run/crio/crio.sock"):
-        return _crio(host, crio)
+    if host.resolve(CRIO_SOCKET):
+        return read_crio(host)
     present = [i for i in CONTAINERD if host.resolve(i.config) or is_closed(host.local(i.config))]
     # What runs, before what an earlier install left behind.
     running = [i for i in present if host.resolve(i.socket) or is_closed(host.local(i.socket))]
-    if crio and not running:
-        return _crio(host, crio)
+    if crio_files(host) and not running:
+        return read_crio(host)
     install = (running or present or [_PLAIN])[0]
     if is_closed(host.local(install.config)):
         raise ClosedError(install.config)
-    version = _version(host, install.programs)
+    version = program_version(host, install.programs)
     if not present and not version:  # it also runs without a config file
         raise GpuplugError(
             f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s) is under {host.folder}; "
             "in a pod, mount the host's / and set --host-root"
         )
-    return _containerd(host, install, version)
+    return read_containerd(host, install, version)
 
 
 def _merged(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
@@ -145,7 +158,7 @@ def _table(document: Any, *keys: str) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def _containerd(host: Root, install: Install, version: tuple[int, ...] | None) -> Runtime:
+def read_containerd(host: Root, install: Install, version: tuple[int, ...] | None) -> Runtime:
     cri: dict[str, Any] = {}
     table, edit = _CRI_TABLES[2], install.edit
     for path, document in _with_imports(host, install.config):
@@ -164,45 +177,66 @@ def _containerd(host: Root, install: Install, version: tuple[int, ...] | None) -
                 cri = _merged(cri, section)
     cdi = cri.get("enable_cdi", version and version >= (2,))
     handlers = _table(cri, "containerd", "runtimes")
-    nvidia = tuple(name for name in handlers if "nvidia" in str(_table(handlers, name, "options").get("BinaryName")))
+    every = (
+        Handler(
+            name,
+            str(_table(handlers, name, "options").get("BinaryName", "")),
+            _words(_table(handlers, name), "container_annotations") or (),
+        )
+        for name in handlers
+    )
     default = str(_table(cri, "containerd").get("default_runtime_name", "runc"))
     return Runtime(
-        "containerd",
-        install.config,
-        version,
-        False if version and version < CDI_SINCE else cdi,
-        _words(cri, "cdi_spec_dirs"),
-        nvidia,
-        default in nvidia,
-        bool(_table(handlers, default, "options").get("SystemdCgroup")),
-        f'[plugins."{table}"] in {edit}',
+        name="containerd",
+        file=install.config,
+        version=version,
+        cdi=False if version and version < CDI_SINCE else cdi,
+        cdi_folders=_words(cri, "cdi_spec_dirs") or CDI_FOLDERS,
+        nvidia_handlers=only_nvidias(every),
+        default_handler=default,
+        systemd_cgroups=bool(_table(handlers, default, "options").get("SystemdCgroup")),
+        cdi_switch=f'[plugins."{table}"] in {edit}',
     )
 
 
-def _crio(host: Root, paths: list[str]) -> Runtime:
+def only_nvidias(handlers: Iterable[Handler]) -> tuple[Handler, ...]:
+    return tuple(handler for handler in handlers if "nvidia" in posixpath.basename(handler.program))
+
+
+def crio_files(host: Root) -> list[str]:
+    return [path for pattern in CRIO for path in host.glob(pattern)]
+
+
+def read_crio(host: Root) -> Runtime:
+    paths = crio_files(host)
     runtime: dict[str, Any] = {}
     for path in paths:
         runtime = _merged(runtime, _table(read_toml(host, path), "crio", "runtime"))
     handlers = _table(runtime, "runtimes")
-    nvidia = tuple(name for name in handlers if "nvidia" in str(_table(handlers, name).get("runtime_path")))
+    default = str(runtime.get("default_runtime", ""))
+    nvidia = only_nvidias(Handler(name, str(_table(handlers, name).get("runtime_path", ""))) for name in handlers)
+    if default not in (handler.name for handler in nvidia) and any(map(host.glob, _OCI_HOOKS)):
+        nvidia += (Handler(default, NVIDIA_HOOK),)  # NVIDIA's OCI hook acts on every container
     return Runtime(
-        "CRI-O",
-        paths[-1] if paths else CRIO[0],
-        None,
-        True,
-        _words(runtime, "cdi_spec_dirs"),
-        nvidia,
-        # NVIDIA's OCI hook does for every container what its runtime would.
-        runtime.get("default_runtime") in nvidia or any(map(host.glob, _OCI_HOOKS)),
-        runtime.get("cgroup_manager", "systemd") == "systemd",
+        name="CRI-O",
+        file=paths[-1] if paths else CRIO[0],
+        version=None,
+        cdi=True,
+        cdi_folders=_words(runtime, "cdi_spec_dirs") or CDI_FOLDERS,
+        nvidia_handlers=nvidia,
+        default_handler=default,
+        systemd_cgroups=runtime.get("cgroup_manager", "systemd") == "systemd",
     )
 
 
-def _version(host: Root, programs: tuple[str, ...]) -> tuple[int, ...] | None:
-    for real in filter(None, map(host.resolve, programs)):
+def program_version(host: Root, programs: tuple[str, ...]) -> tuple[int, ...] | None:
+    """That of the first of these that runs."""
+    for program in programs:
+        if not (real := host.resolve(program)):
+            continue
         try:
             # k3s is one program under many names, and goes by the one that it is called.
-            command = ["containerd", "--version"]
+            command = [posixpath.basename(program), "--version"]
             said = subprocess.run(command, executable=host.local(real), capture_output=True, timeout=5, check=True)
         except (OSError, subprocess.SubprocessError):
             continue

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from deviceplugin.allocation.answer import CDI_VENDOR
-from deviceplugin.cdi.folders import conflicts, installed_paths, read_spec, spec_paths
+from deviceplugin.cdi.folders import conflicts, read_spec, spec_paths
 from deviceplugin.cdi.spec import Spec, SpecError, allows, validate
 from deviceplugin.diagnose.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.diagnose.patient import Patient
@@ -28,18 +28,23 @@ _FIELDS = {
     "devices": {"name": None, "annotations": None, "containerEdits": _EDITS},
 }
 _READS_0_7_SINCE = (1, 7, 16)
+_PLUGIN_SPEC = f"{CDI_VENDOR}-gpu.json"
 
 
 def check_specs(patient: Patient) -> Iterator[Finding]:
-    plugin_spec = f"{CDI_VENDOR}-gpu.json"
-    for folder in filter(is_closed, (patient.settings.cdi_dir, patient.settings.cdi_static_dir)):
+    settings = patient.settings
+    static, dynamic = (_as_runtime_sees(patient, folder) for folder in (settings.cdi_static_dir, settings.cdi_dir))
+    for folder in filter(is_closed, (dynamic, static)):
         raise ClosedError(folder)
-    paths, ours = installed_paths(patient.settings), spec_paths(patient.settings.cdi_dir)
+    paths, ours = spec_paths(static, dynamic), spec_paths(dynamic)
     pods_use_specs = patient.uses_cdi and not (patient.runtime and patient.runtime.cdi is False)
     offers_some = any(resource.healthy for resource in patient.plugin.resources)
-    if pods_use_specs and offers_some and not any(path.name == plugin_spec for path in paths):
-        fix = f"mount the host's {patient.settings.cdi_dir} into the plugin's pod"
-        yield failure("spec-missing", f"{plugin_spec} is in no CDI folder", fix)
+    unmounted = dynamic != settings.cdi_dir
+    if pods_use_specs and (offers_some or unmounted) and not any(path.name == _PLUGIN_SPEC for path in paths):
+        fix = f"mount the host's {settings.cdi_dir} at {settings.cdi_dir} in the plugin's container"
+        yield failure("spec-missing", f"{_PLUGIN_SPEC} is in no CDI folder of the host", fix)
+    elif pods_use_specs and patient.runtime is None:
+        yield unchecked(f"whether the runtime reads {settings.cdi_dir}: {patient.found_runtime}")
     for path in paths:
         file = read_spec(path)
         kind = file.spec.kind if file.spec else ""
@@ -56,6 +61,24 @@ def check_specs(patient: Patient) -> Iterator[Finding]:
             yield (failure if in_use else warning)(code, evidence, fix)
         if not problems:
             yield ok(f"{path} is sound")
+
+
+def _as_runtime_sees(patient: Patient, folder: str) -> str:
+    """A container that lacks the mount has a folder of that name too, and nobody reads it."""
+    if patient.runtime is None or patient.view.host.folder == "/" or patient.is_read_by(patient.runtime, folder):
+        return folder
+    return patient.on_host(folder)
+
+
+def defined_devices(patient: Patient, folders: tuple[str, ...]) -> frozenset[str]:
+    """The names that a runtime can inject from these folders of the host."""
+    names: set[str] = set()
+    for path in spec_paths(*map(patient.on_host, folders)):
+        if is_closed(path):
+            raise ClosedError(path)
+        if (spec := read_spec(path).spec) and not any(_problems(patient, path, spec)):
+            names |= {f"{spec.kind}={device.name}" for device in spec.devices}
+    return frozenset(names)
 
 
 def _problems(patient: Patient, path: Path, spec: Spec) -> Iterator[tuple[str, str]]:

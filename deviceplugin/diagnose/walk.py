@@ -31,6 +31,10 @@ class Diagnosis(Record, frozen=True):
     first_broken_step: str | None
     steps: dict[str, list[Finding]]
 
+    @property
+    def unchecked_steps(self) -> list[str]:
+        return [name for name, found in self.steps.items() if any(one.level == "unchecked" for one in found)]
+
 
 def walk(patient: Patient) -> Diagnosis:
     steps: dict[str, list[Finding]] = {}

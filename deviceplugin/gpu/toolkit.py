@@ -6,6 +6,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 
+from csvdiscovery import Root
 from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.host.layouts import TOOLKIT_FOLDERS
 from deviceplugin.host.view import HostView, Tree
@@ -20,8 +21,13 @@ def find_toolkit(view: HostView, settings: Settings) -> Toolkit | None:
         if tree.is_file(path):
             # A link keeps its name, which tells how the program is called, unless only we can follow it.
             on_host = path if tree.on_host == "/" else tree.host_path(tree.resolve(path) or path)
-            return Toolkit(on_host, _find_version(tree, path))
+            return Toolkit(on_host, find_version(tree, path))
     return None
+
+
+def has_nvidia_runtime(view: HostView) -> bool:
+    """Whether NVIDIA's container runtime or its OCI hook is installed, be it in use or not."""
+    return any(view.host.glob(f"{folder}/nvidia-container-runtime*") for folder in TOOLKIT_FOLDERS)
 
 
 def _candidates(view: HostView, given: str) -> Iterator[tuple[Tree, str]]:
@@ -35,7 +41,7 @@ def _candidates(view: HostView, given: str) -> Iterator[tuple[Tree, str]]:
         yield tree, f"{folder}/{_CTK}"
 
 
-def _find_version(tree: Tree, path: str) -> tuple[int, ...] | None:
+def find_version(tree: Root, path: str) -> tuple[int, ...] | None:
     """The GPU Operator's programs can be shell wrappers with host paths, which do not run in a pod."""
     folder = posixpath.dirname(path)
     for candidate in (path, f"{path}.real", f"{folder}/{_HOOK}", f"{folder}/{_CTK}"):

@@ -1,8 +1,12 @@
+import contextlib
 import json
 import os
+import shutil
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import pynvml
 import pytest
 from click.testing import CliRunner
@@ -10,6 +14,8 @@ from click.testing import CliRunner
 from deviceplugin.cli import main
 from deviceplugin.diagnose import sight
 from deviceplugin.host import logs
+from deviceplugin.kubelet.api import cri_pb2
+from deviceplugin.kubelet.channel import address
 from deviceplugin.settings.table import SETTINGS
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
@@ -22,6 +28,43 @@ default_runtime_name = "nvidia"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.nvidia.options]
 BinaryName = "/usr/bin/nvidia-container-runtime"
 """
+TOOLKIT_CONFIG = "/etc/nvidia-container-runtime/config.toml"
+_TOOLKIT_PROGRAMS = ("nvidia-container-runtime", "nvidia-container-runtime-hook", "nvidia-container-cli")
+
+
+class RunningRuntime:
+    """Answers as containerd does over CRI. tests/e2e/test_doctor.py asks the real one."""
+
+    def __init__(self, socket):
+        self.version, self.pods = "", []
+        self.load("2.1.4")
+        replies = {
+            "Version": lambda: cri_pb2.VersionResponse(runtime_version=self.version),
+            "Status": lambda: cri_pb2.StatusResponse(info={"config": json.dumps(self.config)}),
+            "ListPodSandbox": lambda: cri_pb2.ListPodSandboxResponse(items=self.pods),
+        }
+        methods = {
+            name: grpc.unary_unary_rpc_method_handler(lambda *_, reply=reply: reply().SerializeToString())
+            for name, reply in replies.items()
+        }
+        handler = grpc.method_handlers_generic_handler("runtime.v1.RuntimeService", methods)
+        self._server = grpc.server(ThreadPoolExecutor(1), [handler])
+        socket.parent.mkdir(parents=True, exist_ok=True)
+        self._server.add_insecure_port(address(str(socket)))
+        self._server.start()
+
+    def load(self, version, *, cdi=True, default="runc", nvidia=None, annotations=None):
+        """`nvidia` is the program of the handler of that name."""
+        runtimes = {"runc": {"options": None}}
+        if nvidia := nvidia or ("/usr/bin/nvidia-container-runtime" if default == "nvidia" else None):
+            runtimes["nvidia"] = {"options": {"BinaryName": nvidia}, "ContainerAnnotations": annotations}
+        self.version = version
+        self.config = {"containerd": {"defaultRuntimeName": default, "runtimes": runtimes}}
+        if cdi is not None:
+            self.config |= {"enableCDI": cdi, "cdiSpecDirs": ["/etc/cdi", "/var/run/cdi"]}
+
+    def stop(self):
+        self._server.stop(None).wait()
 
 
 class Result:
@@ -43,8 +86,18 @@ class Result:
 class Clinic:
     """A node, the host's `/` with the runtime's config, and the doctor in this process."""
 
-    def __init__(self, node, root):
-        self.node, self.root = node, root
+    def __init__(self, node):
+        self.node, self.root, self._runtime = node, node.folder, None
+        (self.root / "var").mkdir(exist_ok=True)
+        (self.root / "var/run").symlink_to("../run")
+
+    def run_runtime(self, socket="/run/containerd/containerd.sock"):
+        self._runtime = RunningRuntime(self.root / socket[1:])
+        return self._runtime
+
+    def close(self):
+        if self._runtime:
+            self._runtime.stop()
 
     def write(self, path, text=""):
         file = self.root / path[1:]
@@ -57,8 +110,22 @@ class Clinic:
         if config is not None:
             self.write("/etc/containerd/config.toml", config)
 
-    def nvidia_runtime(self):
+    def toolkit(self, version="1.19.0", config="", folder="/usr/bin"):
+        """NVIDIA's programs, and the driver's files where they look for them."""
+        if not (self.root / "sbin/ldconfig").exists():
+            for top in (path for path in self.node.host.root.iterdir() if path.name in ("usr", "etc", "dev")):
+                shutil.copytree(top, self.root / top.name, symlinks=True, copy_function=os.link, dirs_exist_ok=True)
+        for path in ("/sbin/ldconfig", *(f"{folder}/{name}" for name in _TOOLKIT_PROGRAMS)):
+            self.write(path)
+        (self.root / folder[1:] / "nvidia-ctk").unlink(missing_ok=True)
+        self.write(f"{folder}/nvidia-ctk", f"#!/bin/sh\necho NVIDIA Container Toolkit CLI version {version}").chmod(
+            0o755
+        )
+        self.write(TOOLKIT_CONFIG, config)
+
+    def nvidia_runtime(self, toolkit="1.17.8"):
         self.containerd("1.7.27", NVIDIA_DEFAULT)
+        self.toolkit(toolkit)
 
     def inject(self, name, *arguments):
         with self.node.host.changing() as machine:
@@ -88,9 +155,17 @@ class Clinic:
 
 
 @pytest.fixture
-def make_clinic(make_node, tmp_path):
+def make_clinic(make_node):
     """A node on which nothing runs yet."""
-    return lambda host="t4": Clinic(make_node(host), tmp_path)
+    clinics = []
+
+    def make(host="t4"):
+        clinics.append(Clinic(make_node(host)))
+        return clinics[-1]
+
+    yield make
+    for clinic in clinics:
+        clinic.close()
 
 
 @pytest.fixture
@@ -99,26 +174,21 @@ def clinic(make_clinic):
 
 
 @pytest.fixture(scope="module")
-def _working_node():
-    with SimulatedNode.temporary("t4") as node:
-        Clinic(node, None).serve()
-        node.start_agent()
-        yield node
-
-
-@pytest.fixture
-def working(_working_node, tmp_path):
+def working():
     """A sound node with a plugin and an agent, shared by a module: leave it as it was."""
-    clinic = Clinic(_working_node, tmp_path)
-    clinic.containerd("2.1.4", "version = 3")
-    return clinic
+    with SimulatedNode.temporary("t4") as node, contextlib.closing(Clinic(node)) as clinic:
+        clinic.containerd("2.1.4", "version = 3")
+        clinic.run_runtime()
+        clinic.serve()
+        node.start_agent()
+        yield clinic
 
 
 @pytest.fixture
-def denied(_working_node):
+def denied(working):
     """The shared node's API server denies the (verb, resource) pairs put into this set."""
-    yield _working_node.kubelet.api.denied
-    _working_node.kubelet.api.denied.clear()
+    yield working.node.kubelet.api.denied
+    working.node.kubelet.api.denied.clear()
 
 
 @pytest.fixture

@@ -42,6 +42,15 @@ def test_uvm_made_by_the_runtime(clinic):
     clinic.nvidia_runtime()
     assert clinic.doctor().faults(*STEPS) == {"warning missing-device-node"}
     assert clinic.doctor(DEVICE_LIST_STRATEGY="cdi-cri").faults(*STEPS) == {"failure missing-device-node"}
+    clinic.toolkit("1.18.0")  # which no longer runs nvidia-container-cli
+    assert clinic.doctor().faults(*STEPS) == {"failure missing-device-node"}
+
+
+def test_driver_without_its_compute_libraries(clinic):
+    """NVML alone shows a healthy GPU, on which no pod can compute."""
+    for path in list(clinic.node.host.root.rglob("libcuda.so*")):
+        path.unlink()
+    assert clinic.doctor().faults(*STEPS) == {"failure no-driver"}
 
 
 @pytest.mark.parametrize(("host", "family"), [("t4", ""), ("orin", ""), ("orin", "Tegra")])

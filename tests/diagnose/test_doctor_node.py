@@ -149,7 +149,7 @@ def test_plugin_without_an_agent(clinic):
     kubelet = clinic.node.kubelet
     pod = kubelet.run_pod("ml/train", kubelet.plugin().healthy)
     result = clinic.doctor()
-    assert (result.exit_code, result.faults()) == (0, {"warning all-gpus-taken"})
+    assert (result.exit_code, result.faults()) == (1, {"failure all-gpus-taken"})
     assert pod.uid in result.text("capacity")
     kubelet.delete_pod(pod)
     assert clinic.doctor().faults() == set()
@@ -238,7 +238,7 @@ def test_capacity_of_parts(make_clinic, env, config, count):
         kubelet.run_pod(f"ml/pod-{number}", [key], name)
     assert f"1 of {count} are free" in clinic.doctor().text("capacity")
     kubelet.run_pod("ml/last", [last], resource)
-    assert clinic.doctor().faults("capacity") == {"warning all-gpus-taken"}
+    assert clinic.doctor().faults("capacity") == {"failure all-gpus-taken"}
 
 
 def test_privileged_pods(working, monkeypatch):
@@ -292,7 +292,7 @@ def test_taken_and_stuck(clinic, denied):
     node.start_agent(GPUPLUG_STUCK_AFTER="0.2")
     node.kubelet.run_pod("ml/train", node.kubelet.plugin().healthy).protected = True
     gpu = wait_for(lambda: [gpu for gpu in node.status().gpus if gpu.pods])[0]
-    assert "warning: GPU 0: pod ml/train" in clinic.doctor().text("capacity")
+    assert "failure: GPU 0: pod ml/train" in clinic.doctor().text("capacity")
     wish = node.folder / "etc/gpuplug/assignments.yaml"
     wish.parent.mkdir(parents=True, exist_ok=True)
     wish.write_text(f"version: v1\nassignments: [{{id: a, binding: hold, devices: [{gpu.id}]}}]")

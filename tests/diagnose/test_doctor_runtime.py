@@ -33,6 +33,7 @@ def examine(clinic):
 
     def examine(strategies, files=None):
         report.write(PluginReport(1, "a", tuple(strategies.split(","))))
+        clinic.toolkit("1.17.8")
         for path, text in (files or {}).items():
             clinic.write(path, text)
         result = clinic.doctor()
@@ -55,10 +56,10 @@ def examine(clinic):
         ("2.1.4", "cdi-cri", {MAIN: f"version = 3\n[{CRI_3}]\nenable_cdi = false"}, {"failure cdi-off"}, "v1.runtime"),
         ("2.1.4", "cdi-cri", {MAIN: f"[{CRI}]\ncdi_spec_dirs = ['/etc/cdi']"}, {"failure cdi-off"}, "cdi_spec_dirs"),
         ("2.1.4", "envvar", {MAIN: "version = 3"}, {"failure envvar-without-nvidia-runtime"}, "cdi-cri"),
-        ("1.7.27", "envvar", {MAIN: nvidia(default="runc")}, {"warning runtime-class-needed"}, "Name: nvidia"),
+        ("1.7.27", "envvar", {MAIN: nvidia(default="runc")}, {"failure runtime-class-needed"}, "Name: nvidia"),
         ("1.7.27", "envvar,cdi-cri", {MAIN: IMPORTS, DROP_IN: nvidia()}, {LEAKS}, "is the default"),
         ("2.1.4", "envvar", {MAIN: f"version = 3\n{IMPORTS}", DROP_IN: nvidia(CRI_3)}, {LEAKS}, "is the default"),
-        ("2.1.4", "envvar", {MAIN: "", DROP_IN: nvidia()}, {"failure envvar-without-nvidia-runtime"}, MAIN),
+        ("2.1.4", "envvar", {MAIN: "", DROP_IN: nvidia()}, {"failure envvar-without-nvidia-runtime"}, "has none"),
         ("1.7.27", "cdi-cri", {MAIN: IMPORTS + CDI_ON, DROP_IN: nvidia(default="runc")}, {"failure cdi-off"}, DROP_IN),
         ("2.1.4", "envvar", {MAIN: IMPORTS + nvidia(), DROP_IN: CDI_ON}, {LEAKS}, "is the default"),
         ("1.7.27", "cdi-cri", {MAIN: 'imports = ["./config.toml", "a.toml"]\n' + CDI_ON}, set(), "CDI on"),
@@ -124,7 +125,7 @@ def test_crio(examine):
         "/etc/crio/crio.conf.d/10-crio.conf": '[crio.runtime]\ncgroup_manager = "cgroupfs"\ndefault_runtime = "crun"',
         "/etc/crio/crio.conf.d/99-nvidia.toml": handler,
     }
-    assert examine("envvar", files)[0] == {"warning runtime-class-needed"}
+    assert examine("envvar", files)[0] == {"failure runtime-class-needed"}
     default = {"/etc/crio/crio.conf.d/99-nvidia.toml": f'[crio.runtime]\ndefault_runtime = "nvidia"\n{handler}'}
     assert examine("envvar", default)[0] == {LEAKS}
     hook = {"/etc/crio/crio.conf.d/99-nvidia.toml": "", "/usr/share/containers/oci/hooks.d/oci-nvidia-hook.json": "{}"}
@@ -133,7 +134,10 @@ def test_crio(examine):
 
 def test_locked_down_default_runtime(examine):
     """A default runtime that ignores the variable in unprivileged containers gives no GPU away."""
-    locked = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
+    locked = (
+        "accept-nvidia-visible-devices-envvar-when-unprivileged = false\n"
+        "accept-nvidia-visible-devices-as-volume-mounts = true"
+    )
     assert examine("volume-mounts", {MAIN: nvidia(), "/etc/nvidia-container-runtime/config.toml": locked})[0] == set()
 
 

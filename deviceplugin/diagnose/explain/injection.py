@@ -24,7 +24,7 @@ def check(case: Case) -> Iterator[Finding]:
 def _started(case: Case, status: ContainerStatus) -> Finding:
     name, state = f"container {status.name}", status.state
     if state.running:
-        return ok(f"the runtime has started {name}")
+        return ok(f"the runtime has started {name}", _unseen(case))
     now = state.terminated or state.waiting or StateDetail()
     # During a back-off the last attempt tells.
     attempt = status.last_state.terminated if now.reason == "CrashLoopBackOff" and status.last_state.terminated else now
@@ -34,10 +34,14 @@ def _started(case: Case, status: ContainerStatus) -> Finding:
     if attempt.reason in _CANNOT_START:
         return unknown(f"{name} fails to start, for a reason that names no GPU: {said}", next="mend what it names")
     if attempt.started_at:
-        return ok(f"the runtime started {name}, which has since ended ({attempt.reason})")
+        return ok(f"the runtime started {name}, which has since ended ({attempt.reason})", _unseen(case))
     if case.pod.ended:
         return unknown(f"{name} is not known to have started: {said}")
     return waiting(f"{name} has not started: {said}")
+
+
+def _unseen(case: Case) -> str:
+    return f"a runtime that ignores the GPU starts it too; if it has none, run `gpuplug doctor` on node {case.node}"
 
 
 def _remedy(case: Case, message: str) -> str:

@@ -17,6 +17,7 @@ export LC_ALL=C
 readonly csv_dir=/etc/nvidia-container-runtime/host-files-for-container.d
 readonly toolkit_config=/etc/nvidia-container-runtime/config.toml
 readonly containerd_config=/etc/containerd/config.toml
+readonly containerd_socket=/run/containerd/containerd.sock
 readonly drop_in=/etc/containerd/conf.d/99-nvidia.toml
 readonly marks=/var/lib/gpuplug/lab # in each node
 readonly programs=(/usr/local/sbin /usr/local/bin /usr/sbin /usr/bin /sbin /bin)
@@ -288,36 +289,32 @@ copy_driver() {
     say "copied the driver's ${#wanted[@]} files"
 }
 
-# The dump is what containerd would run with, whether config.toml or a drop-in such as 99-nvidia.toml sets it.
-in_force() { inside containerd config dump 2>/dev/null | grep -E "^\s*$1 = ['\"]?$2['\"]?\$" >/dev/null; }
-
-# Marked before the change, so that a run that is cut short still restarts containerd the next time.
-before_change() { inside touch /run/containerd-restart-due; }
+# The dump is what containerd would start with, whether config.toml or a drop-in such as 99-nvidia.toml sets it.
+configured() { inside containerd config dump 2>/dev/null | grep -E "^\s*$1 = ['\"]?$2['\"]?\$" >/dev/null; }
 
 use_nvidia_runtime() {
     local config
     # Ubuntu's toolkit names ldconfig.real, which the node lacks.
     config=$(sed -E 's,^(\s*ldconfig\s*=\s*).*,\1"@/sbin/ldconfig",' "$root$toolkit_config")
     [[ $(content $toolkit_config) == "$config" ]] || put $toolkit_config "$config"
-    if in_force default_runtime_name nvidia; then
+    if configured default_runtime_name nvidia; then
         say "NVIDIA's runtime is the default already"
         return
     fi
-    before_change
     inside nvidia-ctk runtime configure --runtime=containerd --set-as-default >&2 ||
         die "nvidia-ctk fails in $node; its output is above"
-    in_force default_runtime_name nvidia ||
+    configured default_runtime_name nvidia ||
         die "after nvidia-ctk, neither $containerd_config nor an imported $drop_in in $node makes nvidia the default"
     say "made NVIDIA's runtime the default"
 }
 
 switch_cdi_on() {
     local file=$containerd_config old new table='[plugins."io.containerd.grpc.v1.cri"]'
-    if in_force enable_cdi true; then
+    if configured enable_cdi true; then
         say "CDI is on already"
         return
     fi
-    if ! in_force enable_cdi false; then
+    if ! configured enable_cdi false; then
         [[ $runtime == nvidia ]] && return
         die "the containerd of $node knows no CDI; use a node image with containerd 1.7.2 or later, or --runtime nvidia"
     fi
@@ -331,20 +328,35 @@ switch_cdi_on() {
     else
         new=$old$'\n\n'$table$'\n  enable_cdi = true'
     fi
-    before_change
     put "$file" "$new"
-    if ! in_force enable_cdi true; then
+    if ! configured enable_cdi true; then
         put "$file" "$old"
         die "cannot switch CDI on in $file of $node; set enable_cdi = true in its CRI table"
     fi
     say "switched CDI on in $file"
 }
 
+# containerd makes its socket when it starts, so it does not run with what has changed since, whoever changed it.
+runs_with_its_config() {
+    local edited
+    edited=$(inside find /etc/containerd -name certs.d -prune -o \( -name '*.toml' -o -name conf.d \) \
+        -cnewer $containerd_socket -print 2>/dev/null) && [[ -z $edited ]]
+}
+
 restart_if_due() {
-    inside test -e /run/containerd-restart-due || return 0
+    ! runs_with_its_config || return 0
     inside systemctl restart containerd || die "containerd does not start; see \`docker exec $node journalctl -u containerd\`"
-    inside rm /run/containerd-restart-due
     say "restarted containerd"
+}
+
+# NVIDIA's own DaemonSet, with only its image swapped, answers with a variable that CDI does nothing with.
+warn_of_envvar() {
+    ! configured default_runtime_name nvidia || return 0
+    cat <<END
+Pods get their GPU through CDI here, as manifests/gpuplug.yaml sets it up. A DaemonSet that keeps the strategy envvar,
+such as the two-mount one of docs/jetson.md, gives them none: NVIDIA's runtime is not the default in $node.
+For it, run this again with --runtime nvidia, or give it DEVICE_LIST_STRATEGY=cdi-cri and the host's /var/run/cdi.
+END
 }
 
 main() {
@@ -385,6 +397,8 @@ main() {
 
     if [[ -z $simulate ]]; then
         echo "$owner advertises the GPUs once gpuplug runs on it."
+        node=$owner
+        warn_of_envvar
     else
         echo "Once gpuplug is installed: kubectl -n kube-system set env daemonset/gpuplug GPUPLUG_SIMULATE=$setting"
     fi

@@ -314,6 +314,20 @@ def test_plugin_only_manifest_serves_without_an_account(lab):
     assert lab.allocatable() == (1, 0)
 
 
+def test_default_run_says_that_the_two_mount_daemonset_needs_more(lab):
+    said = lab.enable().stdout
+    assert "--runtime nvidia" in said and "DEVICE_LIST_STRATEGY=cdi-cri and the host's /var/run/cdi" in said
+
+
+def test_script_restarts_a_containerd_whose_config_was_edited(lab):
+    before = lab.containerd_starts()
+    lab.on(WORKER, "sh", "-c", "echo '# edited by hand' >>/etc/containerd/config.toml")
+
+    assert f"{WORKER}: restarted containerd" in lab.enable().stdout
+
+    assert [old == new for old, new in zip(before, lab.containerd_starts(), strict=True)] == [False, True]
+
+
 def test_nvidias_runtime_becomes_the_default_once_with_old_and_new_toolkits(lab, tmp_path):
     lab.uninstall()
     lab.add_to_host(lay_out_toolkit(tmp_path), "etc", "usr")
@@ -322,7 +336,7 @@ def test_nvidias_runtime_becomes_the_default_once_with_old_and_new_toolkits(lab,
 
     lab.enable("--runtime", "nvidia")
     after = lab.containerd_starts()
-    lab.enable("--runtime", "nvidia")
+    assert "gives them none" not in lab.enable("--runtime", "nvidia").stdout
 
     assert not set(before) & set(after)
     assert lab.containerd_starts() == after
@@ -362,6 +376,7 @@ def test_swapping_only_the_image_of_a_jetson_daemonset_works(lab):
     lab.wait_rolled_out("nvidia-device-plugin")
     lab.wait_allocatable(1)
     wait_for("the other node's plugin", lambda: "offering 0 x nvidia.com/gpu" in lab.plugin_log(CONTROL_PLANE))
+    assert "NVIDIA's runtime is the default" in lab.in_plugin_pod(WORKER, "gpuplug", "doctor").stdout
 
     runtime_class, pod = documents("examples/runtime-class.yaml")
     pod["spec"]["containers"][0] |= {"image": IMAGE, "command": ["printenv", "NVIDIA_VISIBLE_DEVICES"]}

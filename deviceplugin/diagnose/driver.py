@@ -71,7 +71,9 @@ def check_driver_files(patient: Patient) -> Iterator[Finding]:
         yield unchecked("there is no driver to look at")
         return
     if lacking := missing_libcuda(view, inventory, patient.settings):
-        if view.host.is_folder("/kind"):
+        if view.driver.denied:
+            yield unchecked(f"{lacking}, or it is closed to this user", AS_ROOT)
+        elif view.host.is_folder("/kind"):
             yield failure("kind-node-not-set-up", lacking, _RERUN)
         elif inventory.platform == "tegra":
             yield failure("no-driver", lacking, "install JetPack's driver and its lists, or set --csv-dir")

@@ -7,7 +7,7 @@ from deviceplugin.allocation.shapes import eligible
 from deviceplugin.diagnose.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.diagnose.patient import Patient
 from deviceplugin.diagnose.sight import AS_ROOT, is_closed
-from deviceplugin.host.processes import read_processes
+from deviceplugin.host.process_table import read_processes
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.evidence import Unknown
@@ -138,9 +138,7 @@ def _running_pods(patient: Patient) -> dict[str, str] | Unknown:
     if not isinstance(patient.running_pods, Unknown):
         return {pod.uid: f"pod {pod.name}" for pod in patient.running_pods}
     settings = patient.settings
-    processes = evidence.hidden_processes(settings.kubelet_socket) or read_processes(
-        settings.proc_root, environments=False, has_ended=lambda _: False, nodes={}
-    )
+    processes = evidence.hidden_processes(settings.kubelet_socket) or read_processes(settings.proc_root)
     if isinstance(processes, Unknown):
         return processes
     return {process.pod_uid: f"the pod with UID {process.pod_uid}" for process in processes if process.pod_uid}

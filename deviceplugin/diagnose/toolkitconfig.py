@@ -9,7 +9,7 @@ from msgspec import Struct, field
 import csvdiscovery
 from csvdiscovery import Root
 from deviceplugin.diagnose.runtimeconfig import CDI_FOLDERS, NVIDIA_HOOK, Handler, read_toml
-from deviceplugin.diagnose.sight import ClosedError, is_closed
+from deviceplugin.diagnose.sight import ClosedError
 from deviceplugin.gpu.tegra import GPU_NODES
 from deviceplugin.gpu.toolkit import find_version
 from deviceplugin.host.layouts import PROGRAM_FOLDERS
@@ -106,17 +106,23 @@ class NvidiaRuntime(Struct, frozen=True, kw_only=True):
 
 
 def read_nvidia_runtime(host: Root, handler: Handler) -> NvidiaRuntime:
-    """Raises ClosedError where the config is closed to this user."""
+    """Raises ClosedError where a file is closed to this user, since it would pass for missing."""
+    host = Root(host.folder)  # so that `denied` is of this search alone
+    nvidia = _read(host, handler)
+    if host.denied:
+        raise ClosedError(min(host.denied))
+    return nvidia
+
+
+def _read(host: Root, handler: Handler) -> NvidiaRuntime:
     program = _find_program(host, handler.program)
     if program is None:
         return NvidiaRuntime(program=handler.program, installed=False)
     # The GPU Operator's programs are wrappers that name a config beside them.
     beside = f"{posixpath.dirname(program)}/.config/{_CONFIG}"
-    file = next((path for path in (beside, f"/etc/{_CONFIG}") if _may_exist(host, path)), None)
+    file = next((path for path in (beside, f"/etc/{_CONFIG}") if host.resolve(path)), None)
     try:
         config = msgspec.convert(read_toml(host, file), ToolkitConfig) if file else ToolkitConfig()
-    except ClosedError:
-        raise
     except GpuplugError as error:
         return NvidiaRuntime(program=program, file=str(file), config_error=str(error))
     except msgspec.ValidationError as error:
@@ -129,12 +135,6 @@ def read_nvidia_runtime(host: Root, handler: Handler) -> NvidiaRuntime:
         version=find_version(host, f"{posixpath.dirname(program)}/nvidia-ctk"),
         missing=dict(_missing(host, config)),
     )
-
-
-def _may_exist(host: Root, path: str) -> bool:
-    if is_closed(host.local(path)):
-        raise ClosedError(path)
-    return host.resolve(path) is not None
 
 
 def _find_program(host: Root, name: str, root: str = "") -> str | None:
@@ -169,6 +169,7 @@ def _missing(host: Root, config: ToolkitConfig) -> Iterator[tuple[str, str]]:
         folder = csvdiscovery.DEFAULT_FOLDER  # as the runtime does
     if lacking := _lacking_in_lists(host, driver, folder):
         yield "nvidia-container-runtime.modes.csv.mount-spec-path", f"{lacking} under {root} by the lists in {folder}"
+    host.denied |= driver.denied
 
 
 def _lacking_in_lists(host: Root, driver: Root, folder: str) -> str | None:

@@ -176,7 +176,7 @@ class Diagnosis:
 
     @property
     def says_ok(self):
-        assert not self.at("unchecked"), "the doctor can see everything from this pod"
+        assert self.codes or not self.at("unchecked"), "a sound node is checked in full from this pod"
         assert self.exit_code == (1 if self.codes else 0)
         return not self.codes
 

@@ -320,7 +320,15 @@ def test_container_without_the_variables_is_known_by_its_grant(node, scene, root
 def test_rootless_podmans_pause_process_keeps_no_gpu(node, scene):
     node.sh(f"mkdir -p /run/tools /run/home && mount --bind {software()}/podman /run/tools && chown nobody /run/home")
     env = ["env", "HOME=/run/home", "XDG_RUNTIME_DIR=/run/home", "PATH=/run/tools/bin:/usr/bin:/bin"]
-    first = [*env, "podman", "--storage-driver=vfs", "--cgroup-manager=cgroupfs", "unshare", "true"]
+    first = [
+        *env,
+        "podman",
+        "--storage-driver=vfs",
+        "--cgroup-manager=cgroupfs",
+        "--network-config-dir=/run/home/net",
+        "unshare",
+        "true",
+    ]
     done = node.gpuplug("borrow", "--gpu", IDLE, "--user", "nobody", "--", "env", "--chdir=/", *first)
     pause = int(node.path("/run/home/libpod/tmp/pause.pid").read_text())
     try:

@@ -1,4 +1,4 @@
-"""Rounds on the real node: a storm with every fault once, then a calm in which every GPU has to be usable again."""
+"""Rounds on the real node: a reboot, late starts, a storm with every fault once, then a calm with every GPU usable."""
 
 import contextlib
 import time
@@ -7,13 +7,17 @@ from random import Random
 from tests.e2e.cluster import PATIENCE, RESOURCE, wait_for
 from tests.soak.churn import Churn
 from tests.soak.faults import FAULTS
+from tests.soak.grants import KINDS, Grants
+from tests.soak.hardware import SLOTS
+from tests.soak.late import check_late_starts
 from tests.soak.owners import AT_REST, Owners
-from tests.soak.stage import UUIDS, Stage
+from tests.soak.reboot import Reboot
+from tests.soak.stage import HARDWARE, Stage
 from tests.soak.witness import Witness
 from tests.soak.workloads import PODS, REPLICA, Workloads
 
 _STORM_SECONDS = 50  # in which the faults begin
-_ROUND_SECONDS = 90  # about; none begins with less time left
+_ROUND_SECONDS = 180  # about; none begins with less time left
 _SIDES = {"pod": "kubernetes", "claim": "dra"}
 
 
@@ -25,13 +29,14 @@ def run(seed, minutes, diary, logs):
         stack.callback(stage.keep_logs, logs)
         stack.callback(stage.stop_restarting)
         stage.up()
-        witness = Witness(stage.path("/proc"), {uuid: minor for minor, uuid in enumerate(UUIDS)}, diary.accuse)
+        witness = Witness(stage.path("/proc"), stage.hardware, diary.accuse)
         stack.callback(witness.close)
-        chaos = Chaos(stage, diary, witness, seed)
+        grants = Grants(stage.path, stage.hardware, diary.accuse)
+        stack.callback(grants.close)
+        chaos = Chaos(stage, diary, witness, grants, seed)
         fillers = chaos.round()
         while end - time.monotonic() > _ROUND_SECONDS:
-            for filler in fillers:
-                chaos.workloads.dismiss_pod(filler)
+            chaos.empty_the_node(fillers)
             fillers = chaos.round()
         for name in stage.tracebacks():
             diary.accuse(f"{name} has a traceback")
@@ -41,42 +46,80 @@ def run(seed, minutes, diary, logs):
 
 
 class Chaos:
-    def __init__(self, stage, diary, witness, seed):
-        self._stage, self._diary, self._witness, self._seed = stage, diary, witness, seed
-        self._recoveries, self._bystanders = [], []
+    def __init__(self, stage, diary, witness, grants, seed):
+        self._stage, self._diary, self._witness, self._grants, self._seed = stage, diary, witness, grants, seed
+        self._recoveries, self._bystanders, self._movable = [], [], set()
         self.workloads, self._owners = Workloads(stage, witness), Owners(stage, witness)
         self._owners.rest()
         self._wait_until_at_rest()
-        self._bystanders = self._run_pods(dict.fromkeys(_SIDES, 1))
-        self._movable = set(range(len(UUIDS))).difference(*(bystander.gpus for bystander in self._bystanders))
 
     def round(self):
         """Returns the pods that fill the node at its end."""
         name = f"round {len(self._recoveries) + 1}"
         self._diary.note(name, aloud=True)
-        self._storm(lambda purpose: Random(f"{self._seed} {name} {purpose}"))
+
+        def dice(purpose):
+            return Random(f"{self._seed} {name} {purpose}")
+
+        self._reboot(dice("reboot"))
+        self._bystanders = self._run_pods(dict.fromkeys(_SIDES, 1))
+        self._movable = set(SLOTS).difference(*(bystander.gpus for bystander in self._bystanders))
+        gpu = dice("late").choice(sorted(self._movable))
+        check_late_starts(self._stage, self._diary, self.workloads, self._owners, gpu)
+        self._diary.note("each late start was refused, or was reported and kept its GPU from the next hold", aloud=True)
+        self._owners.rest()
+        self._storm(dice)
         calm_since = time.monotonic()
         wait_for("the borrows to end", lambda: all(a["binding"] != "hold" for a in self._assignments()))
         self._owners.rest()
         self._wait_until_at_rest()
-        free = {kind: AT_REST[side] & self._movable for kind, side in _SIDES.items()}
-        fillers = self._run_pods({kind: len(gpus) for kind, gpus in free.items()})
-        assert {filler.kind: filler.gpus for filler in fillers} == free, f"{fillers} should have {free}"
+        fillers = self._fill(self._movable)
         self._recoveries.append(time.monotonic() - calm_since)
         self._diary.note(f"every GPU runs a pod again after {self._recoveries[-1]:.0f} s", aloud=True)
         return fillers
+
+    def empty_the_node(self, fillers):
+        for pod in (*fillers, *self._bystanders):
+            self.workloads.dismiss_pod(pod)
+        self._bystanders = []
+        self._wait_until_at_rest()
 
     def summary(self):
         witness = self._witness
         kinds = [workload.kind for workload in witness.workloads.values() if workload.first_seen]
         counts = {"rounds": len(self._recoveries), **self._diary.counts}
         counts |= {f"{kind}s that ran": kinds.count(kind) for kind in ("pod", "replica", "claim", "borrow")}
+        counts |= {
+            f"devices of {kind} specs": sum(one[0] == kind for one in self._grants.seen) for kind in KINDS.values()
+        }
+        counts["locks that `nobody` took"] = self._stage.locks_taken()
+        for what in (what for what, count in counts.items() if not count and what.startswith(("devices", "locks"))):
+            self._diary.accuse(f"the run proves too little: there were no {what}")
         counts |= {"evictions": witness.evicted, "changes of a GPU's kind of user": witness.hand_overs}
         return [
             ", ".join(f"{count} {what}" for what, count in counts.items()),
             f"slowest return of all capacity: {max(self._recoveries):.0f} s",
             f"longest time between two looks of the witness: {witness.longest_blink:.2f} s",
+            f"longest life of a stale spec in a CDI folder that a reboot left: {self._grants.longest_stale:.1f} s",
         ]
+
+    def _reboot(self, random):
+        began = time.monotonic()
+        reboot = Reboot(self._stage, self._diary, self._grants, self.workloads, self._owners, random)
+        withheld = reboot.boot()
+        self._wait_until(lambda: [*self._left_pods(), *self._missing_capacity(withheld)])
+        fillers = self._fill(set(SLOTS) - withheld)
+        wait_for("the specs of the boot before to go", lambda: not self._grants.faults())
+        reboot.clean_up()
+        self._owners.rest()
+        self.empty_the_node(fillers)
+        self._diary.note(f"the reboot is over after {time.monotonic() - began:.0f} s", aloud=True)
+
+    def _fill(self, gpus):
+        free = {kind: AT_REST[side] & gpus for kind, side in _SIDES.items()}
+        fillers = self._run_pods({kind: len(own) for kind, own in free.items()})
+        assert {filler.kind: filler.gpus for filler in fillers} == free, f"{fillers} should have {free}"
+        return fillers
 
     def _storm(self, dice):
         began, random = time.time(), dice("order")
@@ -111,44 +154,55 @@ class Chaos:
         return wait_for("the agent's status", self._stage.status)["assignments"]
 
     def _wait_until_at_rest(self):
+        self._wait_until(lambda: [*self._left_pods(), *self._running(), *self._shortfalls()])
+
+    def _wait_until(self, complaints):
         end, said = time.monotonic() + PATIENCE, None
-        while unrest := "; ".join([*self._leftovers(), *self._shortfalls()]):
+        while unrest := "; ".join(complaints()):
             assert time.monotonic() < end, f"capacity is not back after {PATIENCE} s: {unrest}\n{self._stage.status()}"
             if unrest != said:
                 self._diary.note(f"not at rest: {(said := unrest)}")
             time.sleep(0.3)
 
-    def _leftovers(self):
+    def _left_pods(self):
         pods = {pod["metadata"]["name"]: pod for pod in self._stage.insist("GET", PODS)["items"]}
         for bystander in self._bystanders:
             pod = pods.pop(bystander.name, None)
             assert pod and "deletionTimestamp" not in pod["metadata"], f"harmed: {bystander.name} is deleted"
             assert pod["status"]["phase"] in ("Pending", "Running"), f"harmed: {bystander.name} is {pod['status']}"
         yield from (f"{name} is left" for name in pods)
+
+    def _running(self):
         yield from (f"{one.name} runs" for one in self._witness.alive() if one not in self._bystanders)
 
     def _shortfalls(self):
         """The agent's word only tells when to try; the pods that then fill the node are the proof."""
         status = self._stage.status()
         states = [assignment["state"] for assignment in status.get("assignments", ())]
-        if states != ["bound"] * len(UUIDS) or status["releases"]:
+        if states != ["bound"] * len(SLOTS) or status["releases"]:
             yield "the agent is moving GPUs"
+        yield from self._missing_capacity(set())
+
+    def _missing_capacity(self, withheld):
         allocatable = self._stage.insist("GET", "/api/v1/nodes/node")["status"]["allocatable"]
         counts = [int(allocatable.get(name, 0)) for name in (RESOURCE, REPLICA)]
-        if counts != [len(AT_REST["kubernetes"]), 0]:
+        if counts != [len(AT_REST["kubernetes"] - withheld), 0]:
             yield f"the node offers {counts[0]} GPUs and {counts[1]} replicas"
         slices = self._stage.insist("GET", "/apis/resource.k8s.io/v1/resourceslices")["items"]
         devices = sorted(device["name"] for one in slices for device in one["spec"].get("devices", ()))
-        if devices != [f"gpu-{gpu}" for gpu in sorted(AT_REST["dra"])]:
+        cards = self._stage.hardware.cards()
+        if devices != sorted(f"gpu-{cards[gpu].minor}" for gpu in AT_REST["dra"] - withheld):
             yield f"DRA offers {devices}"
 
     def test_the_witness(self, victim):
         """Breaks each promise on purpose. The node is of no use afterwards."""
         said, gpu = [], min(victim.gpus)
-        self._witness.accuse = said.append
+        uuid = self._stage.hardware.uuid(gpu)
+        self._witness.accuse = self._grants.accuse = said.append
+        self._forge_a_spec(said)
         self._owners.change({gpu: None})
-        wait_for("the GPU to be unassigned", lambda: len(self._assignments()) < len(UUIDS))
-        self._stage.command("hold", "forced", "--gpu", gpu, "--force", "--if-busy", "wait", "--timeout", PATIENCE)
+        wait_for("the GPU to be unassigned", lambda: len(self._assignments()) < len(SLOTS))
+        self._stage.command("hold", "forced", "--gpu", uuid, "--force", "--if-busy", "wait", "--timeout", PATIENCE)
         variables = self._stage.path("/run/gpuplug/allocations/forced.env").read_text().split()
         intruder = self.workloads.announce("borrow")
         self._stage.spawn("env", *variables, *self.workloads.command(intruder))
@@ -158,4 +212,18 @@ class Chaos:
         bystander = self._bystanders[0]
         self.workloads.delete_pod(bystander)
         wait_for("the witness to see harm", lambda: any(text.startswith(f"harmed: {bystander.name} ") for text in said))
-        self._diary.note("the witness saw two owners, harm and lost capacity when they were staged", aloud=True)
+        self._diary.note(
+            "the witness saw a false spec, two owners, harm and lost capacity when they were staged", aloud=True
+        )
+
+    def _forge_a_spec(self, said):
+        """A hold's spec for the first bystander's GPU, with the node of the second's, which a claim has."""
+        meant, granted = (self._stage.hardware.cards()[min(pod.gpus)] for pod in self._bystanders)
+        node = {"path": f"/dev/nvidia{granted.minor}", "hostPath": f"{HARDWARE}/dev/nvidia{granted.minor}"}
+        device = {"name": meant.uuid, "containerEdits": {"deviceNodes": [node]}}
+        self._stage.save(
+            "/etc/cdi/forged.json", {"cdiVersion": "0.6.0", "kind": "gpuplug.dev/gpu", "devices": [device]}
+        )
+        for fault in (f"wrong node: {meant.uuid} of forged.json", "two specs: forged.json"):
+            wait_for(f"the witness to say {fault}", lambda fault=fault: any(text.startswith(fault) for text in said))
+        self._stage.path("/etc/cdi/forged.json").unlink()

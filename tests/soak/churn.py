@@ -4,7 +4,7 @@ import threading
 import time
 
 from tests.e2e.cluster import wait_for
-from tests.soak.stage import UUIDS
+from tests.soak.late import start_late
 
 _IF_BUSY = "evict", "evict", "evict", "wait", "refuse"
 _START_SECONDS = 15  # then a user gives up; a node under these faults need not start anything
@@ -16,7 +16,7 @@ class Churn:
         self._workloads, self._owners, self._movable = workloads, owners, sorted(movable)
         self._stopping = threading.Event()
         lanes = [(self._pod, kind) for kind in ("pod", "pod", "replica", "claim", "claim")]
-        lanes += [(self._borrow,), (self._borrow,), (self._move,)]
+        lanes += [(self._borrow,), (self._borrow,), (self._late,), (self._move,)]
         self._lanes = [diary.beside(self._repeat, dice(f"lane {n}"), *lane) for n, lane in enumerate(lanes)]
 
     def stop(self):
@@ -57,7 +57,7 @@ class Churn:
         if manner == "leaves a child":
             command = "sh", "-c", '"$@" &', "sh", *command
         warrant = self._witness.warrant(gpu) if if_busy == "evict" else None
-        name = UUIDS[gpu]  # an agent that starts while a GPU is away has only the shifted indexes
+        name = self._stage.hardware.uuid(gpu)  # an agent that starts while a GPU is away has only the shifted indexes
         borrow = self._stage.start("borrow", "--gpu", name, "--if-busy", if_busy, "--timeout", 12, "--", *command)
         self._diary.note(f"{workload.name} asks for {gpu} ({if_busy}, {manner}), and logs to {borrow.log_path.name}")
         self._pause(60, lambda: workload.pid or not borrow.running)
@@ -76,6 +76,14 @@ class Churn:
         self._diary.note(f"{workload.name} is over; borrow exits {borrow.wait()}")
         if warrant:
             warrant.withdraw()
+
+    def _late(self, random):
+        gpu, lifetime = random.choice(self._movable), random.uniform(4, 10)
+        if self._owners.is_unassigned(gpu) and (
+            job := start_late(self._stage, self._diary, self._workloads, gpu, "env file", _START_SECONDS)
+        ):
+            self._stopping.wait(lifetime)
+            job.end()
 
     def _move(self, random):
         gpu, if_busy = self._candidates(random)[0], random.choice(("evict", "evict", "wait"))

@@ -5,7 +5,7 @@ import time
 
 from deviceplugin.gpu.polling import HUNG_SECONDS
 from tests.e2e.cluster import RESOURCE
-from tests.soak.stage import CONFIG, DISK, PLAIN_CONFIG, UUIDS
+from tests.soak.stage import CONFIG, DISK, PLAIN_CONFIG
 
 
 def _kill_component(name):
@@ -20,6 +20,10 @@ def _kill_daemon(name):
     return lambda stage, _random: stage.kill_daemon(name)
 
 
+def _uuids(stage):
+    return [card.uuid for card in stage.hardware.cards()]
+
+
 def _simulated(stage, fault, undo, seconds):
     stage.command("simulate", "fault", *fault)
     time.sleep(seconds)
@@ -27,19 +31,22 @@ def _simulated(stage, fault, undo, seconds):
 
 
 def _fail_gpu(stage, random):
-    gpu, how = random.choice(UUIDS), random.choice(("lose", "remove", "fail-remap", "recovery"))
+    gpu, how = random.choice(_uuids(stage)), random.choice(("lose", "remove", "fail-remap", "recovery"))
     fault, undo = ((how, gpu, 1), (how, gpu, 0)) if how == "recovery" else ((how, gpu), ("mend", gpu))
     _simulated(stage, fault, undo, random.uniform(3, 8))
 
 
 def _hang_nvml(stage, random):
-    gpu, call = random.choice(UUIDS), random.choice(("nvmlDeviceGetCount", "nvmlDeviceGetComputeRunningProcesses"))
+    gpu, call = (
+        random.choice(_uuids(stage)),
+        random.choice(("nvmlDeviceGetCount", "nvmlDeviceGetComputeRunningProcesses")),
+    )
     fault, undo = random.choice([(("hang", gpu), ("mend", gpu)), (("stall", call), ("resume", call))])
     _simulated(stage, fault, undo, random.uniform(7, HUNG_SECONDS + 8))  # slow, or long enough to count as hung
 
 
 def _change_config(stage, random):
-    entry = {"name": RESOURCE, "replicas": random.randint(2, 4), "devices": random.sample(UUIDS, 5)}
+    entry = {"name": RESOURCE, "replicas": random.randint(2, 4), "devices": random.sample(_uuids(stage), 5)}
     sharing = {"timeSlicing": {"renameByDefault": True, "resources": [entry]}}
     stage.save(CONFIG, PLAIN_CONFIG | {"gpuplug": {"perDeviceConfig": True}, "sharing": sharing})
     time.sleep(random.uniform(10, 15))

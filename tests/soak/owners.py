@@ -1,6 +1,6 @@
 """The assignments file, which moves GPUs between the plugin and DRA."""
 
-from tests.soak.stage import ASSIGNMENTS, UUIDS
+from tests.soak.stage import ASSIGNMENTS
 
 AT_REST = {"kubernetes": frozenset(range(4)), "dra": frozenset(range(4, 8))}
 _KINDS = {"kubernetes": ("pod", "replica"), "dra": ("claim",)}
@@ -11,9 +11,13 @@ class Owners:
         self._stage, self._witness = stage, witness
         self._unassigned, self._entries, self._warrants, self._generation = "kubernetes", {}, {}, 0
 
-    def rest(self):
+    def rest(self, without=frozenset()):
         self._unassigned = "kubernetes"
-        self.change({gpu: (binding, "wait") for binding, gpus in AT_REST.items() for gpu in gpus})
+        self.change({gpu: (binding, "wait") for binding, gpus in AT_REST.items() for gpu in gpus - without})
+
+    def unassign(self, gpu, unassigned):
+        self._unassigned = unassigned
+        self.change({gpu: None})
 
     def is_unassigned(self, gpu):
         return gpu not in self._entries
@@ -32,8 +36,9 @@ class Owners:
                 self._warrants[gpu] = self._witness.warrant(gpu, spared=_KINDS[entry[0]])
         self._entries = {gpu: entry for gpu, entry in (self._entries | entries).items() if entry}
         self._generation += 1
+        cards = self._stage.hardware.cards()
         assignments = [
-            {"id": f"{binding}-{gpu}", "binding": binding, "devices": [UUIDS[gpu]], "ifBusy": if_busy}
+            {"id": f"{binding}-{gpu}", "binding": binding, "devices": [cards[gpu].uuid], "ifBusy": if_busy}
             for gpu, (binding, if_busy) in sorted(self._entries.items())
         ]
         top = {"version": "v1", "generation": self._generation, "unassigned": self._unassigned}

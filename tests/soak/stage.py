@@ -5,22 +5,25 @@ import http.client
 import json
 import shutil
 import socket
+import sys
 import threading
 import time
+from pathlib import Path
 
-from deviceplugin.simulation.machine import describe_host
-from tests.e2e.cluster import DEFAULT_RUNTIME, Node, wait_for
+from tests.e2e.cluster import DEFAULT_RUNTIME, PLUGIN_DIR, Node, wait_for, whole_lines
 from tests.e2e.lab import documents
+from tests.soak.grants import FOLDERS
+from tests.soak.hardware import Hardware
 
-HOST = "a100"  # its minors are its indexes
-UUIDS = [card.uuid for card in describe_host(HOST).gpus]
-DISK = "/var/lib/small"
+HOST = "a100"
+HARDWARE, DISK = "/var/lib/hardware", "/var/lib/small"
 CONFIG, ASSIGNMENTS = "/etc/gpuplug/config.yaml", "/etc/gpuplug/assignments.yaml"
 PLAIN_CONFIG = {"version": "v1", "flags": {"plugin": {"deviceListStrategy": "cdi-cri"}}}
 _RESTART_SECONDS = 0.5
+_LOCK_COUNT = "/run/locks-taken"
 _ENV = {
     "GPUPLUG_SIMULATE": HOST,
-    "GPUPLUG_SIMULATE_ROOT": "/var/lib/hardware",
+    "GPUPLUG_SIMULATE_ROOT": HARDWARE,
     "GPUPLUG_STATE_DIR": f"{DISK}/gpuplug",
     "GPUPLUG_SCAN_INTERVAL": 1,
     "GPUPLUG_HEALTH_QUIET": 0.2,  # relapses make it up to 64 times as long
@@ -34,12 +37,17 @@ class Stage(Node):
         self._diary = diary
         self._spawning, self._closing = threading.Lock(), threading.Event()
         self._doomed, self._keepers = set(), []
+        self._power = threading.Lock()  # whoever holds it keeps gpuplug from starting
 
     def up(self):
         super().up()
         # In the node's mount namespace, so it ends with the node.
         self.sh(f"mkdir -p {DISK} /etc/gpuplug; mount -t tmpfs -o size=4m tmpfs {DISK}")
         self.save(CONFIG, PLAIN_CONFIG)
+        self.command("simulate", "fault", "reboot")  # lays the hardware out
+        self.hardware = Hardware(self.path(HARDWARE))
+        folders = DISK, "/run/gpuplug", "/etc/gpuplug", *FOLDERS, PLUGIN_DIR
+        self._locker = self.spawn(sys.executable, Path(__file__).with_name("locker.py"), _LOCK_COUNT, *folders)
         published = documents("dra.yaml")
         self.apply(*(one for one in published if one["kind"] == "DeviceClass"))
         rules = [rule for one in published if one["kind"].endswith("Role") for rule in one["rules"]]
@@ -61,14 +69,35 @@ class Stage(Node):
     def tracebacks(self):
         return [process.log_path.name for process in self._processes if "Traceback" in process.log]
 
+    def locks_taken(self):
+        assert self._locker.running, f"the user who locks files has ended: {self._locker.log}"
+        return int(self.path(_LOCK_COUNT).read_text())
+
+    @contextlib.contextmanager
+    def powered_off(self, *, keep_cdi_folder):
+        """Inside the block there is no kubelet, pod or gpuplug, and /run has lost their files. The cluster stays."""
+        with self._power, self.stopped("kubelet"):
+            for process in self.daemons.values():
+                self._doomed.add(process)
+                process.kill()
+            self.run("kill", "-KILL", *self._pod_processes(), check=False)
+            self.sh(f"rm -rf /run/gpuplug {'' if keep_cdi_folder else '/run/cdi/*'}")
+            yield
+
+    def _pod_processes(self):
+        for folder in self.path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if "/kubepods/" in (folder / "cgroup").read_text():
+                    yield folder.name
+
     # gpuplug
 
     def spawn(self, *command, env=None):
         with self._spawning:
             return super().spawn(*command, env=_ENV | (env or {}))
 
-    def command(self, *arguments):
-        return self.gpuplug(*arguments, env=_ENV)
+    def command(self, *arguments, **options):
+        return self.gpuplug(*arguments, env=_ENV, **options)
 
     def kill_daemon(self, name):
         victim = wait_for(f"{name} to run", lambda: (found := self.daemons.get(name)) and found.running and found)
@@ -77,7 +106,8 @@ class Stage(Node):
 
     def _keep_running(self, name, *flags):
         while not self._closing.is_set():
-            process = self.daemons[name] = self.start(name, *flags)
+            with self._power:
+                process = self.daemons[name] = self.start(name, *flags)
             self._diary.note(f"{name} starts, and logs to {process.log_path.name}")
             while process.running:
                 if self._closing.wait(0.1):
@@ -93,6 +123,15 @@ class Stage(Node):
             return json.loads(self.path("/run/gpuplug/status.json").read_text())
         except FileNotFoundError:
             return {}
+
+    def is_healthy(self, uuid):
+        return any(gpu["id"] == uuid and not gpu["fault"] for gpu in self.status().get("gpus", ()))
+
+    def events(self, kind, uuid, since):
+        events = map(json.loads, whole_lines(self.path(f"{_ENV['GPUPLUG_STATE_DIR']}/events.jsonl")))
+        return [
+            event for event in events if event["type"] == kind and event["time"] >= since and uuid in event["atoms"]
+        ]
 
     def save(self, path, document):
         temporary = self.path(f"{path}.new")

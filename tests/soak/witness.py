@@ -1,14 +1,16 @@
 """Who really has which GPU, from the node's /proc alone. It imports nothing of gpuplug's, and reads none of its files.
 
 A container has the GPUs whose device nodes are in its /dev. A host process has those in its CUDA_VISIBLE_DEVICES.
+The simulated hardware tells which slot a node or a UUID stands for now.
 """
 
 import os
-import re
 import threading
 import time
 from dataclasses import dataclass, field
 from itertools import combinations
+
+from tests.soak.hardware import behind_nodes, behind_uuids
 
 LABEL = "SOAK_WORKLOAD"  # in the environment of each of a workload's processes
 _GLANCE_SECONDS = 0.05
@@ -17,13 +19,14 @@ _GLANCE_SECONDS = 0.05
 @dataclass
 class Workload:
     name: str
-    kind: str  # "pod", "replica", "claim" or "borrow"
+    kind: str  # "pod", "replica", "claim", "borrow", "hold", or "late" for one that starts after its hold's release
     created: float = field(default_factory=time.time)
     dismissed: bool = False  # from now on it may end
     gpus: frozenset = frozenset()
     pid: int | None = None
     first_seen: float | None = None
     ended: bool = False
+    computes_since: float = float("inf")
 
 
 @dataclass
@@ -38,15 +41,23 @@ class Warrant:
         self.until = time.time()
 
     def covers(self, workload):
-        evictable = workload.kind not in ("borrow", *self.spared)
+        evictable = workload.kind not in ("borrow", "hold", "late", *self.spared)
         return evictable and self.gpu in workload.gpus and workload.created <= self.until
 
 
+def _may_overlap(one, other):
+    if "late" in (one.kind, other.kind):
+        # It can join whoever has the GPU by then, and pods keep coming. But nobody who asks later may get a hold.
+        late, rival = (one, other) if one.kind == "late" else (other, one)
+        return rival.kind != "borrow" or rival.created < late.computes_since
+    return one.kind == other.kind == "replica"
+
+
 class Witness:
-    def __init__(self, proc, minors, accuse):
-        """`minors` is by UUID. `accuse` is called with each broken promise."""
+    def __init__(self, proc, hardware, accuse):
+        """`accuse` is called with each broken promise."""
         self.workloads, self.evicted, self.hand_overs, self.longest_blink = {}, 0, 0, 0.0
-        self._proc, self._minors, self.accuse = proc, minors, accuse
+        self._proc, self._hardware, self.accuse = proc, hardware, accuse
         self._warrants, self._clashes, self._last_kinds = [], set(), {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -87,7 +98,7 @@ class Witness:
         for name, (pid, gpus) in present.items():
             self._note_presence(self.workloads[name], pid, gpus)
         for one, other in combinations(self.alive(), 2):
-            if one.gpus & other.gpus and not one.kind == other.kind == "replica":
+            if one.gpus & other.gpus and not _may_overlap(one, other):
                 self._note_clash(one, other)
 
     def _look_at(self, pid):
@@ -96,19 +107,20 @@ class Witness:
                 variables = dict(pair.partition("=")[::2] for pair in file.read().decode(errors="replace").split("\0"))
             if LABEL not in variables:
                 return None
-            nodes = [re.fullmatch(r"nvidia(\d+)", name) for name in os.listdir(f"{self._proc}/{pid}/root/dev")]
+            nodes = [f"/dev/{name}" for name in os.listdir(f"{self._proc}/{pid}/root/dev")]
         except (FileNotFoundError, ProcessLookupError, PermissionError):  # it is ending, or the runtime's own
             return None
-        gpus = {int(node[1]) for node in nodes if node}
-        gpus |= {self._minors[uuid] for uuid in variables.get("CUDA_VISIBLE_DEVICES", "").split(",") if uuid}
-        return (variables[LABEL], frozenset(gpus)) if gpus else None
+        cards = self._hardware.cards()
+        gpus = behind_nodes(cards, nodes) | behind_uuids(cards, variables.get("CUDA_VISIBLE_DEVICES", "").split(","))
+        return (variables[LABEL], gpus) if gpus else None
 
     def _note_presence(self, workload, pid, gpus):
         if workload.first_seen is None:
             for gpu in gpus:
                 self.hand_overs += self._last_kinds.get(gpu, workload.kind) != workload.kind
                 self._last_kinds[gpu] = workload.kind
-        workload.gpus, workload.pid, workload.ended = workload.gpus | gpus, pid, False
+        earlier = frozenset() if workload.ended else workload.gpus  # after a reboot, a claim can get another GPU
+        workload.gpus, workload.pid, workload.ended = earlier | gpus, pid, False
         workload.first_seen = workload.first_seen or time.time()
 
     def _note_end(self, workload):

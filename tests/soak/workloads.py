@@ -10,7 +10,7 @@ REPLICA = f"{RESOURCE}.shared"
 # As process 1 it ignores SIGTERM, so an evicted pod keeps its GPU for longer than the agent takes to confirm.
 IDLE, GRACE_SECONDS = ("sleep", "2147483"), 3
 _TEMPLATES = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates"
-_MOST_CLAIMED = 3
+_MOST_CLAIMED = 4
 
 
 class Workloads:
@@ -21,14 +21,17 @@ class Workloads:
             spec = {"spec": {"devices": {"requests": [request]}}}
             stage.insist("POST", _TEMPLATES, {"metadata": {"name": f"gpus-{count}"}, "spec": spec})
 
-    def announce(self, kind):
-        return self._witness.expect(f"{kind}-{next(self._numbers)}", kind)
+    def new_name(self, kind):
+        return f"{kind}-{next(self._numbers)}"
 
-    def create_pod(self, kind, count=1, grace=GRACE_SECONDS):
+    def announce(self, kind):
+        return self._witness.expect(self.new_name(kind), kind)
+
+    def create_pod(self, kind, count=1, grace=GRACE_SECONDS, restart="Never"):
         workload = self.announce(kind)
         container = {"name": "main", "image": BUSYBOX, "imagePullPolicy": "Never", "command": IDLE}
         container["env"] = [{"name": LABEL, "value": workload.name}]
-        spec = {"containers": [container], "restartPolicy": "Never", "terminationGracePeriodSeconds": grace}
+        spec = {"containers": [container], "restartPolicy": restart, "terminationGracePeriodSeconds": grace}
         spec["automountServiceAccountToken"] = False
         if kind == "claim":
             spec["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": f"gpus-{count}"}]
@@ -47,8 +50,8 @@ class Workloads:
 
     def dismiss_command(self, workload):
         workload.dismissed = True
-        if not workload.ended:
-            self._stage.run("kill", workload.pid, check=False)
+        if workload.pid and not workload.ended:
+            self._stage.run("kill", "-KILL", workload.pid, check=False)
 
     def command(self, workload):
         return "env", f"{LABEL}={workload.name}", *IDLE

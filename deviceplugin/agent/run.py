@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from deviceplugin.agent.act import Actor
 from deviceplugin.agent.chronicle import Chronicle
 from deviceplugin.agent.courier import Courier
+from deviceplugin.agent.dryruns import DryRuns
 from deviceplugin.agent.node import NodeKeeper
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.sliceset import SliceSet
@@ -94,6 +95,7 @@ class Agent:
         self._slices = SliceSet(slices, root)
         self._observer = Observer(settings, discovery.nvml, root, self._slices, chronicle, cluster)
         self._actor = Actor(paths, root, self._slices, chronicle, api)
+        self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(1)
         self._status_file = LiveFile(paths.status)
         self.heartbeat = time.monotonic()
@@ -117,6 +119,7 @@ class Agent:
             paths.ledger.parent,
         ]
         folders += [
+            paths.dry_runs,
             reports_folder(self._settings),
             reports_folder(self._settings, DRA),
             mps_status_file(self._settings).parent,
@@ -162,6 +165,8 @@ class Agent:
                         path.unlink(missing_ok=True)
             wishes = self._node.wishes() if self._node else Unknown("there is no Node")
             seen = self._observer.observe(scan, self._timers, actor.eviction_errors, wishes)
+            if self._dry_runs:
+                self._dry_runs.answer(seen.pods)
             decided = plan(seen)
             self._scanner.let_go(dict(decided.ledger.unplugging if decided.ledger else ()))
             self._timers, self._seen = decided.timers, seen

@@ -17,7 +17,7 @@ _GROUPED = re.compile(
 
 
 class SimulatedApi:
-    def __init__(self, kubeconfig: Path, allocatable: Callable[[], Json], evict: Callable[[str], int]) -> None:
+    def __init__(self, kubeconfig: Path, allocatable: Callable[[], Json], evict: Callable[[str, bool], int]) -> None:
         self.kubeconfig = kubeconfig
         self.allocatable = allocatable
         self.evict = evict
@@ -115,8 +115,9 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(503, {"message": "unavailable"})
         elif _GROUPED.match(self.path):
             self._grouped(body)
-        elif self.path.endswith("/eviction"):
-            code = self.api.evict(body["deleteOptions"]["preconditions"]["uid"])
+        elif urlsplit(self.path).path.endswith("/eviction"):
+            options = body["deleteOptions"]
+            code = self.api.evict(options["preconditions"]["uid"], "dryRun" in options)
             self._reply(code, {"message": "a disruption budget forbids it" if code == 429 else ""})
         elif self.path == "/api/v1/nodes/node":
             self.api.node_patches.append(body)

@@ -98,12 +98,14 @@ class SimulatedCluster(SimulatedKubelet):
     def _allocatable(self) -> dict[str, str]:
         return {name: str(len(connection.healthy)) for name, connection in list(self.connections.items())}
 
-    def _evict(self, uid: str) -> int:
+    def _evict(self, uid: str, dry_run: bool = False) -> int:
         pod = self.pods.get(uid)
         if pod is None or not pod.active:
             return 404
         if pod.protected:
             return 429
+        if dry_run:
+            return 201
         ends = datetime.datetime.fromtimestamp(time.time() + self.grace_seconds, datetime.timezone.utc)
         self.api.record("MODIFIED", _manifest(pod, deletionTimestamp=ends.isoformat()))
         timer = threading.Timer(self.seconds_to_stop, self.delete_pod, [pod])

@@ -127,6 +127,23 @@ def test_disruption_budget_blocks_then_lifts(node, scene):
     budget = {"minAvailable": 1, "selector": {"matchLabels": {"name": "guarded"}}}
     metadata = {"name": "guard", "labels": {"name": "guard"}}
     scene.create({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": metadata, "spec": budget})
+
+    def forecast():
+        return node.gpuplug("hold", "budget", "--gpu", str(GPU), "--dry-run").stdout
+
+    def allowed():
+        return int(node.kubectl("get", "poddisruptionbudget", "guard", "-o", "jsonpath={.status.disruptionsAllowed}"))
+
+    def require(pods):
+        node.kubectl("patch", "poddisruptionbudget", "guard", "-p", f'{{"spec": {{"minAvailable": {pods}}}}}')
+        wait_for("the budget to be counted", lambda: allowed() == 1 - pods)
+
+    require(0)
+    assert forecast().strip() == "would evict default/guarded"
+    assert allowed() == 1 and "deletionTimestamp" not in node.get("pod", "guarded")["metadata"]
+    require(1)
+    assert "would wait for default/guarded: a disruption budget blocks" in forecast()
+
     hold = scene.hold("budget", GPU)
     scene.wait_blocked(GPU, "disruption budget")
     scene.assert_kept(GPU, "guarded")

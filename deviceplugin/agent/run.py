@@ -23,7 +23,7 @@ from deviceplugin.gpu.summary import summarize
 from deviceplugin.helper.client import RemoteRoot
 from deviceplugin.helper.root import LocalRoot, Root
 from deviceplugin.host.files import make_folder
-from deviceplugin.host.live import LiveFile, read_live, try_lock
+from deviceplugin.host.live import read_live, try_lock
 from deviceplugin.host.logs import Changes
 from deviceplugin.host.processes import is_running, own_proc
 from deviceplugin.host.slices import Slices
@@ -43,7 +43,7 @@ from deviceplugin.ownership.observation import Observation, Timers
 from deviceplugin.ownership.plan import plan
 from deviceplugin.ownership.report import report
 from deviceplugin.settings.table import Settings
-from deviceplugin.state import stored
+from deviceplugin.state.agentstatus import StatusFile
 from deviceplugin.state.assignments import drop_ins
 from deviceplugin.state.mps import mps_status_file
 from deviceplugin.state.paths import Paths
@@ -97,7 +97,7 @@ class Agent:
         self._actor = Actor(paths, root, self._slices, chronicle, api)
         self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(1)
-        self._status_file = LiveFile(paths.status)
+        self._status_file = StatusFile(paths.status)
         self.heartbeat = time.monotonic()
         self._timers = Timers()
         self._seen: Observation | None = None
@@ -186,7 +186,8 @@ class Agent:
             self._scanner.expect(awaited(decided.ledger, seen))
             waits = [due, *([0] * changed), self._retry_in(failed=bool(actor.problems))]
             due = min(waits if decided.again_in is None else [*waits, decided.again_in])
-        self._publish(status, problems)
+        if not self._publish(status, problems):
+            due = min(due, _FIRST_RETRY_SECONDS)  # no file event tells that there is room again
         return due
 
     def _retry_in(self, *, failed: bool) -> float:
@@ -212,15 +213,13 @@ class Agent:
         if isinstance(seen.memory, Unknown) and any(limit.memory or limit.hugepages for limit in limits):
             yield f"holds are bound without a check of the host's memory: {seen.memory.why}"
 
-    def _publish(self, status: Status, problems: list[str]) -> None:
+    def _publish(self, status: Status, problems: list[str]) -> bool:
         self._status = status
-        try:
-            self._status_file.write(stored.encode(status))
-        except OSError as error:
-            self._status_file.remove()  # an old status could show a hold that is gone
-            problems.append(f"cannot write {describe(error)}")
+        if failure := self._status_file.write(status):
+            problems.append(failure)
         self._problems.say(problems)
         self._progress.say(f"{', '.join(r.atoms)} waits: {b.message}" for r in status.releases for b in r.waiting_for)
+        return failure is None
 
     def _wait(self, seconds: float, scan: Scan | None) -> None:
         now = time.monotonic()

@@ -43,7 +43,7 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
         raise GpuplugError(f"{allocation_id} comes from {other.source}: {advice}")
     requests.check_file_is_its_own(allocation_id, status, path)
     known = {a.id for a in status.assignments} | {r.allocation for r in status.releases}
-    if not files.remove(path) and allocation_id not in known:
+    if not files.remove(path) and allocation_id not in known and not status.stale:
         raise GpuplugError(f"there is no hold {allocation_id}; `gpuplug status` lists them")
 
     if no_wait:

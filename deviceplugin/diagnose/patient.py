@@ -6,7 +6,6 @@ from functools import cached_property
 from deviceplugin.diagnose.runningruntime import FoundRuntime, find_runtime
 from deviceplugin.diagnose.runtimeconfig import Runtime
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
-from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import cri
 from deviceplugin.model.errors import GpuplugError
@@ -15,7 +14,7 @@ from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Status
 from deviceplugin.settings.table import Settings
-from deviceplugin.state import stored
+from deviceplugin.state.agentstatus import read_status
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
@@ -55,8 +54,7 @@ class Patient:
 
     @cached_property
     def status(self) -> Status | None:
-        data = read_live(self.paths.status)
-        return None if data is None else stored.decode(data, Status, self.paths.status)
+        return read_status(self.paths.status)
 
     @cached_property
     def found_runtime(self) -> FoundRuntime | GpuplugError:

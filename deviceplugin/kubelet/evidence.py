@@ -10,7 +10,7 @@ import grpc
 from deviceplugin.host.files import identity
 from deviceplugin.host.pace import jittered
 from deviceplugin.kubelet.api import podresources_pb2 as api
-from deviceplugin.kubelet.channel import dial, listener_pid
+from deviceplugin.kubelet.channel import MAX_REPLY_BYTES, dial, is_too_large, listener_pid
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.errors import describe
@@ -48,6 +48,11 @@ def pod_resources_view(socket: str) -> PodResourcesView | Unknown:
             call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/v1.PodResourcesLister/List")
             pods = api.ListPodResourcesResponse.FromString(_past_the_limiter(call)).pod_resources
     except grpc.RpcError as error:
+        if is_too_large(error):
+            return Unknown(
+                f"the kubelet's list of pod resources on {socket} is larger than {MAX_REPLY_BYTES >> 20} MiB; "
+                "look for pods with very many devices"
+            )
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return Unknown(f"the kubelet is over a limit on {socket} ({error.details()}); look for a busy client of it")
         return Unknown(f"the kubelet does not answer on {socket} ({error.code().name}); check --pod-resources-socket")
@@ -77,7 +82,7 @@ def _past_the_limiter(call: "grpc.UnaryUnaryMultiCallable[bytes, bytes]") -> byt
         try:
             return call(b"", timeout=_LIST_SECONDS)
         except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or is_too_large(error):
                 raise
         time.sleep(jittered(seconds))
     return call(b"", timeout=_LIST_SECONDS)

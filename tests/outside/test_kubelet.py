@@ -34,6 +34,15 @@ def test_pod_resources_is_asked_again_past_its_limiter(kubelet, monkeypatch, ref
     assert isinstance(view, PodResourcesView) if refusals == 3 else "rejected by rate limit" in view.why
 
 
+def test_a_reply_that_is_too_large_is_not_blamed_on_a_busy_client(kubelet):
+    calls = []
+    kubelet._list = lambda *_: calls.append(1) or bytes(17 << 20)
+    kubelet.start()
+    why = evidence.pod_resources_view(str(kubelet.pod_resources_socket)).why
+    kubelet.stop()
+    assert "larger than 16 MiB" in why and "busy client" not in why and len(calls) == 1
+
+
 def test_a_missing_pod_resources_socket_is_named_with_its_own_setting(tmp_path):
     why = evidence.pod_resources_view(f"{tmp_path}/moved.sock").why
     assert f"{tmp_path}/moved.sock" in why and "--pod-resources-socket" in why

@@ -194,7 +194,8 @@ def _notes(current: Status) -> Iterator[str]:
     yield from (f"instance {instance.index} is unhealthy: {instance.fault}" for instance in parts)
     yield from (f"GPU {gpu.index} is not offered: {gpu.not_offered}" for gpu in current.gpus if gpu.not_offered)
     yield from (f"GPU {gpu.index} keeps its old shape: {gpu.old_shape}" for gpu in current.gpus if gpu.old_shape)
-    yield from (f"{a.id} is refused ({a.reason}): {a.message}" for a in current.assignments if a.state == "refused")
+    refused = (a for a in current.assignments if a.state == "refused")
+    yield from (f"{requests.printable(a.id)} is refused ({a.reason}): {a.message}" for a in refused)
     for gpu in current.fabric:
         yield f"{gpu.id} of pool {gpu.pool}: {': '.join(filter(None, [gpu.state, gpu.waiting_for]))}"
     for release in current.releases:

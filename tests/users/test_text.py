@@ -29,7 +29,7 @@ def test_a_refused_assignment_forges_no_line_and_fills_no_file(rig):
     )
     wait_for(lambda: rig.log("agent").count("AllocationFailed") == 4, "the refusals")
     wait_for(lambda: [a.state for a in rig.status().assignments] == ["refused"] * 4, "the status")
-    shown = [rig.log("agent"), rig.cli("events").stdout]
+    shown = [rig.log("agent"), rig.cli("events").stdout, rig.cli("status").stdout]
     stored = [path.read_text() for path in (rig.paths.ledger, rig.paths.journal, rig.paths.status)]
     for text in shown + stored:
         assert len(text) < 30_000 and "\x1b" not in text and "\n2030" not in text and "s3cret" not in text

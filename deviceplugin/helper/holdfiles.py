@@ -77,7 +77,8 @@ class HoldFiles:
     def described(self) -> dict[str, Allocation]:
         """What the specs say of themselves, from which a lost ledger is rebuilt."""
         known = self._described
-        versions = [(path, files.identity(path)) for path in sorted(self._paths.specs.glob(self._paths.spec("*").name))]
+        listed = files.list_folder(self._paths.specs, self._paths.spec("*").name)
+        versions = [(path, files.identity(path)) for path in listed]
         self._described = {version: known.get(version) or self._describe(version[0]) for version in versions}
         return {allocation.id: allocation for allocation in self._described.values() if allocation}
 
@@ -92,7 +93,7 @@ class HoldFiles:
         return allocation if path == self._paths.spec(allocation.id) else None
 
     def present(self, known: set[str]) -> frozenset[str]:
-        with_env = {path.stem for path in self._paths.env_files.glob("*.env")}
+        with_env = {path.stem for path in files.list_folder(self._paths.env_files, "*.env")}
         with_env |= {path.name.partition("@")[0] for path in grant_files(self._paths.env_files, "*")}
         return frozenset(with_env | {key for key in known if self._paths.spec(key).exists()})
 

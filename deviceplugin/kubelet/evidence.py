@@ -7,7 +7,7 @@ from pathlib import Path
 
 import grpc
 
-from deviceplugin.host.files import identity
+from deviceplugin.host.files import identity, list_folder
 from deviceplugin.host.pace import jittered
 from deviceplugin.kubelet.api import podresources_pb2 as api
 from deviceplugin.kubelet.channel import MAX_REPLY_BYTES, dial, is_too_large, listener_pid
@@ -101,13 +101,14 @@ def hidden_processes(socket: str) -> Unknown | None:
 def strangers(plugin_dir: str, instances: list[str]) -> tuple[str, ...]:
     """The live sockets of GPU plugins other than `instances`."""
     ours = tuple(f"gpuplug-{instance}-" for instance in instances)
-    sockets = (path for pattern in _GPU_SOCKETS for path in Path(plugin_dir).glob(pattern))
+    sockets = (path for pattern in _GPU_SOCKETS for path in list_folder(Path(plugin_dir), pattern))
     return _live(path for path in sockets if not path.name.startswith(ours))
 
 
 def dra_drivers(kubelet_dirs: Iterable[str]) -> tuple[str, ...]:
     """The live sockets of DRA drivers that have our name, as NVIDIA's has."""
-    return _live(path for folder in set(kubelet_dirs) for path in Path(folder, "plugins", DRIVER).glob("dra*.sock"))
+    folders = (Path(folder, "plugins", DRIVER) for folder in set(kubelet_dirs))
+    return _live(path for folder in folders for path in list_folder(folder, "dra*.sock"))
 
 
 def _live(sockets: Iterable[Path]) -> tuple[str, ...]:

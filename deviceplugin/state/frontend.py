@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from csvdiscovery import Root
+from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.host.view import host_root
 from deviceplugin.model.atoms import Atom
@@ -119,7 +120,9 @@ class FrontEnd:
         traces = self._paths.releases, self._paths.marker, self._paths.claims
         if any(os.path.lexists(place) for path in traces for place in self._places(path)):
             return True
-        specs = (spec for place in self._places(self._paths.spec("*")) for spec in place.parent.glob(place.name))
+        specs = (
+            spec for place in self._places(self._paths.spec("*")) for spec in list_folder(place.parent, place.name)
+        )
         return any(f'"{HOLD_KIND}"'.encode() in read_file(spec, MAX_STORED_BYTES) for spec in specs)
 
 
@@ -127,7 +130,7 @@ def live_offers(paths: Paths) -> tuple[Offer, ...] | Unknown:
     """Also clears away the files of front ends that died."""
     offers = []
     try:
-        for path in sorted(paths.offers.glob("*.json")):
+        for path in list_folder(paths.offers, "*.json"):
             if (data := read_live(path)) is None:
                 with contextlib.suppress(PermissionError):  # an unprivileged agent leaves it lying
                     path.unlink(missing_ok=True)

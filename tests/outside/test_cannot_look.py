@@ -10,9 +10,11 @@ import pytest
 from csvdiscovery import Root, discover
 from deviceplugin.gpu import pci
 from deviceplugin.host.view import HostView
+from deviceplugin.model.evidence import Unknown
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.tree import Regular, Symlink, lay_out
 from deviceplugin.state.assignments import read_wanted
+from deviceplugin.state.frontend import live_offers
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 
@@ -98,3 +100,11 @@ def test_assignments_in_a_closed_folder_are_not_missing(tmp_path):
     paths = Paths(settings_in(tmp_path))
     with failing("lstat", errno.EACCES, "assignments.yaml"), failing("stat", errno.EACCES, "assignments.yaml"):
         assert "Permission denied" in read_wanted(paths).unreadable[str(paths.assignments)]
+
+
+def test_offers_that_cannot_be_listed_are_unknown(tmp_path):
+    """No offer would mean that no plugin has to acknowledge a move."""
+    paths = Paths(settings_in(tmp_path))
+    paths.offers.mkdir(parents=True)
+    with failing("listdir", errno.EACCES, "offers"), failing("scandir", errno.EACCES, "offers"):
+        assert isinstance(live_offers(paths), Unknown)

@@ -26,7 +26,14 @@ def find_catalogue(view: HostView, inventory: Inventory, settings: Settings) -> 
         folders = f"{settings.cdi_static_dir} or {settings.cdi_dir}"
         advice = f"no usable {VENDOR_KIND} spec in {folders}; generate one, or use --cdi-source auto"
         raise SpecError("\n  ".join([advice, *reports]))
-    catalogue = vendor or _DISCOVERERS[inventory.platform](view, inventory, settings)
+    try:
+        catalogue = vendor or _DISCOVERERS[inventory.platform](view, inventory, settings)
+    except SpecError as error:
+        if denied := view.denied():
+            raise SpecError(f"{denied}. So far: {error}") from error
+        raise
+    if denied := view.denied():
+        reports.append(f"the spec may lack files, because {denied}")
     if "enable-coherent-annotations" in settings.cdi_feature_flags:
         reports.append("enable-coherent-annotations has no effect: gpuplug does not annotate devices; remove the flag")
     return replace(catalogue, warnings=(*reports, *catalogue.warnings))

@@ -227,6 +227,9 @@ def _no_gpu(
     if on_bus:
         message += f"\n  This node has an NVIDIA GPU on its PCI bus ({', '.join(on_bus)}), and no usable driver for it."
     cause = _CAUSES.get(failure.code, "broken") if platform == "nvml" else "broken"
+    if denied := view.denied():  # the driver may be there, so this is no ordinary node without one
+        message += f"\n  {denied}"
+        cause = "broken" if cause == "absent" else cause
     return NoGpuError(message, cause, on_bus=bool(on_bus), hung=failure.hung, driver_started=driver_started)
 
 

@@ -9,13 +9,15 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
+from csvdiscovery import CannotLookError
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.known import KnownFile, known_file
 from deviceplugin.gpu.nodes import NodeMaker, copy_into_container
 from deviceplugin.gpu.nvml import DriverReplacedError
+from deviceplugin.host.logs import Changes
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.settings.table import Settings
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _FULL_LOOK_SECONDS = 120  # catches what changes no folder, such as a node's group
 _RETRY_SECONDS = 1
+_KEEP_SCAN_SECONDS = 60
 _BREATH_SECONDS = 0.2
 
 
@@ -69,6 +72,8 @@ class Scanner:
         self._on_change = on_change
         self._nodes = NodeMaker()
         self._stale = False
+        self._looked_at = 0.0
+        self._problems = Changes(log)
         self._expected: frozenset[str] = frozenset()
         self._reopening: tuple[float, float] = 0, 0  # since when NVML has not shown them, and for how long it may
         self._again = threading.Event()
@@ -114,13 +119,19 @@ class Scanner:
             waiting |= dict.fromkeys(asked, nvml.readings)
             stale, self._stale = self._stale or bool(asked), False
             settings = self._settings
-            if view is None or stale or time.monotonic() - viewed_at > _FULL_LOOK_SECONDS or view.changed():
-                view, viewed_at = _new_view(settings), time.monotonic()
-            self._reopen_if_due()
-            scan = self._scan(view, settings)
-            if scan.inventory and settings.create_device_nodes and self._nodes.make_missing(view, scan.inventory):
-                view = _new_view(settings)
-                scan = self._scan(view, settings)
+            try:
+                if view is None or stale or time.monotonic() - viewed_at > _FULL_LOOK_SECONDS or view.changed():
+                    view, viewed_at = _new_view(settings), time.monotonic()
+                scan = self._scan_with_nodes(view, settings)
+            except CannotLookError as error:
+                self._stale |= stale
+                self._waiting.extend(waiting)
+                waiting.clear()
+                self._cannot_look(error, settings)
+                time.sleep(_RETRY_SECONDS)
+                continue
+            view, self._looked_at = scan.view, time.monotonic()
+            self._problems.say([])
             if scan != self.latest:
                 self.latest = scan
                 self._on_change()
@@ -133,6 +144,23 @@ class Scanner:
                 interval = min(interval, until_hung)
             if self._again.wait(_BREATH_SECONDS if self._expected or waiting else interval) and not self._stale:
                 time.sleep(_BREATH_SECONDS)  # a storm of events is answered by one probe
+
+    def _scan_with_nodes(self, view: HostView, settings: Settings) -> Scan:
+        self._reopen_if_due()
+        scan = self._scan(view, settings)
+        if scan.inventory and settings.create_device_nodes and self._nodes.make_missing(view, scan.inventory):
+            return self._scan(_new_view(settings), settings)
+        return scan
+
+    def _cannot_look(self, error: CannotLookError, settings: Settings) -> None:
+        """A passing shortage changes nothing. If it lasts, what the last scan said of the GPUs is too old to keep."""
+        if self.latest is None:
+            raise error
+        problem = f"cannot look for GPUs: {describe(error)}"
+        self._problems.say([problem])
+        if time.monotonic() - self._looked_at > _KEEP_SCAN_SECONDS and self.latest.problem != problem:
+            self.latest = Scan(settings, self.latest.view, None, problem)
+            self._on_change()
 
     def _wait_for_gate(self, gate: NvmlGate) -> None:
         """Closes NVML only once, since whoever shut the gate may open it for a step of their own."""
@@ -158,6 +186,8 @@ class Scanner:
             return Scan(settings, view, inventory)
         except NoGpuError as error:
             return Scan(settings, view, None, str(error), no_driver=_is_ordinary(error, settings))
+        except CannotLookError:
+            raise
         except DriverReplacedError as error:
             return Scan(settings, view, None, str(error), driver_replaced=True)
         except Exception as error:  # a dead thread would leave the last inventory in force for ever

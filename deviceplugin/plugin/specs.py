@@ -36,6 +36,7 @@ from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)
 
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _CLASSES = ("gpu", *CLASS_NODES)
 _BOOT_VARIABLE = "GPUPLUG_CDI_BOOT"  # annotations would need CDI 0.6.0
 
@@ -49,6 +50,7 @@ class PluginSpecs:
         self._warnings = Changes(log)
         self._inputs: object = None
         self._defined: frozenset[str] = frozenset()
+        self._defined_for: object = None
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -61,13 +63,16 @@ class PluginSpecs:
         answers = _replayed_answers(settings)
         shapes = wanted_shapes(inventory, settings)[0] if shapes is None else shapes
         wishes = view, inventory, settings, owners, shapes, answers
+        # A shortage of descriptors or memory leaves a spec as true as it was, unless the GPUs or their owners change.
+        gpus = inventory, settings, owners, shapes
+        still_true = self._defined if gpus == self._defined_for else frozenset()
         try:
             # Taken before writing: afterwards, a deletion that follows our write at once would pass for our own work.
             folders = [(path, files.identity(path)) for path in installed_paths(settings)]
-        except CannotLookError as error:  # what we wrote is still right, unless something else has changed too
+        except CannotLookError as error:
             self._warnings.say([_failure(error, settings)])
             self._inputs = None
-            return self._defined if wishes == self._wishes else frozenset()
+            return still_true
         inputs: object = wishes, folders
         if inputs == self._inputs:
             return self._defined
@@ -101,6 +106,9 @@ class PluginSpecs:
             except OSError as error:
                 warnings.append(_failure(error, settings))
                 inputs = self._wishes = None
+                if error.errno in _SHORTAGES and still_true:
+                    defined |= {device for device in still_true if device.startswith(f"{name}=")}
+                    continue
                 with contextlib.suppress(OSError):
                     _trim(path, view, settings, own_nodes)
                 continue
@@ -109,7 +117,7 @@ class PluginSpecs:
                 defined |= {f"{name}={device.name}" for device in rendered.spec.devices}
         defined -= {f"gpu={index}" for index, key in pinned.items() if key != indexes.get(index)}
         self._warnings.say([*warnings, *misdirected(answers, inventory)])
-        self._inputs, self._defined = inputs, frozenset(defined)
+        self._inputs, self._defined, self._defined_for = inputs, frozenset(defined), gpus
         return self._defined
 
     def _has_peer(self, settings: Settings) -> bool:
@@ -117,7 +125,7 @@ class PluginSpecs:
 
     def drop_broken(self, view: HostView, settings: Settings) -> None:
         """For passes that serve nothing: removes what no container could start with, and an earlier boot's nodes."""
-        self._inputs = self._wishes = None
+        self._inputs = self._wishes = self._defined_for = None
         try:
             for name in _CLASSES:
                 _trim(_path(name, settings), view, settings, None)
@@ -126,7 +134,7 @@ class PluginSpecs:
 
 
 def _failure(error: OSError, settings: Settings) -> str:
-    if isinstance(error, CannotLookError):
+    if isinstance(error, CannotLookError) or error.errno in _SHORTAGES:
         return f"cannot check the CDI specs: {describe(error)}"
     if error.errno == errno.ENOSPC:
         return f"cannot write {describe(error)}; make room on the file system of {settings.cdi_dir}"

@@ -132,6 +132,9 @@ def _verdict(
     if seen.inventory is None or seen.journal_full:
         return None
     atoms = tuple(dict.fromkeys(map(atom, assignment.devices)))
+    only_remembered = seen.inventory.warnings and all(gpu.remembered for gpu in seen.inventory.gpus)
+    if only_remembered and visible_names(atoms, seen.inventory) is None:
+        return None  # the driver has yet to say what this node has now
     for reason, message in _claim_problems(assignment, atoms, others.places.near(atoms), ledger, seen):
         return _refusal(assignment, reason, message)
     if refusal := _does_not_fit(assignment, others.promised, seen):

@@ -163,3 +163,15 @@ def test_a_gpu_that_is_gone_after_a_reboot_can_be_held_and_released(make_rig):
     rig.cli("hold", "repair", "--gpu", rig.gpus[1], "--timeout", "10")
     assert "/dev/nvidia" not in rig.paths.spec("repair").read_text()
     rig.cli("release", "repair", "--timeout", "10")
+
+
+def test_a_hold_of_a_new_gpu_waits_for_a_late_driver(make_rig):
+    """The remembered GPUs are no reason to refuse it."""
+    rig = make_rig("t4", kubelet=False).start_alone()
+    rig.kill_agent()
+    rig.fault("unload")
+    rig.fault("replace", "0")
+    rig.wish({"id": "train", "binding": "hold", "devices": [rig.card(0).uuid]})
+    rig.start_alone()
+    rig.fault("load")
+    rig.assignment("train", "bound")

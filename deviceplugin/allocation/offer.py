@@ -73,7 +73,12 @@ def resolvable(resource: Resource, defined: frozenset[str]) -> Resource:
     """Leaves out what a runtime could not inject. An unhealthy device stays, to be counted."""
     if resource.classes - {name.partition("=")[0] for name in defined}:
         return replace(resource, devices={})
-    devices = {key: d for key, d in resource.devices.items() if d.fault or f"gpu={d.cdi_name}" in defined}
+    devices = {}
+    for key, device in resource.devices.items():
+        if device.fault or f"gpu={device.cdi_name}" in defined:
+            devices[key] = device
+        elif f"gpu={device.id}" in defined:  # its index is another GPU's name in an answer that the kubelet replays
+            devices[key] = replace(device, cdi_name=device.id)
     return replace(resource, devices=devices)
 
 

@@ -123,7 +123,11 @@ class Plugin:
             if scan.inventory is None or (scan.problem and must_exit):
                 self._specs.drop_broken(scan.view, scan.settings)
                 raise GpuplugError(scan.problem)
-            self._fit = fit(scan.inventory, scan.settings, self._fit)
+            try:
+                self._fit = fit(scan.inventory, scan.settings, self._fit)
+            except GpuplugError:  # containers still restart, so the names that they were given have to stay true
+                self._specs.sync(scan.view, scan.inventory, scan.settings, owners, {})
+                raise
         except GpuplugError as error:
             if must_exit or not (self._started or scan.problem):  # the latter: the config does not fit the GPUs
                 raise

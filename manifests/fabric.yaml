@@ -226,6 +226,8 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: "DEVICE_LIST_STRATEGY"
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"

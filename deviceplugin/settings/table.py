@@ -21,6 +21,7 @@ Group = Literal[
     "devices",
     "kubelet",
     "files",
+    "node",
     "cluster",
     "agent",
     "dra",
@@ -29,7 +30,12 @@ Group = Literal[
     "service",
     "helper",
 ]
-_SHARED_BY = {"devices": {"plugin", "dra"}, "cluster": {"agent", "dra", "fabric"}, "records": {"fabric"}}
+_SHARED_BY = {
+    "devices": {"plugin", "dra"},
+    "node": {"plugin", "cluster", "agent", "dra", "fabric"},
+    "cluster": {"agent", "dra", "fabric"},
+    "records": {"fabric"},
+}
 
 CDI_VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
 DEFAULT_HOOK_PATH = "/usr/bin/nvidia-ctk"
@@ -246,7 +252,7 @@ class Settings(Struct, frozen=True):
         "files", "config-dir", PATH, "Where `assignments.yaml` and `assignments.d/` are.")] = "/etc/gpuplug"
 
     node_name: Annotated[str, _named(
-        "cluster", "--node-name NODE_NAME gpuplug.nodeName", kinds.NAME,
+        "node", "--node-name NODE_NAME gpuplug.nodeName", kinds.NAME,
         "This node's name. Unset: the host name.")] = ""
     kubeconfig: Annotated[str, _named(
         "cluster", "--kubeconfig KUBECONFIG gpuplug.kubeconfig", OPTIONAL_PATH,

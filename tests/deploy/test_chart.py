@@ -56,7 +56,7 @@ def test_plain_manifests_agree_with_the_chart():
 
 def test_defaults_leave_nvidias_flags_to_the_config_file_and_need_no_labels():
     pod = pod_of(render())
-    own = {"GPUPLUG_HOST_ROOT", "GPUPLUG_METRICS_ADDRESS", "NVIDIA_VISIBLE_DEVICES"}
+    own = {"GPUPLUG_HOST_ROOT", "GPUPLUG_METRICS_ADDRESS", "NODE_NAME", "NVIDIA_VISIBLE_DEVICES"}
     assert set(env_of(pod["containers"][0])) - own == {"MPS_ROOT"}  # as NVIDIA's chart sets it
     assert not {"affinity", "nodeSelector"} & set(pod)
 

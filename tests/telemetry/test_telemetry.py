@@ -90,7 +90,7 @@ def test_plugin_metrics(busy):
     """The plugin counts what the kubelet has seen."""
     node, plugin, _, gpus = busy
     assert plugin.value("devices", resource="nvidia.com/gpu", health="healthy") == len(gpus) - 2
-    assert plugin.value("registered") == 1
+    assert plugin.value("registered") == plugin.value("node_info", node="node") == 1
     assert plugin.value("registrations_total") == node.kubelet.registrations
     assert plugin.value("rpc_duration_seconds_count", method="Allocate") == 1
 

@@ -59,6 +59,8 @@ spec:
           command: [gpuplug, serve]
           {{- include "gpuplug.container" (list . "plugin-metrics" .Values.port) | nindent 10 }}
           env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.port)) "NVIDIA_VISIBLE_DEVICES" $visible }}
             {{- if not $security.privileged }}
             {{- $_ := set $own "NVIDIA_VISIBLE_DEVICES" "all" }}

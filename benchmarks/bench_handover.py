@@ -59,7 +59,7 @@ def _crowd(host: Host) -> None:
     script = f"for _ in $(seq {CROWD}); do sleep 3600 & done; echo up; wait"
     crowd = host.node.spawn("busybox", "sh", "-c", script)
     wait_for("the crowd to start", lambda: crowd.log, timeout=600)
-    time.sleep(5)  # the agent reads young processes again
+    time.sleep(15)  # the agent reads each process when it is new
 
 
 def _waiting(host: Host) -> float:

@@ -16,6 +16,7 @@ from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.helper.holdfiles import HOLD_CDI_VERSION, HoldFiles
 from deviceplugin.helper.root import Root
+from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import read_live
 from deviceplugin.host.memory import read_host_memory
 from deviceplugin.kube.api import Api
@@ -39,7 +40,7 @@ from deviceplugin.model.evidence import (
 from deviceplugin.model.ledger import DRA, KUBERNETES, Ledger, Offer, Release, Releases
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.wishes import Wish
-from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_marks, needs_round
+from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_round
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.assignments import read_wanted
@@ -95,9 +96,7 @@ class Observer:
             look, pods = self._round(began, ledger, offers, pods, marker)
             contexts = self._contexts(scan, ledger)
             active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
-            query = ProcessQuery(
-                _pids(contexts), pods=True, marks=needs_marks(ledger), afresh=timers.departing, active=active
-            )
+            query = ProcessQuery(_pids(contexts), pods=True, afresh=timers.departing, active=active)
             processes = self._root.processes(scan, query)
             look = replace(look, ended=time.monotonic())
         else:
@@ -161,10 +160,9 @@ class Observer:
             return ()
 
     def users(self, scan: Scan, ledger: Ledger | None) -> tuple[Contexts, Processes]:
-        """Cheap enough to be asked between passes, since nothing tells when a process starts."""
+        """Asked between passes too: nothing tells when a process starts, and a hand-over then reads only new ones."""
         contexts = self._contexts(scan, ledger)
-        query = ProcessQuery(_pids(contexts), marks=needs_marks(ledger))
-        return contexts, self._root.processes(scan, query) if query.pids or query.marks else ()
+        return contexts, self._root.processes(scan, ProcessQuery(_pids(contexts)))
 
     def blind_spots(self, scan: Scan, contexts: Contexts) -> tuple[str, ...]:
         return tuple(self._context_reader.blind_spots(scan, contexts))
@@ -203,7 +201,9 @@ class Observer:
 
     def _forced(self) -> frozenset[str]:
         """A request counts only while its command runs, so it cannot force a later release."""
-        return frozenset(path.stem for path in self._paths.forced.glob("*.force") if read_live(path) is not None)
+        return frozenset(
+            path.stem for path in list_folder(self._paths.forced, "*.force") if read_live(path) is not None
+        )
 
     def _releases(self) -> tuple[Release, ...] | Unknown:
         try:

@@ -51,7 +51,7 @@ def _hold_variables(allocation: Allocation) -> dict[str, str]:
 
 
 def grant_files(folder: Path, allocation_id: str) -> list[Path]:
-    return sorted(folder.glob(f"{allocation_id}@*.grant"))
+    return files.list_folder(folder, f"{allocation_id}@*.grant")
 
 
 def env_text(allocation: Allocation, mps: MpsStatus) -> bytes:

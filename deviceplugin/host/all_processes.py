@@ -15,10 +15,10 @@ class AllProcesses:
 
     def read(self, query: ProcessQuery, nodes: Nodes) -> Processes:
         own = self._own.read(query, nodes)
-        if self._outer is None or not query.marks or isinstance(own, Unknown):
+        if self._outer is None or isinstance(own, Unknown):
             return own
         # Pods out there are another node's, and PIDs are not NVML's.
-        outer = self._outer.read(ProcessQuery(marks=True, afresh=query.afresh), nodes)
+        outer = self._outer.read(ProcessQuery(afresh=query.afresh), nodes)
         if isinstance(outer, Unknown):
             return outer
         inside = {(self._own.started(process.pid), process.command, process.marks) for process in own}

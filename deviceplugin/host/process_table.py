@@ -33,22 +33,18 @@ class _Entry:
     started: int = 0
     parent: int = 0
     young: bool = False
-    has_marks_read: bool = False
     process: Process | None = None  # None: a zombie, or of no interest
 
 
 class ProcessTable:
-    def __init__(self, proc_root: str) -> None:
-        self._root = proc_root
+    def __init__(self, proc_root: str, *, with_marks: bool = True) -> None:
+        """Marks can be read only by root."""
+        self._root, self._with_marks = proc_root, with_marks
         self._entries: dict[int, _Entry] = {}
 
     def read(self, query: ProcessQuery, nodes: Nodes) -> tuple[Process, ...] | Unknown:
         try:
-            around = self._pods_around()
-            if not (query.pods or query.marks):
-                entries = (self._entry(pid, 0, query, nodes, around) for pid in sorted(query.pids))
-                return tuple(entry.process for entry in entries if entry and entry.process)
-            self._refresh(query, nodes, around)
+            self._refresh(query, nodes, self._pods_around())
         except OSError as error:
             advice = "; the agent needs root, and in a pod hostPID and privilege"
             return Unknown(f"cannot read {describe(error)}{advice if isinstance(error, PermissionError) else ''}")
@@ -77,13 +73,12 @@ class ProcessTable:
                 if entry := self._entry(pid, listed[pid], query, nodes, around):
                     self._entries[pid] = entry
                 else:
-                    self._entries[pid], missed = _Entry(listed[pid], has_marks_read=True), True
+                    self._entries[pid], missed = _Entry(listed[pid]), True
             if not missed:
                 break
             known, listed = listed, self._list()
             due = [pid for pid in listed if pid not in known]
-        if query.marks:
-            self._pass_marks_down(query, nodes, around)
+        self._pass_marks_down(query, nodes, around)
 
     def _list(self) -> dict[int, int]:
         with os.scandir(self._root) as entries:
@@ -119,12 +114,12 @@ class ProcessTable:
                 return None
             started = int(stat[_STARTED])
             young = time.clock_gettime(time.CLOCK_BOOTTIME) - started / _TICKS < _YOUNG_SECONDS
-            entry = _Entry(inode, started, int(stat[_PARENT]), young, query.marks)
+            entry = _Entry(inode, started, int(stat[_PARENT]), young)
             cgroup = read(f"{folder}/cgroup")
             pod = pod_uid(cgroup, around)
             in_slice = slice_owner(cgroup.decode(errors="replace")) if b"gpuplug" in cgroup else None
             # The host's init is no hold's workload, and may be closed even to root.
-            own = _marks(folder, pod, nodes) if query.marks and pid != 1 else frozenset()
+            own = _marks(folder, pod, nodes) if self._with_marks and pid != 1 else frozenset()
             carried = own or inherited or self._earlier_marks(pid, started)
             if pod or in_slice or carried or pid in query.pids:
                 command = command_in(folder)
@@ -142,13 +137,11 @@ class ProcessTable:
 
 def read_processes(proc_root: str) -> tuple[Process, ...] | Unknown:
     """Those that are in a pod or in a hold's slice."""
-    return ProcessTable(proc_root).read(ProcessQuery(pods=True), {})
+    return ProcessTable(proc_root, with_marks=False).read(ProcessQuery(pods=True), {})
 
 
 def _is_due(entry: _Entry | None, pid: int, inode: int, query: ProcessQuery) -> bool:
     if entry is None or entry.inode != inode or entry.young or query.afresh or pid in query.pids:
-        return True
-    if query.marks and not entry.has_marks_read:
         return True
     known = entry.process
     return known is not None and (known.pod_uid is None or bool(known.marks) or query.has_ended(known.pod_uid))

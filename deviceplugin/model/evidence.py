@@ -61,11 +61,10 @@ class Process(Struct, frozen=True):
 
 
 class ProcessQuery(Struct, frozen=True):
-    """Which processes are asked for."""
+    """Which processes are asked for, beside those of holds."""
 
     pids: frozenset[int] = frozenset()
     pods: bool = False  # those of pods
-    marks: bool = False  # those of holds
     afresh: bool = False  # nothing may come from an earlier reading
     active: frozenset[str] | None = None  # the UIDs of the pods that have not ended, if they are known
 

@@ -135,10 +135,3 @@ def needs_round(ledger: Ledger | None, marker: bool) -> bool:
         return False
     leaving = ledger.departures or any(unit.leaving_since for unit in ledger.units.values())
     return marker or bool(leaving)
-
-
-def needs_marks(ledger: Ledger | None) -> bool:
-    """Marks are read for as long as a hold lasts, so that a process that sheds them later is still known."""
-    if ledger is None:
-        return False
-    return bool(ledger.released or ledger.departures) or any(a.is_hold for a in ledger.allocations.values())

@@ -40,7 +40,8 @@ class SimulatedCluster(SimulatedKubelet):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder / "plugins")
-        self.pod_resources_socket = folder / "pod-resources.sock"
+        self.pod_resources_socket = folder / "pod-resources/kubelet.sock"
+        self.pod_resources_socket.parent.mkdir(exist_ok=True)
         self.proc = SimulatedProc(folder / "proc")
         self.api = SimulatedApi(folder / "kubeconfig", self._allocatable, self._evict)
         self.pods: dict[str, SimulatedPod] = {}  # ended ones too: the real checkpoint keeps them for a while

@@ -4,7 +4,6 @@ import itertools
 import json
 import signal
 import socket
-from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
@@ -12,7 +11,6 @@ import pytest
 
 from deviceplugin.cli import requests
 from deviceplugin.model.status import Blocker, Status
-from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 
 
@@ -115,7 +113,7 @@ def test_a_pod_with_a_cluster_of_its_own_is_no_ended_pod(node):
 
 def test_another_dra_driver_blocks_while_it_runs(node):
     """It can give any GPU to a pod at any time."""
-    path = Path(node.host.apply(Settings()).host_root + str(node.folder.parent), "plugins/gpu.nvidia.com")
+    path = node.folder / "plugins/gpu.nvidia.com"
     path.mkdir(parents=True, exist_ok=True)
     with socket.socket(socket.AF_UNIX) as driver:
         driver.bind(str(path / "dra.sock"))

@@ -164,8 +164,7 @@ def test_hung_process_lists_share_one_deadline(make_rig, monkeypatch):
     rig = make_rig()
     gpu_ids = [gpu.id for gpu in rig.scan().gpus]
     all_asked = threading.Barrier(len(gpu_ids), timeout=20)
-    monkeypatch.setattr(nvml.queries, "contexts", lambda _handle: all_asked.wait())
-    found = rig.discovery.nvml.contexts_of_each([*gpu_ids, "GPU-unlisted"])
+    found = rig.discovery.nvml.contexts_of_each([*gpu_ids, "GPU-unlisted"], lambda _handle: all_asked.wait())
     assert found.pop("GPU-unlisted").gpu_broken
     assert set(found.values()) == set(range(len(gpu_ids)))
 

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from deviceplugin.cdi.catalogue import class_needs, find_catalogue
+from deviceplugin.gpu import queries
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.host.view import HostView
 from deviceplugin.model.errors import GpuplugError
@@ -24,7 +25,7 @@ def finish_recording(recorder: Recorder, view: HostView, discovery: Discovery, s
         description = f"A recorded host with {len(inventory.gpus)} x {names}, driver {inventory.driver_version}"
         if inventory.toolkit:
             toolkit = ".".join(map(str, inventory.toolkit.version or ["unknown"]))
-        discovery.nvml.contexts_of_each(gpu.id for gpu in inventory.gpus)
+        discovery.nvml.contexts_of_each((gpu.id for gpu in inventory.gpus), queries.contexts_and_hidden)
         for name in inventory.classes:
             class_needs(view, name)
         find_catalogue(view, inventory, replace(settings, cdi_source="discover"))

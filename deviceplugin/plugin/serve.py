@@ -13,7 +13,7 @@ from deviceplugin.allocation.shapes import eligible, excluded
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
-from deviceplugin.gpu.summary import summarize
+from deviceplugin.gpu.summary import summarize, unmet_needs
 from deviceplugin.host.logs import Changes
 from deviceplugin.host.reload import Reloader
 from deviceplugin.host.wake import FolderWatch, Signals, Waker
@@ -171,7 +171,7 @@ class Plugin:
                 *(f"offering {len(resource.devices)} x {resource.name}" for resource in resources),
             ]
         )
-        warnings += [*inventory.warnings, *inventory.gpu_warnings]
+        warnings += [*inventory.warnings, *inventory.gpu_warnings, *unmet_needs(scan.view, inventory, settings)]
         warnings += [f"{where} is unhealthy: {why}" for where, why in faults.items()]
         warnings += [f"{gpu} keeps its old shape: {why}" for gpu, why in self._shapes.decision.kept.items()]
         self._warnings.say(

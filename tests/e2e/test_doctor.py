@@ -127,3 +127,11 @@ def test_each_known_jetson_failure_is_the_first_broken_step(node, host):
 
     node.sh("mkdir /kind; rm /usr/lib/aarch64-linux-gnu/nvidia/libcuda.so.1.1 /etc/nvidia-container-runtime/*.d/*.csv")
     assert verdict(host)[0]["code"] == "kind-node-not-set-up"
+
+
+def test_the_plugins_log_says_that_nothing_reads_its_answer(node, host):
+    """As in kind after the script's default run."""
+    node.run("rm", "/usr/bin/nvidia-container-runtime")
+    host.set_plugin()
+    assert not host.pod_gets_gpu()
+    assert "WARNING pods get no GPU" in host.plugin_log()

@@ -3,6 +3,7 @@ import gc
 import signal
 from pathlib import Path
 
+import pynvml
 import pytest
 from hypothesis import settings
 
@@ -27,6 +28,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _own_nvml(monkeypatch):
+    """pynvml keeps the functions of the first library that it was given, which must not answer for the next test."""
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", dict(pynvml._nvmlGetFunctionPointer_cache))
 
 
 @pytest.fixture

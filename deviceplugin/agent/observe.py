@@ -96,7 +96,7 @@ class Observer:
             look, pods = self._round(began, ledger, offers, pods, marker)
             contexts = self._contexts(scan, ledger)
             active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
-            query = ProcessQuery(_pids(contexts), pods=True, afresh=timers.departing, active=active)
+            query = replace(_query(contexts, ledger), pods=True, afresh=timers.departing, active=active)
             processes = self._root.processes(scan, query)
             look = replace(look, ended=time.monotonic())
         else:
@@ -162,10 +162,11 @@ class Observer:
     def users(self, scan: Scan, ledger: Ledger | None) -> tuple[Contexts, Processes]:
         """Asked between passes too: nothing tells when a process starts, and a hand-over then reads only new ones."""
         contexts = self._contexts(scan, ledger)
-        return contexts, self._root.processes(scan, ProcessQuery(_pids(contexts)))
+        return contexts, self._root.processes(scan, _query(contexts, ledger))
 
-    def blind_spots(self, scan: Scan, contexts: Contexts) -> tuple[str, ...]:
-        return tuple(self._context_reader.blind_spots(scan, contexts))
+    def blind_spots(self, scan: Scan, seen: Observation) -> tuple[str, ...]:
+        processes = [f"the host's processes: {seen.processes.why}"] if isinstance(seen.processes, Unknown) else []
+        return (*processes, *self._context_reader.blind_spots(scan, seen.contexts))
 
     def _contexts(self, scan: Scan, ledger: Ledger | None) -> Contexts:
         contexts = self._context_reader.read(scan)
@@ -235,9 +236,10 @@ class Observer:
         )
 
 
-def _pids(contexts: Contexts) -> frozenset[int]:
+def _query(contexts: Contexts, ledger: Ledger | None) -> ProcessQuery:
     known = (listed for listed in contexts.values() if not isinstance(listed, Unknown))
-    return frozenset(context.pid for listed in known for context in listed) - {HIDDEN}
+    pids = frozenset(context.pid for listed in known for context in listed) - {HIDDEN}
+    return ProcessQuery(pids, without_marks=ledger is None or not (ledger.departures or ledger.released))
 
 
 def _on_dra(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:

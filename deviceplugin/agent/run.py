@@ -179,7 +179,7 @@ class Agent:
         else:
             problems += [*actor.problems, *self._standing_problems(seen)]
             status = report(seen, decided, actor.file_errors, problems, lambda key: str(self._paths.env_file(key)))
-            blind_spots = self._observer.blind_spots(scan, seen.contexts)
+            blind_spots = self._observer.blind_spots(scan, seen)
             status = replace(status, slice_manager=self._slices.slices.manager(), blind_spots=blind_spots)
             if self._node:
                 self._node.echo(echoes(seen, decided))

@@ -11,9 +11,15 @@ class AllProcesses:
     def __init__(self, proc_root: str) -> None:
         own = own_proc(proc_root)
         self._own = ProcessTable(own)
+        self._pods_alone = ProcessTable(own, with_marks=False)
         self._outer = ProcessTable(proc_root) if own != proc_root else None
 
     def read(self, query: ProcessQuery, nodes: Nodes) -> Processes:
+        """Marks need privilege. An agent without it can still move GPUs that no hold has had."""
+        found = self._with_marks(query, nodes)
+        return self._pods_alone.read(query, nodes) if query.without_marks and isinstance(found, Unknown) else found
+
+    def _with_marks(self, query: ProcessQuery, nodes: Nodes) -> Processes:
         own = self._own.read(query, nodes)
         if self._outer is None or isinstance(own, Unknown):
             return own

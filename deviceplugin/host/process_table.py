@@ -118,9 +118,14 @@ class ProcessTable:
             cgroup = read(f"{folder}/cgroup")
             pod = pod_uid(cgroup, around)
             in_slice = slice_owner(cgroup.decode(errors="replace")) if b"gpuplug" in cgroup else None
-            # The host's init is no hold's workload, and may be closed even to root.
-            own = _marks(folder, pod, nodes) if self._with_marks and pid != 1 else frozenset()
-            carried = own or inherited or self._earlier_marks(pid, started)
+            earlier = self._entries.get(pid)
+            if earlier is None or earlier.started != started:
+                earlier = _Entry(inode, young=True)
+            # Reading the environment of a process that hangs in the driver can hang too, so it is not repeated
+            # without need. The host's init is no hold's workload, and may be closed even to root.
+            reads_marks = self._with_marks and pid != 1 and (earlier.young or query.afresh)
+            own = _marks(folder, pod, nodes) if reads_marks else frozenset()
+            carried = own or inherited or (earlier.process.marks if earlier.process else frozenset())
             if pod or in_slice or carried or pid in query.pids:
                 command = command_in(folder)
                 sees = _seen_gpus(folder, nodes) if pod and query.has_ended(pod) else frozenset()
@@ -129,10 +134,6 @@ class ProcessTable:
         except (FileNotFoundError, ProcessLookupError):
             return None
         return entry
-
-    def _earlier_marks(self, pid: int, started: int) -> frozenset[str]:
-        earlier = self._entries.get(pid)
-        return earlier.process.marks if earlier and earlier.started == started and earlier.process else frozenset()
 
 
 def read_processes(proc_root: str) -> tuple[Process, ...] | Unknown:

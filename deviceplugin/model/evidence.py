@@ -56,6 +56,10 @@ class Process(Struct, frozen=True):
     outside: bool = False  # of our PID namespace, so its PID is the outer host's
 
     @property
+    def is_mps(self) -> bool:
+        return self.command.startswith("nvidia-cuda-mps")
+
+    @property
     def name(self) -> str:
         return f"{'host ' if self.outside else ''}process {self.pid} ({self.command})"
 
@@ -65,6 +69,7 @@ class ProcessQuery(Struct, frozen=True):
 
     pids: frozenset[int] = frozenset()
     pods: bool = False  # those of pods
+    without_marks: bool = False  # whether an answer is still of use if the marks cannot be read
     afresh: bool = False  # nothing may come from an earlier reading
     active: frozenset[str] | None = None  # the UIDs of the pods that have not ended, if they are known
 

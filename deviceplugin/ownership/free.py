@@ -118,7 +118,7 @@ def used_by_mps(gpu_id: str, seen: Observation) -> Iterator[Blocker]:
 
 def is_our_mps(process: Process, gpu_id: str, seen: Observation) -> bool:
     """Its context is no reason of its own to wait, or the daemon would never be told to stop."""
-    return process.command.startswith("nvidia-cuda-mps") and not isinstance(seen.mps, Unknown) and gpu_id in seen.mps
+    return process.is_mps and not isinstance(seen.mps, Unknown) and gpu_id in seen.mps
 
 
 def hidden_user(where: Atom) -> Blocker:

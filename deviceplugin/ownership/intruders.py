@@ -13,7 +13,8 @@ _LASTING_SECONDS = 2  # a pod's last context, or its memory, can outlast its pro
 def report_intruders(draft: Draft) -> None:
     seen, units = draft.seen, frozenset(draft.units)
     holds = draft.holds_in_use()
-    for name in (name for name, unit in draft.units.items() if unit.owner in FRONT_ENDS):
+    excluded = {gpu_id for report in seen.reports for gpu_id in report.excluded}  # kept for the host's own use
+    for name in (name for name, unit in draft.units.items() if unit.owner in FRONT_ENDS and name.gpu not in excluded):
         key = f"intruders {name}"
         raised = draft.before.alarms.get(key)
         if raised and (isinstance(seen.processes, Unknown) or isinstance(seen.contexts.get(name.gpu), Unknown)):

@@ -54,7 +54,8 @@ def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen:
     contexts = seen.contexts.get(unit.gpu, ())
     if isinstance(contexts, Unknown) or isinstance(seen.processes, Unknown):
         return
-    on_host = {p.pid: p for p in seen.processes if not (p.pod_uid or p.outside or is_our_mps(p, unit.gpu, seen))}
+    # An MPS server works for its clients, which NVML lists too.
+    on_host = {p.pid: p for p in seen.processes if not (p.pod_uid or p.outside or p.is_mps)}
     for context in (c for c in contexts if c.compute and unit in units_of(Atom(unit.gpu, c.gi), units)):
         if context.pid == HIDDEN:
             yield hidden_user(unit)

@@ -220,7 +220,5 @@ class Host(RuleBasedStateMachine):
         shutil.rmtree(self.folder)
 
 
-def test_every_spec_grants_only_its_own_gpus(monkeypatch):
-    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(pynvml, "nvmlLib", None)
+def test_every_spec_grants_only_its_own_gpus():
     run_histories(Host, 5)

@@ -48,13 +48,12 @@ def clear(resolver: Resolver, gpu: str) -> None:
       sudo gpuplug health clear 3
     """
     settings = resolver().settings
-    indexes = {gpu.id: gpu.index for gpu in _agent_gpus(settings)}
-    indexes |= {gpu_id: index for report in _reports(settings) for gpu_id, index in report.gpus.items()}
-    if not indexes:
+    views = [{gpu.id: gpu.index for gpu in _agent_gpus(settings)}, *(report.gpus for report in _reports(settings))]
+    if not any(views):
         raise GpuplugError(
             f"no plugin or agent with GPUs shares {settings.run_dir}; run this on the node or in the plugin's pod"
         )
-    gpu_id = find_gpu(gpu, indexes)
+    gpu_id = find_gpu(gpu, *views)
     token = request_clear(settings, [gpu_id])
     for front_end in FRONT_ENDS:
         if any(gpu_id in report.gpus for report in live_reports(settings, front_end)):

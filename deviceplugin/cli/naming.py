@@ -29,9 +29,12 @@ def find_atoms(words: Sequence[str], status: Status) -> tuple[str, ...]:
     return tuple(dict.fromkeys(atoms))
 
 
-def find_gpu(word: str, indexes: Mapping[str, str]) -> str:
-    """`indexes` is by GPU."""
-    _refuse_shifted(word.strip(), indexes)
+def find_gpu(word: str, *views: Mapping[str, str]) -> str:
+    """Each view has one process's indexes, by GPU. One may have noticed a loss that another has not yet."""
+    indexes: dict[str, str] = {}
+    for view in views:
+        _refuse_shifted(word.strip(), view)
+        indexes |= view
     for gpu_id, index in indexes.items():
         if word.strip().lower() in (gpu_id.lower(), index):
             return gpu_id

@@ -336,6 +336,7 @@ def test_container_without_the_variables_is_known_by_its_grant(node, scene, root
 @x86_only
 def test_rootless_podmans_pause_process_keeps_no_gpu(node, scene):
     node.sh(f"mkdir -p /run/tools /run/home && mount --bind {software()}/podman /run/tools && chown nobody /run/home")
+    node.run("chmod", "1777", "/dev/shm")
     env = ["env", "HOME=/run/home", "XDG_RUNTIME_DIR=/run/home", "PATH=/run/tools/bin:/usr/bin:/bin"]
     first = [
         *env,

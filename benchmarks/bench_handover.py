@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from benchmarks.row import Row
-from tests.e2e.cluster import DEFAULT_RUNTIME, Node, wait_for
+from tests.e2e.cluster import DEFAULT_RUNTIME, GPUPLUG, Node, wait_for
 from tests.e2e.holds import GPUS, Host
 
 TRIES = 5
@@ -25,10 +25,10 @@ def _bound(host: Host) -> bool:
 
 
 def _idle(host: Host) -> float:
-    """The whole `gpuplug hold` command."""
-    start = time.time()
-    host.node.gpuplug("hold", "bench", "--gpu", GPU)
-    return time.time() - start
+    """The whole `gpuplug hold` command. It is timed on the node, since getting there is slow among many processes."""
+    script = 'date +%s.%N && "$@" >&2 && date +%s.%N'
+    start, end = host.node.run("sh", "-c", script, "sh", GPUPLUG, "hold", "bench", "--gpu", GPU).stdout.split()
+    return float(end) - float(start)
 
 
 def _busy(host: Host, name: str) -> float:

@@ -96,7 +96,7 @@ class Observer:
             look, pods = self._round(began, ledger, offers, pods, marker)
             contexts = self._contexts(scan, ledger)
             active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
-            query = replace(_query(contexts, ledger), pods=True, afresh=timers.departing, active=active)
+            query = replace(_query(contexts, ledger), pods=True, afresh=began >= timers.afresh_from, active=active)
             processes = self._root.processes(scan, query)
             look = replace(look, ended=time.monotonic())
         else:

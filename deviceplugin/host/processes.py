@@ -7,7 +7,6 @@ import time
 from collections.abc import Collection
 
 from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.evidence import Process, Unknown
 
 CUDA_NODE = "/dev/nvidia-uvm"  # CUDA opens it, and a monitor does not
 
@@ -133,9 +132,3 @@ def wait_until_unused(proc_root: str, node: str, seconds: float) -> None:
             names = (f"{pid} ({command_of(proc_root, pid)})" for pid in pids)
             raise GpuplugError(f"{node} is kept open by {', '.join(names)}; stop them, and try again")
         time.sleep(0.25)
-
-
-def read_processes(proc_root: str, **_unused: object) -> "tuple[Process, ...] | Unknown":
-    from deviceplugin.host import process_table
-
-    return process_table.read_processes(proc_root)

@@ -136,9 +136,11 @@ def _hold_blockers(draft: Draft, departure: Departure, staying: list[Allocation]
     if blockers := tuple(used_by_hold(old, staying, draft.seen)):
         _look_again_for(draft, blockers)
         return blockers
-    if draft.confirmed(f"{old.id} {old.assignment.digest} {old.atoms}", look, _ROUND_GAP):
+    key = f"{old.id} {old.assignment.digest} {old.atoms}"
+    if draft.confirmed(key, look, _ROUND_GAP):
         return ()
-    draft.timers = replace(draft.timers, departing=True)
+    due = draft.timers.clean[key][0] + _ROUND_GAP
+    draft.timers = replace(draft.timers, afresh_from=min(due, draft.timers.afresh_from))
     return (CONFIRMING,)
 
 

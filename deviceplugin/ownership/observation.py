@@ -1,5 +1,7 @@
 """The input and the output of a pass."""
 
+import math
+
 from msgspec import Struct
 
 from deviceplugin.model.assignments import Wanted
@@ -33,7 +35,7 @@ class Timers(Struct, frozen=True):
     evicted: dict[str, float] = {}  # the last attempt, by pod UID
     forcing: dict[str, float] = {}  # since when force has waited for the plugin
     intruded: dict[str, float] = {}  # since when a host process has been on a unit that pods have
-    departing: bool = False  # a released hold looked free, which only a fresh reading of every process confirms
+    afresh_from: float = math.inf  # from when a round can confirm that a hold has left, and must read every process
 
 
 class Observation(Struct, frozen=True):

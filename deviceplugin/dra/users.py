@@ -8,7 +8,7 @@ from pathlib import Path
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.host.processes import is_running, pod_uid
+from deviceplugin.host.processes import is_running, pod_uids
 from deviceplugin.host.view import host_root
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import PreparedClaim
@@ -67,7 +67,7 @@ def _belongs_to(proc: str, pid: int, pods: Collection[str]) -> bool:
                     cgroups.append(Path(f"{proc}/{pid}/task/{thread}/cgroup").read_bytes())
     except (FileNotFoundError, ProcessLookupError):
         return False
-    return any(pod_uid(cgroup) in pods for cgroup in cgroups) and is_running(proc, pid)
+    return any(uid in pods for cgroup in cgroups for uid in pod_uids(cgroup)) and is_running(proc, pid)
 
 
 def is_used(record: PreparedClaim, scan: Scan, nvml: Nvml) -> bool:

@@ -19,6 +19,7 @@ from deviceplugin.ownership.plan import plan
 from deviceplugin.ownership.report import report
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.host import SimulatedHost
+from deviceplugin.simulation.proc import SimulatedProc
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.signing import Signer
@@ -30,7 +31,7 @@ class _Agent:
     def __init__(self, folder: Path, size: int) -> None:
         places = ("state_dir", "run_dir", "config_dir", "cdi_static_dir", "cdi_dir", "simulate_root", "proc_root")
         settings = Settings(simulate="a100", no_kubernetes=True, **{name: str(folder / name) for name in places})
-        Path(settings.proc_root).mkdir()
+        SimulatedProc(Path(settings.proc_root))
         settings = SimulatedHost.of(settings).apply(settings)
         discovery, view, slices = discovery_for(settings), HostView(settings), slices_for(settings)
         self._size, self._paths = size, Paths(settings)

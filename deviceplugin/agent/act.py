@@ -33,7 +33,13 @@ from deviceplugin.state.paths import Paths
 log = logging.getLogger(__name__)
 
 _LEVELS = {"AllocationFailed": logging.ERROR, "ReleaseForced": logging.WARNING}  # what is retried only warns
-_ON_THE_NODE = ("KubernetesReleaseStuck", "KubernetesReleasesUnreadable", "HoldReleaseStuck", "HostProcessOnGpu")
+_ON_THE_NODE = (
+    "KubernetesReleaseStuck",
+    "KubernetesReleasesUnreadable",
+    "HoldReleaseStuck",
+    "HoldBlocked",
+    "HostProcessOnGpu",
+)
 
 
 class Actor:

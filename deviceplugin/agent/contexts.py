@@ -23,6 +23,7 @@ _HIDES_FROM_DRIVER = 545
 class ContextReader:
     def __init__(self, nvml: Nvml, root: Root, proc_root: str) -> None:
         self._nvml, self._root = nvml, root
+        self._had_hidden: set[str] = set()  # by the last answer that NVML gave for each GPU
         self._nested = is_nested(proc_root)
         self._sees_outside = self._nested and shows_whole_machine(proc_root)
 
@@ -40,6 +41,8 @@ class ContextReader:
                 found[gpu.id] = self._without_desktop(answer, gpu, scan)
             else:
                 found[gpu.id] = tuple(replace(c, pid=HIDDEN) for c in answer) if self._nested else answer
+            if not isinstance(answer, NvmlError):
+                self._note_hidden(gpu.id, found[gpu.id])
         return found
 
     def blind_spots(self, scan: Scan, contexts: Contexts) -> Iterator[str]:
@@ -56,11 +59,18 @@ class ContextReader:
             elif isinstance(answer, Unknown):
                 yield f"the contexts on GPU {gpu.index}, so it changes owner only by force: {answer.why}"
 
+    def _note_hidden(self, gpu_id: str, contexts: tuple[Context, ...] | Unknown) -> None:
+        self._had_hidden.discard(gpu_id)
+        if not isinstance(contexts, Unknown) and any(c.compute and c.pid == HIDDEN for c in contexts):
+            self._had_hidden.add(gpu_id)
+
     def _despite(self, error: NvmlError, gpu: Gpu, scan: Scan) -> tuple[Context, ...] | Unknown:
         if gpu.missing and gpu.node is None and scan.inventory and not scan.inventory.warnings:
             return ()  # a sound driver does not have it, so it runs nothing
         if not (error.gpu_broken and gpu.node):
             return Unknown(f"NVML cannot list the processes of {gpu.id}: {error}")
+        if gpu.id in self._had_hidden and not self._sees_outside:
+            return Unknown(f"{gpu.id} broke while a process outside the agent's PID namespace may have been using it")
         # A broken GPU is what people most want to take, and no context exists without an open node.
         pids = self._root.openers(scan, gpu.id)
         if isinstance(pids, Unknown):

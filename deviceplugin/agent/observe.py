@@ -23,6 +23,7 @@ from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.resources import Claims, Slices
 from deviceplugin.kube.watch import Watch
+from deviceplugin.model.assignments import Wanted
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, PreparedClaim
 from deviceplugin.model.errors import describe
@@ -52,6 +53,7 @@ from deviceplugin.state.reports import live_reports
 
 log = logging.getLogger(__name__)
 
+_NEWEST_BEFORE_A_BIND = 1000
 _NO_KUBERNETES = Unknown("the agent runs with --no-kubernetes")
 
 
@@ -91,16 +93,18 @@ class Observer:
         pods: Pods = _NO_KUBERNETES
         if self._cluster:
             checkpoint, pods = self._root.checkpoint(), self._cluster[1].objects
-        look = None
+        wanted, look = read_wanted(paths), None
+        # An old process can have become a released hold's job by `exec`, which matters before the next hold binds.
+        newest = _NEWEST_BEFORE_A_BIND if _may_bind_after_a_release(wanted, ledger) else 0
         if ledger and needs_round(ledger, marker):
             look, pods = self._round(began, ledger, offers, pods, marker)
             contexts = self._contexts(scan, ledger)
             active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
             query = replace(_query(contexts, ledger), pods=True, afresh=began >= timers.afresh_from, active=active)
-            processes = self._root.processes(scan, query)
+            processes = self._root.processes(scan, replace(query, newest=newest))
             look = replace(look, ended=time.monotonic())
         else:
-            contexts, processes = self.users(scan, ledger)
+            contexts, processes = self.users(scan, ledger, newest)
         addresses = [unit.pci for unit in ledger.units.values() if unit.pci] if ledger else []
         drivers = {address: pci.driver_of(scan.view, address) for address in addresses}
         return Observation(
@@ -110,7 +114,7 @@ class Observer:
             abilities=self._abilities(),
             inventory=scan.inventory,
             vfio=frozenset(address for address, driver in drivers.items() if pci.is_vfio(driver)),
-            wanted=read_wanted(paths),
+            wanted=wanted,
             ledger=ledger,
             releases=self._releases(),
             marker=marker,
@@ -128,7 +132,7 @@ class Observer:
             contexts=contexts,
             round=look,
             processes=processes,
-            forced=self._forced() if departed else frozenset(),
+            forced=self._forced(),
             timers=timers,
             eviction_errors=eviction_errors,
             mps=mps_gpus(settings),
@@ -159,10 +163,10 @@ class Observer:
         except (stored.DamagedError, OSError):  # they only add to the status
             return ()
 
-    def users(self, scan: Scan, ledger: Ledger | None) -> tuple[Contexts, Processes]:
+    def users(self, scan: Scan, ledger: Ledger | None, newest: int = 0) -> tuple[Contexts, Processes]:
         """Asked between passes too: nothing tells when a process starts, and a hand-over then reads only new ones."""
         contexts = self._contexts(scan, ledger)
-        return contexts, self._root.processes(scan, _query(contexts, ledger))
+        return contexts, self._root.processes(scan, replace(_query(contexts, ledger), newest=newest))
 
     def blind_spots(self, scan: Scan, seen: Observation) -> tuple[str, ...]:
         processes = [f"the host's processes: {seen.processes.why}"] if isinstance(seen.processes, Unknown) else []
@@ -234,6 +238,15 @@ class Observer:
             KUBERNETES if lacking else settings.unassigned,
             self._cluster[0].node if self._cluster else "",
         )
+
+
+def _may_bind_after_a_release(wanted: Wanted, ledger: Ledger | None) -> bool:
+    """While a hold is leaving, the reading that ends its release covers every process."""
+    if ledger is None or ledger.departures or not ledger.released:
+        return False
+    settled = {key for key, allocation in ledger.allocations.items() if allocation.state != "waiting"}
+    refused = [refusal.assignment for refusal in ledger.refusals.values()]
+    return any(assignment.id not in settled and assignment not in refused for assignment in wanted.assignments)
 
 
 def _query(contexts: Contexts, ledger: Ledger | None) -> ProcessQuery:

@@ -140,6 +140,10 @@ def _forecast(request: Assignment, status: Status) -> dict[str, str]:
             raise GpuplugError("\n".join([f"the agent cannot tell which pods hold {gpu.id}", *status.problems]))
         for pod in (pod for pod in gpu.pods if requests.overlapping(units, pod.atoms)):
             obstacles[pod.name] = _EVICT if request.if_busy == "evict" and not pod.static else patience
+        if not (gpu.pods or gpu.holds or gpu.instances):  # else a context may be a pod's, or a neighbour's
+            computing = (pid for pid in gpu.processes or () if pid not in gpu.graphics_only)
+            obstacles |= {f"the host's process {pid or 'that is hidden'}": patience for pid in computing}
+        obstacles |= {f"the host, where {blocker.message}": patience for blocker in gpu.late_processes}
     for release in (r for r in status.releases if requests.overlapping(request.devices, r.atoms)):
         obstacles[f"the pending release of {', '.join(release.atoms)}"] = patience
     if obstacles and request.if_busy == "refuse" and not request.force:

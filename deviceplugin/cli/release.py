@@ -36,6 +36,33 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
         raise BadInputError("--force holds only while the command runs; leave out --no-wait")
     paths = Paths(resolver().settings)
     status = requests.require_agent(paths)
+    is_leaving = any(release.allocation == allocation_id for release in status.releases)
+    # A new hold may have the name by now, and the force is not meant for that one.
+    earlier_only = force and (is_leaving or allocation_id in status.late_holds)
+    if not earlier_only:
+        _end(paths, status, allocation_id)
+
+    if no_wait:
+        click.echo(f"{allocation_id} is being released; `gpuplug status` shows its progress")
+        return
+    request = LiveFile(paths.forced / f"{allocation_id}.force")
+    try:
+        with requests.interruptible():
+            if force:
+                request.write(b"")
+            has_left = _wait(paths, allocation_id, timeout, force=force, earlier_only=earlier_only)
+    except requests.InterruptedWaitError as error:
+        raise GpuplugError(f"{error}\nThe release goes on; `gpuplug status` shows it.") from error
+    finally:
+        request.remove()
+    if earlier_only and any(assignment.id == allocation_id for assignment in status.assignments):
+        click.echo(f"the earlier {allocation_id} is released; the present hold of that name stays")
+        return
+    rest = "" if has_left else "; this command is part of its workload, so its GPUs move on once that has ended"
+    click.echo(f"{allocation_id} is released{rest}")
+
+
+def _end(paths: Paths, status: Status, allocation_id: str) -> None:
     path = paths.holds / f"{allocation_id}.yaml"
     for other in (a for a in status.assignments if a.id == allocation_id and a.source != str(path)):
         is_borrow = other.source == str(paths.borrows / path.name)
@@ -46,24 +73,8 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
     if not files.remove(path) and allocation_id not in known and not status.stale:
         raise GpuplugError(f"there is no hold {allocation_id}; `gpuplug status` lists them")
 
-    if no_wait:
-        click.echo(f"{allocation_id} is being released; `gpuplug status` shows its progress")
-        return
-    request = LiveFile(paths.forced / f"{allocation_id}.force")
-    try:
-        with requests.interruptible():
-            if force:
-                request.write(b"")
-            has_left = _wait(paths, allocation_id, timeout, force=force)
-    except requests.InterruptedWaitError as error:
-        raise GpuplugError(f"{error}\nThe release goes on; `gpuplug status` shows it.") from error
-    finally:
-        request.remove()
-    rest = "" if has_left else "; this command is part of its workload, so its GPUs move on once that has ended"
-    click.echo(f"{allocation_id} is released{rest}")
 
-
-def _wait(paths: Paths, allocation_id: str, timeout: float | None, *, force: bool) -> bool:
+def _wait(paths: Paths, allocation_id: str, timeout: float | None, *, force: bool, earlier_only: bool) -> bool:
     """Whether the workload has left. A job's own last line cannot wait for that."""
     callers = set(ancestry(os.getpid()))
     has_variable = os.environ.get("GPUPLUG_ALLOCATION_ID") == allocation_id  # PIDs differ in a container
@@ -71,7 +82,8 @@ def _wait(paths: Paths, allocation_id: str, timeout: float | None, *, force: boo
 
     def waiting_for(status: Status) -> Sequence[Blocker] | None:
         nonlocal has_left
-        if status.stale or any(assignment.id == allocation_id for assignment in status.assignments):
+        is_bound = not earlier_only and any(assignment.id == allocation_id for assignment in status.assignments)
+        if status.stale or is_bound or (force and allocation_id in status.late_holds):
             return [Blocker("Problem", problem) for problem in status.problems]
         leaving = [release for release in status.releases if release.allocation == allocation_id]
         blockers = [blocker for release in leaving for blocker in release.waiting_for]

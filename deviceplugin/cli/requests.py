@@ -13,6 +13,7 @@ from typing import Any
 import click
 import msgspec
 
+from deviceplugin.cli.caller import ancestry
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
 from deviceplugin.model.assignments import IF_BUSY, Assignment, text_problem
@@ -240,6 +241,8 @@ def _no_agent(paths: Paths) -> Blocker:
 
 
 def wait_until_bound(paths: Paths, path: Path, request: Assignment, timeout: float | None) -> None:
+    callers = set(ancestry(os.getpid()))
+
     def answer(status: Status) -> AssignmentStatus | None:
         return next((a for a in status.assignments if (a.id, a.generation) == (request.id, request.generation)), None)
 
@@ -251,6 +254,11 @@ def wait_until_bound(paths: Paths, path: Path, request: Assignment, timeout: flo
             raise GpuplugError(f"{request.id} is refused ({found.reason}): {found.message}")
         if found and found.state == "bound" and not found.waiting_for:  # else its files are still the old ones
             return None
+        for blocker in (b for b in (found.waiting_for if found else ()) if callers & set(b.pids)):
+            raise GpuplugError(
+                f"{request.id} would wait for this command itself: {blocker.message}. Start it from a shell that "
+                "is not that hold's, or use `gpuplug release --force` with that hold's id"
+            )
         return (found and found.waiting_for) or [Blocker("Problem", problem) for problem in status.problems]
 
     follow(paths, timeout, waiting_for)

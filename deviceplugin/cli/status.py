@@ -28,6 +28,7 @@ _NO_DOUBT = (
     "holds are bound without ",
     "KubernetesReleaseStuck: ",
     "HoldReleaseStuck: ",
+    "HoldBlocked: ",
     "HostProcessOnGpu: ",
     "the spec of ",
 )

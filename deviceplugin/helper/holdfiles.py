@@ -210,9 +210,8 @@ def _render(allocation: Allocation, catalogue: Catalogue, inventory: Inventory, 
 
 
 def _with_grant(spec: Spec, allocation: Allocation, folder: Path) -> Spec:
-    bind = (
-        allocation.binds[-1] if allocation.binds else "unnamed"
-    )  # a binding has none, nor has an earlier release's hold
+    # A binding to a front end has no bind ID, and neither has a hold that an earlier release bound.
+    bind = allocation.binds[-1] if allocation.binds else "unnamed"
     nodes = sorted({node.path for device in spec.devices for node in device.container_edits.device_nodes})
     digest = hashlib.sha256(repr((bind, allocation.atoms, nodes)).encode()).hexdigest()[:12]
     grant = Mount(str(folder / f"{allocation.id}@{digest}.grant"), f"{GRANTS_FOLDER}/{bind}", _GRANT_OPTIONS)

@@ -18,6 +18,7 @@ from deviceplugin.model.inventory import TEGRA
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits
 from deviceplugin.settings.table import Settings
+from deviceplugin.state.members import load_members, save_members
 from deviceplugin.state.paths import Paths
 
 
@@ -55,6 +56,7 @@ class LocalRoot:
         self._settings, self._paths = settings, paths
         self._files, self._slices = HoldFiles(paths), slices
         self._processes = AllProcesses(settings.proc_root)
+        self._processes.recall(load_members(paths.members))
 
     def lacking(self) -> str | None:
         if os.geteuid() == 0:
@@ -84,7 +86,9 @@ class LocalRoot:
         gpus = scan.inventory.gpus if scan.inventory else ()
         # A missing GPU that has lost its minor has no node. Any other without one has a Jetson's.
         nodes = {g.id: [g.node] if g.node else GPU_NODES for g in gpus if g.node or g.id == TEGRA or not g.missing}
-        return hidden or self._processes.read(query, nodes)
+        found = hidden or self._processes.read(query, nodes)
+        save_members(self._paths.members, self._processes.members())
+        return found
 
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
         gpu = scan.inventory.gpu(gpu_id) if scan.inventory else None

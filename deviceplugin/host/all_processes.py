@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.host.process_table import Nodes, ProcessTable
+from deviceplugin.host.process_table import Member, Nodes, ProcessTable
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.evidence import Processes, ProcessQuery, Unknown
 
@@ -14,6 +14,14 @@ class AllProcesses:
         self._pods_alone = ProcessTable(own, with_marks=False)
         self._outer = ProcessTable(proc_root) if own != proc_root else None
 
+    def members(self) -> dict[str, list[Member]]:
+        return {"own": self._own.members(), "outer": self._outer.members() if self._outer else []}
+
+    def recall(self, members: dict[str, list[Member]]) -> None:
+        self._own.recall(members.get("own", ()))
+        if self._outer:
+            self._outer.recall(members.get("outer", ()))
+
     def read(self, query: ProcessQuery, nodes: Nodes) -> Processes:
         """Marks need privilege. An agent without it can still move GPUs that no hold has had."""
         found = self._with_marks(query, nodes)
@@ -24,7 +32,7 @@ class AllProcesses:
         if self._outer is None or isinstance(own, Unknown):
             return own
         # Pods out there are another node's, and PIDs are not NVML's.
-        outer = self._outer.read(ProcessQuery(afresh=query.afresh), nodes)
+        outer = self._outer.read(ProcessQuery(newest=query.newest, afresh=query.afresh), nodes)
         if isinstance(outer, Unknown):
             return outer
         inside = {(self._own.started(process.pid), process.command, process.marks) for process in own}

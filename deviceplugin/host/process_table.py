@@ -8,13 +8,16 @@ Marks are remembered for as long as their process lives, and pass to its childre
 has overwritten its environment or lost its parent.
 """
 
+import heapq
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from deviceplugin.host import marks
-from deviceplugin.host.processes import command_in, living_folder, pod_uid, pod_uids, read, stat_fields
+from deviceplugin.host.processes import command_in, living_folder, pod_uid, pod_uids, read, require_list, stat_fields
 from deviceplugin.model.errors import describe
 from deviceplugin.model.evidence import Process, ProcessQuery, Unknown
 from deviceplugin.model.limits import slice_owner
@@ -25,6 +28,14 @@ _MAX_LISTINGS = 5
 _YOUNG_SECONDS = 3
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PARENT, _STARTED = 1, 19  # in `stat_fields`
+
+
+class Member(Struct, frozen=True):
+    """A marked process, as it is remembered through a restart."""
+
+    pid: int
+    started: int
+    marks: tuple[str, ...]
 
 
 @dataclass(slots=True)
@@ -44,6 +55,7 @@ class ProcessTable:
 
     def read(self, query: ProcessQuery, nodes: Nodes) -> tuple[Process, ...] | Unknown:
         try:
+            require_list(self._root)
             self._refresh(query, nodes, self._pods_around())
         except OSError as error:
             advice = "; the agent needs root, and in a pod hostPID and privilege"
@@ -55,6 +67,16 @@ class ProcessTable:
         """In clock ticks since the boot, which is the same in every PID namespace."""
         return self._entries[pid].started
 
+    def members(self) -> list[Member]:
+        marked = ((pid, entry, entry.process.marks) for pid, entry in self._entries.items() if entry.process)
+        return [Member(pid, entry.started, tuple(sorted(marks))) for pid, entry, marks in marked if marks]
+
+    def recall(self, members: Iterable[Member]) -> None:
+        """One counts only if a process with its PID and start time is found."""
+        for member in members:
+            process = Process(member.pid, marks=frozenset(member.marks))
+            self._entries[member.pid] = _Entry(0, member.started, young=True, process=process)
+
     def _pods_around(self) -> list[str]:
         try:
             return pod_uids(read(f"{self._root}/1/cgroup"))
@@ -65,6 +87,9 @@ class ProcessTable:
         listed = self._list()
         for pid in self._entries.keys() - listed.keys():
             del self._entries[pid]
+        if query.newest:
+            for pid in heapq.nlargest(query.newest, self._entries, key=self.started):
+                self._entries[pid].young = True
         due = [pid for pid, inode in listed.items() if _is_due(self._entries.get(pid), pid, inode, query)]
         # Listed again, since a child may have been forked by a process that ended before we read it.
         for _ in range(_MAX_LISTINGS):

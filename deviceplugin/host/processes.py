@@ -1,6 +1,7 @@
 """Single facts about processes, from /proc."""
 
 import contextlib
+import errno
 import os
 import re
 import time
@@ -25,11 +26,20 @@ def pod_uid(cgroup: bytes, around: Collection[str] = ()) -> str | None:
     return next((uid for uid in pod_uids(cgroup) if uid not in around), None)
 
 
+def require_list(proc_root: str) -> None:
+    """A mount that was lost or forgotten leaves an empty folder, which must not pass for a host without processes."""
+    try:
+        os.lstat(f"{proc_root}/self")
+    except FileNotFoundError:
+        raise OSError(errno.ENOENT, "no /proc is mounted there; check --proc-root", proc_root) from None
+
+
 def is_nested(proc_root: str) -> bool:
     """Whether we run in a PID namespace below the machine's own, as in a kind node."""
+    shows_us = os.path.exists(f"{proc_root}/self")
     try:
-        return os.readlink(f"{proc_root}/self/ns/pid") != _FIRST_PID_NAMESPACE
-    except (FileNotFoundError, PermissionError):  # the kernel's own list always shows us to ourselves
+        return os.readlink(f"{proc_root if shows_us else '/proc'}/self/ns/pid") != _FIRST_PID_NAMESPACE
+    except FileNotFoundError:  # a kernel without PID namespaces
         return False
 
 
@@ -55,6 +65,7 @@ def shows_whole_machine(proc_root: str) -> bool:
 
 def openers(proc_root: str, nodes: Collection[str], *, cuda_only: bool = False) -> list[int]:
     """The processes that have one of the nodes open."""
+    require_list(proc_root)
     found = []
     for pid in (int(name) for name in os.listdir(proc_root) if name.isdecimal() and name != "1"):
         files = _open_files(f"{proc_root}/{pid}")

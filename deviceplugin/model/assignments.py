@@ -57,7 +57,8 @@ def text_problem(assignment: Assignment) -> str | None:
         return problem
     for key in assignment.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
-            return f"env {key!r:.80} is no variable name"
+            name, equals, _ = key.partition("=")  # what follows may be a secret, and refusals are public
+            return f"env {name + equals!r:.80} is no variable name"
         if len(key) > MAX_NAME:
             return f"env {key:.80} has a name of more than {MAX_NAME} characters; shorten it"
         if key in (*OWN_VARIABLES, BIND_VARIABLE, SLICE_VARIABLE):

@@ -70,6 +70,7 @@ class ProcessQuery(Struct, frozen=True):
     pids: frozenset[int] = frozenset()
     pods: bool = False  # those of pods
     without_marks: bool = False  # whether an answer is still of use if the marks cannot be read
+    newest: int = 0  # how many of the latest processes are read afresh
     afresh: bool = False  # nothing may come from an earlier reading
     active: frozenset[str] | None = None  # the UIDs of the pods that have not ended, if they are known
 

@@ -97,6 +97,7 @@ class Released(Record, frozen=True):
     id: str
     atoms: tuple[str, ...]
     marks: tuple[str, ...]
+    time: float
 
     def __post_init__(self) -> None:
         for text in self.atoms:
@@ -141,6 +142,12 @@ class Ledger(Record, frozen=True):
         offered = owned & {atom(name) for name, unit in self.units.items() if unit.offered}
         elsewhere = frozenset(map(atom, self.units)) - owned
         return Owners(offered, owned - offered, elsewhere, False, frozenset(self.fabric.items()), self.unplugging)
+
+    @property
+    def holds_in_use(self) -> list[Allocation]:
+        """Those that have files, and those that are leaving."""
+        holds = [*self.allocations.values(), *(departure.allocation for departure in self.departures)]
+        return [hold for hold in holds if hold.is_hold and hold.state != "waiting"]
 
     @property
     def unplugging(self) -> frozenset[tuple[str, str | None]]:

@@ -109,3 +109,4 @@ class Status(Record, frozen=True):
     stale: bool = False  # the last pass failed, so the lists are older, or after a restart empty
     blind_spots: tuple[str, ...] = ()  # what the agent cannot see from where it runs, each with its remedy
     node: str = ""  # empty without Kubernetes
+    late_holds: tuple[str, ...] = ()  # those that have left, and of which a process runs all the same

@@ -25,6 +25,10 @@ def bind_mark(bind: str) -> str:
     return f"bind {bind}"
 
 
+def binds_in(marks: Iterable[str]) -> list[str]:
+    return sorted(mark.removeprefix("bind ") for mark in marks if mark.startswith("bind "))
+
+
 def name_marks(allocation_id: str, devices: Iterable[str]) -> frozenset[str]:
     return frozenset(f"hold {allocation_id} on {device}" for device in devices)
 

@@ -17,6 +17,7 @@ from deviceplugin.ownership.holders import holders_of, is_active
 from deviceplugin.ownership.nearby import Nearby
 from deviceplugin.ownership.observation import Observation
 from deviceplugin.ownership.resources import Promised, growth, shortages
+from deviceplugin.ownership.workload import used_on_host
 
 
 def silent_sources(wanted: Wanted, ledger: Ledger) -> dict[str, str]:
@@ -271,3 +272,6 @@ def _busy(assignment: Assignment, atoms: tuple[Atom, ...], ledger: Ledger, seen:
             for holder in holders_of(unit, units, seen):
                 if is_active(holder.uid, seen.pods):
                     yield f"pod {holder.name or holder.uid} holds {held}"
+    if assignment.binding == HOLD:
+        new = Allocation(assignment, tuple(map(str, atoms)), ())
+        yield from (blocker.message for blocker in used_on_host(new, ledger.holds_in_use, seen))

@@ -12,20 +12,23 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import atom
+from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import FRONT_ENDS, HOLD, Allocation, Departure, Release, Released, Unit
 from deviceplugin.model.status import Blocker
-from deviceplugin.model.workload import new_bind
+from deviceplugin.model.workload import binds_in, new_bind
 from deviceplugin.ownership.admission import admit
 from deviceplugin.ownership.draft import CONFIRMING, Draft
 from deviceplugin.ownership.moves import MARKED
 from deviceplugin.ownership.nearby import Nearby
 from deviceplugin.ownership.reasons import summary
-from deviceplugin.ownership.workload import used_by_hold, used_on_host
+from deviceplugin.ownership.workload import started_late, used_by_hold, used_on_host
 
 _ROUND_GAP = 0.2  # one look at /proc can miss a process that is just forking or executing
 _RETRY = 1
 _RESYNC = 5  # while the agent watches each process that is waited for
+_LATE_SECONDS = 600  # for how long a job can start late and be known without a context
 _REMOVING = "RemovingFiles"
 
 
@@ -85,7 +88,7 @@ def advance_departures(draft: Draft, records: tuple[Release, ...]) -> None:
             _released(draft, old)
         blockers = _hold_blockers(draft, departure, staying)
         if not blockers:
-            draft.released.append(Released(old.id, old.atoms, tuple(sorted(old.marks))))
+            draft.released.append(Released(old.id, old.atoms, tuple(sorted(old.marks)), draft.seen.now))
         elif old.id in draft.seen.forced and blockers[0].reason not in (_REMOVING, CONFIRMING.reason):
             draft.emit("ReleaseForced", f"released by force despite: {summary(blockers)}", old.assignment, old.atoms)
         else:
@@ -97,6 +100,20 @@ def advance_departures(draft: Draft, records: tuple[Release, ...]) -> None:
             remaining.append(replace(departure, files_removed=gone))
             _alarm_if_stuck(draft, old, time, blockers)
     draft.departures = remaining
+
+
+def forget_released(draft: Draft) -> None:
+    """Else a tmux session that a hold once started would keep its GPU with every later command."""
+    seen, holds, kept = draft.seen, draft.holds_in_use(), []
+    for old in draft.released:
+        late = tuple(started_late([old], holds, seen))
+        if old.id not in seen.forced:
+            if late or isinstance(seen.processes, Unknown) or seen.now - old.time < _LATE_SECONDS:
+                kept.append(old)
+        elif late:
+            message = f"released by force despite: {summary(late)}"
+            draft.emit("ReleaseForced", message, Assignment(old.id, old.atoms), old.atoms)
+    draft.released = kept
 
 
 def _alarm_if_stuck(draft: Draft, old: Allocation, since: float, blockers: tuple[Blocker, ...]) -> None:
@@ -211,6 +228,7 @@ def _host_blockers(draft: Draft, allocation: Allocation) -> tuple[Blocker, ...]:
         return ()
     if not allocation.assignment.force:
         _look_again_for(draft, blockers)
+        _alarm_if_blocked(draft, allocation, blockers)
         return blockers
     if not any(draft.units[unit].forced for unit in draft.units_under(allocation)):  # else the journal has it
         message = f"taken by force despite: {summary(blockers)}"
@@ -218,10 +236,28 @@ def _host_blockers(draft: Draft, allocation: Allocation) -> tuple[Blocker, ...]:
     return ()
 
 
+def _alarm_if_blocked(draft: Draft, allocation: Allocation, blockers: tuple[Blocker, ...]) -> None:
+    """Its GPUs serve nobody meanwhile."""
+    seen, key = draft.seen, f"blocked {allocation.id}"
+    since = draft.timers.blocked[key] = seen.timers.blocked.get(key, seen.clock)
+    if seen.clock - since >= seen.abilities.stuck_after or key in draft.before.alarms:
+        message = f"hold {allocation.id} cannot bind: {summary(blockers)}; end that, or use --force"
+        draft.alarm(key, "HoldBlocked", blockers[0].reason, message, allocation.atoms)
+
+
 def _earlier_binds(draft: Draft, allocation: Allocation) -> Iterable[str]:
     """A hold that does not wait for its earlier self answers for that one's workload from now on."""
     earlier = (departure.allocation for departure in draft.departures if departure.allocation.id == allocation.id)
-    return dict.fromkeys(bind for old in earlier if _in_the_way(old, allocation) for bind in old.binds)
+    binds = [bind for old in earlier if _in_the_way(old, allocation) for bind in old.binds]
+    running = () if isinstance(draft.seen.processes, Unknown) else draft.seen.processes
+    left = {
+        mark for old in draft.released if old.id == allocation.id and _overlaps(old, allocation) for mark in old.marks
+    }
+    return dict.fromkeys([*binds, *binds_in(mark for process in running for mark in left & process.marks)])
+
+
+def _overlaps(old: Released, allocation: Allocation) -> bool:
+    return any(atom(name).overlaps(held) for name in old.atoms for held in allocation.parsed)
 
 
 def _take_from_departures(draft: Draft, allocation: Allocation) -> None:

@@ -34,6 +34,7 @@ class Timers(Struct, frozen=True):
     acknowledged: dict[str, float] = {}
     evicted: dict[str, float] = {}  # the last attempt, by pod UID
     forcing: dict[str, float] = {}  # since when force has waited for the plugin
+    blocked: dict[str, float] = {}  # since when a hold has waited for a host process
     intruded: dict[str, float] = {}  # since when a host process has been on a unit that pods have
     afresh_from: float = math.inf  # from when a round can confirm that a hold has left, and must read every process
 
@@ -135,5 +136,4 @@ class Plan(Struct, frozen=True):
 def needs_round(ledger: Ledger | None, marker: bool) -> bool:
     if ledger is None:
         return False
-    leaving = ledger.departures or any(unit.leaving_since for unit in ledger.units.values())
-    return marker or bool(leaving)
+    return marker or bool(ledger.departures) or any(unit.leaving_since for unit in ledger.units.values())

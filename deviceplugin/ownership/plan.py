@@ -50,6 +50,7 @@ def plan(seen: Observation) -> Plan:
     holds.apply_wishes(draft)
     moves.list_units(draft)
     moves.take_from_front_ends(draft, records)
+    holds.forget_released(draft)
     holds.advance_departures(draft, records)
     holds.advance_bindings(draft, holds=True)
     moves.settle_units(draft)

@@ -21,7 +21,7 @@ from deviceplugin.ownership.claims import doubt_about_claims
 from deviceplugin.ownership.fabric import echoes
 from deviceplugin.ownership.holders import grants_by_uid, is_active
 from deviceplugin.ownership.observation import Abilities, Observation, Plan
-from deviceplugin.ownership.workload import late_processes
+from deviceplugin.ownership.workload import late_processes, started_late
 
 _JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")
 _NO_DRIVER = Blocker("DriverUnavailable", "the driver does not answer, so its devices cannot be checked")
@@ -86,6 +86,7 @@ def report(
         _capabilities(seen.abilities),
         fabric=fabric,
         node=seen.abilities.node,
+        late_holds=tuple(old.id for old in ledger.released if any(started_late([old], ledger.holds_in_use, seen))),
     )
 
 
@@ -103,7 +104,6 @@ def _capabilities(abilities: Abilities) -> tuple[str, ...]:
 
 def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
     listed = seen.contexts.get(gpu.id)
-    holds = [a for a in ledger.allocations.values() if a.state != "waiting"] + [d.allocation for d in ledger.departures]
     contexts = None if isinstance(listed, Unknown) else listed
     pids = {context.pid for context in contexts or ()}
     computing = {context.pid for context in contexts or () if context.compute}
@@ -129,7 +129,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
         missing=gpu.missing,
         excluded=any(gpu.id in report.excluded for report in seen.reports),
         not_offered=next((r.not_offered[gpu.id] for r in seen.reports if gpu.id in r.not_offered), None),
-        late_processes=tuple(late_processes([Atom(gpu.id)], holds, seen)),
+        late_processes=tuple(late_processes([Atom(gpu.id)], ledger.holds_in_use, seen)),
     )
 
 

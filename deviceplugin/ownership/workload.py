@@ -26,10 +26,11 @@ def used_by_hold(leaving: Allocation, staying: list[Allocation], seen: Observati
     if isinstance(seen.processes, Unknown):
         yield Blocker(PROCESSES, seen.processes.why)
         return
-    # Two binds of one name share a slice.
-    later = frozenset[str]().union(*(other.marks for other in staying if other.id == leaving.id))
+    successor = next((other.marks for other in staying if other.id == leaving.id), frozenset())
     for process in _members(leaving, seen.processes):
-        if not process.bystander and (process.marks & leaving.marks or not process.marks & later):
+        # Two binds of one name share a slice, so only the marks tell their processes apart.
+        is_successors = process.marks & successor and not process.marks & leaving.marks
+        if not (process.bystander or is_successors):
             yield _waits_for(process, f"of hold {leaving.id} still runs")
     for held in leaving.parsed:
         if not any(a.gpu == held.gpu for other in staying for a in other.parsed):
@@ -44,8 +45,8 @@ def used_by_hold(leaving: Allocation, staying: list[Allocation], seen: Observati
 def used_on_host(new: Allocation, others: list[Allocation], seen: Observation) -> Iterator[Blocker]:
     """Why a hold cannot bind atoms that nobody owns. `others` are bound or leaving, and answer for their own."""
     for held in new.parsed:
-        theirs = [a for other in others for a in other.parsed if a.gpu == held.gpu]
-        yield from _computing(held, theirs, others, seen)
+        taken = [a for other in others for a in other.parsed if a.gpu == held.gpu]
+        yield from _computing(held, taken, others, seen)
     yield from late_processes(new.parsed, others, seen, but=new.id)
 
 
@@ -63,7 +64,7 @@ def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen:
             yield _waits_for(on_host[context.pid], "computes on it")
     released = seen.ledger.released if seen.ledger else ()
     on_unit = [old for old in released if any(unit in units_of(atom(name), units) for name in old.atoms)]
-    yield from _started_late(on_unit, holds, seen)
+    yield from started_late(on_unit, holds, seen)
 
 
 def late_processes(
@@ -77,10 +78,10 @@ def late_processes(
     ]
     if released and isinstance(seen.processes, Unknown):
         yield Blocker(PROCESSES, seen.processes.why)
-    yield from _started_late(released, holds, seen)
+    yield from started_late(released, holds, seen)
 
 
-def _started_late(released: list[Released], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:
+def started_late(released: list[Released], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:
     if isinstance(seen.processes, Unknown):
         return
     for old in released:
@@ -101,7 +102,7 @@ def _members(hold: Allocation, processes: tuple[Process, ...]) -> Iterator[Proce
 
 
 def _computing(held: Atom, excused: list[Atom], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:
-    """The compute contexts on an atom, but for those on `excused` atoms and those of the holds' own processes."""
+    """The compute contexts on an atom, but for those on `excused` atoms and a hold's own on its atoms."""
     contexts = seen.contexts.get(held.gpu, ())
     if contexts == () or any(other.gi is None for other in excused):
         return
@@ -110,10 +111,12 @@ def _computing(held: Atom, excused: list[Atom], holds: list[Allocation], seen: O
         return
     processes = () if isinstance(seen.processes, Unknown) else tuple(p for p in seen.processes if not p.outside)
     known = {process.pid: process for process in processes}
-    theirs = {process.pid for hold in holds for process in _members(hold, processes)}
-    theirs |= {process.pid for process in processes if is_our_mps(process, held.gpu, seen)}
-    for context in (c for c in contexts if c.compute and c.pid not in theirs and _is_on(c, held)):
+    mps = {process.pid for process in processes if is_our_mps(process, held.gpu, seen)}
+    for context in (c for c in contexts if c.compute and c.pid not in mps and _is_on(c, held)):
         if any(context.gi == other.gi and other.ci in (None, context.ci) for other in excused):
+            continue
+        owners = (hold for hold in holds if any(a.gpu == held.gpu and _is_on(context, a) for a in hold.parsed))
+        if context.pid in known and any(any(_members(hold, (known[context.pid],))) for hold in owners):
             continue
         if context.pid == HIDDEN:
             yield hidden_user(held)

@@ -11,7 +11,7 @@ class SimulatedProc:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._pids = itertools.count(1000)
-        root.mkdir(parents=True, exist_ok=True)
+        (root / "self").mkdir(parents=True, exist_ok=True)
 
     def spawn(self, command: str, cgroup: str = "/user.slice", nodes: tuple[str, ...] = (), **env: str) -> int:
         """A child of init that runs as root."""

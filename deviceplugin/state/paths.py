@@ -22,6 +22,7 @@ class Paths:
         self.node_key = state / "node.key"
         self.agent_lock = state / "agent.lock"
         self.offers = run / "offers"
+        self.members = run / "members.json"
         self.forced = run / "forced"  # requests for `release --force`
         self.dry_runs = run / "dry-runs"
         self.dry_run_answers = run / "dry-runs.json"

@@ -55,6 +55,9 @@ def test_a_hidden_process_keeps_its_gpu_and_an_idle_gpu_changes_hands(nested, dr
     assert "a process outside the agent's PID namespace may be using" in said
     rig.cli("hold", "idle", "--gpu", "1")
     rig.cli("release", "idle")
+    rig.fault("lose", "0")
+    wait_for(lambda: "broke while a process outside" in str(rig.status().releases), "the lost GPU to be kept")
+    rig.fault("mend", "0")
     run_outside(rig, 0)
     rig.settle()
 

@@ -194,3 +194,69 @@ def test_borrow_under_sudo_runs_the_callers_python_with_the_callers_variables(ho
 
     assert borrow("--", "venv-python") == f"/data/hf {host.gpus[0]}\n"
     assert borrow("--user", "nobody", "--", "/bin/sh", "-c", "echo [$HF_HOME]") == "[]\n"
+
+
+def test_force_spares_a_new_hold_of_the_same_name(host, spawn):
+    host.cli("hold", "moved", "--gpu", "0")
+    spawn(env=host.variables("moved"))
+    host.cli("release", "moved", "--no-wait")
+    waited_for(host, "moved")
+    host.cli("hold", "moved", "--gpu", "1")
+    assert "the present hold of that name stays" in host.cli("release", "moved", "--force").stdout
+    assert [gpu.holds for gpu in host.status().gpus[:2]] == [(), ("moved",)] and not host.status().releases
+
+
+def test_a_holds_context_on_another_gpu_keeps_that_one_and_raises_the_alarm(host, spawn):
+    host.cli("hold", "stray", "--gpu", "1")
+    job = spawn(env=host.variables("stray"))
+    host.fault("use", "0", str(job.pid))
+    wait_for(lambda: host.status().gpus[0].processes, "the context")
+    assert f"wait for the host's process {job.pid}" in host.cli("hold", "next", "--gpu", "0", "--dry-run").stdout
+    assert "still computes" in host.cli("hold", "next", "--gpu", "0", "--if-busy", "refuse", code=1).stderr
+    host.cli("hold", "next", "--gpu", "0", "--no-wait")
+    host.problem(f"HoldBlocked: hold next cannot bind: process {job.pid}")
+
+
+def test_a_late_job_is_taken_over_by_a_hold_of_its_name(host, spawn):
+    host.cli("hold", "again", "--gpu", "0")
+    variables = host.variables("again")
+    host.cli("release", "again")
+    job = spawn(env=variables)
+    host.cli("hold", "again", "--gpu", "0")
+    host.cli("release", "again", "--no-wait")
+    assert waited_for(host, "again") == {job.pid}
+
+
+def test_a_command_that_carries_an_old_holds_marks_does_not_wait_for_itself(host):
+    """As in a tmux session that a borrow left behind."""
+    host.cli("hold", "old", "--gpu", "0")
+    variables = host.variables("old")
+    host.cli("release", "old")
+    done = host.run("borrow", "--gpu", "0", "--", "true", **variables)
+    assert done.returncode == 1 and "would wait for this command itself" in done.stderr
+
+
+def test_force_also_passes_over_a_late_job(host, spawn):
+    host.cli("hold", "past", "--gpu", "0")
+    variables = host.variables("past")
+    host.cli("release", "past")
+    spawn(env=variables)
+    wait_for(lambda: host.status().gpus[0].late_processes, "the late job")
+    host.cli("release", "past", "--force")
+    host.cli("status", "--check-free", "0")
+    assert host.event_types("past")[-1] == "ReleaseForced"
+
+
+def test_a_restart_forgets_no_job_that_has_shed_its_marks(make_rig):
+    rig = make_rig("t4").start_alone()
+    rig.cli("hold", "job", "--gpu", "0")
+    pid = rig.kubelet.proc.spawn("python", **rig.variables("job"))
+    rig.cli("release", "job", "--no-wait")
+    waited_for(rig, "job")
+    rig.kill_agent()
+    (rig.kubelet.proc.root / f"{pid}/environ").write_text("")
+    assert waited_for(rig.start_alone(), "job") == {pid}
+
+    (rig.kubelet.proc.root / "self").rename(rig.folder / "lost")  # as when the mount is gone
+    rig.kubelet.proc.end(pid)
+    wait_for(lambda: "no /proc is mounted there" in str(rig.status().releases), "the blocker")

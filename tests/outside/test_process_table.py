@@ -37,3 +37,11 @@ def test_the_pod_that_the_whole_node_runs_in_is_none_of_its_pods(tmp_path):
     (tmp_path / str(proc.spawn("systemd", f"{node}/init.scope"))).rename(tmp_path / "1")
     proc.spawn("cuda", f"{node}/kubelet/kubepods/pod22222222-ab/4567")
     assert [process.pod_uid for process in process_table.read_processes(str(tmp_path))] == ["22222222-ab"]
+
+
+def test_the_newest_processes_can_be_read_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(process_table, "_YOUNG_SECONDS", 0)
+    pid, table = SimulatedProc(tmp_path).spawn("sh"), AllProcesses(str(tmp_path))
+    table.read(ProcessQuery(), {})
+    (tmp_path / f"{pid}/environ").write_text(f"GPUPLUG_BIND_ID={BIND}\0")
+    assert [process.pid for process in table.read(ProcessQuery(newest=1), {})] == [pid]

@@ -44,7 +44,7 @@ LACKING["470"] = LACKING["535"] | {
     "nvmlDeviceGetMPSComputeRunningProcesses_v3",
     "nvmlDeviceGetGpuInstanceProfileInfoV",
     "nvmlGpuInstanceGetComputeInstanceProfileInfoV",
-    "nvmlDeviceGetMemoryInfo_v2",  # pynvml calls it only when it is asked for that version
+    "nvmlDeviceGetMemoryInfo_v2",  # asked for only where NVML hides processes, from driver 545
 }
 
 
@@ -59,7 +59,7 @@ def symbols_behind(name):
 
 def called_symbols():
     source = "".join(path.read_text() for path in (TOP / "deviceplugin/gpu").glob("*.py"))
-    names = set(re.findall(r"pynvml\.(nvml[A-Z]\w+)", source)) - {"nvmlLib"}
+    names = set(re.findall(r"pynvml\.(nvml[A-Z]\w+)", source)) - {"nvmlLib", "nvmlMemory_v2"}  # no functions
     behind = {name: symbols_behind(name) for name in names}
     assert len(names) > 50 and all(behind.values())
     return set().union(*behind.values())

@@ -159,14 +159,14 @@ def _is_ignored(xid: int | None, settings: Settings) -> bool:
     return not _is_insisted(xid, settings) and (str(xid) in settings.disabled_checks or _checks_off(settings))
 
 
-def _fault_of(event: GpuEvent, gpu: Gpu, settings: Settings) -> Fault | None:
+def _fault_of(event: GpuEvent, gpu: Gpu, settings: Settings, now: float) -> Fault | None:
     xid = event.xid
     if _is_ignored(xid, settings):
         return None
     if xid is None:
-        return Fault(event.atom, "a double-bit ECC error", "reset")
+        return Fault(event.atom, "a double-bit ECC error", "reset", at=now)
     if xid in _NEEDS_RESET:
-        return Fault(event.atom, f"Xid {xid}", "reset", xid=xid)
+        return Fault(event.atom, f"Xid {xid}", "reset", xid=xid, at=now)
     # For the others the driver's recovery action decides, where it tells one: the event starts a probe.
     if _is_insisted(xid, settings) or (xid not in _APPLICATION | _HARMLESS and gpu.vitals.recovery_action is None):
         return Fault(event.atom, f"Xid {xid}", "passing", xid=xid)
@@ -178,8 +178,11 @@ def _cleared(history: History, gpu: Gpu, request: ClearRequest | None, now: floa
         return history
     if request.cause == "reset":  # what the GPU still reports after its reset is still true
         return History(accepted=history.accepted, cleared=request.token)
-    if abs(now - request.at) > _REQUEST_SECONDS:  # it was meant for the faults of that time
-        return history
+    if abs(now - request.at) > _REQUEST_SECONDS:
+        # A late request ends only the faults that are known to be older, and accepts no reading of today. Its token
+        # is stored all the same, because the other front end believes our faults only once we have applied it.
+        later = tuple(fault for fault in history.faults if fault.at is None or fault.at > request.at)
+        return replace(history, faults=later, cleared=request.token)
     return History(accepted=tuple(_readings(gpu)), cleared=request.token)
 
 
@@ -211,7 +214,7 @@ def _is_checked(fault: Fault, settings: Settings) -> bool:
 
 def _with_faults(history: History, gpu: Gpu, events: list[GpuEvent], settings: Settings, now: float) -> History:
     faults = {(fault.atom, fault.kind, fault.xid): fault for fault in history.faults if _is_checked(fault, settings)}
-    new = [fault for event in events if (fault := _fault_of(event, gpu, settings))]
+    new = [fault for event in events if (fault := _fault_of(event, gpu, settings, now))]
     if gpu.fault and not gpu.remembered:  # a driver that starts later than we do earns no quiet period
         new.append(Fault(gpu.id, gpu.fault, "passing", timed_out=gpu.timed_out))
     if _has_error(new) and not _has_error(faults.values()):

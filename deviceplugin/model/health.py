@@ -20,6 +20,7 @@ class Fault(Record, frozen=True):
     returns_at: float | None = None  # of a passing fault, once it has stopped
     xid: int | None = None
     timed_out: bool = False
+    at: float | None = None  # when a fault that needs a reset was last heard
 
     def __post_init__(self) -> None:
         atom(self.atom)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from deviceplugin.allocation import health
 from deviceplugin.model.atoms import Atom
+from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import Cleared, ClearRequest, Fault, GpuEvent, HealthMemory, History
 from deviceplugin.model.inventory import Gpu, Inventory, Vitals
 from deviceplugin.settings.resolve import resolve
@@ -271,7 +272,7 @@ def test_formats(name, kind):
     """The samples of format 1 open with no field lost."""
     expected = json.loads((FORMATS / name).read_text())
     for fault in (fault for gpu in expected["gpus"].values() for fault in gpu.get("faults", ())):
-        fault["timedOut"] = False  # optional, and not in the sample
+        fault |= {"timedOut": False, "at": None}  # optional, and not in the sample
     assert json.loads(stored.encode(stored.load(FORMATS / name, kind))) == expected
 
 
@@ -296,3 +297,27 @@ def test_unwritable_faults(tmp_path):
     shutil.rmtree(tmp_path / "state/faults.json")
     keeper.faults(inventory, settings)
     assert Health(faults_file(settings)).faults(inventory, settings)
+
+
+def test_a_front_end_that_missed_a_clear_still_shares_its_later_faults():
+    plugin, dra = Node(), Node()
+    plugin.clear()
+    plugin.step()
+    dra.requests = plugin.requests
+    assert dra.step(79, after=61)
+    known = health.with_faults_of_peer(plugin.memory, dra.memory, plugin.requests, plugin.settings)
+    assert [fault.xid for fault in known.gpus["GPU-a"].faults] == [79]
+
+
+@pytest.mark.parametrize(("cleared_after", "stays"), [(1, False), (-1, True)])
+def test_a_late_clear_ends_only_the_faults_from_before_it(cleared_after, stays):
+    node = Node()
+    node.step(79)
+    node.requests["GPU-a"] = ClearRequest("token", node.now + cleared_after)
+    assert bool(node.step(after=100)) == stays
+
+
+def test_a_clear_that_cannot_be_stored_names_the_folder_and_the_remedy(tmp_path):
+    (folder := tmp_path / "state").touch()
+    with pytest.raises(GpuplugError, match=f"the state folder {folder} cannot be written.*--state-dir"):
+        request_clear(Settings(state_dir=str(folder)), ["GPU-a"])

@@ -8,8 +8,9 @@ from pathlib import Path
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.host.processes import is_running, pod_uids
+from deviceplugin.host.processes import is_running, pod_uids, require_list
 from deviceplugin.host.view import host_root
+from deviceplugin.kubelet.channel import listener_pid
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import PreparedClaim
 from deviceplugin.model.errors import describe
@@ -25,7 +26,8 @@ class PodProcesses:
     def __init__(self, settings: Settings) -> None:
         # Without hostPID, only the host's own /proc shows the pods.
         places = settings.proc_root, os.path.join(host_root(settings), "proc")
-        self.folders = [folder for folder in dict.fromkeys(places) if os.path.isdir(folder)]
+        self._places = tuple(dict.fromkeys(places))
+        self._kubelet_socket = settings.kubelet_socket
         self._found: dict[str, tuple[str, int]] = {}  # by claim UID, a folder and a PID
 
     def in_use(self, record: PreparedClaim) -> str | None:
@@ -33,7 +35,12 @@ class PodProcesses:
         try:
             found = self._found.pop(record.uid, None)
             if found is None or not _belongs_to(*found, record.pods):
-                found = self._search(record.pods)
+                if not (folders := [folder for folder in self._places if self._shows_pods(folder)]):
+                    return (
+                        f"whether its pods have ended is unknown: the host's processes are not listed in "
+                        f"{' or '.join(self._places)}; give this pod hostPID: true, or check --proc-root"
+                    )
+                found = _search(folders, record.pods)
         except OSError as error:
             return f"whether its pods have ended is unknown: cannot read {describe(error)}"
         if found is None:
@@ -41,19 +48,39 @@ class PodProcesses:
         self._found[record.uid] = found
         return f"process {found[1]} of one of its pods still runs"
 
-    def _search(self, pods: Collection[str]) -> tuple[str, int] | None:
-        for folder in self.folders:
-            checked: set[int] = set()
-            # Listed again, since a child may have been forked by a process that ended before we read it.
-            for _ in range(_MAX_LISTINGS):
-                new = {int(name) for name in os.listdir(folder) if name.isdecimal()} - checked
-                if not new:
-                    break
-                for pid in sorted(new):
-                    if _belongs_to(folder, pid, pods):
-                        return folder, pid
-                checked |= new
-        return None
+    def _shows_pods(self, folder: str) -> bool:
+        """Not an empty folder, and not the list of our container alone."""
+        try:
+            require_list(folder)
+        except OSError:
+            return False
+        if not _is_our_namespace(folder):
+            return True
+        kubelet = listener_pid(self._kubelet_socket) if self._kubelet_socket else None
+        if kubelet is not None:
+            return kubelet != 0  # if the kubelet is outside our PID namespace, so are its pods
+        # The kubelet is down. The first process of a container shares our cgroup, and a node's init does not.
+        return Path(folder, "1/cgroup").read_bytes() != Path(folder, "self/cgroup").read_bytes()
+
+
+def _is_our_namespace(proc: str) -> bool:
+    link = Path(proc, "self")
+    return link.is_symlink() and os.readlink(link) == str(os.getpid())
+
+
+def _search(folders: Collection[str], pods: Collection[str]) -> tuple[str, int] | None:
+    for folder in folders:
+        checked: set[int] = set()
+        # Listed again, since a child may have been forked by a process that ended before we read it.
+        for _ in range(_MAX_LISTINGS):
+            new = {int(name) for name in os.listdir(folder) if name.isdecimal()} - checked
+            if not new:
+                break
+            for pid in sorted(new):
+                if _belongs_to(folder, pid, pods):
+                    return folder, pid
+            checked |= new
+    return None
 
 
 def _belongs_to(proc: str, pid: int, pods: Collection[str]) -> bool:
@@ -72,8 +99,7 @@ def _belongs_to(proc: str, pid: int, pods: Collection[str]) -> bool:
 
 def is_used(record: PreparedClaim, scan: Scan, nvml: Nvml) -> bool:
     """By its pods or by anybody's compute context. True also where that is unknown."""
-    processes = PodProcesses(scan.settings)
-    if not processes.folders or processes.in_use(record):
+    if PodProcesses(scan.settings).in_use(record):
         return True
     # Others rightly work on a shared device, and the MPS server is the claim's own.
     alone = (d for d in record.owned if not (d.share or d.config.mps or d.pci or d.gpu in (TEGRA, WSL)))

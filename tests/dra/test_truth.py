@@ -2,6 +2,7 @@
 
 import errno
 import os
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from deviceplugin.kube.client import ApiError
 from deviceplugin.model.claims import TimeSlice
 from deviceplugin.model.ledger import DRA
 from deviceplugin.model.owners import NOTHING
+from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state.frontend import FrontEnd
 from tests.dra.rig import config
@@ -160,3 +162,29 @@ def test_without_the_api_server_unprepare_keeps_only_a_claim_that_changed_its_gp
     node.api.get = node.claims.get
     node.sweeper.sweep_if_due(node.scan)
     assert not node.rig.records()
+
+
+def test_unprepare_takes_no_empty_folder_for_a_host_without_pods(node, caplog):
+    node.prepared("a", 0)
+    (entry := node.rig.kubelet.proc.root / "self").rmdir()
+    node.preparer.unprepare("a")
+    assert "the host's processes are not listed" in caplog.text
+    assert "still held by claim ml/a" in node.ask(node.allocate("b", 0))[0]
+    entry.mkdir()
+    node.sweeper.sweep_if_due(node.scan)
+    node.prepared("b", 0)
+
+
+@pytest.mark.parametrize(
+    ("kubelet", "init_cgroup", "is_known"),
+    [(0, "/init.scope", False), (77, "/ours", True), (None, "/ours", False), (None, "/init.scope", True)],
+    ids=["kubelet outside", "kubelet inside", "no kubelet, in a container", "no kubelet, on a node"],
+)
+def test_a_list_of_our_container_alone_is_no_evidence(tmp_path, monkeypatch, kubelet, init_cgroup, is_known):
+    for pid, cgroup in (("1", init_cgroup), (str(os.getpid()), "/ours")):
+        (tmp_path / pid).mkdir()
+        (tmp_path / pid / "cgroup").write_text(f"0::{cgroup}\n")
+    (tmp_path / "self").symlink_to(str(os.getpid()))
+    monkeypatch.setattr(users, "listener_pid", lambda _: kubelet)
+    processes = users.PodProcesses(Settings(proc_root=str(tmp_path), host_root=str(tmp_path)))
+    assert (processes.in_use(SimpleNamespace(uid="a", pods=(FIRST,))) is None) == is_known

@@ -26,8 +26,12 @@ def label_value(text: str, suffix: str = "") -> str:
 
 
 def labels(inventory: Inventory, shapes: Shapes, settings: Settings) -> dict[str, str]:
-    """Of the GPUs that `shapes` names. With several models, the commonest speaks for the node."""
-    gpus = [gpu for gpu in inventory.gpus if gpu.id in shapes]
+    """Of the GPUs that `shapes` names. With several models, the commonest speaks for the node.
+
+    Missing GPUs count only while no other is there. One that hangs is still there.
+    """
+    named = [gpu for gpu in inventory.gpus if gpu.id in shapes]
+    gpus = [gpu for gpu in named if gpu.timed_out or not gpu.missing] or named
     pairs = [*_node(inventory, gpus, settings), *_gpus(gpus, shapes, settings), *_instances(gpus, shapes, settings)]
     known = ((key, value) for key, value in pairs if value is not None and _KEY.fullmatch(key))
     return {DOMAIN + key: label_value(_text(value)) for key, value in known}

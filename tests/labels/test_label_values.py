@@ -158,3 +158,11 @@ def test_health_news():
     assert health_news(faults, sound) == dict.fromkeys(faults)
     assert health_news(faults, replace(sound, not_ready="the instances differ")) == {}
     assert health_news(faults, replace(sound, gpus={})) == {}
+
+
+def test_missing_gpus_speak_for_the_node_only_where_no_other_is():
+    gone = replace(A100, name="NVIDIA L40S", fault="gone", missing=True)
+    found = labelled(gone, gone, A100)
+    assert (found["gpu.product"], found["gpu.count"]) == (NAME, "1")
+    assert labelled(gone, gone)["gpu.product"] == "NVIDIA-L40S"
+    assert labelled(A100, replace(A100, fault="hung", missing=True, timed_out=True))["gpu.count"] == "2"

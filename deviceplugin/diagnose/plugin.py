@@ -85,7 +85,7 @@ def check_capacity(patient: Patient) -> Iterator[Finding]:
         yield ok("DRA has every GPU; `gpuplug explain POD` tells why a claim waits")
         return
     if _one_pod_fills_a_gpu(patient, gpus):
-        users = {f"GPU {gpu.index}": _taken_by(gpu) for gpu in gpus}
+        users = {_name_of(gpu, gpus): _taken_by(gpu) for gpu in gpus}
     elif isinstance(known := _users_by_checkpoint(patient), Unknown):
         yield unchecked(f"who has which GPU: {known.why}")
         return
@@ -109,6 +109,12 @@ def _one_pod_fills_a_gpu(patient: Patient, gpus: tuple[GpuStatus, ...]) -> bool:
     if not isinstance(checkpoint, Unknown) and not checkpoint.registered <= {gpu.id for gpu in gpus}:
         return False
     return bool(gpus) and offered == whole and all(gpu.pods is not None for gpu in gpus)
+
+
+def _name_of(gpu: GpuStatus, gpus: tuple[GpuStatus, ...]) -> str:
+    """The UUID where the index is not unique: a missing GPU keeps the index that another has taken over."""
+    is_shared = any(other.index == gpu.index and other.id != gpu.id for other in gpus)
+    return gpu.id if is_shared else f"GPU {gpu.index}"
 
 
 def _taken_by(gpu: GpuStatus) -> str:

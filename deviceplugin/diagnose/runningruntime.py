@@ -22,6 +22,7 @@ class FoundRuntime(Struct, frozen=True):
     socket: str = ""  # on which it answers
     unconfirmed: str = ""  # why `runtime` is only what the files say
     after_restart: Runtime | None = None
+    invalid_file: str = ""  # why it could not load its files again
 
 
 class _LoadedHandler(Struct):
@@ -86,12 +87,16 @@ def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundR
     except (msgspec.MsgspecError, GpuplugError) as error:
         why = f"containerd does not tell its config ({describe(error)})"
         return FoundRuntime(runtimeconfig.read_containerd(host, install, version), socket, why)
+    invalid_file = ""
     try:
         files = runtimeconfig.read_containerd(host, install, version)
+    except runtimeconfig.InvalidTomlError as error:
+        files, invalid_file = None, str(error)
     except GpuplugError:  # the daemon has answered, and may have its config elsewhere
         files = None
     running = _as_loaded(loaded, install, version, files.cdi_switch if files else f"the CRI table in {install.edit}")
-    return FoundRuntime(running, socket, after_restart=files if host.resolve(install.config) else None)
+    after_restart = files if host.resolve(install.config) else None
+    return FoundRuntime(running, socket, after_restart=after_restart, invalid_file=invalid_file)
 
 
 def _as_loaded(loaded: _LoadedConfig, install: Install, version: tuple[int, ...] | None, cdi_switch: str) -> Runtime:

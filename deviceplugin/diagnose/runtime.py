@@ -36,6 +36,9 @@ def check_runtime(patient: Patient) -> Iterator[Finding]:
         yield unchecked(evidence, "run this in the plugin's pod")
     else:
         yield from _as_it_runs(patient, found)
+    if found.invalid_file:
+        evidence = f"{runtime.name} runs, and would not start again: {found.invalid_file}"
+        yield warning("broken-at-restart", evidence, "correct that file before the next restart")
     if runtime.nvidia and runtime.nvidia_is_default:
         yield from _leaks(patient, runtime.nvidia)
     if runtime.nvidia and runtime.systemd_cgroups:

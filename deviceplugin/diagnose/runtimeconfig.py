@@ -65,6 +65,10 @@ _OCI_HOOKS = tuple(f"{top}/containers/oci/hooks.d/*nvidia*.json" for top in ("/u
 _CRI_TABLES = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
 
 
+class InvalidTomlError(GpuplugError):
+    """The file can be read, and no program could load it."""
+
+
 class Handler(Struct, frozen=True):
     """A way to start containers that goes through NVIDIA's toolkit."""
 
@@ -103,7 +107,7 @@ def read_toml(host: Root, path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(data.decode("utf-8-sig"))
     except ValueError as error:
-        raise GpuplugError(f"{path} is not valid TOML: {error}") from None
+        raise InvalidTomlError(f"{path} is not valid TOML: {error}") from None
 
 
 def configured_runtime(host: Root) -> Runtime:

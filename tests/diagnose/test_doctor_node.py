@@ -4,10 +4,12 @@ import re
 import socket
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from deviceplugin.diagnose import walk
+from deviceplugin.diagnose.plugin import check_capacity
 from deviceplugin.host.live import LiveFile
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.report import PluginReport, ResourceReport
@@ -327,3 +329,14 @@ def test_dra(clinic):
     assert clinic.doctor().faults("DRA", "capacity") == {"failure dra-not-ready", "warning dra-warning"}
     report.close()
     status.remove()
+
+
+def test_a_missing_gpu_does_not_hide_the_free_one_that_has_its_index(tmp_path):
+    free = GpuStatus("GPU-free", "0", None, None, {"GPU-free": "kubernetes"}, (), (), ())
+    gone = GpuStatus("GPU-gone", "0", None, "gone", {"GPU-gone": "kubernetes"}, (), (), (), missing=True)
+    patient = SimpleNamespace(
+        status=SimpleNamespace(gpus=(free, gone)),
+        plugin=PluginReport(1, "a", resources=(ResourceReport("nvidia.com/gpu", 1, 1, True),)),
+        settings=Settings(kubelet_socket=str(tmp_path / "kubelet.sock")),
+    )
+    assert [finding.evidence for finding in check_capacity(patient)] == ["1 of 2 are free"]

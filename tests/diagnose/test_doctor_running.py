@@ -136,6 +136,9 @@ def test_the_running_containerd_counts_and_not_its_file(clinic):
     clinic.write(MAIN, "version = 2")
     with answering(clinic, "envvar"):
         assert clinic.doctor().faults("runtime") == {"warning broken-at-restart", "warning default-runtime-gives-gpus"}
+        clinic.write(MAIN, "version = [")
+        result = clinic.doctor()
+    assert "warning broken-at-restart" in result.faults("runtime") and "not valid TOML" in result.text("runtime")
 
 
 def test_files_alone_are_never_ok(clinic, close):

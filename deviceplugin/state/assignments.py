@@ -74,19 +74,19 @@ def read_wanted(paths: Paths) -> Wanted:
 def _misnamed(paths: Paths) -> dict[str, str]:
     """Files that are not read because of their names. They are not guessed at, since reading one can evict pods."""
     main, found = paths.assignments, {}
-    for name in _names_in(main.parent):
+    for name in _files_in(main.parent):
         if name != main.name and _MEANT_AS_MAIN.fullmatch(name):
             found[main.with_name(name)] = f"rename it to {main.name}"
-    for name in _names_in(paths.holds):
+    for name in _files_in(paths.holds):
         if not name.endswith(_SUFFIXES) and _MEANT_AS_DROP_IN.fullmatch(name):
             found[paths.holds / name] = "give it a name that ends in .yaml"
     shown = {one_line(str(path)): fix for path, fix in list(found.items())[:_MAX_MISNAMED]}
     return {path: f"{path} is not read; {fix} (JSON may stay JSON), or remove it" for path, fix in shown.items()}
 
 
-def _names_in(folder: Path) -> list[str]:
+def _files_in(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        return sorted(name for name in os.listdir(folder) if not os.path.isdir(folder / name))
     except OSError:  # reading the assignments themselves reports it
         return []
 

@@ -65,3 +65,10 @@ def test_a_file_that_was_meant_to_be_read_is_reported(tmp_path, name, is_reporte
     wanted = read_wanted(paths)
     assert not wanted.assignments
     assert [reason.startswith(f"{path} is not read; ") for reason in wanted.unreadable.values()] == [True] * is_reported
+
+
+@pytest.mark.parametrize("name", ["lost+found", "old"])
+def test_a_subfolder_raises_no_alarm(tmp_path, name):
+    paths = Paths(settings_in(tmp_path))
+    (paths.holds / name).mkdir(parents=True)
+    assert not read_wanted(paths).unreadable

@@ -26,9 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def known_file(settings: Settings) -> Path:
-    """Simulated GPUs have a list of their own, or a real node would miss them after a trial."""
+    return file_about_gpus(settings, "gpus")
+
+
+def file_about_gpus(settings: Settings, stem: str) -> Path:
+    """Simulated GPUs have files of their own, or a real node would list them as missing after a trial."""
     host = f".{Path(settings.simulate).stem}" if settings.simulate else ""
-    return Path(settings.state_dir, f"gpus{host}.json")
+    return Path(settings.state_dir, f"{stem}{host}.json")
 
 
 def forget(settings: Settings, gpu_id: str) -> None:
@@ -66,6 +70,8 @@ class KnownFile:
     ) -> None:
         """Call after `load`. A GPU on VFIO is left out, because somebody has put it there on purpose."""
         stored = self._stored
+        # No ID ever leaves this list: a process that still lists a detached GPU would then enter it as missing.
+        # The fabric's pool bounds its length.
         fabric = sorted({*stored.fabric, *fabric})
         left_out = {*dropped, *fabric, *(gpu.id for gpu in inventory.gpus if gpu.passed_through)}
         own = {gpu.id: KnownGpu.of(gpu, bindings.get(gpu.pci or "")) for gpu in inventory.gpus}
@@ -82,7 +88,7 @@ class KnownFile:
         except OSError as error:
             if isinstance(error, PermissionError) and stored.gpus:
                 return  # an agent that is not root cannot replace the file that its helper keeps
-            self._problems.say([f"cannot write {describe(error)}, so a restart would not miss a GPU that is gone"])
+            self._problems.say([f"cannot write {describe(error)}, so a restart would forget a GPU that is missing"])
         else:
             self._stored, self._own = wanted, own
             self._problems.say([])

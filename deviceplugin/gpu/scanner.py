@@ -36,6 +36,7 @@ class Scan(Struct, frozen=True):
     problem: str | None = None  # with an inventory: the driver has not started, so every GPU is a remembered one
     driver_replaced: bool = False
     no_driver: bool = False  # an ordinary node without GPUs
+    excluded_as: tuple[tuple[str, str], ...] = ()  # each GPU ID in `settings` that was written as an index, with it
 
     @property
     def indexes(self) -> dict[str, str]:
@@ -180,10 +181,14 @@ class Scanner:
     def _scan(self, view: HostView, settings: Settings) -> Scan:
         try:
             inventory = self._discovery.scan(view, settings)
-            settings = self._pin(inventory, settings) if self._pin else settings
+            pinned = self._pin(inventory, settings) if self._pin else settings
+            names = zip(pinned.exclude_devices, settings.exclude_devices, strict=True)
+            scan = Scan(
+                pinned, view, inventory, excluded_as=tuple((now, given) for now, given in names if now != given)
+            )
             if failure := self._discovery.start_failure:
-                return Scan(settings, view, inventory, str(failure), no_driver=_is_ordinary(failure, settings))
-            return Scan(settings, view, inventory)
+                return replace(scan, problem=str(failure), no_driver=_is_ordinary(failure, settings))
+            return scan
         except NoGpuError as error:
             return Scan(settings, view, None, str(error), no_driver=_is_ordinary(error, settings))
         except CannotLookError:

@@ -86,7 +86,7 @@ class KnownGpus(Record, frozen=True):
     version: Literal[1]
     platform: Platform = "nvml"
     gpus: tuple[KnownGpu, ...] = ()
-    fabric: tuple[str, ...] = ()  # GPUs that come and go by design, and are therefore never in `gpus`
+    fabric: tuple[str, ...] = ()  # every GPU that a fabric has ever attached here; these are never in `gpus`
 
 
 class Pin(Record, frozen=True):

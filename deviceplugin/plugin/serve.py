@@ -124,7 +124,7 @@ class Plugin:
                 self._specs.drop_broken(scan.view, scan.settings)
                 raise GpuplugError(scan.problem)
             try:
-                self._fit = fit(scan.inventory, scan.settings, self._fit)
+                self._fit = fit(scan.inventory, scan.settings, self._fit, dict(scan.excluded_as))
             except GpuplugError:  # containers still restart, so the names that they were given have to stay true
                 self._specs.sync(scan.view, scan.inventory, scan.settings, owners, {})
                 raise

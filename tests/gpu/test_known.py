@@ -164,7 +164,7 @@ def test_a_list_that_cannot_be_written_costs_only_a_warning(make_node, caplog):
     Path(rig.settings.state_dir).touch()
     rig.inject("remove", "1")
     assert list(missing(rig.scan())) == [rig.ids[1]]
-    assert "a restart would not miss a GPU" in caplog.text
+    assert "a restart would forget a GPU" in caplog.text
 
 
 def test_simulated_gpus_stay_out_of_the_real_list():
@@ -205,6 +205,21 @@ def test_an_index_that_is_excluded_anew_means_the_gpu_that_has_it_now(make_node)
     rig.inject("renumber")
     excluded(rig, KUBERNETES)
     assert excluded(rig, KUBERNETES, "1") == (rig.ids[2],)
+
+
+def test_removing_the_file_matches_anew_an_index_that_a_departed_front_end_keeps(make_node, caplog):
+    rig = make_node()
+    excluded(rig, DRA, "1")
+    settings = Settings(state_dir=rig.settings.state_dir, exclude_devices=("1",))
+    running = Exclusions(settings, KUBERNETES)
+    running.pinned(rig.scan(), settings)
+    assert "still means" not in caplog.text
+    rig.inject("renumber")
+    inventory = restarted(rig)
+    assert running.pinned(inventory, settings).exclude_devices == (rig.ids[1],)
+    assert f"1 still means {rig.ids[1]}" in caplog.text
+    Path(caplog.messages[-1].rpartition("remove ")[2]).unlink()
+    assert running.pinned(inventory, settings).exclude_devices == (rig.ids[2],)
 
 
 def test_the_first_formats_open(make_rig):

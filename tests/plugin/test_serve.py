@@ -108,6 +108,11 @@ def test_exclusion_when_indexes_shift(node):
     offers(node, 2, 3)
     assert [device.ID for device in node.kubelet.plugin().devices] == uuids(node, 0, 2, 3)
     logged(node, "no GPU is 9")
+    (excluded,) = uuids(node, 1)
+    fault(node, "remove", "1")
+    wait_for(lambda: "1 still means" in node.log("serve"), "the shifted index")
+    assert node.run("health", "clear", excluded).returncode == 0
+    logged(node, f"1 means {excluded}, which is no longer here")
 
 
 def test_fail_on_init_error(node):

@@ -141,6 +141,19 @@ def test_hold_by_kubectl_exec_evicts_and_leaves_an_env_file_on_the_host(lab):
     lab.wait_allocatable(SIMULATED_GPUS)
 
 
+def test_job_on_the_host_keeps_a_nodes_gpu(lab):
+    """It is outside the node's PID namespace, and has not opened the GPU."""
+    lab.in_plugin_pod(WORKER, "gpuplug", "hold", "outside", "--gpu", "0", "--timeout", "60")
+    variables = lab.on(WORKER, "cat", "/run/gpuplug/allocations/outside.env").splitlines()
+    pid = lab.run("env", *variables, "sh", "-c", "sleep 600 </dev/null >/dev/null 2>&1 & echo $!").stdout.strip()
+    try:
+        said = lab.in_plugin_pod(WORKER, "gpuplug", "release", "outside", "--timeout", "2", check=False).stderr
+    finally:
+        lab.run("kill", pid)
+    assert f"host process {pid} (sleep) of hold outside still runs" in said
+    lab.wait_allocatable(SIMULATED_GPUS)
+
+
 def test_node_is_labelled_under_the_shipped_rbac(lab):
     wait_for("the label", lambda: lab.get("node", WORKER)["metadata"]["labels"].get("nvidia.com/gpu.count") == "4")
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Collection
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ class RemoteRoot:
     def __init__(self, path: str, paths: Paths) -> None:
         self._path, self._paths = path, paths
         self._written: dict[str, object] = {}
+        self._grants: dict[str, list[Path]] = {}  # as the helper left them, so that no pass lists them for each hold
         self._told: Scan | None = None  # the helper has looked at the driver since this one
 
     def lacking(self) -> str | None:
@@ -56,10 +58,12 @@ class RemoteRoot:
     def write_files(self, allocation: Allocation, scan: Scan) -> None:
         self._do(protocol.WriteFiles(allocation, rescan=scan != self._told))
         self._told = scan
+        self._grants[allocation.id] = grant_files(self._paths.env_files, allocation.id)
         self._written[allocation.id] = self._circumstances(allocation, scan)
 
     def remove_files(self, allocation_id: str) -> None:
         self._written.pop(allocation_id, None)
+        self._grants.pop(allocation_id, None)
         self._do(protocol.RemoveFiles(allocation_id))
 
     def apply_slice(self, allocation_id: str, limits: Limits) -> None:
@@ -71,7 +75,7 @@ class RemoteRoot:
     def _circumstances(self, allocation: Allocation, scan: Scan) -> object:
         """The files are right for as long as none of this changes."""
         paths = self._paths.spec(allocation.id), self._paths.env_file(allocation.id)
-        files = list(map(identity, (*paths, *grant_files(self._paths.env_files, allocation.id))))
+        files = list(map(identity, (*paths, *self._grants.get(allocation.id, ()))))
         return replace(allocation, state="bound"), scan, mps_status(scan.settings), files
 
     def _do(self, request: Request) -> bool:

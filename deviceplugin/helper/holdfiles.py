@@ -105,7 +105,8 @@ class HoldFiles:
         return (
             files.has_content(self._paths.spec(allocation.id), data)
             and files.has_content(self._paths.env_file(allocation.id), env_text(allocation, mps_status(scan.settings)))
-            and grant_files(self._paths.env_files, allocation.id) == self._grants_of(spec)
+            # `write` removes the other grant files first, so the folder need not be listed for each hold.
+            and all(map(files.identity, self._grants_of(spec)))
         )
 
     def write(self, allocation: Allocation, scan: Scan) -> None:

@@ -17,7 +17,7 @@ from deviceplugin.ownership.holders import holders_of, is_active
 from deviceplugin.ownership.nearby import Nearby
 from deviceplugin.ownership.observation import Observation
 from deviceplugin.ownership.resources import Promised, growth, shortages
-from deviceplugin.ownership.workload import used_on_host
+from deviceplugin.ownership.workload import OtherHolds, used_on_host
 
 
 def silent_sources(wanted: Wanted, ledger: Ledger) -> dict[str, str]:
@@ -274,4 +274,4 @@ def _busy(assignment: Assignment, atoms: tuple[Atom, ...], ledger: Ledger, seen:
                     yield f"pod {holder.name or holder.uid} holds {held}"
     if assignment.binding == HOLD:
         new = Allocation(assignment, tuple(map(str, atoms)), ())
-        yield from (blocker.message for blocker in used_on_host(new, ledger.holds_in_use, seen))
+        yield from (blocker.message for blocker in used_on_host(new, OtherHolds(ledger.holds_in_use), seen))

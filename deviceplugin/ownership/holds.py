@@ -23,7 +23,7 @@ from deviceplugin.ownership.draft import CONFIRMING, Draft
 from deviceplugin.ownership.moves import MARKED
 from deviceplugin.ownership.nearby import Nearby
 from deviceplugin.ownership.reasons import summary
-from deviceplugin.ownership.workload import started_late, used_by_hold, used_on_host
+from deviceplugin.ownership.workload import OtherHolds, started_late, used_by_hold, used_on_host
 
 _ROUND_GAP = 0.2  # one look at /proc can miss a process that is just forking or executing
 _RETRY = 1
@@ -170,6 +170,7 @@ def advance_bindings(draft: Draft, *, holds: bool) -> None:
     pending: Nearby[tuple[Release, tuple[Blocker, ...]]] = Nearby()
     for record, why in draft.pending:
         pending.add(map(atom, record.atoms), (record, why))
+    others = OtherHolds(draft.holds_in_use())
     for key, allocation in draft.allocations.items():
         if allocation.is_hold != holds:
             continue
@@ -179,7 +180,7 @@ def advance_bindings(draft: Draft, *, holds: bool) -> None:
             near = list(pending.near(allocation.parsed))
             draft.waiting[key] = _binding_blockers(draft, allocation, near)
             if holds and not draft.waiting[key]:
-                draft.waiting[key] = _host_blockers(draft, allocation)
+                draft.waiting[key] = _host_blockers(draft, allocation, others)
             if not draft.waiting[key]:
                 binds = (*_earlier_binds(draft, allocation), new_bind(draft.seen.fresh_epoch, key)) if holds else ()
                 draft.allocations[key] = replace(allocation, state="binding", binds=binds)
@@ -222,8 +223,8 @@ def _binding_blockers(
     return tuple(dict.fromkeys(blockers)) or ((CONFIRMING,) if absent else ())
 
 
-def _host_blockers(draft: Draft, allocation: Allocation) -> tuple[Blocker, ...]:
-    blockers = tuple(dict.fromkeys(used_on_host(allocation, draft.holds_in_use(), draft.seen)))
+def _host_blockers(draft: Draft, allocation: Allocation, others: OtherHolds) -> tuple[Blocker, ...]:
+    blockers = tuple(dict.fromkeys(used_on_host(allocation, others, draft.seen)))
     if not blockers:
         return ()
     if not allocation.assignment.force:

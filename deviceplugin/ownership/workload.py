@@ -7,6 +7,7 @@ such as a tmux server or a shell at its prompt, keeps nothing by belonging.
 No timer ends the wait, since a job may prepare its data for hours. An alarm and `release --force` do.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from deviceplugin.model.atoms import Atom, atom
@@ -19,6 +20,17 @@ from deviceplugin.model.workload import bind_mark
 from deviceplugin.ownership.free import hidden_user, is_our_mps, used_by_mps
 from deviceplugin.ownership.observation import Observation
 from deviceplugin.ownership.reasons import NVML, PROCESSES, WORKLOAD
+
+
+class OtherHolds:
+    """The holds that are bound or leaving, which answer for their own workloads."""
+
+    def __init__(self, holds: list[Allocation]) -> None:
+        self.holds = holds
+        self.atoms_by_gpu: dict[str, list[Atom]] = defaultdict(list)
+        for hold in holds:
+            for held in hold.parsed:
+                self.atoms_by_gpu[held.gpu].append(held)
 
 
 def used_by_hold(leaving: Allocation, staying: list[Allocation], seen: Observation) -> Iterator[Blocker]:
@@ -42,12 +54,11 @@ def used_by_hold(leaving: Allocation, staying: list[Allocation], seen: Observati
         yield from _computing(held, remaining, staying, seen)
 
 
-def used_on_host(new: Allocation, others: list[Allocation], seen: Observation) -> Iterator[Blocker]:
-    """Why a hold cannot bind atoms that nobody owns. `others` are bound or leaving, and answer for their own."""
+def used_on_host(new: Allocation, others: OtherHolds, seen: Observation) -> Iterator[Blocker]:
+    """Why a hold cannot bind atoms that nobody owns."""
     for held in new.parsed:
-        taken = [a for other in others for a in other.parsed if a.gpu == held.gpu]
-        yield from _computing(held, taken, others, seen)
-    yield from late_processes(new.parsed, others, seen, but=new.id)
+        yield from _computing(held, others.atoms_by_gpu[held.gpu], others.holds, seen)
+    yield from late_processes(new.parsed, others.holds, seen, but=new.id)
 
 
 def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:

@@ -165,6 +165,9 @@ def test_a_spec_follows_its_gpu_or_grants_nothing(make_rig):
     rig.cli("hold", "train", "--gpu", "1")
     before = node()
     assert granted(rig, "train") == before
+    (grant,) = rig.paths.env_files.glob("*.grant")
+    grant.unlink()
+    wait_for(grant.exists, "the grant file's return")
     rig.kill_agent()
     rig.fault("renumber")
     shutil.rmtree(rig.folder / "run")

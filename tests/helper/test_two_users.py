@@ -74,6 +74,9 @@ def test_with_a_helper(rig):
     assert [path.stat().st_uid for path in files] == [0, 0, 0]
     assert json.loads(record.read_bytes()) == {"cpus": "0", "memory": 64 << 20}
     assert rig.variables("big-job")["GPUPLUG_CGROUP_PARENT"] == name
+    (grant,) = rig.paths.env_files.glob("*.grant")
+    grant.unlink()
+    wait_for(grant.exists, "the grant file's return")
 
     with pytest.raises(GpuplugError, match="user 0 is not the agent's"):
         RemoteRoot(str(rig.socket), rig.paths).remove_files("big-job")

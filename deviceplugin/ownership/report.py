@@ -129,7 +129,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
         missing=gpu.missing,
         excluded=any(gpu.id in report.excluded for report in seen.reports),
         not_offered=next((r.not_offered[gpu.id] for r in seen.reports if gpu.id in r.not_offered), None),
-        late_processes=tuple(late_processes([Atom(gpu.id)], ledger.holds_in_use, seen)),
+        late_processes=tuple(late_processes([Atom(gpu.id)], ledger.released, ledger.holds_in_use, seen)),
     )
 
 

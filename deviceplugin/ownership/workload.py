@@ -58,7 +58,8 @@ def used_on_host(new: Allocation, others: OtherHolds, seen: Observation) -> Iter
     """Why a hold cannot bind atoms that nobody owns."""
     for held in new.parsed:
         yield from _computing(held, others.atoms_by_gpu[held.gpu], others.holds, seen)
-    yield from late_processes(new.parsed, others.holds, seen, but=new.id)
+    released = [old for old in (seen.ledger.released if seen.ledger else ()) if old.id != new.id]
+    yield from late_processes(new.parsed, released, others.holds, seen)
 
 
 def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:
@@ -79,17 +80,13 @@ def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], seen:
 
 
 def late_processes(
-    atoms: Collection[Atom], holds: list[Allocation], seen: Observation, but: str = ""
+    atoms: Collection[Atom], released: Collection[Released], holds: list[Allocation], seen: Observation
 ) -> Iterator[Blocker]:
-    """The processes of holds that have left the atoms, other than those named `but`."""
-    released = [
-        old
-        for old in (seen.ledger.released if seen.ledger else ())
-        if old.id != but and any(atom(name).overlaps(held) for name in old.atoms for held in atoms)
-    ]
-    if released and isinstance(seen.processes, Unknown):
+    """The processes of those released holds that had any of the atoms."""
+    former = [old for old in released if any(atom(name).overlaps(held) for name in old.atoms for held in atoms)]
+    if former and isinstance(seen.processes, Unknown):
         yield Blocker(PROCESSES, seen.processes.why)
-    yield from started_late(released, holds, seen)
+    yield from started_late(former, holds, seen)
 
 
 def started_late(released: list[Released], holds: list[Allocation], seen: Observation) -> Iterator[Blocker]:

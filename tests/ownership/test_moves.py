@@ -1,5 +1,8 @@
 import pytest
+from msgspec.structs import replace
 
+from deviceplugin.ownership.plan import plan
+from deviceplugin.ownership.report import report
 from tests.ownership.world import GRACE, IDS, M1, M2, SOURCES, A, B, M, World, binding, hold
 
 BOUND, RELEASED = "AllocationBound", "AllocationReleased"
@@ -289,3 +292,19 @@ def test_no_kubernetes_binds_directly():
     world.plugin, world.down = "dead", {"api", "checkpoint", "pod-resources"}
     edit(world, hold("x", A), seconds=0)
     assert world.events() == [(BOUND, "x")]
+
+
+def test_a_forced_late_job_leaves_every_part_of_the_status_at_once(world):
+    """`release --force` returns on `late_holds`, and the next command reads the GPU's `late_processes`."""
+    edit(world, hold("x", A))
+    spec = world.specs["x"]
+    edit(world)
+    world.start_late(spec, computing=False)
+    world.run(1)
+
+    def late(seen):
+        status = report(seen, plan(seen), {}, [], str)
+        return status.late_holds, [gpu.id for gpu in status.gpus if gpu.late_processes]
+
+    assert late(world.observe()) == (("x",), [A])
+    assert late(replace(world.observe(), forced=frozenset({"x"}))) == ((), [])

@@ -7,6 +7,8 @@ import pytest
 
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
+from deviceplugin.state.reports import live_reports
+from tests.agent.rig import settings_in
 
 
 def fault(node, name, *arguments):
@@ -108,10 +110,11 @@ def test_exclusion_when_indexes_shift(node):
     offers(node, 2, 3)
     assert [device.ID for device in node.kubelet.plugin().devices] == uuids(node, 0, 2, 3)
     logged(node, "no GPU is 9")
+    logged(node, "1 still means")
     (excluded,) = uuids(node, 1)
     fault(node, "remove", "1")
-    wait_for(lambda: "1 still means" in node.log("serve"), "the shifted index")
-    assert node.run("health", "clear", excluded).returncode == 0
+    wait_for(lambda: excluded in live_reports(settings_in(node.folder))[0].missing, "the plugin's scan")
+    assert "is forgotten" in node.run("health", "clear", excluded).stdout
     logged(node, f"1 means {excluded}, which is no longer here")
 
 

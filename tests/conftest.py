@@ -1,12 +1,14 @@
 import contextlib
 import gc
 import signal
+import threading
 from pathlib import Path
 
 import pynvml
 import pytest
 from hypothesis import settings
 
+from deviceplugin.gpu.scanner import Scanner
 from deviceplugin.simulation.node import SimulatedNode
 
 # A run started in the background or by nohup ignores these, and so would the commands that the tests signal.
@@ -49,3 +51,29 @@ def samples():
 def make_node():
     with contextlib.ExitStack() as stack:
         yield lambda host="a100": stack.enter_context(SimulatedNode.temporary(str(host)))
+
+
+@pytest.fixture
+def start_scanner():
+    """A scanner runs for as long as its process. Left alone, it would open the NVML of a later test's host."""
+    scanners = []
+
+    def start(*arguments):
+        scanners.append(Scanner(*arguments))
+        return scanners[-1]
+
+    yield start
+    for scanner in scanners:
+        _halt(scanner)
+
+
+def _halt(scanner):
+    halted = threading.Event()
+
+    def scan_no_more(*_arguments):
+        halted.set()
+        threading.Event().wait()
+
+    scanner._scan_with_nodes = scan_no_more
+    scanner.probe()
+    assert halted.wait(20)

@@ -9,7 +9,6 @@ import pytest
 
 from deviceplugin.gpu import deadline, polling, queries
 from deviceplugin.gpu.errors import NvmlError
-from deviceplugin.gpu.scanner import Scanner
 from deviceplugin.simulation.kubelet import wait_for
 
 
@@ -131,11 +130,11 @@ def test_hung_gpu_and_shifted_indexes(make_rig, monkeypatch):
     wait_for(lambda: rig.faulty() == [0, 1])
 
 
-def test_fresh_scan_is_no_earlier_answer(make_rig, monkeypatch, tmp_path):
+def test_fresh_scan_is_no_earlier_answer(make_rig, monkeypatch, tmp_path, start_scanner):
     """Whoever has changed the hardware gets a probe that began afterwards, however slow the driver is."""
     monkeypatch.setattr(polling, "_WAIT_SECONDS", 0.01)
     rig = make_rig(run_dir=str(tmp_path / "run"), scan_interval=86400)
-    scanner = Scanner(rig.discovery, rig.settings, lambda: None)
+    scanner = start_scanner(rig.discovery, rig.settings, lambda: None)
     wait_for(lambda: scanner.latest)
     rig.inject("slow", "nvmlDeviceGetFieldValues", "0.3")
     rig.inject("fail-remap", "0")

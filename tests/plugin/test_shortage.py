@@ -37,10 +37,10 @@ def settings_for(root):
     return Settings(**dict.fromkeys(("host_root", "kernel_root", "container_driver_root", "run_dir"), str(root)))
 
 
-def test_a_lasting_failure_to_look_becomes_the_scans_problem(tmp_path, monkeypatch):
+def test_a_lasting_failure_to_look_becomes_the_scans_problem(tmp_path, monkeypatch, start_scanner):
     monkeypatch.setattr(scanner, "_KEEP_SCAN_SECONDS", 0)
     changed, real = threading.Event(), os.listdir
-    running = scanner.Scanner(Discovery(no_library), settings_for(tmp_path), changed.set)
+    running = start_scanner(Discovery(no_library), settings_for(tmp_path), changed.set)
     assert changed.wait(20) and running.latest.no_driver
 
     def failing(path):

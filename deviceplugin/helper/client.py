@@ -28,7 +28,8 @@ class RemoteRoot:
     def __init__(self, path: str, paths: Paths) -> None:
         self._path, self._paths = path, paths
         self._written: dict[str, object] = {}
-        self._grants: dict[str, list[Path]] = {}  # as the helper left them, so that no pass lists them for each hold
+        # Each hold's grant files are listed once, after a write: listing the folder for each hold makes a pass slow.
+        self._grants: dict[str, list[Path]] = {}
         self._told: Scan | None = None  # the helper has looked at the driver since this one
 
     def lacking(self) -> str | None:

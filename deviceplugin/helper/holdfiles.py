@@ -105,7 +105,7 @@ class HoldFiles:
         return (
             files.has_content(self._paths.spec(allocation.id), data)
             and files.has_content(self._paths.env_file(allocation.id), env_text(allocation, mps_status(scan.settings)))
-            # `write` removes the other grant files first, so the folder need not be listed for each hold.
+            # A current spec means that the hold has no older grant file, because `write` removes those first.
             and all(map(files.identity, self._grants_of(spec)))
         )
 

@@ -72,7 +72,7 @@ def report_refusals(draft: Draft) -> None:
 
 def advance_departures(draft: Draft, records: tuple[Release, ...]) -> None:
     began = {(r.allocation.id, r.allocation.assignment.digest): r.time for r in records if r.allocation}
-    staying = [other for other in draft.allocations.values() if other.is_hold and other.state != "waiting"]
+    staying = OtherHolds([other for other in draft.allocations.values() if other.is_hold and other.state != "waiting"])
     unsent = {event.allocation for event in draft.before.events if event.sequence > draft.seen.journaled}
     wanted_owner = functools.cache(draft.wanted_owner)
     remaining = []
@@ -146,7 +146,7 @@ def _binding_departure(draft: Draft, departure: Departure, *, files_gone: bool) 
     return []
 
 
-def _hold_blockers(draft: Draft, departure: Departure, staying: list[Allocation]) -> tuple[Blocker, ...]:
+def _hold_blockers(draft: Draft, departure: Departure, staying: OtherHolds) -> tuple[Blocker, ...]:
     old, look = departure.allocation, draft.seen.round
     if not departure.files_removed or look is None:
         return (Blocker(_REMOVING, f"removing the spec and env file of {old.id}"),)

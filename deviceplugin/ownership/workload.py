@@ -23,7 +23,7 @@ from deviceplugin.ownership.reasons import NVML, PROCESSES, WORKLOAD
 
 
 class OtherHolds:
-    """The holds that are bound or leaving, which answer for their own workloads."""
+    """The holds beside the one that is binding or leaving. What their workloads compute does not block that one."""
 
     def __init__(self, holds: list[Allocation]) -> None:
         self.holds = holds
@@ -33,25 +33,25 @@ class OtherHolds:
                 self.atoms_by_gpu[held.gpu].append(held)
 
 
-def used_by_hold(leaving: Allocation, staying: list[Allocation], seen: Observation) -> Iterator[Blocker]:
+def used_by_hold(leaving: Allocation, staying: OtherHolds, seen: Observation) -> Iterator[Blocker]:
     """Why a released hold has not left."""
     if isinstance(seen.processes, Unknown):
         yield Blocker(PROCESSES, seen.processes.why)
         return
-    successor = next((other.marks for other in staying if other.id == leaving.id), frozenset())
+    successor = next((other.marks for other in staying.holds if other.id == leaving.id), frozenset())
     for process in _members(leaving, seen.processes):
         # Two binds of one name share a slice, so only the marks tell their processes apart.
         is_successors = process.marks & successor and not process.marks & leaving.marks
         if not (process.bystander or is_successors):
             yield _waits_for(process, f"of hold {leaving.id} still runs")
     for held in leaving.parsed:
-        if not any(a.gpu == held.gpu for other in staying for a in other.parsed):
+        remaining = staying.atoms_by_gpu[held.gpu]
+        if not remaining:
             yield from used_by_mps(held.gpu, seen)
         # A hold that stays on the atom, by a slot, by force or as the same id, answers for its contexts when it leaves.
-        remaining = [a for other in staying for a in other.parsed if a.gpu == held.gpu]
         if held.slot is None:
             remaining = [other for other in remaining if other.slot is None]
-        yield from _computing(held, remaining, staying, seen)
+        yield from _computing(held, remaining, staying.holds, seen)
 
 
 def used_on_host(new: Allocation, others: OtherHolds, seen: Observation) -> Iterator[Blocker]:

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tests.release import declared
-from tests.release.trees import RECORDED, extract_release
+from tests.release.trees import RECORDED, extract_release, on_release
 
 
 def settings_table(release):
@@ -31,6 +31,8 @@ def main():
         write("settings", declared.settings(release))
         write("names", declared.names(release))
         write("chart", declared.chart_values(release))
+        write("node", on_release(release, "tour.py", release))
+        write("helper", on_release(release, "helper.py", release))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The two source trees that are compared, and what was recorded from the older one.
 
-Nothing in this folder imports gpuplug or another folder of tests. Each tree runs in child processes only.
+No test here imports gpuplug or another folder of tests, so that none changes when modules move. Each tree runs in
+child processes only. What a tree offers is a set of one-line facts, and today's must include the release's.
 """
 
 import os
@@ -25,7 +26,7 @@ class Tree:
         command = [sys.executable, *map(str, arguments)]
         env = self.env | (env or {})
         return subprocess.run(
-            command, env=env, cwd=self.root, capture_output=True, text=True, timeout=120, check=False, **options
+            command, env=env, cwd=self.root, capture_output=True, text=True, timeout=300, check=False, **options
         )
 
     def script(self, name, *arguments, **options):
@@ -50,6 +51,11 @@ def extract_release(folder):
     archive = subprocess.run(["git", "-C", CHECKOUT, "archive", RELEASE], capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return Tree(folder)
+
+
+def on_release(release, name, tree, *arguments):
+    """The lines of a script that drives the commands of `tree` with the release's simulation."""
+    return release.script(f"on_release/{name}", tree.root, *arguments)
 
 
 def recorded(name):

@@ -5,24 +5,24 @@ from pathlib import Path
 
 from benchmarks.inputs import Job
 from deviceplugin.agent.act import Actor
-from deviceplugin.agent.chronicle import Chronicle
+from deviceplugin.agent.events.signing import Signer
+from deviceplugin.agent.events.writer import Chronicle
 from deviceplugin.agent.observe import Observer
-from deviceplugin.agent.sliceset import SliceSet
+from deviceplugin.agent.planner.observation import Observation, Plan, Timers
+from deviceplugin.agent.planner.plan import plan
+from deviceplugin.agent.planner.report import report
+from deviceplugin.agent.privileged.operations import LocalRoot
+from deviceplugin.agent.slice_cache import SliceSet
 from deviceplugin.cli.wiring import discovery_for, slices_for
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.helper.root import LocalRoot
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.ownership.observation import Observation, Plan, Timers
-from deviceplugin.ownership.plan import plan
-from deviceplugin.ownership.report import report
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.proc import SimulatedProc
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
-from deviceplugin.state.signing import Signer
 
 
 class _Agent:

@@ -10,10 +10,10 @@ import threading
 import time
 from typing import Any
 
+from deviceplugin.fabric.types import FAILED, READY
 from deviceplugin.kube.client import Client, timestamp
+from deviceplugin.model.attach import ECHOES, WISHES
 from deviceplugin.model.claims import DRIVER
-from deviceplugin.model.fabric import FAILED, READY
-from deviceplugin.model.wishes import ECHOES, WISHES
 
 CLAIMS = "apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
 MAPS, NODES = "api/v1/namespaces/default/configmaps", "api/v1/nodes"

@@ -9,22 +9,23 @@ import msgspec
 import yaml
 
 from csvdiscovery import parse
+from deviceplugin.agent.assignments import read_wanted
+from deviceplugin.agent.events import journal
+from deviceplugin.agent.privileged import protocol
 from deviceplugin.cdi import folders
-from deviceplugin.claims.config import config_for
-from deviceplugin.diagnose.explain import cel, celsyntax
-from deviceplugin.diagnose.explain.resource import Device
+from deviceplugin.dra.policy.config import config_for
+from deviceplugin.explain import cel, celsyntax
+from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
-from deviceplugin.helper import protocol
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.attach import WISHES, Wish, Wishes
 from deviceplugin.model.claims import Claim, Opaque
 from deviceplugin.model.ledger import Allocation, Event, Ledger
-from deviceplugin.model.wishes import WISHES, Wish, Wishes
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Group, Settings
 from deviceplugin.simulation.machine import describe_host
-from deviceplugin.state import journal, stored
-from deviceplugin.state.assignments import read_wanted
+from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
 Job = Callable[[], object]

@@ -3,17 +3,9 @@
 import logging
 import time
 
-from deviceplugin.agent.chronicle import Chronicle
+from deviceplugin.agent.events.writer import Chronicle
 from deviceplugin.agent.ledger_file import LedgerFile
-from deviceplugin.agent.sliceset import SliceSet
-from deviceplugin.gpu.scanner import Scan
-from deviceplugin.helper.root import Root
-from deviceplugin.host import files
-from deviceplugin.kube.api import Api
-from deviceplugin.kube.client import ApiError
-from deviceplugin.model.errors import GpuplugError, describe
-from deviceplugin.model.ledger import Event, Releases
-from deviceplugin.ownership.observation import (
+from deviceplugin.agent.planner.observation import (
     Errand,
     Evict,
     Journal,
@@ -27,6 +19,14 @@ from deviceplugin.ownership.observation import (
     Step,
     WriteFiles,
 )
+from deviceplugin.agent.privileged.operations import Root
+from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.gpu.scanner import Scan
+from deviceplugin.host import files
+from deviceplugin.kube.api import Api
+from deviceplugin.kube.client import ApiError
+from deviceplugin.model.ledger import Event, Releases
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 

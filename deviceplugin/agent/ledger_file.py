@@ -3,9 +3,10 @@
 import logging
 import time
 
+from deviceplugin.agent import hold_env
 from deviceplugin.host import files
 from deviceplugin.model.ledger import Allocation, Ledger
-from deviceplugin.state import hold_env, stored
+from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)

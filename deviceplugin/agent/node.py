@@ -12,18 +12,18 @@ from pathlib import Path
 
 import msgspec
 
+from deviceplugin.daemon.wake import FolderWatch, Waker
+from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.host.backoff import jittered
 from deviceplugin.host.files import remove, write_if_changed
 from deviceplugin.host.logs import Changes
-from deviceplugin.host.pace import jittered
-from deviceplugin.host.wake import FolderWatch, Waker
 from deviceplugin.kube.api import Api, Node
 from deviceplugin.kube.watch import Watch
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.errors import GpuplugError, describe
+from deviceplugin.model.attach import ECHOES, WISHES, Echo, Echoes, Wish, Wishes
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
 from deviceplugin.model.report import PluginReport
-from deviceplugin.model.wishes import ECHOES, WISHES, Echo, Echoes, Wish, Wishes
 from deviceplugin.settings.choice import Choice, choice_file, chosen_file
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings

@@ -6,27 +6,30 @@ import time
 
 from msgspec.structs import replace
 
-from deviceplugin.agent.chronicle import Chronicle
-from deviceplugin.agent.contexts import ContextReader
+from deviceplugin.agent.assignments import read_wanted
+from deviceplugin.agent.events.writer import Chronicle
+from deviceplugin.agent.gpu_processes import ContextReader
+from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.agent.ledger_file import LedgerFile
-from deviceplugin.agent.sliceset import SliceSet
+from deviceplugin.agent.planner.observation import Abilities, Observation, Timers, needs_round
+from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
+from deviceplugin.agent.privileged.operations import Root
+from deviceplugin.agent.slice_cache import SliceSet
 from deviceplugin.cdi.spec import allows
+from deviceplugin.errors import describe
 from deviceplugin.gpu import pci
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.helper.holdfiles import HOLD_CDI_VERSION, HoldFiles
-from deviceplugin.helper.root import Root
 from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import read_live
-from deviceplugin.host.memory import read_host_memory
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.resources import Claims, Slices
 from deviceplugin.kube.watch import Watch
 from deviceplugin.model.assignments import Wanted
 from deviceplugin.model.atoms import atom
+from deviceplugin.model.attach import Wish
 from deviceplugin.model.claims import Claim, PreparedClaim
-from deviceplugin.model.errors import describe
 from deviceplugin.model.evidence import (
     HIDDEN,
     CheckpointView,
@@ -40,14 +43,11 @@ from deviceplugin.model.evidence import (
 )
 from deviceplugin.model.ledger import DRA, KUBERNETES, Ledger, Offer, Release, Releases
 from deviceplugin.model.report import PluginReport
-from deviceplugin.model.wishes import Wish
-from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_round
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing.mps_files import mps_gpus
 from deviceplugin.state import stored
-from deviceplugin.state.assignments import read_wanted
 from deviceplugin.state.claims import read_prepared
-from deviceplugin.state.frontend import live_offers
-from deviceplugin.state.mps import mps_gpus
+from deviceplugin.state.ledger_client import live_offers
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 

@@ -10,45 +10,45 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deviceplugin.agent.act import Actor
-from deviceplugin.agent.chronicle import Chronicle
-from deviceplugin.agent.courier import Courier
-from deviceplugin.agent.dryruns import DryRuns
+from deviceplugin.agent.assignments import drop_ins
+from deviceplugin.agent.dry_runs import DryRuns
+from deviceplugin.agent.events.signing import Signer
+from deviceplugin.agent.events.webhook import Courier
+from deviceplugin.agent.events.writer import Chronicle
 from deviceplugin.agent.node import NodeKeeper
 from deviceplugin.agent.observe import Observer
-from deviceplugin.agent.sliceset import SliceSet
+from deviceplugin.agent.planner.admission import visible_names
+from deviceplugin.agent.planner.fabric import awaited, echoes
+from deviceplugin.agent.planner.observation import Observation, Timers
+from deviceplugin.agent.planner.plan import plan
+from deviceplugin.agent.planner.report import report
+from deviceplugin.agent.privileged.client import RemoteRoot
+from deviceplugin.agent.privileged.operations import LocalRoot, Root
+from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.agent.status_file import StatusFile
+from deviceplugin.agent.systemd import Slices
+from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.gpu.summary import summarize
-from deviceplugin.helper.client import RemoteRoot
-from deviceplugin.helper.root import LocalRoot, Root
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import read_live, try_lock
 from deviceplugin.host.logs import Changes
 from deviceplugin.host.processes import is_running, own_proc
-from deviceplugin.host.slices import Slices
 from deviceplugin.host.view import HostView
-from deviceplugin.host.wake import FolderWatch, Signals, Waker
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.watch import Watch
 from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.kubelet.evidence import hidden_processes
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.evidence import Processes, Unknown
 from deviceplugin.model.ledger import DRA
 from deviceplugin.model.status import Status
-from deviceplugin.ownership.admission import visible_names
-from deviceplugin.ownership.fabric import awaited, echoes
-from deviceplugin.ownership.observation import Observation, Timers
-from deviceplugin.ownership.plan import plan
-from deviceplugin.ownership.report import report
 from deviceplugin.settings.table import Settings
-from deviceplugin.state.agentstatus import StatusFile
-from deviceplugin.state.assignments import drop_ins
-from deviceplugin.state.mps import mps_status_file
+from deviceplugin.sharing.mps_files import mps_status_file
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import reports_folder
-from deviceplugin.state.signing import Signer
 
 log = logging.getLogger(__name__)
 

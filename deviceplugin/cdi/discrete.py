@@ -6,8 +6,8 @@ import posixpath
 from collections.abc import Iterator
 
 from deviceplugin.cdi.libraries import has_cuda, with_library_links
-from deviceplugin.cdi.needs import Catalogue, Link, Needs, Step, file_at, merged, nodes_at
 from deviceplugin.cdi.nodes import drm_paths
+from deviceplugin.cdi.requirements import Catalogue, Link, Needs, Step, file_at, merged, nodes_at
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.layouts import LIBRARY_FOLDERS, PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from csvdiscovery.errors import raise_unless_absent
 from deviceplugin.cdi.spec import Spec
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import FileIdentity, identity
-from deviceplugin.model.documents import MAX_BYTES, parse_document
-from deviceplugin.model.errors import GpuplugError, describe
-from deviceplugin.reading import read_file
+from deviceplugin.parsing.documents import MAX_BYTES, parse_document
+from deviceplugin.parsing.files import read_file
 from deviceplugin.settings.table import Settings
 
 SUFFIXES = (".json", ".yaml")  # runtimes read no others
@@ -64,7 +64,7 @@ def _decode(data: bytes, origin: str) -> Spec:
     with contextlib.suppress(ValueError, msgspec.MsgspecError, RecursionError):
         if (spec := msgspec.json.decode(data, type=Spec)).is_ours:  # most are, and need no leniency
             return spec
-    from deviceplugin.model.typed import convert  # slow to import
+    from deviceplugin.parsing.structs import convert  # slow to import
 
     with contextlib.suppress(ValueError, msgspec.MsgspecError, RecursionError):
         return convert(msgspec.json.decode(data), Spec)  # which needs no YAML parser

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from deviceplugin.cdi.catalogue import class_needs, find_catalogue
 from deviceplugin.cdi.folders import SUFFIXES, conflicts, installed_paths, read_spec, spec_paths
-from deviceplugin.cdi.needs import Needs, merged
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, render
+from deviceplugin.cdi.requirements import Needs, merged
+from deviceplugin.cdi.sources import class_needs, find_catalogue
 from deviceplugin.cdi.spec import Spec, SpecError
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import CLASS_NODES, Inventory

@@ -5,7 +5,17 @@ import re
 import csvdiscovery
 from deviceplugin.cdi.discrete import control_nodes, drm_nodes, own_nodes
 from deviceplugin.cdi.libraries import has_cuda, with_library_links
-from deviceplugin.cdi.needs import Catalogue, Needs, Step, ancestors, file_at, links_from, merged, node_at, nodes_at
+from deviceplugin.cdi.requirements import (
+    Catalogue,
+    Needs,
+    Step,
+    ancestors,
+    file_at,
+    links_from,
+    merged,
+    node_at,
+    nodes_at,
+)
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.tegra import GPU_NODES, RELEASE_FILE
 from deviceplugin.host.view import HostView

@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 
-from deviceplugin.cdi.needs import Link, Needs, links_from, merged
+from deviceplugin.cdi.requirements import Link, Needs, links_from, merged
 from deviceplugin.host.view import Tree
 
 _LIBRARY = re.compile(r"(lib.+?)\.so(\..*)?")

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.cdi.libraries import library_stem
-from deviceplugin.cdi.needs import File, Link, Needs, Node, Step, ancestors
+from deviceplugin.cdi.requirements import File, Link, Needs, Node, Step, ancestors
 from deviceplugin.cdi.spec import (
     MARK,
     Device,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.errors import GpuplugError
 from deviceplugin.settings.table import CDI_VERSIONS
 
 # Annotations would need CDI 0.6.0, so this variable marks the specs that are ours to replace.

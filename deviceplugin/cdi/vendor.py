@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from deviceplugin.cdi.discrete import control_nodes, drm_nodes, own_nodes, safe_to_share
 from deviceplugin.cdi.folders import installed_paths, read_spec
 from deviceplugin.cdi.libraries import library_stem, with_library_links
-from deviceplugin.cdi.needs import Catalogue, File, Link, Needs, Node, Step, file_at, merged, node_at
+from deviceplugin.cdi.requirements import Catalogue, File, Link, Needs, Node, Step, file_at, merged, node_at
 from deviceplugin.cdi.spec import Edits, Hook, Mount, Spec, SpecError, validate
 from deviceplugin.host.view import HostView, Tree
 from deviceplugin.model.inventory import TEGRA, Gpu, Inventory, MigInstance

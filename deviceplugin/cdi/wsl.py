@@ -4,7 +4,7 @@ import glob
 import posixpath
 
 from deviceplugin.cdi.libraries import with_library_links
-from deviceplugin.cdi.needs import Catalogue, Link, Needs, file_at, merged, nodes_at
+from deviceplugin.cdi.requirements import Catalogue, Link, Needs, file_at, merged, nodes_at
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.discovery import DXCORE
 from deviceplugin.host.view import HostView

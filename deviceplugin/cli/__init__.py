@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host import logs
-from deviceplugin.model.errors import GpuplugError, describe
 
 # gRPC reads this when it is imported. Its own notes repeat ours, in another format.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

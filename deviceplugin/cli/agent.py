@@ -36,11 +36,11 @@ def agent(resolver: Resolver) -> None:
 
 
 def _serve_metrics(settings: Settings, heartbeat: Callable[[], float]) -> None:
-    from deviceplugin.cli.requests import agent_status
+    from deviceplugin.agent.client import agent_status
+    from deviceplugin.agent.metrics import agent_registry
+    from deviceplugin.daemon.probes import serve_http
     from deviceplugin.model.status import Status
     from deviceplugin.state.paths import Paths
-    from deviceplugin.telemetry.http import serve_http
-    from deviceplugin.telemetry.metrics import agent_registry
 
     paths = Paths(settings)
     registry = agent_registry(lambda: agent_status(paths) or Status(1))

@@ -13,17 +13,17 @@ from typing import Any
 
 import click
 
-from deviceplugin.cli import requests
-from deviceplugin.cli.caller import identity
+from deviceplugin.agent import client as requests
+from deviceplugin.agent.caller import identity
+from deviceplugin.agent.planner.reasons import PROCESSES, WORKLOAD, summary
+from deviceplugin.agent.systemd import SYSTEMD, can_join_slices, join_slice
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, with_settings
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.marks import mark_descendants
-from deviceplugin.host.slices import SYSTEMD, can_join_slices, join_slice
 from deviceplugin.model.assignments import BIND_VARIABLE
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.limits import Limits, slice_name
 from deviceplugin.model.status import Blocker, Status
-from deviceplugin.ownership.reasons import PROCESSES, WORKLOAD, summary
 from deviceplugin.state.paths import Paths
 
 _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

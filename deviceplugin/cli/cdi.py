@@ -10,10 +10,10 @@ from deviceplugin.cdi.generate import check_target, clash_warnings, generate
 from deviceplugin.cdi.spec import encode, is_kind
 from deviceplugin.cdi.vendor import VENDOR_KIND
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, with_settings
+from deviceplugin.errors import BadInputError
 from deviceplugin.gpu.nodes import NodeMaker
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import BadInputError
 
 
 @click.group()

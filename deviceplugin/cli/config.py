@@ -9,13 +9,13 @@ from typing import get_args
 import click
 from msgspec.structs import replace
 
-from deviceplugin.allocation.fit import fit
 from deviceplugin.cli.completion import complete_file, complete_host
 from deviceplugin.cli.wiring import discovery_for
+from deviceplugin.errors import BadInputError
 from deviceplugin.gpu.discovery import NoGpuError
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import BadInputError
 from deviceplugin.model.inventory import Inventory
+from deviceplugin.plugin.policy.effective_config import fit
 from deviceplugin.settings.resolve import as_text, resolve
 from deviceplugin.settings.table import SETTINGS, Group, Settings
 from deviceplugin.simulation.host import SimulatedHost

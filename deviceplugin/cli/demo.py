@@ -9,8 +9,8 @@ from rich.table import Table
 from deviceplugin.cdi.folders import read_spec, spec_paths
 from deviceplugin.cli.completion import complete_host
 from deviceplugin.cli.wiring import discovery_for
+from deviceplugin.errors import GpuplugError
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.node import SimulatedNode

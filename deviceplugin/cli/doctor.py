@@ -26,8 +26,8 @@ def doctor(resolver: Resolver, output: str) -> None:
     Example:
       kubectl -n kube-system exec ds/gpuplug -c agent -- gpuplug doctor
     """
-    from deviceplugin.diagnose.patient import Patient
-    from deviceplugin.diagnose.walk import walk
+    from deviceplugin.doctor.facts import Patient
+    from deviceplugin.doctor.walk import walk
     from deviceplugin.state import stored
 
     settings = load(resolver)

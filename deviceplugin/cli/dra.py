@@ -21,8 +21,8 @@ def dra(resolver: Resolver) -> None:
 
         driver = Driver(settings, discovery_for(settings))
         if settings.metrics_address:
-            from deviceplugin.telemetry.http import serve_http
-            from deviceplugin.telemetry.metrics import PluginMetrics
+            from deviceplugin.daemon.metrics import PluginMetrics
+            from deviceplugin.daemon.probes import serve_http
 
             driver.sockets.meter = metrics = PluginMetrics(lambda: driver.report)
             serve_http(

@@ -11,13 +11,13 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from deviceplugin.cli import requests
+from deviceplugin.agent import client as requests
+from deviceplugin.agent.events.journal import parse_lines, read_marks
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
 from deviceplugin.model.ledger import Event
-from deviceplugin.reading import open_file
-from deviceplugin.state.journal import parse_lines, read_marks
+from deviceplugin.parsing.files import open_file
 from deviceplugin.state.paths import Paths
 
 _POLL_SECONDS = 0.2
@@ -65,7 +65,7 @@ def verify(resolver: Resolver, file: Path | None, key: Path, first: int | None) 
     Example:
       gpuplug events verify --key /var/lib/gpuplug/node.pub
     """
-    from deviceplugin.state import signing
+    from deviceplugin.agent.events import signing
 
     paths = Paths(resolver().settings)
     try:

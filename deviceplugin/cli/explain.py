@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from deviceplugin.cli.requests import printable
+from deviceplugin.agent.client import printable
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
-from deviceplugin.model.errors import BadInputError, GpuplugError
+from deviceplugin.errors import BadInputError, GpuplugError
 
 if TYPE_CHECKING:
-    from deviceplugin.diagnose.explain.report import Explanation
+    from deviceplugin.explain.report import Explanation
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
 _COLOURS = {"ok": "green", "broken": "red", "waiting": "yellow", "unknown": "blue"}
@@ -35,8 +35,8 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
     Example:
       gpuplug explain trainer-0 -n research
     """
-    from deviceplugin.diagnose.explain.observe import observe
-    from deviceplugin.diagnose.explain.walk import walk
+    from deviceplugin.explain.observe import observe
+    from deviceplugin.explain.walk import walk
     from deviceplugin.kube.client import Client
     from deviceplugin.kube.inspect import Reader
 

@@ -20,8 +20,8 @@ def fabric(resolver: Resolver) -> None:
     """
     with starting():
         settings = load(resolver, announce=True)
-        from deviceplugin.backends.command import Command
-        from deviceplugin.backends.redfish import Redfish
+        from deviceplugin.fabric.backends.command import Command
+        from deviceplugin.fabric.backends.redfish import Redfish
         from deviceplugin.fabric.config import read_config
         from deviceplugin.fabric.run import Controller
 
@@ -31,8 +31,8 @@ def fabric(resolver: Resolver) -> None:
         )
         controller = Controller(settings, config, backend)
         if settings.metrics_address:
-            from deviceplugin.telemetry.http import serve_http
-            from deviceplugin.telemetry.metrics import fabric_registry
+            from deviceplugin.daemon.probes import serve_http
+            from deviceplugin.fabric.metrics import fabric_registry
 
             registry = fabric_registry(lambda: controller.report)
             serve_http(

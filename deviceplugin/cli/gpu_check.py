@@ -10,17 +10,17 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from deviceplugin.agent.client import printable
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.vendor import VENDOR_KIND
-from deviceplugin.cli.requests import printable
 from deviceplugin.cli.wiring import Resolver, load, loader_for, with_settings
-from deviceplugin.diagnose.gpucheck.smi import compare
-from deviceplugin.diagnose.gpucheck.trial import triton_problem, try_device
+from deviceplugin.doctor.gpu_check.smi import compare
+from deviceplugin.doctor.gpu_check.trial import triton_problem, try_device
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.recording.calls import Recorder

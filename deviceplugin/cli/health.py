@@ -4,19 +4,19 @@ import time
 
 import click
 
+from deviceplugin.agent.client import agent_status
 from deviceplugin.cli.naming import find_gpu
-from deviceplugin.cli.requests import agent_status
 from deviceplugin.cli.wiring import Resolver, with_settings
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.known import forget
+from deviceplugin.health.files import faults_file, request_clear
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import HealthMemory
 from deviceplugin.model.ledger import FRONT_ENDS, KUBERNETES
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import GpuStatus
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
-from deviceplugin.state.cleared import faults_file, request_clear
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 

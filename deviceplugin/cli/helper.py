@@ -6,7 +6,7 @@ import click
 from msgspec.structs import replace
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, slices_for, start_anew, starting, with_settings
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 
 DEFAULT_SOCKET = "/run/gpuplug-helper/helper.sock"
 
@@ -30,8 +30,8 @@ def helper(resolver: Resolver, agent_user: str) -> None:
     with starting():
         settings = load(resolver, announce=True)
         settings = replace(settings, helper_socket=settings.helper_socket or DEFAULT_SOCKET)
+        from deviceplugin.agent.privileged.server import Helper
         from deviceplugin.gpu.nvml import DriverReplacedError
-        from deviceplugin.helper.server import Helper
 
         server = Helper(settings, uid, discovery_for(settings), slices_for(settings))
     try:

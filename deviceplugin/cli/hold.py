@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 import click
 
-from deviceplugin.cli import requests
+from deviceplugin.agent import client as requests
+from deviceplugin.agent.dry_run_files import EvictionRefusal, try_evictions
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, with_settings
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host import files
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.documents import MAX_BYTES
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.limits import Limits, slice_name
 from deviceplugin.model.status import Status
-from deviceplugin.reading import read_file
-from deviceplugin.state.dryruns import EvictionRefusal, try_evictions
+from deviceplugin.parsing.documents import MAX_BYTES
+from deviceplugin.parsing.files import read_file
 from deviceplugin.state.paths import HOLD_KIND, Paths
 
 _EVICT = "evict"

@@ -3,7 +3,7 @@
 import click
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, start_anew, starting, with_settings
-from deviceplugin.host.reload import Reloader
+from deviceplugin.daemon.reload import Reloader
 
 
 @click.command(short_help="Run an MPS control daemon for each shared GPU.")

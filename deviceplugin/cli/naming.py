@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.model.atoms import Atom
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.status import Status
 
 _INDEX = re.compile(r"([0-9]{1,9})(:[0-9]+)?")

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import click
 
-from deviceplugin.cli import requests
-from deviceplugin.cli.caller import ancestry
+from deviceplugin.agent import client as requests
+from deviceplugin.agent.caller import ancestry
+from deviceplugin.agent.planner.reasons import WORKLOAD
 from deviceplugin.cli.wiring import Resolver, with_settings
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
 from deviceplugin.model.assignments import id_problem
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.status import Blocker, Status
-from deviceplugin.ownership.reasons import WORKLOAD
 from deviceplugin.state.paths import Paths
 
 

@@ -4,19 +4,19 @@ import os
 
 import click
 
-from deviceplugin.cli import requests
+from deviceplugin.agent import client as requests
 from deviceplugin.cli.naming import find_gpu
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, with_settings
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.gpu.discovery import NoGpuError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.programs import run_program
+from deviceplugin.health.files import request_clear
 from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.host.view import HostView
 from deviceplugin.model.assignments import IF_BUSY
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.settings.table import Settings
-from deviceplugin.state.cleared import request_clear
 from deviceplugin.state.paths import Paths
 
 _CLOSE_SECONDS = 30

@@ -3,7 +3,7 @@
 import click
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, start_anew, starting, with_settings
-from deviceplugin.host.reload import Reloader
+from deviceplugin.daemon.reload import Reloader
 
 
 @click.command()
@@ -21,12 +21,12 @@ def serve(resolver: Resolver) -> None:
         config = Reloader(lambda: load(resolver, announce=True))
         settings = config.settings
         from deviceplugin.gpu.nvml import DriverReplacedError
-        from deviceplugin.plugin.serve import Plugin
+        from deviceplugin.plugin.run import Plugin
 
         plugin = Plugin(config, discovery_for(settings))
         if settings.metrics_address:
-            from deviceplugin.telemetry.http import serve_http
-            from deviceplugin.telemetry.metrics import PluginMetrics
+            from deviceplugin.daemon.metrics import PluginMetrics
+            from deviceplugin.daemon.probes import serve_http
 
             plugin.endpoints.meter = metrics = PluginMetrics(lambda: plugin.report)
             address = settings.metrics_address

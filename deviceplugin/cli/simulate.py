@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from deviceplugin.cli.wiring import Resolver, with_settings
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 from deviceplugin.simulation.fabric.folder import FABRIC_FAULTS, FabricFolder
 from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.switch import Options

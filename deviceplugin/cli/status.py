@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from deviceplugin.cli import requests
+from deviceplugin.agent import client as requests
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.ledger import HOLD, NOBODY
@@ -87,7 +87,7 @@ def _capabilities(current: Status) -> str:
 
 
 def _show_fabric(settings: Settings, output: str) -> None:
-    from deviceplugin.diagnose.whereabouts import whereabouts
+    from deviceplugin.fabric.status import whereabouts
 
     found = whereabouts(settings)
     if output == "json":

@@ -21,8 +21,8 @@ from deviceplugin.settings.resolve import Resolved, as_text, resolve
 from deviceplugin.settings.table import DEFAULTS, SETTINGS, Group, Settings
 
 if TYPE_CHECKING:
+    from deviceplugin.agent.systemd import Slices
     from deviceplugin.gpu.discovery import Discovery
-    from deviceplugin.host.slices import Slices
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def loader_for(settings: Settings) -> Callable[[str], Any]:
 
 
 def slices_for(settings: Settings) -> "Slices":
-    from deviceplugin.host.slices import SystemdSlices
+    from deviceplugin.agent.systemd import SystemdSlices
 
     if not settings.simulate:
         return SystemdSlices(settings.proc_root)

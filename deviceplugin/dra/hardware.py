@@ -9,21 +9,21 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from deviceplugin.claims.devices import is_made_by
-from deviceplugin.claims.preparation import mps_daemons
+from deviceplugin.dra.policy.devices import is_made_by
+from deviceplugin.dra.policy.preparation import mps_daemons
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import mig, vfio
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.gate import NvmlGate
-from deviceplugin.gpu.mps import EXCLUSIVE_PROCESS, Daemon
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.pci import NVIDIA
 from deviceplugin.gpu.polling import HUNG_SECONDS
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.processes import wait_until_unused
-from deviceplugin.host.shm import prepare_shared_memory
 from deviceplugin.host.view import HostView
 from deviceplugin.model.atoms import Atom
+from deviceplugin.model.attributes import Placement
 from deviceplugin.model.claims import (
     Change,
     ComputeMode,
@@ -35,10 +35,10 @@ from deviceplugin.model.claims import (
     TimeSlice,
     VfioBinding,
 )
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.facts import Placement
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon
+from deviceplugin.sharing.mps_shm import prepare_shared_memory
 
 log = logging.getLogger(__name__)
 

@@ -20,14 +20,15 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
-from deviceplugin.claims.features import Features
-from deviceplugin.claims.preparation import NotYetError, has_allocation, resolve, with_pods_of
-from deviceplugin.dra import stock
+from deviceplugin.dra import allocatable as stock
+from deviceplugin.dra.checkpoint import Records
 from deviceplugin.dra.hardware import Hardware, same_change
-from deviceplugin.dra.leave import require_leave
-from deviceplugin.dra.records import Records
+from deviceplugin.dra.permission import require_leave
+from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.preparation import NotYetError, has_allocation, resolve, with_pods_of
 from deviceplugin.dra.specs import ClaimSpecs
 from deviceplugin.dra.users import PodProcesses, is_used
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.view import HostView
@@ -35,12 +36,11 @@ from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.resources import Claims
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import DRIVER, Change, Claim, MpsDaemon, PreparedClaim
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.ledger import DRA, Release, Releases
 from deviceplugin.model.owners import NOTHING, Owners, units_of
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
-from deviceplugin.state.frontend import FrontEnd
+from deviceplugin.state.ledger_client import FrontEnd
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)

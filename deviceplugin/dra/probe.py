@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.claims.features import Features
-from deviceplugin.claims.slices import quantities
+from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.slices import quantities
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.resources import Json, Slices
+from deviceplugin.kube.resources import Slices
+from deviceplugin.model.claims import Json
 from deviceplugin.settings.gates import DYNAMIC_MIG, HEALTH_TAINTS, PASSTHROUGH, SHARES
 
 _COUNTERS = {"sharedCounters": [{"name": "set", "counters": quantities({"one": 1})}]}

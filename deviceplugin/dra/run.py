@@ -8,43 +8,43 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deviceplugin.allocation.health import reasons
-from deviceplugin.allocation.shapes import excluded
-from deviceplugin.claims.devices import Device
-from deviceplugin.claims.features import Features
-from deviceplugin.claims.fitness import Unfit, unfit_atoms, unfitness
-from deviceplugin.claims.slices import node_slices
-from deviceplugin.dra import stock
+from deviceplugin.daemon.exclusions import Exclusions
+from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.dra import allocatable as stock
+from deviceplugin.dra.cleanup import Sweeper
 from deviceplugin.dra.hardware import Hardware
+from deviceplugin.dra.policy.devices import Device
+from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.slices import node_slices
+from deviceplugin.dra.policy.taints import Unfit, unfit_atoms, unfitness
 from deviceplugin.dra.preparer import Preparer
 from deviceplugin.dra.probe import probe
 from deviceplugin.dra.sockets import Sockets
-from deviceplugin.dra.sweep import Sweeper
 from deviceplugin.dra.unplug import Unplugger
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.gpu.summary import summarize
+from deviceplugin.health.files import faults_file
+from deviceplugin.health.monitor import Health
+from deviceplugin.health.policy import reasons
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock
 from deviceplugin.host.logs import Changes
-from deviceplugin.host.wake import FolderWatch, Signals, Waker
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.publisher import Pools, Publisher
 from deviceplugin.kube.resources import Claims, Slices
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import DRIVER, PreparedClaim
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.health import GpuEvent
 from deviceplugin.model.ledger import DRA, OfferedDevice
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
-from deviceplugin.state.cleared import faults_file
-from deviceplugin.state.exclusions import Exclusions
-from deviceplugin.state.frontend import FrontEnd
-from deviceplugin.state.health import Health
+from deviceplugin.sharing.shapes import excluded
+from deviceplugin.state.ledger_client import FrontEnd
 from deviceplugin.state.reports import ReportFile
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from pathlib import Path
 import grpc
 
 from deviceplugin.dra.preparer import Preparer
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.files import FileIdentity, identity, make_folder
 from deviceplugin.kubelet.api import dra_pb2, registration_pb2
 from deviceplugin.kubelet.channel import MAX_SOCKET_PATH, Handler, Meter, address, listener_pid, timed
 from deviceplugin.model.claims import CLAIM_KIND, DRIVER, cdi_name
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
 from deviceplugin.settings.table import Settings
 
 log = logging.getLogger(__name__)

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
-from deviceplugin.cdi.needs import File, Needs, merged, node_at
 from deviceplugin.cdi.nodes import has_known_nodes
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Style, render
+from deviceplugin.cdi.requirements import File, Needs, merged, node_at
 from deviceplugin.cdi.spec import SpecError, allows, encode
-from deviceplugin.claims.preparation import mps_folder
-from deviceplugin.dra.stock import catalogue
+from deviceplugin.dra.allocatable import catalogue
+from deviceplugin.dra.policy.preparation import mps_folder
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import vfio
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.model.claims import CLAIM_KIND, PreparedClaim, PreparedDevice, cdi_name
-from deviceplugin.model.errors import GpuplugError
 
 
 class ClaimSpecs:

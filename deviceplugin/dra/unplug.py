@@ -4,11 +4,11 @@ import logging
 import time
 
 from deviceplugin.dra.hardware import Hardware
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.pci import driver_of
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.model.errors import GpuplugError, describe
+from deviceplugin.health.files import request_clear
 from deviceplugin.model.owners import Owners
-from deviceplugin.state.cleared import request_clear
 
 log = logging.getLogger(__name__)
 

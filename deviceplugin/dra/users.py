@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from deviceplugin.errors import describe
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
@@ -13,7 +14,6 @@ from deviceplugin.host.view import host_root
 from deviceplugin.kubelet.channel import listener_pid
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.errors import describe
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.settings.table import Settings
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from deviceplugin.composition.attachments import CALLS
-from deviceplugin.composition.sight import Outcome
-from deviceplugin.model.errors import describe
-from deviceplugin.model.fabric import Attachment, Backend, FabricError, FabricGpu, FabricRefusedError
+from deviceplugin.errors import describe
+from deviceplugin.fabric.policy.attachments import CALLS
+from deviceplugin.fabric.policy.observation import Outcome
+from deviceplugin.fabric.types import Attachment, Backend, FabricError, FabricGpu, FabricRefusedError
 
 log = logging.getLogger(__name__)
 

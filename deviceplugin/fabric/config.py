@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from deviceplugin.model.documents import MAX_BYTES, fields_of, parse_document, text_of, word_of
-from deviceplugin.model.errors import BadInputError, describe
-from deviceplugin.model.fabric import FabricConfig, Pool, RedfishConfig
-from deviceplugin.reading import read_file
+from deviceplugin.errors import BadInputError, describe
+from deviceplugin.fabric.types import FabricConfig, Pool, RedfishConfig
+from deviceplugin.parsing.documents import MAX_BYTES, fields_of, parse_document, text_of, word_of
+from deviceplugin.parsing.files import read_file
 from deviceplugin.settings import kinds
 
 DEFAULT_CREDENTIALS = "/etc/gpuplug-credentials"

@@ -7,22 +7,22 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from deviceplugin.composition.attachments import CALLS, is_withdrawn, next_look, next_record, wish_of
-from deviceplugin.composition.pools import Listed, listed_devices
-from deviceplugin.composition.report import FAILURE, census, news
-from deviceplugin.composition.sight import Patience, Sight
-from deviceplugin.composition.verdicts import verdicts
 from deviceplugin.fabric.calls import Calls, Lister
+from deviceplugin.fabric.claims import Demands
 from deviceplugin.fabric.offering import GATE_OFF, Offering
+from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, wish_of
+from deviceplugin.fabric.policy.conditions import verdicts
+from deviceplugin.fabric.policy.observation import Patience, Sight
+from deviceplugin.fabric.policy.pools import Listed, listed_devices
+from deviceplugin.fabric.policy.report import FAILURE, census, news
+from deviceplugin.fabric.records import Attachments, Mailbox, Mailboxes, wishes_text
+from deviceplugin.fabric.types import Attachment, Backend, Demand, FabricConfig, FabricReport
 from deviceplugin.kube.api import post_node_event
-from deviceplugin.kube.attachments import Attachments, Mailbox, Mailboxes, wishes_text
 from deviceplugin.kube.client import ApiError, Client
-from deviceplugin.kube.demands import Demands
 from deviceplugin.kube.watch import Watch
+from deviceplugin.model.attach import Wish
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.fabric import Attachment, Backend, Demand, FabricConfig, FabricReport
 from deviceplugin.model.ledger import Event
-from deviceplugin.model.wishes import Wish
 from deviceplugin.settings.table import Settings
 
 log = logging.getLogger(__name__)

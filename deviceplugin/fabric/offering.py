@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from deviceplugin.composition.pools import BINDING, Listed, pool_slices
-from deviceplugin.kube.attachments import FABRIC_LABELS, FABRIC_SELECTOR
+from deviceplugin.fabric.policy.pools import BINDING, Listed, pool_slices
+from deviceplugin.fabric.records import FABRIC_LABELS, FABRIC_SELECTOR
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.publisher import Pools, Publisher
 from deviceplugin.kube.resources import Slices

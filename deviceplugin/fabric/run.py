@@ -5,14 +5,14 @@ import os
 import platform
 import time
 
+from deviceplugin.daemon.wake import Signals, Waker
+from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.leader import Leader
+from deviceplugin.fabric.records import LEASE
+from deviceplugin.fabric.types import Backend, FabricConfig, FabricReport
 from deviceplugin.host.logs import Changes
-from deviceplugin.host.wake import Signals, Waker
-from deviceplugin.kube.attachments import LEASE
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.lease import Election
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.fabric import Backend, FabricConfig, FabricReport
 from deviceplugin.settings.table import Settings
 
 log = logging.getLogger(__name__)

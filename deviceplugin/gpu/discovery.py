@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import pci, tegra
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.known import KnownFile
@@ -15,7 +16,6 @@ from deviceplugin.gpu.nvml import Loader, Nvml, Reading
 from deviceplugin.gpu.toolkit import find_toolkit
 from deviceplugin.host.layouts import DRIVER_ROOTS
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.inventory import CLASS_NODES, CONTROL_NODES, TEGRA, WSL, Gpu, Inventory, Platform
 from deviceplugin.model.known import KnownGpus
 from deviceplugin.settings.table import Settings

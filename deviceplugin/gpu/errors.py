@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import pynvml
 
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.errors import GpuplugError
 
 ABSENT = (3, 13, 25)  # not supported, no such function, no such version of a struct
 BROKEN = (8, 11, 15, 16)

@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import LiveFile, read_live
-from deviceplugin.model.errors import GpuplugError
 
 
 class NvmlGate:

@@ -14,12 +14,12 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.logs import Changes
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.known import KnownGpu, KnownGpus
-from deviceplugin.reading import MAX_STORED_BYTES, read_file
+from deviceplugin.parsing.files import MAX_STORED_BYTES, read_file
 from deviceplugin.settings.table import Settings
 
 log = logging.getLogger(__name__)

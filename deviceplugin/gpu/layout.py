@@ -9,7 +9,7 @@ import pynvml
 
 from deviceplugin.gpu import queries
 from deviceplugin.gpu.errors import ABSENT
-from deviceplugin.model.facts import MigProfile, Partition, Placement
+from deviceplugin.model.attributes import MigProfile, Partition, Placement
 
 _PROFILE_NUMBERS = range(18)
 _ROOM = 64  # more than any GPU has instances or placements of one profile

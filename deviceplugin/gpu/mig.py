@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import pynvml
 
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import layout
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError, describe
-from deviceplugin.model.facts import Partition, Placement
+from deviceplugin.model.attributes import Partition, Placement
 from deviceplugin.model.inventory import MigInstance
 
 T = TypeVar("T")

@@ -15,13 +15,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.deadline import Deadlines
 from deviceplugin.gpu.programs import program_in
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import SYSTEM_PATH
 from deviceplugin.host.logs import Changes
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.inventory import Inventory
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ import pynvml
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import pci, queries
 from deviceplugin.gpu.deadline import Call, Deadlines, note_progress
 from deviceplugin.gpu.errors import MISMATCH, START_ADVICE, NvmlError, translating
@@ -19,12 +20,11 @@ from deviceplugin.gpu.polling import Poller
 from deviceplugin.host.files import identity
 from deviceplugin.host.library import NVML_LIBRARY, InterceptedLibrary, find_library
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import GpuEvent
 from deviceplugin.model.inventory import TEGRA, Context, Gpu
 
 if TYPE_CHECKING:
-    from deviceplugin.gpu.facts import FactReader
+    from deviceplugin.gpu.attributes import FactReader
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Nvml:
 
     def _fact_reader(self) -> "FactReader | None":
         if self.with_facts and self._facts is None:
-            from deviceplugin.gpu.facts import FactReader
+            from deviceplugin.gpu.attributes import FactReader
 
             self._facts = FactReader()
         return self._facts

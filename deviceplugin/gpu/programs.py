@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import IO
 
 from csvdiscovery import Root
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError, describe
 
 _MAX_OUTPUT = 16 << 20  # `nvidia-smi -q -x` lists every clock of every GPU
 

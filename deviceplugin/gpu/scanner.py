@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from csvdiscovery import CannotLookError
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.known import KnownFile, known_file
@@ -17,7 +18,6 @@ from deviceplugin.gpu.nodes import NodeMaker, copy_into_container
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.host.logs import Changes
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.settings.table import Settings
 

@@ -6,13 +6,13 @@ import os
 import time
 from functools import partial
 
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import sysfs
 from deviceplugin.gpu.deadline import Deadlines
 from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO, iommu_group, is_vfio, names_in
 from deviceplugin.gpu.pci import driver_of as driver_of
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.inventory import Gpu
 
 _SECONDS = 10

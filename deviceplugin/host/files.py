@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from deviceplugin.reading import read_file
+from deviceplugin.parsing.files import read_file
 
 FileIdentity = tuple[int, int, int]
 

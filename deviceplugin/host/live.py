@@ -18,7 +18,7 @@ import struct
 from pathlib import Path
 
 from deviceplugin.host.files import has_content, replacing
-from deviceplugin.reading import MAX_STORED_BYTES, read_all
+from deviceplugin.parsing.files import MAX_STORED_BYTES, read_all
 
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # a Python that was built against an old C library lacks the names
 _LOCK_RECORD = struct.Struct("hhqqi4x")  # C's `struct flock`: type, whence, start, length, PID

@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Iterable
 
-from deviceplugin.model.text import MAX_LINE, escaped, one_line, shortened
+from deviceplugin.parsing.text import MAX_LINE, escaped, one_line, shortened
 
 _CONTINUATION = "\n  "  # how our own messages go on in another line
 

@@ -16,9 +16,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from deviceplugin.errors import describe
 from deviceplugin.host import marks
 from deviceplugin.host.processes import command_in, living_folder, pod_uid, pod_uids, read, require_list, stat_fields
-from deviceplugin.model.errors import describe
 from deviceplugin.model.evidence import Process, ProcessQuery, Unknown
 from deviceplugin.model.limits import slice_owner
 

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Collection
 
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.errors import GpuplugError
 
 CUDA_NODE = "/dev/nvidia-uvm"  # CUDA opens it, and a monitor does not
 

@@ -8,7 +8,7 @@ from deviceplugin.kube.client import ApiError, Client, timestamp
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Event
-from deviceplugin.model.text import one_line
+from deviceplugin.parsing.text import one_line
 
 _MIRROR = "kubernetes.io/config.mirror"
 

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 import httpx2
 import msgspec
 
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.kube.connection import Connection
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
 
 T = TypeVar("T")
 

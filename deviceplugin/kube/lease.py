@@ -8,8 +8,9 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from deviceplugin.kube.client import ApiError, Client, timestamp
-from deviceplugin.kube.resources import Json, Metadata
+from deviceplugin.kube.resources import Metadata
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.claims import Json
 
 log = logging.getLogger(__name__)
 

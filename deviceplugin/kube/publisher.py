@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from deviceplugin.claims.pools import DIGEST, Published, differences
-from deviceplugin.kube.resources import Json, Slice, Slices
+from deviceplugin.kube.pools import DIGEST, Published, differences
+from deviceplugin.kube.resources import Slice, Slices
 from deviceplugin.kube.watch import Watch
+from deviceplugin.model.claims import Json
 from deviceplugin.model.evidence import Unknown
 
 Pools = Mapping[str, Mapping[str, Json]]

@@ -7,13 +7,12 @@ from urllib.parse import quote
 
 import msgspec
 
-from deviceplugin.claims.pools import is_kept
 from deviceplugin.kube.client import ApiError, Client
+from deviceplugin.kube.pools import is_kept
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.claims import DRIVER, Claim, Opaque, Result
+from deviceplugin.model.claims import DRIVER, Claim, Json, Opaque, Result
 
 GROUP = "apis/resource.k8s.io/v1"
-Json = dict[str, Any]
 
 
 class Metadata(Record, frozen=True):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
-from deviceplugin.host.pace import jittered
+from deviceplugin.host.backoff import jittered
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model.evidence import Unknown
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from deviceplugin.model.errors import GpuplugError, describe
-from deviceplugin.reading import read_file
+from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.parsing.files import read_file
 
 FILE_NAME = "kubelet_internal_checkpoint"
 MAX_BYTES = 64 << 20

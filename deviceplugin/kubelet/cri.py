@@ -6,9 +6,9 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from msgspec import Struct
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.api import cri_pb2 as api
 from deviceplugin.kubelet.channel import dial
-from deviceplugin.model.errors import GpuplugError
 
 _CALL_SECONDS = 5
 _Reply = TypeVar("_Reply", bound=Message)

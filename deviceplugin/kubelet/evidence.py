@@ -7,13 +7,13 @@ from pathlib import Path
 
 import grpc
 
+from deviceplugin.errors import describe
+from deviceplugin.host.backoff import jittered
 from deviceplugin.host.files import identity, list_folder
-from deviceplugin.host.pace import jittered
 from deviceplugin.kubelet.api import podresources_pb2 as api
 from deviceplugin.kubelet.channel import MAX_REPLY_BYTES, dial, is_too_large, listener_pid
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
 from deviceplugin.model.claims import DRIVER
-from deviceplugin.model.errors import describe
 from deviceplugin.model.evidence import CheckpointView, Grant, PodResourcesView, Unknown
 
 _LIST_SECONDS = 3

@@ -6,11 +6,12 @@ from msgspec import Struct
 
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.facts import Placement
+from deviceplugin.model.attributes import Placement
 
 DRIVER = "gpu.nvidia.com"
 CLAIM_KIND = f"k8s.{DRIVER}/claim"
 DeviceType = Literal["gpu", "mig", "vfio"]
+Json = dict[str, Any]
 
 
 class Result(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deviceplugin.model.facts import Facts
+from deviceplugin.model.attributes import Facts
 
 Platform = Literal["nvml", "tegra", "wsl"]
 

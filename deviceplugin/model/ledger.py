@@ -4,9 +4,9 @@ from typing import Literal
 
 from deviceplugin.model.assignments import Assignment, Record, id_problem
 from deviceplugin.model.atoms import Atom, atom
+from deviceplugin.model.attach import Wish
 from deviceplugin.model.limits import Limits, slice_name
 from deviceplugin.model.owners import Owners
-from deviceplugin.model.wishes import Wish
 from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
 
 KUBERNETES, DRA, HOLD, NOBODY = "kubernetes", "dra", "hold", "none"

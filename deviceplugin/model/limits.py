@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from deviceplugin.model.documents import match_key
+from deviceplugin.parsing.documents import match_key
 
 SLICE_VARIABLE = "GPUPLUG_CGROUP_PARENT"
 _UNITS = {"": 1, **{u: 1000**n for n, u in enumerate("kmgt", 1)}, **{f"{u}i": 1024**n for n, u in enumerate("kmgt", 1)}}

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from deviceplugin.model.atoms import Atom
-from deviceplugin.model.wishes import Wish
+from deviceplugin.model.attach import Wish
 
 
 class Owners(Struct, frozen=True):

@@ -6,27 +6,27 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from deviceplugin.allocation.shapes import wanted_shapes
+from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.mps import EXCLUSIVE_PROCESS, Daemon
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.files import make_folder, write_if_changed
 from deviceplugin.host.live import LiveFile, read_live, try_lock
 from deviceplugin.host.logs import Changes
-from deviceplugin.host.reload import Reloader
-from deviceplugin.host.shm import prepare_shared_memory
-from deviceplugin.host.wake import FolderWatch, Signals, Waker
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger
 from deviceplugin.model.sharing import MpsMemory, MpsRecord, MpsStatus, ShapeMemory, mps_folder
 from deviceplugin.model.status import Status
-from deviceplugin.mps.wishes import keeps_its_daemon, wants_daemon
+from deviceplugin.mps.policy import keeps_its_daemon, wants_daemon
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon
+from deviceplugin.sharing.mps_files import mps_memory_file, mps_status_file, shapes_file
+from deviceplugin.sharing.mps_shm import prepare_shared_memory
+from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state import stored
-from deviceplugin.state.frontend import FrontEnd
-from deviceplugin.state.mps import mps_memory_file, mps_status_file, shapes_file
+from deviceplugin.state.ledger_client import FrontEnd
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)

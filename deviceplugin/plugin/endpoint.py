@@ -16,12 +16,12 @@ from pathlib import Path
 
 import grpc
 
-from deviceplugin.allocation.offer import Resource
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.host.logs import Changes
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.channel import MAX_SOCKET_PATH, Meter, address, dial, listener_pid
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
+from deviceplugin.plugin.policy.offer import Resource
 from deviceplugin.plugin.service import OPTIONS, Service
 
 log = logging.getLogger(__name__)

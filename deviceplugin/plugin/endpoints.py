@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from deviceplugin.allocation.offer import Resource
 from deviceplugin.kubelet.channel import Meter
 from deviceplugin.model.report import ResourceReport
 from deviceplugin.plugin.endpoint import Endpoint
+from deviceplugin.plugin.policy.offer import Resource
 
 _FAREWELL_SECONDS = 2
 

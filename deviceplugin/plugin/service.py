@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from deviceplugin.allocation.answer import NotOfferedError, answer
-from deviceplugin.allocation.offer import Resource
-from deviceplugin.allocation.preference import Preference
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.channel import Meter, timed
+from deviceplugin.plugin.policy.answer import NotOfferedError, answer
+from deviceplugin.plugin.policy.offer import Resource
+from deviceplugin.plugin.policy.preference import Preference
 
 log = logging.getLogger(__name__)
 

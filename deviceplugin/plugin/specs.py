@@ -12,26 +12,26 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from csvdiscovery.errors import CannotLookError
-from deviceplugin.allocation.answer import CDI_VENDOR, class_device
-from deviceplugin.allocation.replay import Replayed, misdirected, pinned_indexes
-from deviceplugin.allocation.shapes import wanted_shapes
 from deviceplugin.cdi.folders import conflicts, installed_paths, read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
 from deviceplugin.cdi.nodes import drm_paths, has_fixed_nodes, has_known_nodes, is_numbered
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, finished, render
 from deviceplugin.cdi.spec import Device, Edits, SpecError, encode
+from deviceplugin.errors import describe
 from deviceplugin.host import files
 from deviceplugin.host.logs import Changes
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
 from deviceplugin.model.atoms import Atom
-from deviceplugin.model.errors import describe
 from deviceplugin.model.inventory import CLASS_NODES, Inventory
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.sharing import Shapes
+from deviceplugin.plugin.policy.answer import CDI_VENDOR, class_device
+from deviceplugin.plugin.policy.replay import Replayed, misdirected, pinned_indexes
 from deviceplugin.settings.table import Settings
-from deviceplugin.state.frontend import other_plugins
+from deviceplugin.sharing.shapes import wanted_shapes
+from deviceplugin.state.ledger_client import other_plugins
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -218,7 +218,7 @@ def _gpu_spec(view: HostView, inventory: Inventory, settings: Settings, keys: di
         raise SpecError("; ".join(inventory.warnings) or "the driver answers for no GPU")
     if not keys:
         return None
-    from deviceplugin.cdi.catalogue import find_catalogue  # only with CDI: it would delay every start
+    from deviceplugin.cdi.sources import find_catalogue  # only with CDI: it would delay every start
 
     catalogue = find_catalogue(view, inventory, settings)
     devices = {name: catalogue.devices[key] for name, key in keys.items() if key in catalogue.devices}

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
-from deviceplugin.model.errors import BadInputError, describe
-from deviceplugin.reading import MAX_SMALL_BYTES, read_file
+from deviceplugin.errors import BadInputError, describe
+from deviceplugin.parsing.files import MAX_SMALL_BYTES, read_file
 from deviceplugin.settings.table import Settings
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from deviceplugin.model.documents import MAX_BYTES, match_key, nearest, parse_document
-from deviceplugin.model.errors import BadInputError, describe
-from deviceplugin.reading import read_file
+from deviceplugin.errors import BadInputError, describe
+from deviceplugin.parsing.documents import MAX_BYTES, match_key, nearest, parse_document
+from deviceplugin.parsing.files import read_file
 from deviceplugin.settings.table import SETTINGS
 
 _MAX_VALUES = 10_000

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from deviceplugin.model.documents import match_key
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
+from deviceplugin.parsing.documents import match_key
 from deviceplugin.settings.kinds import BOOLEAN, Kind
 
 TIME_SLICING, MPS, DYNAMIC_MIG = "TimeSlicingSettings", "MPSSupport", "DynamicMIG"

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from deviceplugin.model.documents import BOOLEANS, match_key
 from deviceplugin.model.inventory import PCI_ADDRESS, TEGRA, pci_address
 from deviceplugin.model.limits import quantity
+from deviceplugin.parsing.documents import BOOLEANS, match_key
 
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 

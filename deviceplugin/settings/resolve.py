@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 from deviceplugin.settings.choice import chosen_file, stored_choice
 from deviceplugin.settings.configfile import ConfigFile, read_config_file
 from deviceplugin.settings.sharing import SharingReader

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from deviceplugin.model.documents import match_key, nearest
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 from deviceplugin.model.sharing import Mode, Replication, Sharing
+from deviceplugin.parsing.documents import match_key, nearest
 from deviceplugin.settings.kinds import BOOLEAN
 
 DOMAIN = "nvidia.com/"

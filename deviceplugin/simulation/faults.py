@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 from deviceplugin.simulation import mig
 from deviceplugin.simulation.machine import Card, Incident, Instance, Machine, Process
 from deviceplugin.simulation.nvml import is_function, is_gpu_query, unversioned

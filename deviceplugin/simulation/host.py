@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from deviceplugin.errors import BadInputError
 from deviceplugin.gpu import sysfs
 from deviceplugin.host.files import make_folder, write_if_changed
 from deviceplugin.host.view import host_root
-from deviceplugin.model.documents import MAX_BYTES
-from deviceplugin.model.errors import BadInputError
-from deviceplugin.reading import read_file
+from deviceplugin.parsing.documents import MAX_BYTES
+from deviceplugin.parsing.files import read_file
 from deviceplugin.settings.table import DEFAULT_HOOK_PATH, Settings
 from deviceplugin.simulation.machine import Machine, SharedState, host_file, read_host
 from deviceplugin.simulation.nvml import SimulatedLibrary

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import grpc
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.channel import address, dial
-from deviceplugin.model.errors import GpuplugError
 
 T = TypeVar("T")
 

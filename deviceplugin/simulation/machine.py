@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
+from deviceplugin.errors import BadInputError, describe
 from deviceplugin.host.files import identity, write_if_changed
-from deviceplugin.model.documents import MAX_BYTES, parse_document
-from deviceplugin.model.errors import BadInputError, describe
 from deviceplugin.model.inventory import PCI_ADDRESS
-from deviceplugin.reading import MAX_STORED_BYTES, read_file
+from deviceplugin.parsing.documents import MAX_BYTES, parse_document
+from deviceplugin.parsing.files import MAX_STORED_BYTES, read_file
 
 if TYPE_CHECKING:
     from deviceplugin.simulation.recording.format import Recording
@@ -140,7 +140,7 @@ def describe_host(host: str) -> Machine:
 
 def read_host(host: str) -> "Machine | Recording":
     # These are slow to import, and a host is laid out only once.
-    from deviceplugin.model.typed import convert
+    from deviceplugin.parsing.structs import convert
     from deviceplugin.simulation.recording.format import Recording, problems
 
     path, what = host_file(host), "host file"

@@ -12,10 +12,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from csvdiscovery import DEFAULT_FOLDER
+from deviceplugin.errors import BadInputError
 from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import TRIPLET
-from deviceplugin.model.errors import BadInputError
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation.elf import shared_library
 from deviceplugin.simulation.machine import Card, Machine, SharedState

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from deviceplugin.errors import describe
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.model.errors import describe
 from deviceplugin.state import stored
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.host.files import sync_folder
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.reading import MAX_STORED_BYTES, limit_text, read_file
+from deviceplugin.parsing.files import MAX_STORED_BYTES, limit_text, read_file
 
 T = TypeVar("T")
 

@@ -4,12 +4,13 @@ import os
 
 import pytest
 
+from deviceplugin.agent import assignments
+from deviceplugin.agent.assignments import parse_assignments, read_wanted
+from deviceplugin.errors import BadInputError
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.model.assignments import MAX_TEXT_BYTES, Assignment, text_problem
-from deviceplugin.model.errors import BadInputError
 from deviceplugin.model.limits import Limits
-from deviceplugin.state import assignments, stored
-from deviceplugin.state.assignments import parse_assignments, read_wanted
+from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 

@@ -4,11 +4,11 @@ import resource
 
 import pytest
 
+from deviceplugin.agent.events import journal
+from deviceplugin.daemon.wake import FolderWatch
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.host.wake import FolderWatch
 from deviceplugin.model.ledger import Event
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.state import journal
 
 TOO_MUCH = "x" * (1 << 24)
 NO_BYTECODE = {"PYTHONDONTWRITEBYTECODE": "1"}  # under a limit on file size, Python would cache half a module

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from deviceplugin.cli import requests
+from deviceplugin.agent import client as requests
 from deviceplugin.model.status import Blocker, Status
 from deviceplugin.simulation.kubelet import wait_for
 

@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from deviceplugin.helper.holdfiles import HoldFiles
+from deviceplugin.agent.assignments import parse_assignments
+from deviceplugin.agent.events import journal, signing
+from deviceplugin.agent.privileged.hold_files import HoldFiles
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.ledger import Ledger, Releases
 from deviceplugin.model.limits import Limits
-from deviceplugin.state import frontend, journal, signing, stored
-from deviceplugin.state.assignments import parse_assignments
-from deviceplugin.state.frontend import FrontEnd, live_offers
+from deviceplugin.state import ledger_client as frontend
+from deviceplugin.state import stored
+from deviceplugin.state.ledger_client import FrontEnd, live_offers
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 

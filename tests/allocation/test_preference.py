@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deviceplugin.allocation.answer import answer
-from deviceplugin.allocation.offer import Device, Resource
-from deviceplugin.allocation.preference import Preference
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.sharing import Share
+from deviceplugin.plugin.policy.answer import answer
+from deviceplugin.plugin.policy.offer import Device, Resource
+from deviceplugin.plugin.policy.preference import Preference
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.backends.command import Command
-from deviceplugin.model.errors import BadInputError
-from deviceplugin.model.fabric import FabricError, FabricGpu, FabricRefusedError
+from deviceplugin.errors import BadInputError
+from deviceplugin.fabric.backends.command import Command
+from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError
 from deviceplugin.simulation.kubelet import wait_for
 
 PAGE = (Path(__file__).parents[2] / "docs/fabric-backends.md").read_text()

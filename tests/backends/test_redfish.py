@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.backends.redfish import Redfish, transport
-from deviceplugin.backends.redfish.clock import retry_after
-from deviceplugin.model.errors import BadInputError
-from deviceplugin.model.fabric import FabricError, FabricGpu, FabricRefusedError, RedfishConfig
+from deviceplugin.errors import BadInputError
+from deviceplugin.fabric.backends.redfish import Redfish, transport
+from deviceplugin.fabric.backends.redfish.clock import retry_after
+from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError, RedfishConfig
 from deviceplugin.simulation.fabric.resources import BLOCKS, SESSIONS, SYSTEMS, link
 from deviceplugin.simulation.fabric.service import Reply
 from deviceplugin.simulation.kubelet import wait_for

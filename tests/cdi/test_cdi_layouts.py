@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.allocation.answer import answer
-from deviceplugin.allocation.offer import offer
 from deviceplugin.gpu.discovery import NoGpuError
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.host.view import HostView
 from deviceplugin.model.owners import EVERYTHING
+from deviceplugin.plugin.policy.answer import answer
+from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.simulation.tree import Regular, Special, Symlink, library, program
 from tests.cdi.rig import DRIVER, LIB, Container
 

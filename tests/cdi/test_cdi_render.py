@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.cdi.needs import Needs, Node
 from deviceplugin.cdi.render import Style, render
+from deviceplugin.cdi.requirements import Needs, Node
 from deviceplugin.cdi.spec import Device, DeviceNode, Edits, Hook, Mount, Spec, SpecError, encode
 from deviceplugin.model.inventory import Toolkit
 from deviceplugin.settings.table import Settings

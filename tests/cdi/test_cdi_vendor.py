@@ -6,8 +6,8 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from deviceplugin.cdi.catalogue import find_catalogue
 from deviceplugin.cdi.folders import read_spec
+from deviceplugin.cdi.sources import find_catalogue
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import WSL, Gpu, Inventory, MigInstance, Toolkit

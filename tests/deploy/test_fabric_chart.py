@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from deviceplugin.fabric.config import DEFAULT_CREDENTIALS, parse_config
-from deviceplugin.kube.attachments import LEASE
+from deviceplugin.fabric.records import LEASE
 from deviceplugin.settings.table import SETTINGS, Settings
 from tests.deploy.test_chart import env_of, helm, mounted, pytestmark, settings_of  # noqa: F401
 

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli import main
-from deviceplugin.diagnose import sight
+from deviceplugin.doctor import access as sight
 from deviceplugin.host import logs
 from deviceplugin.kubelet.api import cri_pb2
 from deviceplugin.kubelet.channel import address

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from deviceplugin.diagnose import driver
+from deviceplugin.doctor import driver
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 
 STEPS = ("driver", "driver files")

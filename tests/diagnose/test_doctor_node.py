@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from deviceplugin.diagnose import walk
-from deviceplugin.diagnose.plugin import check_capacity
+from deviceplugin.doctor import walk
+from deviceplugin.doctor.plugin import check_capacity
 from deviceplugin.host.live import LiveFile
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.report import PluginReport, ResourceReport

@@ -9,7 +9,7 @@ from deviceplugin.kubelet.channel import dial, listener_pid
 from deviceplugin.model.ledger import Ledger, Unit
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
-from deviceplugin.state.frontend import live_offers
+from deviceplugin.state.ledger_client import live_offers
 from tests.agent.rig import Rig
 
 DRIVER = "gpu.nvidia.com"

@@ -3,15 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.claims.config import config_for
-from deviceplugin.claims.devices import devices_of, is_made_by
-from deviceplugin.claims.features import Features
-from deviceplugin.claims.pools import Published, differences
-from deviceplugin.claims.preparation import NotYetError, mps_daemons, resolve
-from deviceplugin.claims.slices import node_slices
+from deviceplugin.dra.policy.config import config_for
+from deviceplugin.dra.policy.devices import devices_of, is_made_by
+from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.preparation import NotYetError, mps_daemons, resolve
+from deviceplugin.dra.policy.slices import node_slices
+from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.kube.pools import Published, differences
+from deviceplugin.model.attributes import Facts, MigProfile, Partition, Placement
 from deviceplugin.model.claims import Claim, DeviceConfig, MigMode, MigPartition, Opaque, Result
-from deviceplugin.model.errors import BadInputError, GpuplugError
-from deviceplugin.model.facts import Facts, MigProfile, Partition, Placement
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.settings import gates
 from deviceplugin.settings.resolve import resolve as resolve_settings

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from deviceplugin.model import claims
+from deviceplugin.model.attributes import Placement
 from deviceplugin.model.claims import DeviceConfig, MpsConfig
-from deviceplugin.model.facts import Placement
 from deviceplugin.state.claims import read_prepared
 
 SAMPLE = Path(__file__).with_name("formats") / "claims.json"

@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.claims.preparation import NotYetError
-from deviceplugin.dra.leave import require_leave
+from deviceplugin.dra.permission import require_leave
+from deviceplugin.dra.policy.preparation import NotYetError
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.ledger import Holder, Ledger, Release, Unit
 

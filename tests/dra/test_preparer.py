@@ -10,23 +10,23 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.cli.wiring import discovery_for
+from deviceplugin.dra import checkpoint as records
 from deviceplugin.dra import preparer as preparing
-from deviceplugin.dra import records
+from deviceplugin.dra.cleanup import Sweeper
 from deviceplugin.dra.sockets import Sockets
-from deviceplugin.dra.sweep import Sweeper
 from deviceplugin.dra.users import is_used
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kubelet.api import dra_pb2
 from deviceplugin.model.claims import Claim, Result
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.ledger import DRA
 from deviceplugin.model.owners import NOTHING
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.simulation.host import SimulatedHost
-from deviceplugin.state.frontend import FrontEnd
+from deviceplugin.state.ledger_client import FrontEnd
 
 FIRST, LATER = "11111111-aaaa", "22222222-bbbb"
 

@@ -17,7 +17,7 @@ from deviceplugin.model.ledger import DRA
 from deviceplugin.model.owners import NOTHING
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.state.frontend import FrontEnd
+from deviceplugin.state.ledger_client import FrontEnd
 from tests.dra.rig import config
 from tests.dra.test_prepare import SMALL
 from tests.dra.test_preparer import FIRST, LATER

@@ -10,7 +10,7 @@ import runpy
 import signal
 import sys
 
-from deviceplugin.backends.redfish.session import Session
+from deviceplugin.fabric.backends.redfish.session import Session
 from deviceplugin.kube.client import ApiError, Client
 
 request, send = Client.request, Session.send

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.gpu.mps import Daemon
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing.mps_daemon import Daemon
 from deviceplugin.simulation.host import SimulatedHost
 from tests.e2e.cluster import wait_for
 from tests.e2e.driver import driver_root, x86_only

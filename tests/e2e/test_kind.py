@@ -169,7 +169,7 @@ def test_hold_with_limits_from_the_daemonset(lab):
     lab.in_plugin_pod(WORKER, "gpuplug", "release", "sized", "--timeout", "60")
     lab.wait_allocatable(SIMULATED_GPUS)
 
-    ask = "from deviceplugin.host.slices import SystemdSlices as S; print(S('/proc').unavailable())"
+    ask = "from deviceplugin.agent.systemd import SystemdSlices as S; print(S('/proc').unavailable())"
     answer = lab.in_plugin_pod(WORKER, "/opt/gpuplug/bin/python", "-c", ask).stdout
     on_v2 = "cgroup.controllers" in lab.on(WORKER, "ls", "/sys/fs/cgroup")
     assert answer.startswith("None" if on_v2 else "limits need cgroup v2")

@@ -5,9 +5,9 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from deviceplugin.agent.chronicle import Chronicle
+from deviceplugin.agent.events.signing import Signer
+from deviceplugin.agent.events.writer import Chronicle
 from deviceplugin.model.ledger import Event
-from deviceplugin.state.signing import Signer
 
 
 def writer(paths, cap=1 << 20, *, delivering=False):

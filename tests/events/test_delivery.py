@@ -11,11 +11,11 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from deviceplugin.agent import courier
-from deviceplugin.agent.courier import Courier
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.agent.events import webhook as courier
+from deviceplugin.agent.events.journal import read_marks
+from deviceplugin.agent.events.webhook import Courier
+from deviceplugin.errors import BadInputError
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.state.journal import read_marks
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 from tests.events.parts import Receiver, made, writer

@@ -10,11 +10,11 @@ import pytest
 from click.testing import CliRunner
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from deviceplugin.agent import chronicle
+from deviceplugin.agent.events import journal
+from deviceplugin.agent.events import writer as chronicle
 from deviceplugin.cli import events as command
 from deviceplugin.cli import main
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.state import journal
+from deviceplugin.errors import GpuplugError
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 from tests.events.parts import made, writer

@@ -14,8 +14,8 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 import msgspec
 import pytest
 
-from deviceplugin.diagnose.explain.observe import observe
-from deviceplugin.diagnose.explain.walk import walk
+from deviceplugin.explain.observe import observe
+from deviceplugin.explain.walk import walk
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.inspect import Reader
 

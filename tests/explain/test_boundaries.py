@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.errors import GpuplugError
 
 BROKEN = {
     "incomplete": ("publication", "pool half of half.example.com is incomplete: 1 of 2 slices"),

@@ -3,9 +3,9 @@
 import msgspec
 import pytest
 
-from deviceplugin.diagnose.explain import cel
-from deviceplugin.diagnose.explain.celsyntax import UnsupportedError
-from deviceplugin.diagnose.explain.resource import Device
+from deviceplugin.explain import cel
+from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.resource import Device
 
 GPU, MEMORY = "device.attributes['gpu.nvidia.com']", "device.capacity['gpu.nvidia.com'].memory"
 DEVICE = msgspec.convert(

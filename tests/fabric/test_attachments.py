@@ -4,12 +4,12 @@ import random
 
 from msgspec.structs import replace
 
-from deviceplugin.composition.attachments import CALLS, is_withdrawn, next_look, next_record, wish_of
-from deviceplugin.composition.pools import Listed, listed_devices, pool_slices
-from deviceplugin.composition.sight import Outcome, Patience, Sight
-from deviceplugin.composition.verdicts import verdicts
-from deviceplugin.model.fabric import Attachment, Demand, FabricConfig, FabricGpu, Pool
-from deviceplugin.model.wishes import Echo
+from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, wish_of
+from deviceplugin.fabric.policy.conditions import verdicts
+from deviceplugin.fabric.policy.observation import Outcome, Patience, Sight
+from deviceplugin.fabric.policy.pools import Listed, listed_devices, pool_slices
+from deviceplugin.fabric.types import Attachment, Demand, FabricConfig, FabricGpu, Pool
+from deviceplugin.model.attach import Echo
 
 UUID, POOL = "GPU-a", Pool("rack", {"rack": "1"})
 PATIENCE = Patience(idle=10, attach=100, retry=50)

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from deviceplugin.errors import BadInputError
 from deviceplugin.fabric.config import parse_config
-from deviceplugin.model.errors import BadInputError
-from deviceplugin.model.fabric import Pool, RedfishConfig
+from deviceplugin.fabric.types import Pool, RedfishConfig
 
 FILE = """\ufeffVersion: v1\r
 Redfish: {URL: "https://fabric:8443", cafile: /ca.pem, insecure: "No", systems: {gpu-1: 010}}\r

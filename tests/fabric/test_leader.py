@@ -2,12 +2,12 @@
 
 import pytest
 
-from deviceplugin.diagnose.whereabouts import whereabouts
+from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.calls import Calls, Lister
 from deviceplugin.fabric.leader import Leader
+from deviceplugin.fabric.status import whereabouts
+from deviceplugin.fabric.types import Attachment, FabricConfig, FabricError, FabricGpu, Pool
 from deviceplugin.kube.lease import Election
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.fabric import Attachment, FabricConfig, FabricError, FabricGpu, Pool
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from deviceplugin.kube.attachments import Attachments
+from deviceplugin.fabric.claims import Demands
+from deviceplugin.fabric.records import Attachments
+from deviceplugin.fabric.types import READY, Attachment, Condition
 from deviceplugin.kube.client import ApiError, Client
-from deviceplugin.kube.demands import Demands
 from deviceplugin.kube.lease import Election
-from deviceplugin.model.fabric import READY, Attachment, Condition
 from deviceplugin.simulation.kubelet import wait_for
 
 YES = Condition(READY, True, "Attached", "")

@@ -5,8 +5,7 @@ import threading
 import pynvml
 import pytest
 
-from deviceplugin.allocation.answer import answer
-from deviceplugin.allocation.offer import offer, pin_exclusions
+from deviceplugin.daemon.pins import pin_exclusions
 from deviceplugin.gpu import nvml, polling
 from deviceplugin.gpu.deadline import Deadlines
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
@@ -15,6 +14,8 @@ from deviceplugin.host.library import NVML_LIBRARY, load_library
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Gpu, Vitals
 from deviceplugin.model.owners import EVERYTHING
+from deviceplugin.plugin.policy.answer import answer
+from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.elf import shared_library
 from deviceplugin.simulation.kubelet import wait_for

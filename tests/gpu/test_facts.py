@@ -1,4 +1,4 @@
-from deviceplugin.model.facts import Facts, Partition, Placement
+from deviceplugin.model.attributes import Facts, Partition, Placement
 
 
 def with_facts(rig):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from deviceplugin.daemon.exclusions import Exclusions
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.known import KnownFile, forget, known_file
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.ledger import DRA, KUBERNETES
 from deviceplugin.settings.table import Settings
-from deviceplugin.state.exclusions import Exclusions
 
 FORMATS = Path(__file__).parents[1] / "health/formats"
 

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import mig
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.facts import Partition, Placement
+from deviceplugin.model.attributes import Partition, Placement
 from deviceplugin.simulation.faults import reset
 from deviceplugin.simulation.tree import MAJOR
 

@@ -5,13 +5,13 @@ import threading
 
 import pytest
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import nvml, queries
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.host.layouts import TRIPLET
 from deviceplugin.host.library import NVML_LIBRARY, load_library
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import GpuEvent
 from deviceplugin.model.inventory import Vitals
 from deviceplugin.settings.table import Settings

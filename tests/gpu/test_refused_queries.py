@@ -4,13 +4,13 @@ import os
 
 import pytest
 
-from deviceplugin.allocation.offer import offer
-from deviceplugin.allocation.shapes import wanted_shapes
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.model.inventory import Context
 from deviceplugin.model.owners import EVERYTHING
+from deviceplugin.plugin.policy.offer import offer
+from deviceplugin.sharing.shapes import wanted_shapes
 
 NOT_SUPPORTED, NO_PERMISSION = "3", "4"
 

@@ -6,9 +6,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.allocation.health import assess
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import discovery, sysfs, vfio
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.health.policy import assess
 from deviceplugin.model.health import HealthMemory
 
 PCI = "0000:2a:00.0"  # the second GPU of h100

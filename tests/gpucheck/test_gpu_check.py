@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.diagnose.gpucheck.smi import compare
+from deviceplugin.doctor.gpu_check.smi import compare
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.simulation.elf import shared_library
 

@@ -10,9 +10,9 @@ import pytest
 
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.spec import encode
+from deviceplugin.errors import BadInputError
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import BadInputError
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.host import SimulatedHost

@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.allocation import health
+from deviceplugin.errors import GpuplugError
+from deviceplugin.health import policy as health
+from deviceplugin.health.files import faults_file, read_cleared, request_clear
+from deviceplugin.health.monitor import Health
 from deviceplugin.model.atoms import Atom
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.health import Cleared, ClearRequest, Fault, GpuEvent, HealthMemory, History
 from deviceplugin.model.inventory import Gpu, Inventory, Vitals
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
-from deviceplugin.state.cleared import faults_file, read_cleared, request_clear
-from deviceplugin.state.health import Health
 
 FORMATS = Path(__file__).with_name("formats")
 # The immediate actions of NVIDIA's Xid catalogue, but for 109, which NVIDIA's own plugin ignores.

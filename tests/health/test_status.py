@@ -6,13 +6,13 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.health.files import request_clear
 from deviceplugin.host.live import LiveFile
 from deviceplugin.model.status import GpuStatus, ReleaseStatus, Status
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.machine import Process
 from deviceplugin.state import stored
-from deviceplugin.state.cleared import request_clear
 from tests.agent.rig import Rig
 
 IDLE = GpuStatus("GPU-a", "0", "Tesla T4", None, {"GPU-a": "none"}, (), (), ())

@@ -7,8 +7,8 @@ import struct
 
 import pytest
 
+from deviceplugin.agent.privileged.client import RemoteRoot
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.helper.client import RemoteRoot
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.simulation.kubelet import wait_for

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.helper.client import RemoteRoot
-from deviceplugin.model.errors import GpuplugError
+from deviceplugin.agent.privileged.client import RemoteRoot
+from deviceplugin.errors import GpuplugError
 from deviceplugin.simulation.kubelet import wait_for
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run processes as two users")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from deviceplugin.model.errors import BadInputError
-from deviceplugin.state.assignments import parse_assignments, read_wanted
+from deviceplugin.agent.assignments import parse_assignments, read_wanted
+from deviceplugin.errors import BadInputError
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 

@@ -14,30 +14,32 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from csvdiscovery import Root, parse
+from deviceplugin.agent.assignments import parse_assignments
+from deviceplugin.agent.events import journal
+from deviceplugin.agent.planner.overlap import Nearby
+from deviceplugin.agent.privileged import protocol
 from deviceplugin.cdi.folders import read_spec
-from deviceplugin.claims.config import config_for
-from deviceplugin.diagnose.explain import cel, quantities
-from deviceplugin.diagnose.explain.celsyntax import UnsupportedError
-from deviceplugin.diagnose.explain.resource import Device
+from deviceplugin.dra.policy.config import config_for
+from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.explain import cel
+from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import parse_config
-from deviceplugin.helper import protocol
-from deviceplugin.kube.attachments import Mailboxes
+from deviceplugin.fabric.records import Mailboxes
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom
+from deviceplugin.model.attach import ECHOES, WISHES, Wishes
 from deviceplugin.model.claims import Claim, Opaque
-from deviceplugin.model.documents import parse_document
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.ledger import Allocation, Event
 from deviceplugin.model.limits import Limits, indexes, quantity
-from deviceplugin.model.wishes import ECHOES, WISHES, Wishes
-from deviceplugin.ownership.nearby import Nearby
+from deviceplugin.parsing import quantities
+from deviceplugin.parsing.documents import parse_document
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Group
 from deviceplugin.simulation.machine import describe_host
 from deviceplugin.simulation.tree import files_of
-from deviceplugin.state import journal, stored
-from deviceplugin.state.assignments import parse_assignments
+from deviceplugin.state import stored
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "0"))
 fuzz = settings(max_examples=EXAMPLES or 10, derandomize=not EXAMPLES, suppress_health_check=list(HealthCheck))

@@ -6,23 +6,25 @@ import os
 import pytest
 
 from csvdiscovery import Entry, Root, discover, parse
+from deviceplugin.agent import assignments
+from deviceplugin.agent.client import check_id_is_free
+from deviceplugin.agent.events import signing
 from deviceplugin.cdi.folders import read_spec
-from deviceplugin.cli.requests import check_id_is_free
-from deviceplugin.diagnose.explain import cel
-from deviceplugin.diagnose.explain.celsyntax import UnsupportedError
-from deviceplugin.diagnose.explain.resource import Device
+from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.explain import cel
+from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.live import read_live
 from deviceplugin.kubelet.checkpoint import FILE_NAME, read_checkpoint
 from deviceplugin.model.assignments import Assignment
-from deviceplugin.model.documents import parse_document
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.ledger import Ledger
 from deviceplugin.model.status import Status
-from deviceplugin.reading import read_file
+from deviceplugin.parsing.documents import parse_document
+from deviceplugin.parsing.files import read_file
 from deviceplugin.settings.configfile import read_config_file
-from deviceplugin.state import assignments, signing, stored
+from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 
@@ -140,7 +142,7 @@ def test_long_generation():
 def test_many_drop_ins(tmp_path, monkeypatch):
     """One file too many silences its folder, so that its holds stay; `hold` does not write that file."""
     monkeypatch.setattr(assignments, "MAX_DROP_INS", 2)
-    monkeypatch.setattr("deviceplugin.cli.requests.MAX_DROP_INS", 2)
+    monkeypatch.setattr("deviceplugin.agent.client.MAX_DROP_INS", 2)
     paths = Paths(settings_in(tmp_path))
     for name in "ab":
         write_if_changed(paths.holds / f"{name}.yaml", b"assignments: [{id: %s}]" % name.encode())

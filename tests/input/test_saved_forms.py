@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from deviceplugin.agent.assignments import parse_assignments
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.spec import Device, DeviceNode, Edits, Mount, Spec
+from deviceplugin.errors import BadInputError
 from deviceplugin.fabric.config import parse_config
-from deviceplugin.model.documents import parse_document
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.parsing.documents import parse_document
 from deviceplugin.simulation.machine import Card, Machine, describe_host
-from deviceplugin.state.assignments import parse_assignments
 
 SPEC = {
     "cdiVersion": "0.5.0",

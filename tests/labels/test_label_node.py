@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 from deviceplugin.settings.choice import choice_file, chosen_file, stored_choice
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from deviceplugin.agent.node import OUR_LABELS, health_news, label_patch
-from deviceplugin.allocation.labels import labels
-from deviceplugin.allocation.shapes import wanted_shapes
 from deviceplugin.kube.api import Node
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.sharing import Replication, Sharing
+from deviceplugin.plugin.policy.labels import labels
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing.shapes import wanted_shapes
 
 VALID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 A100 = Gpu("", "", "NVIDIA A100 (PCIe)  40GB", memory_bytes=40 << 30, compute_capability=(8, 0), pci_class="0x030200")

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deviceplugin.cli.requests import file_text
-from deviceplugin.host.memory import read_host_memory
+from deviceplugin.agent.assignments import parse_assignments
+from deviceplugin.agent.client import file_text
+from deviceplugin.agent.host_memory import read_host_memory
+from deviceplugin.errors import BadInputError
 from deviceplugin.model.assignments import Assignment
-from deviceplugin.model.errors import BadInputError
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.limits import HostMemory, Limits, indexes, quantity, slice_name, slice_owner
-from deviceplugin.state.assignments import parse_assignments
 
 UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 RANGES = st.lists(st.tuples(st.integers(0, 500), st.integers(0, 9)), min_size=1, max_size=5)

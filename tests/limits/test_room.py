@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.agent.privileged.hold_files import env_text
 from deviceplugin.cli.status import _claims
-from deviceplugin.helper.holdfiles import env_text
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.limits import HostMemory, Limits
 from deviceplugin.model.sharing import MpsStatus

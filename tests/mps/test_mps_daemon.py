@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.gpu import mps as daemon
+from deviceplugin.daemon.wake import FolderWatch
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import programs
 from deviceplugin.host.view import HostView
-from deviceplugin.host.wake import FolderWatch
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.sharing import MpsMemory, MpsRecord
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing import mps_daemon as daemon
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
 

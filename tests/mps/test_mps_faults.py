@@ -2,9 +2,9 @@ from deviceplugin.host.files import write_if_changed
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import MpsMemory, MpsRecord, Share
-from deviceplugin.plugin.health import mps_faults
+from deviceplugin.sharing.mps_faults import mps_faults
+from deviceplugin.sharing.mps_files import mps_memory_file
 from deviceplugin.state import stored
-from deviceplugin.state.mps import mps_memory_file
 from tests.agent.rig import settings_in
 
 

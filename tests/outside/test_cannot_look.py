@@ -8,13 +8,13 @@ import resource
 import pytest
 
 from csvdiscovery import Root, discover
+from deviceplugin.agent.assignments import read_wanted
 from deviceplugin.gpu import pci
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.tree import Regular, Symlink, lay_out
-from deviceplugin.state.assignments import read_wanted
-from deviceplugin.state.frontend import live_offers
+from deviceplugin.state.ledger_client import live_offers
 from deviceplugin.state.paths import Paths
 from tests.agent.rig import settings_in
 

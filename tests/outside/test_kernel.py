@@ -8,10 +8,10 @@ import threading
 
 import pytest
 
-from deviceplugin.host import wake
+from deviceplugin.daemon import wake
+from deviceplugin.errors import GpuplugError
 from deviceplugin.host.process_table import read_processes
 from deviceplugin.host.processes import wait_until_unused
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.simulation.proc import SimulatedProc
 
 STARVED = """

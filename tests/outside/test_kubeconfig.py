@@ -9,11 +9,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from deviceplugin.errors import BadInputError
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.kube import credentials
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.connection import proxy_for
-from deviceplugin.model.errors import BadInputError
 
 V1 = "client.authentication.k8s.io/v1"
 

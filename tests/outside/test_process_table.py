@@ -1,7 +1,7 @@
 """What is read of the host's processes, and what is not read again."""
 
+from deviceplugin.agent.privileged.all_processes import AllProcesses
 from deviceplugin.host import marks, process_table
-from deviceplugin.host.all_processes import AllProcesses
 from deviceplugin.model.evidence import ProcessQuery, Unknown
 from deviceplugin.simulation.proc import SimulatedProc
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from deviceplugin.claims.preparation import NotYetError
-from deviceplugin.dra.leave import require_leave
+from deviceplugin.dra.permission import require_leave
+from deviceplugin.dra.policy.preparation import NotYetError
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.evidence import Unknown

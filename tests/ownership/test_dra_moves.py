@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.model.facts import Placement
+from deviceplugin.model.attributes import Placement
 from tests.ownership.dra_world import DraWorld, dra_binding
 from tests.ownership.test_moves import edit
 from tests.ownership.world import IDS, M1, M2, A, B, binding, hold

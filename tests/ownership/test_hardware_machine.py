@@ -18,26 +18,26 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from msgspec.structs import replace
 
 from deviceplugin.agent.act import Actor
-from deviceplugin.agent.chronicle import Chronicle
+from deviceplugin.agent.events.signing import Signer
+from deviceplugin.agent.events.writer import Chronicle
 from deviceplugin.agent.observe import Observer
-from deviceplugin.agent.sliceset import SliceSet
+from deviceplugin.agent.planner.observation import Timers
+from deviceplugin.agent.planner.plan import plan
+from deviceplugin.agent.privileged.operations import LocalRoot
+from deviceplugin.agent.slice_cache import SliceSet
 from deviceplugin.cli.wiring import discovery_for, slices_for
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.known import KnownFile, known_file
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.helper.root import LocalRoot
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import NOBODY
-from deviceplugin.ownership.observation import Timers
-from deviceplugin.ownership.plan import plan
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.proc import SimulatedProc
-from deviceplugin.state.frontend import FrontEnd, live_offers
+from deviceplugin.state.ledger_client import FrontEnd, live_offers
 from deviceplugin.state.paths import Paths
-from deviceplugin.state.signing import Signer
 from tests.agent.rig import settings_in
 from tests.ownership.test_machine import index, pick, run_histories
 

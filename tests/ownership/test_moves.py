@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.ownership.plan import plan
-from deviceplugin.ownership.report import report
+from deviceplugin.agent.planner.plan import plan
+from deviceplugin.agent.planner.report import report
 from tests.ownership.world import GRACE, IDS, M1, M2, SOURCES, A, B, M, World, binding, hold
 
 BOUND, RELEASED = "AllocationBound", "AllocationReleased"

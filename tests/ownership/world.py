@@ -10,7 +10,11 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.agent.sliceset import SliceSet
+from deviceplugin.agent.planner import observation as effects
+from deviceplugin.agent.planner.observation import Abilities, Observation, Timers, needs_round
+from deviceplugin.agent.planner.plan import plan
+from deviceplugin.agent.planner.report import report
+from deviceplugin.agent.slice_cache import SliceSet
 from deviceplugin.model.assignments import Assignment, Wanted
 from deviceplugin.model.evidence import CheckpointView, Grant, Pod, PodResourcesView, Process, Round, Unknown
 from deviceplugin.model.inventory import Context, Gpu, Inventory, MigInstance
@@ -18,10 +22,6 @@ from deviceplugin.model.ledger import Ledger, Offer, OfferedDevice
 from deviceplugin.model.limits import HostMemory
 from deviceplugin.model.status import MPS_RUNNING
 from deviceplugin.model.workload import bind_mark
-from deviceplugin.ownership import observation as effects
-from deviceplugin.ownership.observation import Abilities, Observation, Timers, needs_round
-from deviceplugin.ownership.plan import plan
-from deviceplugin.ownership.report import report
 
 A, B, M = "GPU-a", "GPU-b", "GPU-m"
 M1, M2 = f"{M}/gi1/ci0", f"{M}/gi2/ci0"

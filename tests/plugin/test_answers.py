@@ -5,11 +5,11 @@ import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from deviceplugin.allocation.answer import answer
-from deviceplugin.allocation.offer import offer
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.inventory import CLASS_NODES, IMEX_NODE, Gpu, Inventory
 from deviceplugin.model.owners import EVERYTHING, NOTHING, Owners
+from deviceplugin.plugin.policy.answer import answer
+from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.table import Settings
 
 VENDOR = "k8s.device-plugin.nvidia.com"

@@ -4,13 +4,13 @@ import socket
 import grpc
 import pytest
 
-from deviceplugin.allocation.offer import offer
+from deviceplugin.errors import BadInputError
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
-from deviceplugin.model.errors import BadInputError
 from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import Replication, Sharing
 from deviceplugin.plugin import endpoint
+from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import SimulatedKubelet, wait_for
 

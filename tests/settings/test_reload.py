@@ -1,4 +1,4 @@
-from deviceplugin.host.reload import Reloader
+from deviceplugin.daemon.reload import Reloader
 from deviceplugin.settings.resolve import resolve
 
 

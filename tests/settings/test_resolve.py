@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli.wiring import with_settings
-from deviceplugin.model.documents import parse_document
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
+from deviceplugin.parsing.documents import parse_document
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import SETTINGS, Group
 

@@ -12,8 +12,9 @@ from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.ledger import Ledger, Unit
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import Share
-from deviceplugin.plugin import ended, shapes
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing import ended_pods as ended
+from deviceplugin.sharing import reconciler as shapes
 from deviceplugin.simulation.cluster import SimulatedPod
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deviceplugin.allocation.reshape import Decision, Held, Sight, blockers, decide
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import ShapeMemory, Share
+from deviceplugin.sharing.reshape import Decision, Held, Sight, blockers, decide
 from deviceplugin.state import stored
 
 GPU = "GPU-a"

@@ -4,15 +4,15 @@ import msgspec
 import pynvml
 import pytest
 
-from deviceplugin.allocation.answer import NotOfferedError, answer
-from deviceplugin.allocation.fit import fit
-from deviceplugin.allocation.offer import offer
 from deviceplugin.cli.wiring import discovery_for
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
-from deviceplugin.model.errors import BadInputError, GpuplugError
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.model.owners import EVERYTHING
+from deviceplugin.plugin.policy.answer import NotOfferedError, answer
+from deviceplugin.plugin.policy.effective_config import fit
+from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.host import SimulatedHost

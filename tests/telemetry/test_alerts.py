@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.agent.metrics import agent_registry
+from deviceplugin.daemon.metrics import PluginMetrics
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, ReleaseStatus, Status
-from deviceplugin.telemetry.metrics import PluginMetrics, agent_registry
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 

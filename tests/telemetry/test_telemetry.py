@@ -14,14 +14,15 @@ import yaml
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from deviceplugin.model.errors import GpuplugError
-from deviceplugin.model.fabric import Attachment, FabricReport, Phase
+from deviceplugin.daemon.metrics import PluginMetrics
+from deviceplugin.daemon.probes import serve_http
+from deviceplugin.errors import GpuplugError
+from deviceplugin.fabric.metrics import fabric_registry
+from deviceplugin.fabric.types import Attachment, FabricReport, Phase
 from deviceplugin.model.report import PluginReport
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.node import SimulatedNode
-from deviceplugin.telemetry.http import serve_http
-from deviceplugin.telemetry.metrics import PluginMetrics, fabric_registry
 
 REPOSITORY = Path(__file__).parents[2]
 JSON = {"GPUPLUG_LOG_FORMAT": "json"}

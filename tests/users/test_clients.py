@@ -10,8 +10,8 @@ import time
 import pytest
 from prometheus_client import CollectorRegistry, Gauge
 
+from deviceplugin.daemon.probes import serve_http
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.telemetry.http import serve_http
 
 
 class Port:

@@ -7,8 +7,8 @@ from deviceplugin.cli import main, wiring
 
 if sys.argv[1] in ("agent", "helper"):
     from deviceplugin.agent import observe
-    from deviceplugin.host.memory import read_host_memory
-    from deviceplugin.host.slices import SystemdSlices
+    from deviceplugin.agent.host_memory import read_host_memory
+    from deviceplugin.agent.systemd import SystemdSlices
 
     wiring.slices_for = lambda settings: SystemdSlices(settings.proc_root)
     observe.read_host_memory = lambda _root: read_host_memory("/")

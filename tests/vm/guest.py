@@ -118,7 +118,7 @@ def a_workload_outlives_the_release():
 
 def slices_are_reached_as_from_a_pod():
     script = (
-        "from deviceplugin.host.slices import *; s = SystemdSlices('/proc'); assert not can_join_slices(); "
+        "from deviceplugin.agent.systemd import *; s = SystemdSlices('/proc'); assert not can_join_slices(); "
         "assert not s.unavailable(); s.apply('pod', Limits('1', 755, 64 << 20, '0', ((2 << 20, 4),)))"
     )
     sh("systemctl stop gpuplug-agent")  # it would stop a slice that no hold has

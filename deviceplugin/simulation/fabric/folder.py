@@ -7,9 +7,9 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from deviceplugin.errors import BadInputError
+from deviceplugin.fabric.types import RedfishConfig
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.model.errors import BadInputError
-from deviceplugin.model.fabric import RedfishConfig
 
 FABRIC_FAULTS = {
     "fail-attach": "Attaches fail",

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.model.errors import BadInputError
+from deviceplugin.errors import BadInputError
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation.machine import Card, SharedState
 from deviceplugin.simulation.tree import changing

@@ -13,8 +13,8 @@ from typing import Any
 
 import msgspec
 
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.model.errors import GpuplugError, describe
 from deviceplugin.simulation.fabric.folder import Description, FabricFolder
 from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.service import Reply, Request, Service

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deviceplugin.model.errors import BadInputError, GpuplugError, describe
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.simulation.fabric.folder import FabricFolder, Move
 from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.machine import Card

@@ -5,11 +5,11 @@ import contextlib
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.cdi.catalogue import class_needs, find_catalogue
+from deviceplugin.cdi.sources import class_needs, find_catalogue
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import queries
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.host.view import HostView
-from deviceplugin.model.errors import GpuplugError
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.recording.calls import Recorder
 from deviceplugin.simulation.recording.files import capture

@@ -1,0 +1,180 @@
+"""The assignment files. A file that is not wholly understood changes nothing."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from deviceplugin.errors import BadInputError, describe
+from deviceplugin.host.live import read_live
+from deviceplugin.model.assignments import IF_BUSY, MAX_TEXT_BYTES, Assignment, Wanted
+from deviceplugin.model.ledger import FRONT_ENDS, NOBODY
+from deviceplugin.model.limits import parse_limits
+from deviceplugin.parsing.documents import MAX_BYTES, fields_of, parse_document, refuse_cut_values, text_of, word_of
+from deviceplugin.parsing.files import read_file
+from deviceplugin.parsing.text import MAX_LABEL, one_line, shortened
+from deviceplugin.settings.kinds import BOOLEAN
+from deviceplugin.state.paths import Paths
+
+MAX_ASSIGNMENTS = 1000
+MAX_DEVICES = 256
+MAX_DROP_INS = 2000  # in each folder
+_TOP_KEYS = ("version", "generation", "unassigned", "assignments")
+_KEYS = ("id", "binding", "reservation", "devices", "ifBusy", "env", "limits", "force")
+_SUFFIXES = (".yaml", ".yml")
+# Names that were probably meant to be read, unlike those of backups, notes and editors' temporary files.
+_MEANT_AS_DROP_IN = re.compile(r"(?i)(?!readme$)[^.#~]+|[^.].*\.(ya?ml|json)(\.txt)?\s*")
+_MEANT_AS_MAIN = re.compile(r"(?i)assignments\.(ya?ml|json)(\.txt)?\s*")
+_MAX_MISNAMED = 10  # each raises an alarm
+
+
+def read_wanted(paths: Paths) -> Wanted:
+    """The main file, then the holds and the live borrows, oldest first."""
+    assignments: dict[str, Assignment] = {}
+    unreadable = _misnamed(paths)
+    unassigned = None
+    files = [] if _is_absent(paths.assignments) else [paths.assignments]
+    for folder in (paths.holds, paths.borrows):
+        try:
+            listed = drop_ins(folder)
+        except OSError as error:
+            unreadable[str(folder)] = f"cannot read {describe(error)}"
+            continue
+        if len(listed) > MAX_DROP_INS:
+            unreadable[str(folder)] = f"{folder} has more than {MAX_DROP_INS} files, so none is read; remove some"
+        else:
+            files += listed
+    # A link to a folder that is not mounted yet is missing too: its holds were not released.
+    missing = frozenset() if os.path.exists(paths.holds) else frozenset({str(paths.holds)})
+    if paths.assignments not in files:
+        missing |= {str(paths.assignments)}
+    for path in files:
+        if (shown := os.fsencode(path).decode(errors="replace")) != str(path):  # no ledger could store it
+            unreadable[shown] = f"the name of {shown} is not UTF-8; rename the file"
+            continue
+        try:
+            data = (read_live if path.parent == paths.borrows else read_file)(path, MAX_BYTES)
+            if data is None:
+                continue
+            found, default = parse_assignments(data, str(path), main=path == paths.assignments)
+            for twin in (assignments[a.id] for a in found if a.id in assignments):
+                raise BadInputError(f"{path}: the id {twin.id} is already used in {twin.source}; rename one")
+        except (BadInputError, OSError) as error:
+            if path != paths.assignments and _is_absent(path) and path.parent.is_dir():  # released since the listing
+                continue
+            unreadable[str(path)] = describe(error)
+            continue
+        assignments |= {assignment.id: assignment for assignment in found}
+        unassigned = unassigned if default is None else default
+    reasons = {path: one_line(reason) for path, reason in unreadable.items()}
+    return Wanted(tuple(assignments.values()), unassigned, str(paths.assignments), reasons, missing)
+
+
+def _misnamed(paths: Paths) -> dict[str, str]:
+    """Files that are not read because of their names. They are not guessed at, since reading one can evict pods."""
+    main, found = paths.assignments, {}
+    for name in _files_in(main.parent):
+        if name != main.name and _MEANT_AS_MAIN.fullmatch(name):
+            found[main.with_name(name)] = f"rename it to {main.name}"
+    for name in _files_in(paths.holds):
+        if not name.endswith(_SUFFIXES) and _MEANT_AS_DROP_IN.fullmatch(name):
+            found[paths.holds / name] = "give it a name that ends in .yaml"
+    shown = {one_line(str(path)): fix for path, fix in list(found.items())[:_MAX_MISNAMED]}
+    return {path: f"{path} is not read; {fix} (JSON may stay JSON), or remove it" for path, fix in shown.items()}
+
+
+def _files_in(folder: Path) -> list[str]:
+    try:
+        return sorted(name for name in os.listdir(folder) if not os.path.isdir(folder / name))
+    except OSError:  # reading the assignments themselves reports it
+        return []
+
+
+def drop_ins(folder: Path) -> list[Path]:
+    dated = []
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return []
+    for name in (name for name in names if name.endswith(_SUFFIXES) and not name.startswith(".")):
+        try:
+            dated.append((os.lstat(folder / name).st_mtime_ns, folder / name))
+        except FileNotFoundError:
+            continue
+    return [path for _, path in sorted(dated)]
+
+
+def _is_absent(path: Path) -> bool:
+    """False if that cannot be told."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False
+
+
+def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[list[Assignment], str | None]:
+    """The assignments and, for the main file, who gets the GPUs that they do not name."""
+    document = parse_document(data, path)
+    if document is None:
+        raise BadInputError(f"{path} is empty, so nothing changes; to release all, write `assignments: []`")
+    top = fields_of(document, _TOP_KEYS if main else tuple(set(_TOP_KEYS) - {"unassigned"}), path)
+    word_of(top, "version", ("v1",), path)
+    listed = top.get("assignments")
+    if not isinstance(listed, list):
+        raise BadInputError(f"{path}: assignments must be a list; to release all, write `assignments: []`")
+    if len(listed) > MAX_ASSIGNMENTS:
+        raise BadInputError(f"{path} has more than {MAX_ASSIGNMENTS} assignments; check that it is the right file")
+    unassigned = text_of(top, "unassigned", path) and word_of(top, "unassigned", (*FRONT_ENDS, NOBODY), path)
+    origin = {
+        "generation": text_of(top, "generation", path),
+        "source": path,
+        "digest": hashlib.sha256(data).hexdigest()[:16],
+    }
+    if len(origin["generation"]) > MAX_TEXT_BYTES:  # each assignment, even a refused one, is stored with a copy
+        raise BadInputError(f"{path}: generation is larger than {MAX_TEXT_BYTES >> 10} KiB; shorten it")
+    assignments: dict[str, Assignment] = {}
+    for number, entry in enumerate(listed):
+        assignment = _assignment(entry, f"{path}: assignments[{number}]", origin)
+        if assignments.setdefault(assignment.id, assignment) is not assignment:
+            raise BadInputError(f"{path}: the id {assignment.id!r:.80} is used twice; rename one")
+    if b"!" in data or any("" in assignment.env.values() for assignment in assignments.values()):
+        refuse_cut_values(data, path)  # a second reading, so only where a tag or a comma can have cut one
+    return list(assignments.values()), unassigned if main else None
+
+
+def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
+    fields = fields_of(entry, _KEYS, where)
+    if not text_of(fields, "id", where):
+        raise BadInputError(f"{where} has no id; add one")
+    devices, env = fields.get("devices") or [], fields.get("env") or {}
+    devices = devices.split(",") if isinstance(devices, str) else devices
+    if not isinstance(devices, list) or len(devices) > MAX_DEVICES or not all(isinstance(d, str) for d in devices):
+        raise BadInputError(f"{where}: devices must be a list of up to {MAX_DEVICES} IDs")
+    if not isinstance(env, dict) or not all(isinstance(value, str | None) for value in env.values()):
+        raise BadInputError(f"{where}: env must be a mapping of `NAME: value`")
+    if len({name.strip() for name in env}) < len(env):
+        raise BadInputError(f"{where}: env has a name twice; keep one")
+    try:
+        force = BOOLEAN.parse(text_of(fields, "force", where))
+    except ValueError:
+        raise BadInputError(f"{where}: force is {fields['force']!r:.80}; allowed: {BOOLEAN.allowed}") from None
+    try:
+        limits = parse_limits(fields.get("limits"))
+    except ValueError as error:
+        raise BadInputError(f"{where}: {error}") from None
+    return Assignment(
+        # This cuts only an id that will be refused, and under which the ledger and the status will list that.
+        id=shortened(text_of(fields, "id", where), MAX_LABEL),
+        devices=tuple(device.strip() for device in devices),
+        binding=text_of(fields, "binding", where).lower() or "hold",
+        reservation=text_of(fields, "reservation", where),
+        if_busy=word_of(fields, "ifBusy", IF_BUSY, where),
+        env={key.strip(): value or "" for key, value in env.items()},
+        force=force,
+        limits=limits,
+        generation=origin["generation"],
+        source=origin["source"],
+        digest=origin["digest"],
+    )

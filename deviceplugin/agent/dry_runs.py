@@ -1,0 +1,60 @@
+"""Answers `hold --dry-run`: asks the API server whether it would let some pods be evicted."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Mapping
+
+from deviceplugin.agent.dry_run_files import DryRunAnswers, DryRunRequest, EvictionRefusal
+from deviceplugin.host.files import list_folder
+from deviceplugin.host.live import LiveFile, read_live
+from deviceplugin.kube.api import Api
+from deviceplugin.kube.client import ApiError
+from deviceplugin.model.evidence import Pod, Pods, Unknown
+from deviceplugin.state import stored
+from deviceplugin.state.paths import Paths
+
+# The status code does not tell: 429 also means that the server is busy, and a pod with two budgets gets 500.
+_ABOUT_A_BUDGET = re.compile(r"(?i)disruption ?budget")
+
+
+class DryRuns:
+    def __init__(self, paths: Paths, api: Api) -> None:
+        self._folder, self._api = paths.dry_runs, api
+        self._file = LiveFile(paths.dry_run_answers)
+        self._answers: dict[str, dict[str, EvictionRefusal]] = {}
+
+    def answer(self, pods: Pods) -> None:
+        """Each request is tried once, and its answer stays while it lives. One that fails here times out."""
+        with contextlib.suppress(OSError):
+            requests = self._requests()
+            self._answers = {name: answer for name, answer in self._answers.items() if name in requests}
+            for name in requests.keys() - self._answers.keys():
+                self._answers[name] = self._try(requests[name].pods, pods)
+            self._file.write(stored.encode(DryRunAnswers(1, self._answers)))
+
+    def _requests(self) -> dict[str, DryRunRequest]:
+        requests = {}
+        for path in list_folder(self._folder, "*.json"):
+            with contextlib.suppress(stored.DamagedError, PermissionError):
+                if (data := read_live(path)) is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    requests[path.name] = stored.decode(data, DryRunRequest, path)
+        return requests
+
+    def _try(self, names: Iterable[str], pods: Pods) -> dict[str, EvictionRefusal]:
+        if isinstance(pods, Unknown):
+            return dict.fromkeys(names, EvictionRefusal(pods.why))
+        return self._try_each(list(names), {pod.name: pod for pod in pods.values()})
+
+    def _try_each(self, names: list[str], by_name: Mapping[str, Pod]) -> dict[str, EvictionRefusal]:
+        refusals = {}
+        for position, name in enumerate(names):
+            try:
+                if name in by_name:  # else it has gone since the status was read
+                    self._api.evict(by_name[name], dry_run=True)
+            except ApiError as error:
+                refusals[name] = EvictionRefusal(str(error), bool(_ABOUT_A_BUDGET.search(str(error))))
+                if error.code is None:  # without an answer, each further pod would cost the agent another timeout
+                    return refusals | dict.fromkeys(names[position:], refusals[name])
+        return refusals

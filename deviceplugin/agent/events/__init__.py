@@ -1,0 +1,1 @@
+"""The event journal: writing, signing and sending it."""

@@ -1,0 +1,118 @@
+"""One request and one reply for each connection: four bytes of length, then JSON.
+
+No request has a path, a mount or a hook. A CDI spec can do anything, so the helper builds it itself.
+"""
+
+import socket
+import struct
+import time
+from typing import Literal
+
+import msgspec
+
+from deviceplugin.errors import GpuplugError
+from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process, ProcessQuery
+from deviceplugin.model.ledger import Allocation
+from deviceplugin.model.limits import Limits
+
+MAX_REQUEST_BYTES = 1 << 20
+MAX_REPLY_BYTES = 64 << 20
+
+
+class _Request(msgspec.Struct, frozen=True, tag=True, tag_field="do", forbid_unknown_fields=True, kw_only=True):
+    version: Literal[1] = 1
+
+
+class WriteFiles(_Request, frozen=True):
+    allocation: Allocation
+    rescan: bool = False  # the agent has seen the driver change, which the helper may not have yet
+
+
+class RemoveFiles(_Request, frozen=True):
+    id: str
+
+
+class ApplySlice(_Request, frozen=True):
+    id: str
+    limits: Limits
+
+
+class RemoveSlice(_Request, frozen=True):
+    id: str
+
+
+class ReadCheckpoint(_Request, frozen=True):
+    pass
+
+
+class ReadPodResources(_Request, frozen=True):
+    instances: tuple[str, ...]
+    own_dra: bool = False
+
+
+class ReadProcesses(_Request, frozen=True):
+    query: ProcessQuery
+
+
+class ReadOpeners(_Request, frozen=True):
+    gpu: str
+
+
+Request = (
+    WriteFiles
+    | RemoveFiles
+    | ApplySlice
+    | RemoveSlice
+    | ReadCheckpoint
+    | ReadPodResources
+    | ReadProcesses
+    | ReadOpeners
+)
+
+
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    error: str | None = None
+    done: bool = False
+    checkpoint: CheckpointView | None = None
+    pod_resources: PodResourcesView | None = None
+    strangers: tuple[str, ...] = ()
+    processes: tuple[Process, ...] | None = None
+    openers: tuple[int, ...] | None = None
+
+
+def decode_request(data: bytes) -> Request:
+    request: Request = msgspec.json.decode(data, type=Request)
+    if isinstance(request, WriteFiles):  # stored records pass over unknown fields, and a request must not
+        sent, known = msgspec.json.decode(data)["allocation"], msgspec.to_builtins(request.allocation)
+        for name in (*sent.keys() - known.keys(), *sent["assignment"].keys() - known["assignment"].keys()):
+            raise GpuplugError(f"the allocation has the unknown field {name!r:.80}")
+    return request
+
+
+def peer_uid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3I"))
+    return int(struct.unpack("3I", credentials)[1])
+
+
+def send(connection: socket.socket, message: Request | Reply) -> None:
+    data = msgspec.json.encode(message)
+    connection.sendall(struct.pack(">I", len(data)) + data)
+
+
+def receive(connection: socket.socket, limit: int, seconds: float) -> bytes:
+    """The deadline is for the whole message, so that a trickle cannot keep the other side busy."""
+    end = time.monotonic() + seconds
+
+    def exactly(count: int) -> bytes:
+        data = bytearray()
+        while len(data) < count:
+            connection.settimeout(max(end - time.monotonic(), 0.001))
+            if not (chunk := connection.recv(min(count - len(data), 1 << 16))):
+                raise GpuplugError("the message is cut off")
+            data += chunk
+        return bytes(data)
+
+    (size,) = struct.unpack(">I", exactly(4))
+    if size > limit:
+        raise GpuplugError(f"the message has {size} bytes; allowed: {limit}")
+    return exactly(size)

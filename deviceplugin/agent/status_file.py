@@ -1,0 +1,72 @@
+"""The agent's `status.json`, which has to tell the truth even when the run folder is full."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from deviceplugin.errors import describe
+from deviceplugin.host.live import LiveFile, read_live
+from deviceplugin.model.status import Status
+from deviceplugin.state import stored
+
+
+class StatusFile:
+    def __init__(self, path: Path) -> None:
+        self._file = LiveFile(path)
+
+    def write(self, status: Status) -> str | None:
+        """Returns why it could not. The old status never stays, because it could show a hold that is gone."""
+        try:
+            self._file.write(stored.encode(status))
+        except OSError as error:
+            problem = _no_room(self._file.path, describe(error))
+            self._write_only(problem)
+            return problem
+        return None
+
+    def _write_only(self, problem: str) -> None:
+        brief = stored.encode(Status(1, problems=(problem,), stale=True))
+        if self._try(brief):
+            return
+        # An empty file needs no room, and still shows that we live. Either way the old file's room comes free.
+        if not self._try(b""):
+            self.remove()
+        if not self._try(brief):
+            self._try(b"")
+
+    def _try(self, data: bytes) -> bool:
+        try:
+            self._file.write(data)
+        except OSError:
+            return False
+        return True
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):  # the file stops counting when we end
+            self._file.remove()
+
+
+def read_status(path: Path) -> Status | None:
+    """None if no agent runs."""
+    data = read_live(path)
+    if data is None:
+        return None
+    if not data:
+        return Status(1, problems=(_no_room(path, f"{path}: no space is left"),), stale=True)
+    return stored.decode(data, Status, path)
+
+
+def full_folder(path: Path) -> str | None:
+    """Why a status may be missing although an agent runs."""
+    try:
+        room = os.statvfs(path.parent)
+    except OSError:
+        return None
+    # A file system without a limit gives its total as 0.
+    if (room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail):
+        return f"{path.parent} is full, so no agent can write its status; make room there"
+    return None
+
+
+def _no_room(path: Path, cause: str) -> str:
+    return f"the agent runs, but cannot write {cause}; make room in {path.parent}"

@@ -1,5 +1,0 @@
-"""A fabric behind a Redfish composition service."""
-
-from deviceplugin.backends.redfish.backend import Redfish
-
-__all__ = ["Redfish"]

@@ -1,0 +1,1 @@
+"""What every long-running command shares: the runner, its probes, and the GPU snapshot."""

@@ -1,0 +1,63 @@
+"""Keeps the meaning of excluded indexes in one file, which the plugin and the DRA driver share."""
+
+import logging
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from deviceplugin.daemon.pins import follow_pins
+from deviceplugin.errors import describe
+from deviceplugin.gpu.known import file_about_gpus
+from deviceplugin.host.files import write_if_changed
+from deviceplugin.host.logs import Changes
+from deviceplugin.model.inventory import Inventory
+from deviceplugin.model.known import Pin, Pins
+from deviceplugin.settings.table import Settings
+from deviceplugin.state import stored
+
+log = logging.getLogger(__name__)
+
+
+class Exclusions:
+    def __init__(self, settings: Settings, front_end: str) -> None:
+        self._path = file_about_gpus(settings, "exclusions")
+        self._front_end = front_end
+        self._pins: dict[str, Pin] = {}
+        self._is_stored = False
+        self._problems = Changes(log)
+
+    def pinned(self, inventory: Inventory, settings: Settings) -> Settings:
+        """The same settings, with each excluded index replaced by its GPU's ID."""
+        problems, on_disk = [], None
+        try:
+            found = stored.load(self._path, Pins)
+            if found is None and self._is_stored:  # somebody has removed the file, to have the indexes matched anew
+                self._pins = {}
+            on_disk, self._is_stored = found.indexes if found else {}, found is not None
+        except (stored.DamagedError, OSError) as error:
+            problems.append(f"{describe(error)}; writing it anew")
+        # The file wins, so that two processes that matched an index at different moments come to agree.
+        own = {index: pin for index, pin in self._pins.items() if index in settings.exclude_devices}
+        self._pins = follow_pins(own | (on_disk or {}), inventory, settings.exclude_devices, self._front_end)
+        try:
+            if self._pins != on_disk:
+                write_if_changed(self._path, stored.encode(Pins(1, self._pins)))
+                self._is_stored = True
+        except OSError as error:
+            problems.append(
+                f"cannot write {describe(error)}, so an excluded index may mean another GPU after a restart; "
+                "exclude by UUID or PCI address"
+            )
+        self._problems.say([*problems, *self._shifted(inventory, settings)])
+        names = (self._pins[name].gpu if name in self._pins else name for name in settings.exclude_devices)
+        return replace(settings, exclude_devices=tuple(names))
+
+    def _shifted(self, inventory: Inventory, settings: Settings) -> Iterator[str]:
+        for index, pin in self._pins.items():
+            gpu = inventory.gpu(pin.gpu)
+            holders = [other.id for other in inventory.gpus if other.answers and other.index == index]
+            if index in settings.exclude_devices and pin.gpu not in holders and (holders or (gpu and gpu.answers)):
+                yield (
+                    f"exclude-devices: {index} still means {pin.gpu}, which no longer has that index; "
+                    f"to match it anew, remove {self._path}"
+                )

@@ -1,0 +1,49 @@
+"""Settings that follow their files."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from deviceplugin.errors import GpuplugError
+from deviceplugin.host.files import identity
+from deviceplugin.settings.choice import choice_file
+from deviceplugin.settings.table import Settings
+
+log = logging.getLogger(__name__)
+
+_CLOCK_TICK_NANOSECONDS = 10_000_000  # by which a file's time can lag
+
+
+class Reloader:
+    def __init__(self, load: Callable[[], Settings]) -> None:
+        began = time.time_ns() - _CLOCK_TICK_NANOSECONDS
+        self.settings = load()
+        self.problem: str | None = None
+        self._load = load
+        seen = self._identities()
+        self._seen = [] if any(file and file[1] >= began for file in seen) else seen  # saved while it was read
+
+    def folders(self) -> list[str]:
+        settings = self.settings
+        own = [os.path.dirname(os.path.abspath(settings.config_file))] if settings.config_file else []
+        return own + ([settings.config_choices, settings.state_dir] if settings.config_choices else [])
+
+    def reload_if_due(self, *, forced: bool) -> bool:
+        """Whether it tried. A bad file leaves the last good settings in force."""
+        seen = self._identities()
+        # An editor that saves in place leaves the file empty for a moment, and empty is valid.
+        if not forced and (seen == self._seen or (seen[0] and seen[0][2] == 0 and seen[1:] == self._seen[1:])):
+            return False
+        self._seen = seen
+        try:
+            self.settings, self.problem = self._load(), None
+        except GpuplugError as error:
+            self.problem = f"keeping the last good config: {error}"
+            log.error("%s", self.problem)
+        return True
+
+    def _identities(self) -> list[tuple[int, int, int] | None]:
+        settings = self.settings
+        choices = [settings.config_choices, choice_file(settings)] if settings.config_choices else []
+        return [identity(path) for path in (settings.config_file, *choices)]

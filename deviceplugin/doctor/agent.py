@@ -1,0 +1,118 @@
+"""Holds and releases, and what they need."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from deviceplugin.agent.planner.reasons import UNREADABLE
+from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
+from deviceplugin.errors import GpuplugError
+from deviceplugin.kubelet.evidence import hidden_processes
+from deviceplugin.model.ledger import FRONT_ENDS
+from deviceplugin.model.status import Status
+
+_DENIED = re.compile(r"API server (answers|refuses to watch \w+) \(?40[13]")
+_ROLES = "apply the roles of manifests/gpuplug.yaml"
+_STUCK = ("KubernetesReleaseStuck", "HoldReleaseStuck")
+_IN_THE_POD = "run this in the agent's container"
+
+
+def check_agent(patient: Patient) -> Iterator[Finding]:
+    paths, status = patient.paths, patient.status
+    if os.path.lexists(paths.marker):
+        fix = f"it clears once no pod holds a GPU that Kubernetes does not own; or remove {paths.marker}"
+        yield failure("releases-unreadable", "releasing.json was unreadable, so no hold can bind", fix)
+    if status is None:
+        if paths.ledger.exists():
+            yield warning(
+                "agent-not-running", f"{paths.ledger} exists, so no GPU changes owner", "start `gpuplug agent`"
+            )
+        else:
+            yield ok("no agent runs; holds, DRA, labels and per-node config need one")
+        return
+    yield ok(f"the agent runs: {len(status.assignments)} assignment(s), {len(status.releases)} pending release(s)")
+    yield from _releases(patient, status)
+    yield from _complaints(patient, status)
+    yield from (unchecked(f"the agent cannot see {spot}") for spot in status.blind_spots)
+    plugin = patient.plugin
+    if plugin.id_strategy == "index" or plugin.pass_device_specs:
+        evidence = "answers name GPUs by index or minor, so after those shift, a restarted pod can get a held GPU"
+        yield warning("index-answers", evidence, "use DEVICE_ID_STRATEGY=uuid and cdi-cri, without PASS_DEVICE_SPECS")
+    if not patient.settings.no_kubernetes:
+        yield from _mounts(patient)
+        yield from _rights(patient)
+
+
+def _releases(patient: Patient, status: Status) -> Iterator[Finding]:
+    for release in status.releases:
+        age = time.time() - release.since
+        # The agent's --stuck-after can differ from ours.
+        alarmed = any(p.startswith(tuple(f"{kind}: {release.atoms[0]} " for kind in _STUCK)) for p in status.problems)
+        unhurried = release.source in FRONT_ENDS and release.to in FRONT_ENDS  # may wait for as long as pods run
+        if alarmed or (age >= patient.settings.stuck_after and not unhurried):
+            why = "; ".join(blocker.message for blocker in release.waiting_for)
+            evidence = f"{', '.join(release.atoms)} has been leaving {release.source} for {age:.0f} s: {why}"
+            if release.source in FRONT_ENDS:
+                yield failure("release-stuck", evidence, "end what blocks it, or override with `gpuplug hold --force`")
+            else:
+                yield warning(
+                    "release-stuck",
+                    evidence,
+                    f"end what blocks it, or use `gpuplug release {release.allocation} --force`",
+                )
+        else:
+            for blocker in (b for b in release.waiting_for if b.reason in UNREADABLE):
+                yield warning("agent-problem", blocker.message, "read the agent's log")
+
+
+def _complaints(patient: Patient, status: Status) -> Iterator[Finding]:
+    """What the agent's own files show, so it holds wherever we run."""
+    if status.gpus and "cdi" not in status.capabilities:
+        evidence = "the agent cannot write a hold's files, so it refuses every hold"
+        yield warning("gpu-binding", evidence, "run it as root or with `gpuplug helper`, and allow CDI 0.6.0")
+    for problem in status.problems:
+        if problem.startswith(("KubernetesRelease", "HoldReleaseStuck")):
+            continue
+        if _DENIED.search(problem):
+            yield failure("rbac", f"the agent says: {problem}", _ROLES)
+        else:
+            yield warning("agent-problem", problem, "read the agent's log")
+
+
+def _mounts(patient: Patient) -> Iterator[Finding]:
+    listing = patient.settings.pod_resources_socket
+    if not patient.in_agent_pod:
+        yield unchecked("the agent's mounts and hostPID, and the rights that it has not used yet", _IN_THE_POD)
+    elif not os.path.exists(listing):
+        yield failure("privileges", f"{listing} does not exist", "mount its folder, or set --pod-resources-socket")
+    elif hidden := hidden_processes(listing):
+        yield failure("privileges", hidden.why, "compare the agent's pod with manifests/gpuplug.yaml")
+
+
+def _rights(patient: Patient) -> Iterator[Finding]:
+    from deviceplugin.kube.access import Inspector
+
+    settings = patient.settings
+    try:
+        api = Inspector(settings.kubeconfig, settings.own_node)
+        # A person's own ~/.kube/config says nothing about the agent.
+        asked, labels = patient.in_agent_pod or settings.kubeconfig, settings.labels == "node"
+        watches = labels or bool(settings.config_choices)
+        if asked and (missing := ", ".join(api.missing_rights(watches_node=watches, patches_node=labels))):
+            if patient.in_agent_pod:
+                yield failure("rbac", f"the agent's account may not: {missing}", _ROLES)
+            else:
+                yield warning("rbac", f"{settings.kubeconfig} may not: {missing}", f"if the agent uses it, {_ROLES}")
+        privileged = set(api.privileged_pods()) - {f"{settings.pod_namespace}/{settings.pod_name}"}
+    except GpuplugError as error:
+        yield unchecked(f"RBAC and privileged pods: {error}", "" if patient.in_agent_pod else _IN_THE_POD)
+        return
+    # Nearly every node has some, such as kube-proxy, and a warning that is always there hides the others.
+    system = {name for name in privileged if name.startswith("kube-system/")}
+    if system:
+        yield ok(f"privileged system pods, which holds do not keep out: {', '.join(sorted(system))}")
+    if privileged - system:
+        evidence = f"privileged pods can open any GPU, held or not: {', '.join(sorted(privileged - system))}"
+        yield warning("privileged-pods", evidence, "nothing, if they do no GPU work")

@@ -1,0 +1,114 @@
+"""The driver, and the files that a container needs from it."""
+
+import os
+from collections.abc import Iterator
+
+import csvdiscovery
+from deviceplugin.cdi.discrete import control_nodes
+from deviceplugin.cdi.spec import SpecError
+from deviceplugin.doctor.access import AS_ROOT
+from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
+from deviceplugin.doctor.toolkit_config import read_nvidia_runtime
+from deviceplugin.doctor.toolkit_rules import makes_device_nodes
+from deviceplugin.gpu.discovery import NoGpuError
+from deviceplugin.gpu.summary import missing_libcuda, summarize
+from deviceplugin.gpu.tegra import GPU_NODES
+
+_RERUN = "run scripts/enable-gpu-in-kind.sh again; a recreated node loses what was copied into it"
+_XID = "look for Xid lines in `dmesg`; reset the GPU or reboot"
+_CONTROL = "/dev/nvidiactl"
+_WITHOUT_TOOLKIT = (
+    "mounts alone serve CUDA, Triton and NVIDIA's CUDA images; the toolkit is needed only for the strategies envvar "
+    "and volume-mounts, to prefer an image's newer cuda-compat, and for programs that read `ldconfig -p`"
+)
+
+
+def check_driver(patient: Patient) -> Iterator[Finding]:
+    found, view = patient.discovered, patient.view
+    if not isinstance(found, NoGpuError):
+        yield ok(f"{len(found.gpus)} GPU(s) through {found.platform}, driver {found.driver_version or 'unknown'}")
+        yield from map(ok, summarize(view, found, patient.settings))
+        for evidence in found.gpu_warnings:
+            yield warning("gpu-unreadable", evidence, "if a query is refused, run as root, or in a privileged pod")
+        report = failure if all(gpu.fault for gpu in found.gpus) else warning
+        for evidence in (*found.warnings, *(f"{gpu.id}: {gpu.fault}" for gpu in found.gpus if gpu.fault)):
+            yield report("gpu-unhealthy", evidence, _XID)
+    elif found.cause == "mismatch":
+        yield failure("driver-mismatch", str(found), "reload the nvidia kernel modules, or reboot")
+    elif found.cause == "absent" and view.host.is_folder("/kind") and _has_gpu_nodes(patient):
+        yield failure("kind-node-not-set-up", "this kind node has GPU device nodes, but no driver files", _RERUN)
+    elif found.cause == "forbidden" or (found.cause == "broken" and _may_not_open(patient)):
+        if os.geteuid() == 0:
+            yield failure("privileges", str(found), "run the container with privileged: true")
+        else:
+            yield unchecked(f"the GPUs are closed to this user: {found}", AS_ROOT)
+    elif found.cause == "broken" and view.kernel_text("/proc/driver/nvidia/version"):
+        yield failure("gpu-unhealthy", str(found), _XID)
+    else:
+        yield failure("no-driver", str(found), "install NVIDIA's driver, and check it with `nvidia-smi`")
+
+
+def _has_gpu_nodes(patient: Patient) -> bool:
+    return any(map(patient.view.dev.resolve, (*GPU_NODES, _CONTROL)))
+
+
+def _may_not_open(patient: Patient) -> bool:
+    """Behind a device cgroup, NVML reports no missing permission, but an absent driver or an unknown error."""
+    dev = patient.view.dev
+    if patient.settings.simulate:  # nothing stands behind a simulated node
+        return False
+    try:
+        os.close(os.open(dev.local(dev.resolve(_CONTROL) or _CONTROL), os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
+
+
+def check_driver_files(patient: Patient) -> Iterator[Finding]:
+    inventory, view = patient.inventory, patient.view
+    if inventory is None:
+        yield unchecked("there is no driver to look at")
+        return
+    if lacking := missing_libcuda(view, inventory, patient.settings):
+        if view.driver.denied:
+            yield unchecked(f"{lacking}, or it is closed to this user", AS_ROOT)
+        elif view.host.is_folder("/kind"):
+            yield failure("kind-node-not-set-up", lacking, _RERUN)
+        elif inventory.platform == "tegra":
+            yield failure("no-driver", lacking, "install JetPack's driver and its lists, or set --csv-dir")
+        else:
+            yield failure("no-driver", lacking, "install the driver's compute libraries")
+    elif not view.driver_visible:
+        yield unchecked("the driver's files are not in this container", "mount the host's /, and set --host-root")
+    elif inventory.toolkit is None or not patient.settings.allows_hooks:
+        yield ok(_WITHOUT_TOOLKIT)
+    if inventory.platform == "tegra":
+        yield from _jetson_lists(patient)
+    elif inventory.platform == "nvml":
+        try:
+            control_nodes(view)
+        except SpecError as error:
+            evidence, _, fix = str(error).partition("; ")
+            # NVIDIA's runtime can make the nodes for the first container. A spec cannot wait for that.
+            handler = None if patient.uses_cdi or patient.runtime is None else patient.runtime.nvidia
+            made_later = handler is not None and makes_device_nodes(read_nvidia_runtime(view.host, handler))
+            yield (warning if made_later else failure)("missing-device-node", evidence, fix)
+
+
+def _jetson_lists(patient: Patient) -> Iterator[Finding]:
+    view, folder = patient.view, patient.settings.csv_dir
+    lists = csvdiscovery.discover(view.driver, folder, view.dev)
+    for problem in lists.problems:
+        yield warning("csv-line", str(problem), "correct or remove that line")
+    files = [f.path for f in lists.found if f.kind == "sym" and not view.driver.hops(f.path)]
+    if files:
+        # Only NVIDIA's runtime makes a link where such a file is mounted, and only for libraries.
+        by_nvidia = patient.runtime is not None and patient.runtime.nvidia is not None and not patient.uses_cdi
+        breaks = by_nvidia and any(".so" in os.path.basename(path) for path in files)
+        yield (failure if breaks else warning)(
+            "sym-is-not-a-link",
+            f"{len(files)} `sym` entries are no links, such as {files[0]}; NVIDIA's runtime can fail containers "
+            "with 'device or resource busy'",
+            "remove them and copy them again as links (cp -a), or run scripts/enable-gpu-in-kind.sh again",
+        )

@@ -1,0 +1,121 @@
+"""The container runtime as it runs, which differs from its files between an edit and the restart."""
+
+import os
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from csvdiscovery import Root
+from deviceplugin.doctor import runtime_config as runtimeconfig
+from deviceplugin.doctor.access import ClosedError, is_closed
+from deviceplugin.doctor.runtime_config import CONTAINERD, CRIO_SOCKET, Handler, Install, Runtime, only_nvidias
+from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.kubelet import cri
+
+_CDI_ALWAYS_SINCE = (2,)  # where the config has no `enableCDI`: 1.6 has no CDI, and 2.4 no switch
+
+
+class FoundRuntime(Struct, frozen=True):
+    runtime: Runtime
+    socket: str = ""  # on which it answers
+    unconfirmed: str = ""  # why `runtime` is only what the files say
+    after_restart: Runtime | None = None
+    invalid_file: str = ""  # why it could not load its files again
+
+
+class _LoadedHandler(Struct):
+    options: dict[str, Any] | None = None
+    annotations: tuple[str, ...] | None = field(default=None, name="ContainerAnnotations")
+
+
+class _LoadedHandlers(Struct):
+    default: str = field(name="defaultRuntimeName")
+    runtimes: dict[str, _LoadedHandler]
+
+
+class _LoadedConfig(Struct):
+    """The form in which containerd 1.7 and 2 report their CRI config."""
+
+    containerd: _LoadedHandlers
+    cdi: bool | None = field(default=None, name="enableCDI")
+    cdi_folders: tuple[str, ...] | None = field(default=None, name="cdiSpecDirs")
+
+
+def find_runtime(host: Root) -> FoundRuntime:
+    """The first runtime that answers, or else the files. Raises GpuplugError where neither tells."""
+    failures = []
+    for path in _sockets(host):
+        socket = host.local(host.resolve(path) or path)
+        try:
+            if is_closed(socket, os.W_OK):
+                raise ClosedError(path)
+            version = cri.runtime_version(socket)
+        except GpuplugError as error:
+            failures.append(error)
+            if isinstance(error, ClosedError):  # it may be the kubelet's, so the next must not speak for it
+                break
+        else:
+            return _crio(host, socket) if path == CRIO_SOCKET else _containerd(host, path, socket, version)
+    why = str(failures[0]) if failures else f"no runtime's socket is under {host.folder}"
+    return FoundRuntime(runtimeconfig.configured_runtime(host), unconfirmed=why)
+
+
+def _sockets(host: Root) -> list[str]:
+    if host.resolve("/run/cri-dockerd.sock"):
+        return []
+    known = dict.fromkeys((CRIO_SOCKET, *(install.socket for install in CONTAINERD)))
+    return [path for path in known if host.resolve(path) or is_closed(host.local(path))]
+
+
+def _crio(host: Root, socket: str) -> FoundRuntime:
+    """It is taken to run with its files if none has changed since it made its socket."""
+    started = os.stat(socket).st_mtime_ns
+    edited = [p for p in runtimeconfig.crio_files(host) if (status := host.stat(p)) and status.st_ctime_ns > started]
+    why = f"{edited[0]} has changed since CRI-O started; restart it" if edited else ""
+    return FoundRuntime(runtimeconfig.read_crio(host), socket, why)
+
+
+def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundRuntime:
+    installs = [install for install in CONTAINERD if install.socket == path]  # k3s and RKE2 share a socket
+    install = next((install for install in installs if host.resolve(install.config)), installs[0])
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", version_text)
+    version = tuple(map(int, match.groups())) if match else None
+    try:
+        loaded = msgspec.json.decode(cri.runtime_config(socket), type=_LoadedConfig)
+    except (msgspec.MsgspecError, GpuplugError) as error:
+        why = f"containerd does not tell its config ({describe(error)})"
+        return FoundRuntime(runtimeconfig.read_containerd(host, install, version), socket, why)
+    invalid_file = ""
+    try:
+        files = runtimeconfig.read_containerd(host, install, version)
+    except runtimeconfig.InvalidTomlError as error:
+        files, invalid_file = None, str(error)
+    except GpuplugError:  # the daemon has answered, and may have its config elsewhere
+        files = None
+    running = _as_loaded(loaded, install, version, files.cdi_switch if files else f"the CRI table in {install.edit}")
+    after_restart = files if host.resolve(install.config) else None
+    return FoundRuntime(running, socket, after_restart=after_restart, invalid_file=invalid_file)
+
+
+def _as_loaded(loaded: _LoadedConfig, install: Install, version: tuple[int, ...] | None, cdi_switch: str) -> Runtime:
+    handlers, default = loaded.containerd.runtimes, loaded.containerd.default
+    options = {name: handler.options or {} for name, handler in handlers.items()}
+    cdi = loaded.cdi
+    if cdi is None and version:
+        cdi = version >= _CDI_ALWAYS_SINCE
+    return Runtime(
+        name="containerd",
+        file=install.config,
+        version=version,
+        cdi=cdi,
+        cdi_folders=loaded.cdi_folders or runtimeconfig.CDI_FOLDERS,
+        nvidia_handlers=only_nvidias(
+            Handler(name, str(options[name].get("BinaryName", "")), handler.annotations or ())
+            for name, handler in handlers.items()
+        ),
+        default_handler=default,
+        systemd_cgroups=bool(options.get(default, {}).get("SystemdCgroup")),
+        cdi_switch=cdi_switch,
+    )

@@ -1,0 +1,236 @@
+"""Whether the container runtime acts on the plugin's answers."""
+
+import fnmatch
+import os
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from deviceplugin.doctor import toolkit_rules as toolkitrules
+from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
+from deviceplugin.doctor.running_runtime import FoundRuntime
+from deviceplugin.doctor.runtime_config import CDI_SINCE, Handler, Runtime, program_version
+from deviceplugin.doctor.specs import defined_devices
+from deviceplugin.doctor.toolkit_config import ACCEPTS_MOUNTS, ACCEPTS_VARIABLE, read_nvidia_runtime
+from deviceplugin.host.layouts import PROGRAM_FOLDERS
+from deviceplugin.kubelet.evidence import checkpoint_view
+from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.owners import EVERYTHING
+from deviceplugin.plugin.policy.answer import CDI_VENDOR
+from deviceplugin.plugin.policy.offer import offer
+from deviceplugin.settings.table import DEFAULT_ANNOTATION_PREFIX
+
+_CRI_FIELD_SINCE = (1, 7, 2)
+_KUBELET_PASSES_CDI_SINCE = (1, 29)
+
+
+def check_runtime(patient: Patient) -> Iterator[Finding]:
+    found = patient.found_runtime
+    if not isinstance(found, FoundRuntime):
+        yield unchecked(str(found))
+        return
+    runtime = found.runtime
+    if not patient.plugin.instance:
+        evidence = f"no plugin says how it answers, so whether {runtime.name} acts on that is unknown"
+        yield unchecked(evidence, "run this in the plugin's pod")
+    else:
+        yield from _as_it_runs(patient, found)
+    if found.invalid_file:
+        evidence = f"{runtime.name} runs, and would not start again: {found.invalid_file}"
+        yield warning("broken-at-restart", evidence, "correct that file before the next restart")
+    if runtime.nvidia and runtime.nvidia_is_default:
+        yield from _leaks(patient, runtime.nvidia)
+    if runtime.nvidia and runtime.systemd_cgroups:
+        by_env_alone = not _reads_cdi(patient, runtime) and not patient.plugin.pass_device_specs
+        yield from _lost_at_reload(patient, by_env_alone=by_env_alone)
+
+
+def _as_it_runs(patient: Patient, found: FoundRuntime) -> Iterator[Finding]:
+    runtime = found.runtime
+    now = list(_judge(patient, runtime))
+    if found.unconfirmed:
+        yield unchecked(f"the running {runtime.name}: {found.unconfirmed}")
+        for finding in now:
+            by_files = f"by the files alone, {finding.evidence}"
+            yield unchecked(by_files) if finding.level == "ok" else replace(finding, evidence=by_files)
+        return
+    later = list(_judge(patient, found.after_restart)) if found.after_restart else now
+    if _failures(now) and not _failures(later):
+        fix = f"restart {runtime.name}: {runtime.file} is right, and was edited since it started"
+        now = [replace(finding, fix=fix) if finding.level == "failure" else finding for finding in now]
+    yield from now
+    if not _failures(now):
+        for finding in _failures(later):
+            evidence = f"{runtime.name} does not run with what {runtime.file} says; once it does, {finding.evidence}"
+            yield warning("broken-at-restart", evidence, finding.fix)
+
+
+def _failures(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.level == "failure"]
+
+
+def _judge(patient: Patient, runtime: Runtime) -> Iterator[Finding]:
+    """For an ordinary pod: one that asks for a GPU, is not privileged and names no runtime class."""
+    strategies = ",".join(patient.plugin.list_strategies)
+    by_runtime = not {"envvar", "volume-mounts"}.isdisjoint(patient.plugin.list_strategies)
+    by_cdi = _reads_cdi(patient, runtime)
+    outcome = _nvidias_part(patient, runtime.nvidia, by_cdi=by_cdi) if runtime.nvidia else None
+    default = outcome if runtime.nvidia_is_default else None
+    if default and default.stops:
+        yield default.finding
+    elif by_cdi:
+        yield from _by_cdi(patient, runtime)
+    elif default and default.finding.level == "ok":
+        yield ok(
+            f"the plugin answers with {strategies}, NVIDIA's runtime is the default, and {default.finding.evidence}"
+        )
+    elif default and by_runtime:
+        yield default.finding
+    elif patient.uses_cdi and runtime.cdi is None:
+        evidence = f"{runtime.file} does not set enable_cdi, and containerd's version is unknown"
+        yield unchecked(evidence, f"before containerd 2.0: {_cdi_on(runtime)}")
+    elif by_runtime and runtime.nvidia and outcome:
+        yield _runtime_class(patient, runtime, runtime.nvidia)
+        if outcome.finding.level != "ok":
+            yield outcome.finding
+    elif patient.uses_cdi:
+        yield _cdi_off(patient, runtime)
+    else:
+        yield failure(
+            "envvar-without-nvidia-runtime",
+            f"the plugin answers with {strategies}, which only NVIDIA's runtime reads, and {runtime.name} has none",
+            f"{_to_cdi(patient, runtime)}; or {_to_default(patient, runtime)}",
+        )
+
+
+def _reads_cdi(patient: Patient, runtime: Runtime) -> bool:
+    strategies = patient.plugin.list_strategies
+    by_field = "cdi-cri" in strategies and (runtime.version is None or runtime.version >= _CRI_FIELD_SINCE)
+    return bool(runtime.cdi) and (by_field or _annotation_prefix(patient).startswith(DEFAULT_ANNOTATION_PREFIX))
+
+
+def _annotation_prefix(patient: Patient) -> str:
+    """Empty where the answer has no annotation."""
+    if "cdi-annotations" not in patient.plugin.list_strategies:
+        return ""
+    return patient.settings.cdi_annotation_prefix or DEFAULT_ANNOTATION_PREFIX
+
+
+def _by_cdi(patient: Patient, runtime: Runtime) -> Iterator[Finding]:
+    def plain(folder: str) -> str:
+        return os.path.normpath(folder).removeprefix("/var")
+
+    ours, strategies = patient.settings.cdi_dir, patient.plugin.list_strategies
+    if plain(ours) not in map(plain, runtime.cdi_folders) and not patient.is_read_by(runtime, ours):
+        evidence = f"{runtime.name} reads CDI specs in {', '.join(runtime.cdi_folders)}, and not in {ours}"
+        yield failure("cdi-off", evidence, f"add it to cdi_spec_dirs in {runtime.file}, and restart {runtime.name}")
+    elif "cdi-annotations" not in strategies and (kubelet := _old_kubelet(patient)):
+        evidence = f"kubelet {kubelet} drops the answers of cdi-cri, unless its gate DevicePluginCDIDevices is on"
+        yield unchecked(evidence, "set DEVICE_LIST_STRATEGY=cdi-annotations")
+    else:
+        yield ok(f"the plugin answers with {','.join(strategies)}, and {runtime.name} has CDI on")
+
+
+def _old_kubelet(patient: Patient) -> str | None:
+    version = program_version(patient.view.host, tuple(f"{folder}/kubelet" for folder in PROGRAM_FOLDERS))
+    return ".".join(map(str, version)) if version and version < _KUBELET_PASSES_CDI_SINCE else None
+
+
+def _nvidias_part(patient: Patient, handler: Handler, *, by_cdi: bool) -> toolkitrules.Outcome:
+    nvidia, plugin, inventory = read_nvidia_runtime(patient.view.host, handler), patient.plugin, patient.inventory
+    settings = replace(patient.settings, device_id_strategy=plugin.id_strategy)
+    resources = offer(inventory, settings, EVERYTHING) if inventory else ()
+    devices = [device for resource in resources for device in resource.devices.values() if not device.fault]
+    prefix = _annotation_prefix(patient)
+    passed_on = any(fnmatch.fnmatchcase(f"{prefix}nvidia-device-plugin_", pattern) for pattern in handler.annotations)
+    request = toolkitrules.Request(
+        platform=inventory.platform if inventory else None,
+        names=tuple(device.runtime_name for device in devices),
+        variable=not by_cdi and not {"envvar", "volume-mounts"}.isdisjoint(plugin.list_strategies),
+        mounts="volume-mounts" in plugin.list_strategies,
+        annotation=prefix if passed_on else "",
+        cdi_names=tuple(f"{CDI_VENDOR}/gpu={device.cdi_name}" for device in devices),
+        passes_nodes=plugin.pass_device_specs,
+        defined=defined_devices(patient, nvidia.config.runtime.modes.cdi.spec_dirs),
+    )
+    return toolkitrules.outcome(nvidia, request)
+
+
+def _runtime_class(patient: Patient, runtime: Runtime, handler: Handler) -> Finding:
+    """Some clusters give every GPU pod a runtime class. The pods that run show whether this is one."""
+    handlers = {handler.name for handler in runtime.nvidia_handlers}
+    pods, checkpoint = patient.running_pods, checkpoint_view(patient.settings.plugin_dir)
+    by_design = False
+    if not isinstance(pods, Unknown) and not isinstance(checkpoint, Unknown):
+        with_gpu = {grant.pod for grant in checkpoint.grants}
+        with_class = {pod.uid for pod in pods if pod.handler in handlers}
+        by_design = bool(with_class) and all(pod.uid in with_class for pod in pods if pod.uid in with_gpu)
+    return (warning if by_design else failure)(
+        "runtime-class-needed",
+        f"NVIDIA's runtime is not the default of {runtime.name}, so a pod without its runtime class gets no GPU",
+        f"{_to_default(patient, runtime)}; or give GPU pods runtimeClassName: {handler.name}, "
+        "as in manifests/examples/runtime-class.yaml",
+    )
+
+
+def _cdi_off(patient: Patient, runtime: Runtime) -> Finding:
+    needed = CDI_SINCE if "cdi-annotations" in patient.plugin.list_strategies else _CRI_FIELD_SINCE
+    if runtime.version and runtime.version < needed:
+        evidence = f"containerd {'.'.join(map(str, runtime.version))} is too old for the plugin's CDI answers"
+        return failure("cdi-off", evidence, "upgrade containerd to 1.7.2 or later")
+    if runtime.cdi:
+        evidence = f"{runtime.name} reads only annotations that start with {DEFAULT_ANNOTATION_PREFIX}"
+        return failure("cdi-off", evidence, "unset CDI_ANNOTATION_PREFIX")
+    return failure("cdi-off", f"CDI is off in {runtime.name}, so pods start without their GPU", _cdi_on(runtime))
+
+
+def _cdi_on(runtime: Runtime) -> str:
+    return f"set enable_cdi = true under {runtime.cdi_switch}, and restart containerd"
+
+
+def _to_cdi(patient: Patient, runtime: Runtime) -> str:
+    """Every step that is still needed, since a part of them gives pods nothing."""
+    folder = patient.settings.cdi_dir
+    steps = ["set DEVICE_LIST_STRATEGY=cdi-cri"]
+    if not patient.is_read_by(runtime, folder):
+        steps.append(f"mount the host's {folder} at {folder} in the plugin's container")
+    if runtime.version and runtime.version < _CRI_FIELD_SINCE:
+        steps.append("upgrade containerd to 1.7.2 or later")
+    if not runtime.cdi:
+        steps.append(_cdi_on(runtime))
+    return ", and ".join(steps)
+
+
+def _to_default(patient: Patient, runtime: Runtime) -> str:
+    if patient.view.host.is_folder("/kind"):
+        return "run `scripts/enable-gpu-in-kind.sh --runtime nvidia`"
+    install = "" if runtime.nvidia else "install NVIDIA's container toolkit, "
+    if runtime.name == "CRI-O":
+        return f"{install}run `nvidia-ctk runtime configure --runtime=crio --set-as-default` and restart CRI-O"
+    if not runtime.file.startswith("/etc/containerd/"):  # a distribution writes that file anew at each start
+        return f"{install}make nvidia the default runtime in the distribution's own settings"
+    return f"{install}run `nvidia-ctk runtime configure --runtime=containerd --set-as-default` and restart containerd"
+
+
+def _leaks(patient: Patient, handler: Handler) -> Iterator[Finding]:
+    nvidia = read_nvidia_runtime(patient.view.host, handler)
+    if toolkitrules.obeys_variable(nvidia, patient.inventory.platform if patient.inventory else None):
+        yield warning(
+            "default-runtime-gives-gpus",
+            "NVIDIA's runtime is the default, so a pod that asks for no GPU gets all of them if its image sets "
+            "NVIDIA_VISIBLE_DEVICES=all; such a pod also gets round a hold",
+            f"make runc the default and use cdi-cri; or use volume-mounts, with {ACCEPTS_VARIABLE} = false and "
+            f"{ACCEPTS_MOUNTS} = true in {nvidia.file}, which on a Jetson needs toolkit 1.18",
+        )
+
+
+def _lost_at_reload(patient: Patient, *, by_env_alone: bool) -> Iterator[Finding]:
+    effect = "so with systemd cgroups, `systemctl daemon-reload` takes the GPU from running pods"
+    dev = patient.view.dev
+    node = dev.stat("/dev/nvidiactl")
+    if by_env_alone:
+        yield warning("lost-at-daemon-reload", f"the runtime is not told of the nodes, {effect}", "use cdi-cri")
+    elif node and not dev.resolve(f"/dev/char/{os.major(node.st_rdev)}:{os.minor(node.st_rdev)}"):
+        fix = "run `nvidia-ctk system create-dev-char-symlinks --create-all`"
+        yield warning("lost-at-daemon-reload", f"/dev/char has no links to the nodes, {effect}", fix)

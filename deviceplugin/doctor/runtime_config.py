@@ -1,0 +1,249 @@
+"""What the container runtime's config files say."""
+
+import posixpath
+import re
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from csvdiscovery import Root
+from deviceplugin.doctor.access import ClosedError, is_closed
+from deviceplugin.errors import GpuplugError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+class Install(Struct, frozen=True):
+    config: str
+    socket: str
+    programs: tuple[str, ...]
+    edit: str  # where a change lasts: distributions write `config` anew at each start
+
+
+def _rancher(name: str, program: str) -> Install:
+    folder = f"/var/lib/rancher/{name}"
+    config = f"{folder}/agent/etc/containerd/config.toml"
+    return Install(config, "/run/k3s/containerd/containerd.sock", (f"{folder}/{program}",), f"the template of {config}")
+
+
+_PLAIN = Install(
+    "/etc/containerd/config.toml",
+    "/run/containerd/containerd.sock",
+    ("/usr/local/bin/containerd", "/usr/bin/containerd"),
+    "/etc/containerd/config.toml",
+)
+# A distribution's own first: a plain containerd beside it is usually Docker's.
+CONTAINERD = (
+    _rancher("k3s", "data/current/bin/containerd"),
+    _rancher("rke2", "bin/containerd"),
+    Install(
+        "/etc/k0s/containerd.toml",
+        "/run/k0s/containerd.sock",
+        ("/var/lib/k0s/bin/containerd",),
+        "a file in /etc/k0s/containerd.d",
+    ),
+    Install(
+        "/var/snap/microk8s/current/args/containerd.toml",
+        "/var/snap/microk8s/common/run/containerd.sock",
+        ("/snap/microk8s/current/bin/containerd",),
+        "/var/snap/microk8s/current/args/containerd-template.toml",
+    ),
+    _PLAIN,
+)
+CRIO = ("/etc/crio/crio.conf", "/etc/crio/crio.conf.d/*")
+CRIO_SOCKET = "/run/crio/crio.sock"
+CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")  # the default of every runtime
+NVIDIA_HOOK = "nvidia-container-runtime-hook"
+CDI_SINCE = (1, 7)
+_OCI_HOOKS = tuple(f"{top}/containers/oci/hooks.d/*nvidia*.json" for top in ("/usr/share", "/etc", "/run"))
+_CRI_TABLES = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
+
+
+class InvalidTomlError(GpuplugError):
+    """The file can be read, and no program could load it."""
+
+
+class Handler(Struct, frozen=True):
+    """A way to start containers that goes through NVIDIA's toolkit."""
+
+    name: str
+    program: str
+    annotations: tuple[str, ...] = ()  # the patterns of those that a container's config keeps
+
+
+class Runtime(Struct, frozen=True, kw_only=True):
+    name: str
+    file: str
+    version: tuple[int, ...] | None
+    cdi: bool | None  # None: that depends on a version that cannot be told
+    cdi_folders: tuple[str, ...]
+    nvidia_handlers: tuple[Handler, ...]
+    default_handler: str
+    systemd_cgroups: bool
+    cdi_switch: str = ""  # the table and file where `enable_cdi` counts
+
+    @property
+    def nvidia(self) -> Handler | None:
+        """The default handler if it is NVIDIA's, or else the one that a runtime class would name."""
+        preferred = (self.default_handler, "nvidia")
+        named = (handler for name in preferred for handler in self.nvidia_handlers if handler.name == name)
+        return next(named, self.nvidia_handlers[0] if self.nvidia_handlers else None)
+
+    @property
+    def nvidia_is_default(self) -> bool:
+        return any(handler.name == self.default_handler for handler in self.nvidia_handlers)
+
+
+def read_toml(host: Root, path: str) -> dict[str, Any]:
+    data = host.read(path)
+    if data is None:
+        raise ClosedError(path) if host.is_file(path) else GpuplugError(f"{path} is not a file")
+    try:
+        return tomllib.loads(data.decode("utf-8-sig"))
+    except ValueError as error:
+        raise InvalidTomlError(f"{path} is not valid TOML: {error}") from None
+
+
+def configured_runtime(host: Root) -> Runtime:
+    """Raises GpuplugError where it cannot be told which runtime the kubelet uses, or what its config says."""
+    if host.resolve("/run/cri-dockerd.sock"):
+        raise GpuplugError("cri-dockerd runs here, and Docker's config is not read")
+    if host.resolve(CRIO_SOCKET):
+        return read_crio(host)
+    present = [i for i in CONTAINERD if host.resolve(i.config) or is_closed(host.local(i.config))]
+    # What runs, before what an earlier install left behind.
+    running = [i for i in present if host.resolve(i.socket) or is_closed(host.local(i.socket))]
+    if crio_files(host) and not running:
+        return read_crio(host)
+    install = (running or present or [_PLAIN])[0]
+    if is_closed(host.local(install.config)):
+        raise ClosedError(install.config)
+    version = program_version(host, install.programs)
+    if not present and not version:  # it also runs without a config file
+        raise GpuplugError(
+            f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s) is under {host.folder}; "
+            "in a pod, mount the host's / and set --host-root"
+        )
+    return read_containerd(host, install, version)
+
+
+def _merged(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    def both(key: str) -> bool:
+        return isinstance(base.get(key), dict) and isinstance(more[key], dict)
+
+    return base | {key: _merged(base[key], value) if both(key) else value for key, value in more.items()}
+
+
+def _with_imports(host: Root, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """In containerd's order, which is breadth first."""
+    paths = [path] if host.resolve(path) else []
+    for file in paths:
+        yield file, (document := read_toml(host, file))
+        for pattern in _words(document, "imports") or ():
+            pattern_path = posixpath.normpath(posixpath.join(posixpath.dirname(file), pattern))
+            if is_closed(host.local(folder := posixpath.dirname(pattern_path))):
+                raise ClosedError(folder)
+            paths.extend(found for found in host.glob(pattern_path) if found not in paths)
+
+
+def _words(table: dict[str, Any], key: str) -> tuple[str, ...] | None:
+    return tuple(map(str, table[key])) if isinstance(table.get(key), list) else None
+
+
+def _table(document: Any, *keys: str) -> dict[str, Any]:
+    for key in keys:
+        document = document.get(key) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
+
+
+def read_containerd(host: Root, install: Install, version: tuple[int, ...] | None) -> Runtime:
+    cri: dict[str, Any] = {}
+    table, edit = _CRI_TABLES[2], install.edit
+    for path, document in _with_imports(host, install.config):
+        if any(name.endswith("cri") for name in _words(document, "disabled_plugins") or ()):
+            raise GpuplugError(f"{path} disables CRI, so the kubelet uses a runtime whose config was not found")
+        if document.get("version") in (3, 4):
+            version, names = version or (2,), [_CRI_TABLES[3]]
+        else:
+            names = list(_CRI_TABLES.values())
+        if path == install.config and document.get("version", 2) != 2:
+            table = names[0]
+        for section in filter(None, (_table(document, "plugins", name) for name in names)):
+            if version and version < (2,):  # there, an import replaces a plugin's whole section
+                cri, edit = section, path if install is _PLAIN else edit
+            else:
+                cri = _merged(cri, section)
+    cdi = cri.get("enable_cdi", version and version >= (2,))
+    handlers = _table(cri, "containerd", "runtimes")
+    every = (
+        Handler(
+            name,
+            str(_table(handlers, name, "options").get("BinaryName", "")),
+            _words(_table(handlers, name), "container_annotations") or (),
+        )
+        for name in handlers
+    )
+    default = str(_table(cri, "containerd").get("default_runtime_name", "runc"))
+    return Runtime(
+        name="containerd",
+        file=install.config,
+        version=version,
+        cdi=False if version and version < CDI_SINCE else cdi,
+        cdi_folders=_words(cri, "cdi_spec_dirs") or CDI_FOLDERS,
+        nvidia_handlers=only_nvidias(every),
+        default_handler=default,
+        systemd_cgroups=bool(_table(handlers, default, "options").get("SystemdCgroup")),
+        cdi_switch=f'[plugins."{table}"] in {edit}',
+    )
+
+
+def only_nvidias(handlers: Iterable[Handler]) -> tuple[Handler, ...]:
+    return tuple(handler for handler in handlers if "nvidia" in posixpath.basename(handler.program))
+
+
+def crio_files(host: Root) -> list[str]:
+    return [path for pattern in CRIO for path in host.glob(pattern)]
+
+
+def read_crio(host: Root) -> Runtime:
+    paths = crio_files(host)
+    runtime: dict[str, Any] = {}
+    for path in paths:
+        runtime = _merged(runtime, _table(read_toml(host, path), "crio", "runtime"))
+    handlers = _table(runtime, "runtimes")
+    default = str(runtime.get("default_runtime", ""))
+    nvidia = only_nvidias(Handler(name, str(_table(handlers, name).get("runtime_path", ""))) for name in handlers)
+    if default not in (handler.name for handler in nvidia) and any(map(host.glob, _OCI_HOOKS)):
+        nvidia += (Handler(default, NVIDIA_HOOK),)  # NVIDIA's OCI hook acts on every container
+    return Runtime(
+        name="CRI-O",
+        file=paths[-1] if paths else CRIO[0],
+        version=None,
+        cdi=True,
+        cdi_folders=_words(runtime, "cdi_spec_dirs") or CDI_FOLDERS,
+        nvidia_handlers=nvidia,
+        default_handler=default,
+        systemd_cgroups=runtime.get("cgroup_manager", "systemd") == "systemd",
+    )
+
+
+def program_version(host: Root, programs: tuple[str, ...]) -> tuple[int, ...] | None:
+    """That of the first of these that runs."""
+    for program in programs:
+        if not (real := host.resolve(program)):
+            continue
+        try:
+            # k3s is one program under many names, and goes by the one that it is called.
+            command = [posixpath.basename(program), "--version"]
+            said = subprocess.run(command, executable=host.local(real), capture_output=True, timeout=5, check=True)
+        except (OSError, subprocess.SubprocessError):
+            continue
+        if match := re.search(rb"\sv?(\d+)\.(\d+)\.(\d+)", said.stdout):
+            return tuple(map(int, match.groups()))
+    return None

@@ -1,0 +1,142 @@
+"""The opaque configs of NVIDIA's driver, and which one a device gets."""
+
+from collections.abc import Collection
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from deviceplugin.errors import GpuplugError
+from deviceplugin.model.claims import Claim, DeviceConfig, DeviceType, MpsConfig, Opaque
+from deviceplugin.model.limits import quantity
+from deviceplugin.settings.gates import MPS, TIME_SLICING
+
+_KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
+_INTERVALS = ("Default", "Short", "Medium", "Long")
+_GATES = {"TimeSlicing": TIME_SLICING, "MPS": MPS}
+_LEAST_MEMORY = 1 << 20
+
+
+class _Strict(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class _Mps(_Strict, frozen=True):
+    default_active_thread_percentage: Annotated[int, Meta(ge=0, le=100)] | None = None
+    default_pinned_device_memory_limit: str | int | None = None
+    default_per_device_pinned_memory_limit: dict[str, str | int] | None = None
+    multi_user: bool | None = None
+
+
+class _TimeSlicing(_Strict, frozen=True):
+    interval: str | None = None
+
+
+class _MigSharing(_Strict, frozen=True):
+    strategy: str = ""
+    mps_config: _Mps | None = None
+
+
+class _GpuSharing(_MigSharing, frozen=True):
+    time_slicing_config: _TimeSlicing | None = None
+
+
+class _Iommu(_Strict, frozen=True, rename={"backend_policy": "backendPolicy", "api_device": "enableAPIDevice"}):
+    backend_policy: str | None = None
+    api_device: bool | None = None
+
+
+class _Config(_Strict, frozen=True, tag_field="kind"):
+    api_version: Literal["resource.nvidia.com/v1beta1"]
+
+
+class _GpuConfig(_Config, frozen=True, tag=_KINDS["gpu"]):
+    sharing: _GpuSharing | None = None
+
+
+class _MigConfig(_Config, frozen=True, tag=_KINDS["mig"]):
+    sharing: _MigSharing | None = None
+
+
+class _VfioConfig(_Config, frozen=True, tag=_KINDS["vfio"]):
+    iommu: _Iommu | None = None
+
+
+_Parsed = _GpuConfig | _MigConfig | _VfioConfig
+
+
+def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[str]) -> tuple[int, DeviceConfig]:
+    """The winning entry's number, counted from 1, and its meaning. The claim's beat the class's, and the last wins."""
+    entries = [(entry, _parse(entry)) for entry in sorted(claim.configs, key=lambda entry: entry.from_claim)]
+    for number, (entry, parsed) in reversed(list(enumerate(entries, 1))):
+        named = not {request, request.partition("/")[0]}.isdisjoint(entry.requests)
+        fits = entry.parameters["kind"] == _KINDS[kind]
+        if named and not fits:
+            raise _refusal(entry, f"request {request} got a {kind} device, which takes a {_KINDS[kind]}")
+        if named or (fits and not entry.requests):
+            try:
+                return number, _meaning(parsed, gates)
+            except ValueError as error:
+                raise _refusal(entry, str(error)) from None
+    return 0, DeviceConfig()
+
+
+def _refusal(entry: Opaque, why: str) -> GpuplugError:
+    return GpuplugError(f"the {'claim' if entry.from_claim else 'DeviceClass'}'s config is wrong: {why:.500}")
+
+
+def _parse(entry: Opaque) -> _Parsed:
+    try:
+        parsed: _Parsed = msgspec.convert(entry.parameters, _Parsed)
+    except msgspec.ValidationError as error:
+        known = f"allowed: apiVersion resource.nvidia.com/v1beta1, and the kinds {', '.join(_KINDS.values())}"
+        raise _refusal(
+            entry, f"{error}; {known}" if "kind" in str(error) or "apiV" in str(error) else str(error)
+        ) from None
+    return parsed
+
+
+def _word(name: str, value: str, allowed: Collection[str]) -> str:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r:.80}; allowed: {', '.join(allowed)}")
+    return value
+
+
+def _meaning(parsed: _Parsed, gates: Collection[str]) -> DeviceConfig:
+    if isinstance(parsed, _VfioConfig):
+        iommu, policies = parsed.iommu or _Iommu(), ("LegacyOnly", "PreferIommuFD")
+        policy = _word("iommu.backendPolicy", iommu.backend_policy or policies[0], policies)
+        return DeviceConfig(iommufd=policy != policies[0], iommu_api=bool(iommu.api_device))
+    if (sharing := parsed.sharing) is None:
+        return DeviceConfig()
+    strategy = _word("sharing.strategy", sharing.strategy, _GATES)
+    if _GATES[strategy] not in gates:
+        raise ValueError(
+            f"{strategy} is off on this node; run `gpuplug dra` with --feature-gates {_GATES[strategy]}=true"
+        )
+    slicing = sharing.time_slicing_config if isinstance(sharing, _GpuSharing) else None
+    if slicing if strategy == "MPS" else sharing.mps_config:
+        raise ValueError(
+            f"the strategy is {strategy}; remove {'timeSlicingConfig' if strategy == 'MPS' else 'mpsConfig'}"
+        )
+    if strategy == "MPS":
+        return DeviceConfig(mps=_mps(sharing.mps_config or _Mps()))
+    if isinstance(parsed, _MigConfig):  # an instance is always time-sliced, and has no interval of its own
+        return DeviceConfig()
+    interval = _word("timeSlicingConfig.interval", (slicing and slicing.interval) or _INTERVALS[0], _INTERVALS)
+    return DeviceConfig(time_slice=_INTERVALS.index(interval))
+
+
+def _mps(found: _Mps) -> MpsConfig:
+    def memory(limit: str | int) -> int:
+        if (size := quantity(str(limit), "a pinned memory limit")) < _LEAST_MEMORY:
+            raise ValueError(f"a pinned memory limit is {limit}; allowed: 1Mi or more")
+        return size
+
+    default, by_device = found.default_pinned_device_memory_limit, found.default_per_device_pinned_memory_limit or {}
+    return MpsConfig(
+        found.default_active_thread_percentage,
+        None if default is None else memory(default),
+        tuple((key, memory(limit)) for key, limit in sorted(by_device.items())),
+        bool(found.multi_user),
+    )

@@ -1,0 +1,129 @@
+"""Every device that a node's GPUs can be, whoever owns them."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deviceplugin.dra.policy import attributes
+from deviceplugin.dra.policy.features import Features
+from deviceplugin.model.atoms import Atom
+from deviceplugin.model.attributes import MigProfile, Partition, Placement
+from deviceplugin.model.claims import Change, DeviceType, MigMode, MigPartition, VfioBinding
+from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
+
+_SWITCHES_WITHOUT_RESET = (9, 0)  # Hopper
+_ONE_GPU = {"gpu": 1}
+_INSTANCE_CAPACITIES = {
+    "multiprocessors": "multiprocessors",
+    "engines.copy": "copyEngines",
+    "engines.decoder": "decoders",
+    "engines.encoder": "encoders",
+    "engines.jpeg": "jpegEngines",
+    "engines.ofa": "ofaEngines",
+}
+
+
+class Device(Struct, frozen=True):
+    name: str
+    type: DeviceType
+    atom: Atom  # of a MIG instance that is made on demand: its GPU
+    uuid: str | None  # by which the CDI catalogue knows it
+    attributes: attributes.Attributes
+    capacity: dict[str, int]
+    pci: str | None = None
+    placement: Placement | None = None  # of an instance that is made on demand
+    counter_set: str | None = None
+    counters: dict[str, int] = {}  # the whole set
+    consumes: dict[str, int] = {}
+
+
+def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Collection[Change]) -> list[Device]:
+    """`changes` are those of the prepared claims. They leave the list as it was: counters guard what they took."""
+    if gpu.passed_through and not any(isinstance(c, VfioBinding) and c.target == gpu.pci for c in changes):
+        return []
+    name = gpu.id.lower() if gpu.minor is None else f"gpu-{gpu.minor}"
+    made = [change for change in changes if isinstance(change, MigPartition) and change.gpu == gpu.id]
+    ours = {p.gi for p in gpu.facts.partitions if any(is_made_by(p, change) for change in made)}
+    ours |= {instance.gi for instance in gpu.instances if any(instance.uuid == change.uuid for change in made)}
+    foreign = [partition for partition in gpu.facts.partitions if partition.gi not in ours]
+    static = [_static(name, gpu, instance, inventory) for instance in gpu.instances if instance.gi not in ours]
+
+    overlapping: list[Device] = []
+    if not gpu.mig_enabled or (MigMode(gpu.id) in changes and not foreign and not static):
+        overlapping += _whole(name, gpu, inventory, features)
+    counters = _ONE_GPU
+    can_switch = (gpu.compute_capability or ()) >= _SWITCHES_WITHOUT_RESET
+    if features.dynamic_mig and gpu.facts.profiles and (gpu.mig_enabled or can_switch):
+        counters = _room(gpu, foreign)
+        overlapping += (d for d in _placements(name, gpu, inventory) if Counter(d.consumes) <= Counter(counters))
+    if len(overlapping) > 1 or any(device.placement for device in overlapping):
+        shared = {"counter_set": f"{name}-counter-set", "counters": counters}
+        overlapping = [replace(device, consumes=device.consumes or counters, **shared) for device in overlapping]
+    return overlapping + static
+
+
+def is_made_by(partition: Partition, change: MigPartition) -> bool:
+    """Ids are reused, so somebody who destroyed our instance can have made one that looks much the same."""
+    if partition.placement != change.placement:
+        return False
+    if change.uuid:
+        return partition.gi == change.gi and partition.uuids in ((), (change.uuid,))
+    return not partition.uuids if change.gi is None else partition.gi == change.gi
+
+
+def _whole(name: str, gpu: Gpu, inventory: Inventory, features: Features) -> Iterator[Device]:
+    def memory(key: str) -> dict[str, int]:
+        return {key: gpu.memory_bytes} if gpu.memory_bytes else {}
+
+    yield Device(name, "gpu", Atom(gpu.id), gpu.id, attributes.of_gpu(gpu, inventory), memory("memory"))
+    if features.passthrough and gpu.facts.iommu and gpu.facts.bus_index is not None and not gpu.virtual:
+        sibling = f"gpu-vfio-{gpu.facts.bus_index}"
+        yield Device(sibling, "vfio", Atom(gpu.id), None, attributes.of_vfio(gpu), memory("addressableMemory"), gpu.pci)
+
+
+def _mig_name(parent: str, profile: str, place: str) -> str:
+    return "-".join(re.findall("[a-z0-9]+", f"{parent}-mig-{profile.lower().replace('.', '')}-{place}"))
+
+
+def _static(parent: str, gpu: Gpu, instance: MigInstance, inventory: Inventory) -> Device:
+    own = dict(instance.attributes)
+    capacity = {name: own[key] for key, name in _INSTANCE_CAPACITIES.items() if key in own}
+    capacity |= {"memory": own["memory"] << 20} if "memory" in own else {}
+    place = f"gi{instance.gi}"  # where the driver does not tell the placement
+    for placement in (partition.placement for partition in gpu.facts.partitions if partition.gi == instance.gi):
+        place = f"{placement.profile}-{placement.start}"
+        capacity |= {f"memorySlice{number}": 1 for number in sorted(placement.slices)}
+    if "c." in instance.profile:  # one of several compute instances
+        place += f"-ci{instance.ci}"
+    described = attributes.of_mig(gpu, inventory, instance.profile, instance.uuid)
+    where = Atom(gpu.id, instance.gi, instance.ci)
+    return Device(_mig_name(parent, instance.profile, place), "mig", where, instance.uuid, described, capacity)
+
+
+def _placements(parent: str, gpu: Gpu, inventory: Inventory) -> Iterator[Device]:
+    for profile in gpu.facts.profiles:
+        described = attributes.of_mig(gpu, inventory, profile.name, None)
+        for placement in profile.placements:
+            name = _mig_name(parent, profile.name, f"{profile.id}-{placement.start}")
+            device = Device(name, "mig", Atom(gpu.id), None, described, dict(profile.capacities))
+            yield replace(device, placement=placement, consumes=dict(_consumed(profile, placement)))
+
+
+def _consumed(profile: MigProfile | None, placement: Placement) -> Counter[str]:
+    kebab = {re.sub("([A-Z])", r"-\1", name).lower(): value for name, value in (profile.capacities if profile else ())}
+    return +Counter(kebab | {f"memory-slice-{number}": 1 for number in sorted(placement.slices)})
+
+
+def _room(gpu: Gpu, foreign: list[Partition]) -> dict[str, int]:
+    """All that the GPU has, less what the instances of others take for good."""
+    room = Counter[str]()
+    profiles = {profile.id: profile for profile in gpu.facts.profiles}
+    for profile in profiles.values():
+        for placement in profile.placements:
+            room |= _consumed(profile, placement)
+    for partition in foreign:
+        room -= _consumed(profiles.get(partition.placement.profile), partition.placement)
+    return dict(room)

@@ -1,0 +1,70 @@
+"""Devices as the bodies of ResourceSlices."""
+
+from collections.abc import Iterable, Mapping
+
+from deviceplugin.dra.policy.devices import Device
+from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.taints import Unfit, unfitness
+from deviceplugin.model.atoms import Atom
+from deviceplugin.model.claims import Json
+
+_PER_SLICE = 64  # the limit for devices with taints or counters
+_STEP = 1 << 20
+
+
+def quantity_text(number: int) -> str:
+    for power, unit in ((40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")):
+        if number and number % (1 << power) == 0:
+            return f"{number >> power}{unit}"
+    return str(number)
+
+
+def quantities(numbers: Mapping[str, int]) -> Json:
+    return {name: {"value": quantity_text(number)} for name, number in numbers.items()}
+
+
+def chunks(entries: list[Json]) -> dict[str, Json]:
+    starts = range(0, len(entries), _PER_SLICE)
+    return {str(number): {"devices": entries[at : at + _PER_SLICE]} for number, at in enumerate(starts)}
+
+
+def node_slices(devices: Iterable[Device], unfit: Mapping[Atom, Unfit], features: Features) -> dict[str, Json]:
+    """By the end of each slice's name."""
+    slices: dict[str, Json] = {}
+    plain = []
+    for device in devices:
+        entry: Json = {"name": device.name, "attributes": device.attributes}
+        entry |= {"capacity": quantities(device.capacity)} if device.capacity else {}
+        if why := unfitness(device, unfit):
+            if not features.taints:
+                continue
+            entry["taints"] = [{"key": why.taint, "effect": "NoSchedule"} | ({"value": why.value} if why.value else {})]
+        if name := device.counter_set:
+            entry["consumesCounters"] = [{"counterSet": name, "counters": quantities(device.consumes)}]
+            own = name.removesuffix("-counter-set")
+            slices.setdefault(own, {"devices": []})["devices"].append(entry)
+            home = slices.setdefault(own if features.counters == "together" else name, {})
+            home["sharedCounters"] = [{"name": name, "counters": quantities(device.counters)}]
+        elif features.sharing:  # alone, since the scheduler of 1.34 mixes up the capacities of a slice's devices
+            slices[device.name] = {"devices": [_shared(entry, device, features.shares)]}
+        else:
+            plain.append(entry)
+    return chunks(plain) | slices
+
+
+def _policy(value: int, default: int, least: int, step: int) -> Json:
+    limits = {"min": quantity_text(least), "max": quantity_text(value)}
+    limits |= {"step": quantity_text(step)} if least + step <= value else {}
+    return {"value": quantity_text(value), "requestPolicy": {"default": quantity_text(default), "validRange": limits}}
+
+
+def _shared(entry: Json, device: Device, mode: str) -> Json:
+    # A capacity without a policy is used up by the first claim, whether it asks for it or not.
+    capacity = {name: _policy(value, 0, 0, 1) if value else {"value": "0"} for name, value in device.capacity.items()}
+    if memory := device.capacity.get("memory", 0) // _STEP * _STEP:
+        capacity["memory"] = _policy(memory, memory, _STEP, _STEP) if mode == "memory" else _policy(memory, 0, 0, _STEP)
+    elif mode == "memory":  # nothing would bound the number of claims
+        return entry
+    if mode.isdecimal():
+        capacity["shares"] = _policy(int(mode), 1, 1, 1)
+    return entry | {"allowMultipleAllocations": True} | ({"capacity": capacity} if capacity else {})

@@ -1,0 +1,87 @@
+"""Reads the snapshot. A part that cannot be read becomes Unknown; only the pod itself is indispensable."""
+
+from datetime import datetime
+from typing import TypeVar
+
+from deviceplugin.errors import GpuplugError
+from deviceplugin.explain import requests as demand
+from deviceplugin.explain.core import Event, Node, Pod
+from deviceplugin.explain.resource import Claim, DeviceClass, Slice, Template
+from deviceplugin.explain.snapshot import Snapshot, Unknown
+from deviceplugin.kube.client import ApiError
+from deviceplugin.kube.inspect import Reader
+
+T = TypeVar("T")
+
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+def observe(reader: Reader, namespace: str, name: str, now: datetime) -> Snapshot:
+    try:
+        pod = reader.one("pods", Pod, name, namespace)
+    except ApiError as error:
+        advice = "ask for the right to get pods there" if error.code == 403 else "check the kubeconfig and its context"
+        raise GpuplugError(f"cannot read pod {namespace}/{name}: {error}; {advice}") from error
+    events = _events(reader, namespace, name, pod)
+    if pod is None:
+        claims = _all(reader, "resourceclaims", Claim, namespace, optional=True)
+        return Snapshot(namespace, name, now, None, events, other_claims=claims)
+    entries, counted, node = demand.entries(pod), demand.counted(pod), pod.spec.node_name
+    if not (entries or counted):
+        return Snapshot(namespace, name, now, pod)
+    may_use_dra = bool(entries) or not node
+    optional = not entries  # a counted resource needs no DRA
+    return Snapshot(
+        namespace,
+        name,
+        now,
+        pod,
+        events,
+        claims={e.claim: _one(reader, "resourceclaims", Claim, e.claim, namespace) for e in entries if e.claim},
+        templates={
+            e.template: _one(reader, "resourceclaimtemplates", Template, e.template, namespace)
+            for e in entries
+            if e.template and not e.claim
+        },
+        classes=_all(reader, "deviceclasses", DeviceClass, optional=optional) if may_use_dra else (),
+        slices=_all(reader, "resourceslices", Slice, optional=optional) if may_use_dra else (),
+        nodes=_node(reader, node) if node else _all(reader, "nodes", Node),
+        other_claims=() if node else _all(reader, "resourceclaims", Claim, optional=optional),
+        other_pods=_all(reader, "pods", Pod, fields=_UNFINISHED) if counted and not node else (),
+    )
+
+
+def _events(reader: Reader, namespace: str, name: str, pod: Pod | None) -> tuple[Event, ...] | Unknown:
+    """Without those of an earlier pod of the same name."""
+    found = _all(reader, "events", Event, namespace, f"involvedObject.kind=Pod,involvedObject.name={name}")
+    if isinstance(found, Unknown) or not found:
+        return found
+    events = sorted(found, key=lambda event: event.time)
+    uid = pod.metadata.uid if pod else events[-1].involved_object.uid
+    return tuple(event for event in events if event.involved_object.uid == uid)
+
+
+def _node(reader: Reader, name: str) -> tuple[Node, ...] | Unknown:
+    node = _one(reader, "nodes", Node, name)
+    return (node,) if isinstance(node, Node) else node or ()
+
+
+def _one(reader: Reader, resource: str, kind: type[T], name: str, namespace: str = "") -> T | Unknown | None:
+    try:
+        return reader.one(resource, kind, name, namespace)
+    except ApiError as error:
+        return _unknown(f"get {resource}/{name}", error)
+
+
+def _all(
+    reader: Reader, resource: str, kind: type[T], namespace: str = "", fields: str = "", *, optional: bool = False
+) -> tuple[T, ...] | Unknown:
+    try:
+        return reader.all(resource, kind, namespace, fields)
+    except ApiError as error:
+        return () if optional and error.code == 404 else _unknown(f"list {resource}", error)
+
+
+def _unknown(attempt: str, error: ApiError) -> Unknown:
+    cause = "the cluster has no resource.k8s.io/v1, which came with Kubernetes 1.34" if error.code == 404 else error
+    return Unknown(f"cannot {attempt}: {cause}")

@@ -1,0 +1,102 @@
+"""What an explanation says. `Explanation` is the JSON output."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+
+from deviceplugin.explain.snapshot import Unknown
+from deviceplugin.model.assignments import Record
+
+State = Literal["broken", "waiting", "unknown", "ok", "not reached"]
+
+_WORST_FIRST: tuple[State, ...] = ("broken", "waiting", "unknown", "ok", "not reached")
+_MOST_ITEMS = 8
+
+
+class Finding(Struct, frozen=True):
+    state: State
+    evidence: tuple[str, ...]
+    next: str = ""
+
+
+def ok(*evidence: str) -> Finding:
+    return Finding("ok", evidence)
+
+
+def broken(*evidence: str, next: str) -> Finding:
+    return Finding("broken", evidence, next)
+
+
+def waiting(*evidence: str, next: str = "") -> Finding:
+    return Finding("waiting", evidence, next)
+
+
+def unknown(*evidence: str, next: str = "") -> Finding:
+    return Finding("unknown", evidence, next)
+
+
+def unread(part: Unknown) -> Finding:
+    return unknown(part.reason, next="run this again with a kubeconfig that can read it")
+
+
+def few(items: Iterable[str]) -> list[str]:
+    """A large cluster has thousands of devices."""
+    unique = list(dict.fromkeys(items))
+    return (
+        unique if len(unique) <= _MOST_ITEMS + 1 else [*unique[:_MOST_ITEMS], f"and {len(unique) - _MOST_ITEMS} more"]
+    )
+
+
+def listed(items: Iterable[str]) -> str:
+    return ", ".join(few(items))
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+class Boundary(Record, frozen=True):
+    name: str
+    state: State = "not reached"
+    evidence: str = ""  # one fact a line
+    next: str = ""
+
+
+def boundary(name: str, findings: Sequence[Finding]) -> Boundary:
+    """The worst finding decides."""
+    if not findings:
+        return Boundary(name)
+    ordered = sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.state))
+    state = ordered[0].state
+    steps = dict.fromkeys(finding.next for finding in ordered if finding.state == state)
+    return Boundary(name, state, _text(line for one in dict.fromkeys(ordered) for line in one.evidence), _text(steps))
+
+
+def _text(lines: Iterable[str]) -> str:
+    """A message from the cluster stays on its line, so it cannot pose as another fact."""
+    return "\n".join(" ".join(line.split()) for line in lines if line)
+
+
+class AllocatedDevice(Record, frozen=True):
+    name: str
+    pool: str
+    driver: str
+    claim: str
+    claim_uid: str = field(name="claimUID")
+    request: str
+    cdi_id: str | None = field(name="cdiID")
+    pci_address: str | None
+    uuid: str | None
+    parent_uuid: str | None = field(name="parentUUID")
+    containers: tuple[str, ...]
+
+
+class Explanation(Record, frozen=True):
+    version: Literal[1]
+    pod: str
+    status: str
+    first_broken: str | None
+    boundaries: tuple[Boundary, ...]
+    devices: tuple[AllocatedDevice, ...]
+    unread: tuple[str, ...]

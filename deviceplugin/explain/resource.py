@@ -1,0 +1,202 @@
+"""The parts of claims, classes and slices that an explanation needs."""
+
+from typing import Any
+
+from deviceplugin.explain.core import Condition, Metadata, Named, NodeSelector
+from deviceplugin.model.assignments import Record
+
+DeviceKey = tuple[str, str, str]  # driver, pool, device
+
+
+class Cel(Record, frozen=True):
+    expression: str = ""
+
+
+class Selector(Record, frozen=True):
+    cel: Cel = Cel()
+
+
+class ClassSpec(Record, frozen=True):
+    selectors: tuple[Selector, ...] = ()
+    extended_resource_name: str = ""
+
+
+class DeviceClass(Record, frozen=True):
+    metadata: Metadata
+    spec: ClassSpec = ClassSpec()
+
+
+class Toleration(Record, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+
+class CapacityRequests(Record, frozen=True):
+    requests: dict[str, str] = {}
+
+
+class ExactRequest(Record, frozen=True):
+    device_class_name: str
+    name: str = ""  # within firstAvailable
+    selectors: tuple[Selector, ...] = ()
+    allocation_mode: str = "ExactCount"
+    count: int = 1
+    admin_access: bool = False
+    tolerations: tuple[Toleration, ...] = ()
+    capacity: CapacityRequests = CapacityRequests()
+
+
+class Request(Record, frozen=True):
+    name: str
+    exactly: ExactRequest | None = None
+    first_available: tuple[ExactRequest, ...] = ()
+
+    @property
+    def options(self) -> tuple[ExactRequest, ...]:
+        return (self.exactly,) if self.exactly else self.first_available
+
+
+class Constraint(Record, frozen=True):
+    match_attribute: str = ""
+    distinct_attribute: str = ""
+
+
+class DeviceClaim(Record, frozen=True):
+    requests: tuple[Request, ...] | None = None
+    constraints: tuple[Constraint, ...] = ()
+
+
+class ClaimSpec(Record, frozen=True):
+    devices: DeviceClaim = DeviceClaim()
+
+
+class OfDevice(Record, frozen=True):
+    driver: str
+    pool: str
+    device: str
+
+    @property
+    def key(self) -> DeviceKey:
+        return self.driver, self.pool, self.device
+
+
+class Result(OfDevice, frozen=True):
+    request: str
+    admin_access: bool | None = None
+    consumed_capacity: dict[str, str] = {}
+    binding_conditions: tuple[str, ...] = ()
+    binding_failure_conditions: tuple[str, ...] = ()
+
+
+class DeviceStatus(OfDevice, frozen=True):
+    conditions: tuple[Condition, ...] | None = None
+    data: Any = None
+
+
+class Results(Record, frozen=True):
+    results: tuple[Result, ...] = ()
+
+
+class Allocation(Record, frozen=True):
+    devices: Results = Results()
+
+
+class ClaimStatus(Record, frozen=True):
+    allocation: Allocation | None = None
+    reserved_for: tuple[Named, ...] = ()
+    devices: tuple[DeviceStatus, ...] = ()
+
+
+class Claim(Record, frozen=True):
+    metadata: Metadata
+    spec: ClaimSpec = ClaimSpec()
+    status: ClaimStatus = ClaimStatus()
+
+    @property
+    def name(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return self.spec.devices.requests or ()
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        return self.status.allocation.devices.results if self.status.allocation else ()
+
+    def status_of(self, result: Result) -> DeviceStatus:
+        return next((one for one in self.status.devices if one.key == result.key), DeviceStatus(*result.key))
+
+
+class Template(Record, frozen=True):
+    metadata: Metadata
+
+
+class ValidRange(Record, frozen=True):
+    min: str = "0"
+    max: str | None = None
+    step: str | None = None
+
+
+class RequestPolicy(Record, frozen=True):
+    default: str | None = None
+    valid_values: tuple[str, ...] = ()
+    valid_range: ValidRange | None = None
+
+
+class Amount(Record, frozen=True):
+    value: str
+    request_policy: RequestPolicy | None = None
+
+
+class CounterSet(Record, frozen=True):
+    name: str
+    counters: dict[str, Amount] = {}
+
+
+class Consumption(Record, frozen=True):
+    counter_set: str
+    counters: dict[str, Amount] = {}
+
+
+class Taint(Record, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+
+
+class Device(Record, frozen=True):
+    name: str
+    attributes: dict[str, dict[str, Any]] = {}  # each as {type: value}
+    capacity: dict[str, Amount] = {}
+    consumes_counters: tuple[Consumption, ...] = ()
+    taints: tuple[Taint, ...] = ()
+    allow_multiple_allocations: bool = False
+    node_name: str = ""
+    node_selector: NodeSelector | None = None
+
+
+class Pool(Record, frozen=True):
+    name: str
+    generation: int = 0
+    resource_slice_count: int = 1
+
+
+class SliceSpec(Record, frozen=True):
+    driver: str
+    pool: Pool
+    node_name: str = ""
+    node_selector: NodeSelector | None = None
+    devices: tuple[Device, ...] = ()
+    shared_counters: tuple[CounterSet, ...] = ()
+
+
+class Slice(Record, frozen=True):
+    spec: SliceSpec
+
+
+def qualified(name: str, driver: str) -> str:
+    """An attribute or capacity without a domain is the driver's."""
+    return name if "/" in name else f"{driver}/{name}"

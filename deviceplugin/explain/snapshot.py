@@ -1,0 +1,52 @@
+"""Everything that was read about one pod. None means "does not exist", and Unknown "could not be read"."""
+
+from datetime import datetime
+from typing import TypeVar
+
+from msgspec import Struct
+
+from deviceplugin.explain.core import Event, Node, Pod, condition
+from deviceplugin.explain.resource import Claim, DeviceClass, Slice, Template
+
+T = TypeVar("T")
+
+
+class Unknown(Struct, frozen=True):
+    reason: str
+
+
+def known(listed: tuple[T, ...] | Unknown) -> tuple[T, ...]:
+    """For evidence that only adds detail. Never conclude anything from an empty answer."""
+    return () if isinstance(listed, Unknown) else listed
+
+
+class Snapshot(Struct, frozen=True):
+    namespace: str
+    name: str
+    now: datetime
+    pod: Pod | None
+    events: tuple[Event, ...] | Unknown = ()  # oldest first
+    claims: dict[str, Claim | Unknown | None] = {}
+    templates: dict[str, Template | Unknown | None] = {}
+    classes: tuple[DeviceClass, ...] | Unknown = ()
+    slices: tuple[Slice, ...] | Unknown = ()
+    nodes: tuple[Node, ...] | Unknown = ()  # the pod's node, or all while it has none
+    other_claims: tuple[Claim, ...] | Unknown = ()  # only while the pod has no node, or is gone
+    other_pods: tuple[Pod, ...] | Unknown = ()  # only while it waits for a counted resource
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        lists = self.events, self.classes, self.slices, self.nodes, self.other_claims, self.other_pods
+        parts = *self.claims.values(), *self.templates.values(), *lists
+        return tuple(part.reason for part in parts if isinstance(part, Unknown))
+
+    def last_event(self, *reasons: str) -> Event | None:
+        return next((event for event in reversed(known(self.events)) if event.reason in reasons), None)
+
+    def node_trouble(self, name: str) -> str:
+        if isinstance(self.nodes, Unknown):
+            return ""
+        if not (node := next((node for node in self.nodes if node.metadata.name == name), None)):
+            return f"node {name} does not exist"
+        ready = condition(node.status.conditions, "Ready")
+        return "" if ready.status == "True" else f"node {name} is not Ready: {ready.message or ready.reason}"

@@ -1,0 +1,120 @@
+"""Which resource blocks are GPUs, and what state each is in."""
+
+import logging
+import time
+from typing import Literal
+
+from msgspec.structs import replace
+
+from deviceplugin.fabric.backends.redfish.clock import Deadline
+from deviceplugin.fabric.backends.redfish.collection import Collection, canonical, read_each
+from deviceplugin.fabric.backends.redfish.schema import Block, Composition, Link, Processor, Resource
+from deviceplugin.fabric.backends.redfish.session import LoginError, Session
+from deviceplugin.fabric.backends.redfish.systems import Systems
+from deviceplugin.fabric.backends.uuids import nvml_uuid
+from deviceplugin.fabric.types import FabricError, FabricGpu
+from deviceplugin.host.logs import Changes
+
+log = logging.getLogger(__name__)
+
+_CARD_SECONDS = 600  # a card can be swapped between two listings
+
+
+class Blocks:
+    def __init__(self, session: Session, systems: Systems) -> None:
+        self._session, self._systems = session, systems
+        self._path = ""
+        self._collection = Collection(session, Block, self._locate)
+        self._processors: dict[str, tuple[Processor, float]] = {}  # with the time until which it is believed
+        self._zones: dict[str, str] = {}
+        self._listed: dict[str, FabricGpu | None] = {}  # by path; None: no usable GPU
+        self._warnings = Changes(log)
+
+    def _locate(self, deadline: Deadline) -> str:
+        if not self._path:
+            if (service := self._session.root(deadline).composition_service) is None:
+                raise FabricError("the Redfish service has no CompositionService; use the back end `command`")
+            self._path = self._session.read(service.path, Composition, deadline).resource_blocks.path
+        return self._path
+
+    def get(self, identity: str, deadline: Deadline) -> Block | None:
+        return self._collection.get(identity, deadline)
+
+    def is_one_gpu(self, block: Block, deadline: Deadline) -> bool:
+        return not block.holds_more_than_a_processor and self._first_gpu(block, deadline) is not None
+
+    def _first_gpu(self, block: Block, deadline: Deadline) -> Processor | None:
+        for link in block.processors or ():
+            processor, until = self._processors.get(link.path, (None, 0))
+            if processor is None or time.monotonic() > until:
+                processor = self._session.read(link.path, Processor, deadline, patient=False)
+                self._processors[link.path] = processor, time.monotonic() + _CARD_SECONDS
+            if block.fault:  # its repair may be another card
+                self._processors.pop(link.path, None)
+            if processor.processor_type == "GPU":
+                return processor
+        return None
+
+    def gpus(self, deadline: Deadline) -> tuple[FabricGpu, ...]:
+        blocks, nodes, warnings = self._collection.all(deadline), dict[str, str](), list[str]()
+
+        def describe(block: Block | FabricError) -> FabricGpu | FabricError | None:
+            try:
+                return self._describe(block, nodes, warnings, deadline) if isinstance(block, Block) else block
+            except LoginError:
+                raise
+            except FabricError as error:
+                return error
+
+        described = dict(zip(blocks, read_each(describe, blocks.values()), strict=True))
+        deadline.left()
+        errors = [gpu for gpu in described.values() if isinstance(gpu, FabricError)]
+        if errors and len(errors) == len(described):
+            raise errors[0]
+        if errors:
+            warnings.append(f"{len(errors)} block(s) count as busy until they can be read; the first: {errors[0]}")
+        self._warnings.say(warnings)
+        self._listed = {
+            path: self._unreadable(path, blocks[path]) if isinstance(gpu, FabricError) else gpu
+            for path, gpu in described.items()
+        }
+        return tuple(filter(None, self._listed.values()))
+
+    def _unreadable(self, path: str, block: Block | FabricError) -> FabricGpu | None:
+        unknown = FabricGpu(block.id if isinstance(block, Block) else path.rpartition("/")[2], None)
+        last = self._listed.get(path, unknown)
+        return last and replace(last, state="busy")
+
+    def _describe(
+        self, block: Block, nodes: dict[str, str], warnings: list[str], deadline: Deadline
+    ) -> FabricGpu | None:
+        if (processor := self._first_gpu(block, deadline)) is None:
+            return None
+        if block.holds_more_than_a_processor:
+            warnings.append(f"the block {block.id} is left out, because it holds more than a single GPU")
+            return None
+        holder = canonical(block.holders[0].path) if block.holders else None
+        if holder and holder not in nodes:
+            nodes[holder] = self._systems.node_at(block.holders[0].path, deadline)
+        return FabricGpu(
+            block.id,
+            nvml_uuid(processor.uuid) or nvml_uuid(processor.serial_number),
+            (processor.model or "").strip(),
+            processor.memory,
+            tuple(self._zone(link, deadline) for link in block.links.zones or ()),
+            _state(block),
+            nodes[holder] if holder else None,
+        )
+
+    def _zone(self, link: Link, deadline: Deadline) -> str:
+        if link.path not in self._zones:
+            self._zones[link.path] = self._session.read(link.path, Resource, deadline, patient=False).id
+        return self._zones[link.path]
+
+
+def _state(block: Block) -> Literal["free", "attached", "busy", "failed"]:
+    if block.fault:
+        return "failed"
+    if block.state in ("Composed", "ComposedAndAvailable") and len(block.holders) == 1:
+        return "attached"
+    return "free" if block.state == "Unused" and not block.composition_status.reserved else "busy"

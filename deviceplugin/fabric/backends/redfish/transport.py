@@ -1,0 +1,145 @@
+"""HTTP to one origin and no other, with bounded replies."""
+
+import ipaddress
+import logging
+import ssl
+import time
+from collections.abc import Mapping
+
+import httpx2
+import msgspec
+from msgspec import Struct
+
+from deviceplugin.errors import BadInputError, describe
+from deviceplugin.fabric.backends.redfish.clock import Deadline
+from deviceplugin.fabric.types import FabricError, RedfishConfig
+
+MAX_REPLY_BYTES = 16 << 20
+_CONNECT_SECONDS, _READ_SECONDS = 10, 30
+_MAX_REDIRECTS = 4
+_HEADERS = {
+    "Accept": "application/json",
+    "Accept-Encoding": "identity",
+    "OData-Version": "4.0",
+    "User-Agent": "gpuplug",
+}
+
+logging.getLogger("httpcore2").setLevel(logging.INFO)  # below that it logs headers, and so the token
+
+
+class NoAnswerError(FabricError):
+    """The service may have acted all the same."""
+
+
+class Reply(Struct, frozen=True):
+    request: str
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def __repr__(self) -> str:
+        return f"<{self.status} to {self.request}>"
+
+
+class Transport:
+    def __init__(self, config: RedfishConfig) -> None:
+        self._base = _base_url(config.url)
+        self.origin = f"{self._base.scheme}://{self._base.netloc.decode()}"
+        # Proxies and .netrc from the environment would take the credentials elsewhere.
+        self._client = httpx2.Client(verify=_tls(config, self._base), trust_env=False, headers=_HEADERS)
+
+    def send(
+        self, method: str, link: str, deadline: Deadline, headers: Mapping[str, str], body: object = None
+    ) -> Reply:
+        url = self._resolve(self._base, link)
+        for _ in range(_MAX_REDIRECTS):
+            reply = self._exchange(method, url, deadline, headers, body)
+            followed = (301, 302, 303, 307, 308) if method == "GET" else (307, 308)
+            if reply.status not in followed or "location" not in reply.headers:
+                return reply
+            url = self._resolve(url, reply.headers["location"])
+        raise FabricError(f"{reply.request} is redirected in a circle; check redfish.url")
+
+    def _resolve(self, base: httpx2.URL, link: str) -> httpx2.URL:
+        try:
+            url = base.join(link)
+        except (httpx2.InvalidURL, ValueError):
+            raise FabricError(f"{self.origin} gave the link {link!r:.100}, which is no URL") from None
+        if (url.scheme, url.netloc, url.userinfo) != (base.scheme, base.netloc, b""):
+            other = f"{url.scheme}://{url.netloc.decode():.100}"
+            raise FabricError(
+                f"{self.origin} points to {other}, which gets no credentials; if it should, make it redfish.url"
+            )
+        return url
+
+    def _exchange(
+        self, method: str, url: httpx2.URL, deadline: Deadline, headers: Mapping[str, str], body: object
+    ) -> Reply:
+        request = f"{method} {self.origin}{url.raw_path.decode():.200}"
+        # A service without tasks answers a change only when it is done.
+        seconds = min(deadline.left(), _READ_SECONDS) if method == "GET" else deadline.left()
+        end, timeout = time.monotonic() + seconds, httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        content = None if body is None else msgspec.json.encode(body)
+        headers = {**headers, "Content-Type": "application/json"} if content else headers
+        received = bytearray()
+        try:
+            with self._client.stream(method, url, content=content, headers=headers, timeout=timeout) as response:
+                for chunk in response.iter_raw():
+                    received += chunk
+                    if len(received) > MAX_REPLY_BYTES:
+                        raise FabricError(f"{request} answers with more than {MAX_REPLY_BYTES >> 20} MiB")
+                    if time.monotonic() > end:
+                        deadline.left()  # the better reason, if it is the whole call's time that is over
+                        raise NoAnswerError(f"{request} has not been answered in full after {seconds:.0f} s")
+        except httpx2.HTTPError as error:
+            deadline.left()
+            raise NoAnswerError(f"{request} failed: {_advice(error)}") from None
+        except RuntimeError:
+            deadline.left()  # says so if the client was closed under us
+            raise
+        return Reply(request, response.status_code, dict(response.headers), bytes(received))
+
+    def close(self) -> None:
+        self._client.close()
+
+
+def _advice(error: httpx2.HTTPError) -> str:
+    if isinstance(error, httpx2.ProtocolError):  # its text can quote a header
+        return "the connection ended early, or the answer is not HTTP"
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return f"{error}; set redfish.caFile to the service's CA, and use a name that its certificate has"
+    return f"{describe(error)}; check redfish.url, and that the service is up"
+
+
+def _base_url(text: str) -> httpx2.URL:
+    if "@" in text:
+        raise BadInputError("redfish.url has a user name in it; put that in the folder redfish.credentials instead")
+    try:
+        url = httpx2.URL(text.strip())
+        url.raw_host.decode().encode("idna")
+    except (httpx2.InvalidURL, ValueError):
+        url = httpx2.URL()
+    plain = url.path.rstrip("/") in ("", "/redfish", "/redfish/v1") and not url.query
+    if url.scheme not in ("http", "https") or not url.host or not plain or not 0 < (url.port or 1) < 65536:
+        raise BadInputError(f"redfish.url is {text!r:.100}; write it as https://HOST or https://HOST:PORT")
+    if url.scheme == "http" and not _is_loopback(url.host):
+        raise BadInputError(f"redfish.url is {text!r:.100}, which would send the password in the clear; use https")
+    return url
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _tls(config: RedfishConfig, url: httpx2.URL) -> ssl.SSLContext | bool:
+    if config.insecure and config.ca_file:
+        raise BadInputError("redfish.insecure would leave redfish.caFile unused; remove one of them")
+    if config.insecure or url.scheme == "http":
+        return False
+    try:
+        return ssl.create_default_context(cafile=config.ca_file or None)
+    except (OSError, ValueError) as error:
+        raise BadInputError(f"redfish.caFile {config.ca_file}: {describe(error)}; name a PEM certificate") from None

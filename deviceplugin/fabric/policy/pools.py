@@ -1,0 +1,89 @@
+"""From the fabric's list to devices, and from those to slices."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+
+from msgspec import Struct
+
+from deviceplugin.dra.policy.attributes import typed
+from deviceplugin.dra.policy.slices import chunks, quantities
+from deviceplugin.fabric.types import FAILED, READY, FabricConfig, FabricGpu, Pool
+from deviceplugin.model.atoms import Atom
+from deviceplugin.model.claims import Json
+
+# Architecture and compute capability, by a word of the product's name.
+_MODELS = {
+    "V100": ("Volta", "7.0"),
+    "T4": ("Turing", "7.5"),
+    "A100|A800|A30": ("Ampere", "8.0"),
+    "A2|A10|A16|A40": ("Ampere", "8.6"),
+    "L4|L40|L40S": ("Ada Lovelace", "8.9"),
+    "H100|H200|H800": ("Hopper", "9.0"),
+    "B200": ("Blackwell", "10.0"),
+}
+BINDING = {"bindsToNode": True, "bindingConditions": [READY], "bindingFailureConditions": [FAILED]}
+
+
+class Listed(Struct, frozen=True):
+    pool: Pool
+    uuid: str
+    gpu: FabricGpu
+
+
+def pool_name(pool: Pool) -> str:
+    """A node's own pool has the node's name."""
+    return f"fabric.{pool.name}"
+
+
+def device_name(uuid: str) -> str:
+    return uuid.lower()
+
+
+def listed_devices(gpus: Iterable[FabricGpu], config: FabricConfig) -> tuple[dict[str, Listed], list[str]]:
+    """By name, and why the others are left out. The first pool that fits a GPU has it."""
+    found, warnings = [], []
+    for gpu in gpus:
+        pool = next((p for p in config.pools if p.zone in ("", *gpu.zones) and p.model in ("", gpu.model)), None)
+        uuid = config.uuids.get(gpu.id) or gpu.uuid or ""
+        if pool and uuid.startswith("GPU-") and Atom.parse(uuid) == Atom(uuid):
+            found.append(Listed(pool, uuid, gpu))
+        elif pool:
+            warnings.append(f"the fabric does not tell the UUID of {gpu.id}, so it is not offered; add it to `uuids`")
+    counts = Counter(one.uuid for one in found)
+    warnings += [
+        f"{n} GPUs have the UUID {uuid}, so none is offered; mend `uuids`" for uuid, n in counts.items() if n > 1
+    ]
+    warnings += [
+        f"pool {pool.name} has no GPU; check its zone and model"
+        for pool in config.pools
+        if all(one.pool != pool for one in found)
+    ]
+    return {device_name(one.uuid): one for one in found if counts[one.uuid] == 1}, warnings
+
+
+def pool_slices(devices: Mapping[str, Listed], withdrawn: Collection[str]) -> dict[str, dict[str, Json]]:
+    """A withdrawn device keeps its place, so that only its own slice changes."""
+    members: dict[str, list[str]] = {}
+    for name in sorted(devices):
+        members.setdefault(pool_name(devices[name].pool), []).append(name)
+    pools: dict[str, dict[str, Json]] = {}
+    for pool, names in members.items():
+        labels = sorted(devices[names[0]].pool.node_selector.items())
+        term = {"matchExpressions": [{"key": key, "operator": "In", "values": [value]} for key, value in labels]}
+        for ending, body in chunks([_entry(name, devices[name]) for name in names]).items():
+            offered = [entry for entry in body["devices"] if entry["name"] not in withdrawn]
+            reach: Json = {"nodeSelector": {"nodeSelectorTerms": [term]}}
+            pools.setdefault(pool, {})[ending] = reach | ({"devices": offered} if offered else {})
+    return pools
+
+
+def _entry(name: str, listed: Listed) -> Json:
+    product = listed.pool.attributes.get("productName", listed.gpu.model)
+    known = next((facts for words, facts in _MODELS.items() if re.search(rf"\b({words})\b", product)), (None, None))
+    usual = {"productName": product, "brand": "Nvidia", "architecture": known[0], "cudaComputeCapability": known[1]}
+    attributes = typed({**usual, **listed.pool.attributes, "type": "gpu", "uuid": listed.uuid, "fabric": True})
+    memory = listed.pool.memory or listed.gpu.memory
+    return {"name": name, "attributes": attributes, **BINDING} | (
+        {"capacity": quantities({"memory": memory})} if memory else {}
+    )

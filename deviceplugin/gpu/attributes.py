@@ -1,0 +1,64 @@
+"""Reading what only DRA needs to know of a GPU."""
+
+import os
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from deviceplugin.gpu import layout, pci
+from deviceplugin.gpu.queries import optional
+from deviceplugin.host.view import HostView
+from deviceplugin.model.attributes import Facts
+from deviceplugin.model.inventory import Gpu
+
+# By NVML's numbers, in the spelling that selectors written for NVIDIA's DRA driver compare with.
+_BRANDS = dict(enumerate(("Unknown", "Quadro", "Tesla", "NVS", "Grid", "GeForce", "Titan", "NvidiaVApps")))
+_BRANDS |= dict(enumerate(("NvidiaVPC", "NvidiaVCS", "NvidiaVWS", "NvidiaCloudGaming", "QuadroRTX", "NvidiaRTX"), 8))
+_BRANDS |= {14: "Nvidia", 15: "GeForceRTX", 16: "TitanRTX"}
+_ARCHITECTURES = dict(enumerate(("Kepler", "Maxwell", "Pascal", "Volta", "Turing", "Ampere", "Ada Lovelace"), 2))
+_ARCHITECTURES |= {9: "Hopper", 10: "Blackwell", 13: "Rubin", 0xFFFFFFFF: "Unknown"}
+_ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
+
+
+class FactReader:
+    """Asks the driver once for what never changes. `read` may hang with its GPU."""
+
+    def __init__(self) -> None:
+        self._lasting: dict[str, Facts] = {}
+        self._bus: tuple[HostView | None, list[str]] = None, []
+
+    def read(self, handle: Any, gpu: Gpu, view: HostView) -> Facts:
+        facts = self._lasting.get(gpu.id)
+        if facts is None or None in (facts.brand, facts.architecture):
+            facts = _identity(handle)
+        if gpu.mig_capable and not facts.profiles:  # some drivers tell them only in MIG mode
+            facts = replace(facts, profiles=optional(layout.profiles, handle, gpu.memory_bytes) or ())
+        self._lasting[gpu.id] = facts
+        if gpu.mig_enabled:
+            profile_ids = [profile.id for profile in facts.profiles]
+            devices = [(instance.gi, instance.uuid) for instance in gpu.instances]
+            facts = replace(facts, partitions=optional(layout.partitions_of, handle, profile_ids, devices) or ())
+        return self._with_bus(facts, gpu.pci, view) if gpu.pci else facts
+
+    def _with_bus(self, facts: Facts, address: str, view: HostView) -> Facts:
+        seen_in, bus = self._bus
+        if seen_in is not view:
+            bus = pci.gpus_on_bus(view)
+            self._bus = view, bus
+        return replace(
+            facts,
+            pcie_root=pci.root_complex(view, address),
+            pci_device_id=view.kernel_text(f"{pci.DEVICES}/{address}/device") or None,
+            bus_index=bus.index(address) if address in bus else None,
+            iommu=pci.iommu_group(view, address) is not None,
+            iommufd=any(os.path.exists(root.local("/dev/iommu")) for root in (view.dev, view.kernel)),
+        )
+
+
+def _identity(handle: Any) -> Facts:
+    return Facts(
+        brand=_BRANDS.get(optional(pynvml.nvmlDeviceGetBrand, handle)),
+        architecture=_ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, handle)),
+        addressing_mode=_ADDRESSING_MODES.get(optional(pynvml.nvmlDeviceGetAddressingMode, handle)),
+    )

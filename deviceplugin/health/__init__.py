@@ -1,0 +1,1 @@
+"""Whether each GPU is healthy, why not, and how it returns."""

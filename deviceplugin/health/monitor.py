@@ -1,0 +1,52 @@
+"""Feeds events, probes and requests to clear into the health decision, and remembers the outcome."""
+
+import contextlib
+import logging
+import time
+from collections import deque
+from pathlib import Path
+
+from deviceplugin.health import policy as health
+from deviceplugin.health.files import read_cleared
+from deviceplugin.model.atoms import Atom
+from deviceplugin.model.health import GpuEvent, HealthMemory
+from deviceplugin.model.inventory import Inventory
+from deviceplugin.settings.table import Settings
+from deviceplugin.state import stored
+from deviceplugin.state.remembered import Remembered
+
+log = logging.getLogger(__name__)
+
+_SOONEST_SECONDS = 0.1  # a plugin that cannot serve assesses nothing, and must not spin
+
+
+class Health:
+    def __init__(self, path: Path, peer: Path | None = None) -> None:
+        """`peer` is the other front end's file."""
+        self._peer = peer
+        self.events: deque[GpuEvent] = deque()
+        self.memory = Remembered(path, HealthMemory(1))
+        self.known = self.memory.value  # with what only the peer has heard of
+        self._last_logged: list[GpuEvent] = []
+        self._assessed_at = 0.0
+
+    def faults(self, inventory: Inventory, settings: Settings) -> dict[Atom, str]:
+        events = list(dict.fromkeys(self.events.popleft() for _ in range(len(self.events))))
+        for event in (event for event in events if event not in self._last_logged):
+            log.info("%s reports %s", event.atom, "a double-bit ECC error" if event.xid is None else f"Xid {event.xid}")
+        self._last_logged = events or self._last_logged
+        # A GPU that has just appeared is heard before a scan lists it.
+        self.events.extend(e for e in events if not any(health.is_about(e, gpu) for gpu in inventory.gpus))
+        self._assessed_at = now = time.time()
+        cleared = read_cleared(settings)
+        self.known = memory = health.assess(self.memory.value, inventory, events, cleared, settings, now)
+        if memory.gpus or self.memory.value.gpus:
+            self.memory.keep(memory, matters=True)
+        with contextlib.suppress(stored.DamagedError, OSError):  # its writer reports that
+            if self._peer and (theirs := stored.load(self._peer, HealthMemory)):
+                self.known = health.with_faults_of_peer(memory, theirs, cleared, settings)
+        return health.reasons(self.known, inventory, settings)
+
+    def seconds_to_next_return(self) -> float | None:
+        due = health.next_return(self.memory.value, self._assessed_at)
+        return None if due is None else max(due - time.time(), _SOONEST_SECONDS)

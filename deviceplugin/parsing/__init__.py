@@ -1,0 +1,1 @@
+"""Reading text from outside: files within a limit, YAML and JSON, quantities."""

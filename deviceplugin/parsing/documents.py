@@ -1,0 +1,226 @@
+"""YAML and JSON as people save them.
+
+Every scalar stays text (or None), and the field that takes it decides what it means. So `"4"` and `4`
+are alike, and YAML's guesses (`no` is false, `010` is 8, `0:1` is 1) never reach a value.
+"""
+
+import codecs
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from deviceplugin.errors import BadInputError
+
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 1_000_000
+BOOLEANS = dict.fromkeys(("1", "t", "true", "yes", "on"), True)
+BOOLEANS |= dict.fromkeys(("", "0", "f", "false", "no", "off"), False)
+_NULLS = ("", "~", "null", "Null", "NULL")
+_ESCAPES = r"(?i)\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})"
+# What pasting from a web page or another format leaves behind, and YAML's own message does not name.
+_PASTED = {
+    r"^ *\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace the no-break spaces with plain ones",
+    r"^ *```": "remove the ``` lines",
+    r"^ *(//|/\*)": "comments start with #",
+}
+
+
+def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> Any:
+    """Mappings, lists and text. An empty document is None. The limits count an alias as what it stands for."""
+    import yaml  # slow to import, and most starts read no document
+
+    text = _yaml_text(data, origin)
+    try:
+        events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        documents = [document for document in _Builder(events, origin, max_values).documents() if document is not None]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = "".join(f" ({fix})" for mark, fix in _PASTED.items() if re.search(mark, text, re.MULTILINE))
+        raise BadInputError(f"{origin}:{line}: not valid YAML or JSON: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise BadInputError(f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}") from None
+    if len(documents) > 1:
+        raise BadInputError(f"{origin} holds {len(documents)} documents; keep one, and remove the `---`")
+    return documents[0] if documents else None
+
+
+def _yaml_text(data: bytes, origin: str) -> str:
+    if len(data) > MAX_BYTES:
+        raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB; check that it is the right file")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not utf16 and b"\0" in data[:2]:
+        raise BadInputError(f"{origin}:1: not UTF-8 text; save the file as UTF-8")
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInputError(f"{origin}:{line}: not UTF-8 text; save the file as UTF-8") from None
+    if indent := re.search("^ *\N{NO-BREAK SPACE}+ *[^\\s#]", text, re.MULTILINE):  # valid YAML, with another meaning
+        line = text.count("\n", 0, indent.start()) + 1
+        raise BadInputError(f"{origin}:{line}: indented with no-break spaces; replace them with plain ones")
+    if text.lstrip().startswith("{"):  # JSON spells an emoji as two escapes, which YAML refuses
+        text = re.sub(_ESCAPES, lambda pair: f"\\U{_joined(pair[1], pair[2]):08x}" if pair[1] else pair[0], text)
+    return text
+
+
+def refuse_cut_values(data: bytes, origin: str) -> None:
+    """For a valid document with free text, such as variables, where nothing else shows that YAML has cut a value.
+
+    Only the tokens tell `{A: x,y}`, where a comma has ended the value, from `{A: x, y: }`.
+    """
+    import yaml
+
+    brackets: list[str] = []
+    before_last = last = ""
+    tokens: Iterator[Any] = yaml.scan(_yaml_text(data, origin), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    for token in tokens:
+        kind, where = type(token).__name__, f"{origin}:{token.start_mark.line + 1}"
+        if kind == "TagToken" and token.value[0] != "!!":
+            raise BadInputError(f"{where}: YAML drops a word that starts with `!`; put the whole value in quotes")
+        if kind in ("FlowMappingStartToken", "FlowSequenceStartToken"):
+            brackets.append(kind)
+        elif kind in ("FlowMappingEndToken", "FlowSequenceEndToken"):
+            brackets.pop()
+        # A key that has its colon is announced by a token of its own.
+        is_bare_key = (last, kind) == ("FlowEntryToken", "ScalarToken") and brackets[-1] == "FlowMappingStartToken"
+        if is_bare_key and before_last in ("ScalarToken", "ValueToken"):
+            raise BadInputError(
+                f"{where}: inside {{ }} a comma ends the value, so {token.value!r:.80} is cut off; "
+                "put the whole value in quotes"
+            )
+        before_last, last = last, kind
+
+
+def _joined(high: str, low: str) -> int:
+    return ord(bytes.fromhex(high + low).decode("utf-16-be"))
+
+
+def match_key(key: str, known: Collection[str]) -> str | None:
+    """The known spelling of a key or word, whatever its letter case."""
+    folded = key.strip().lower()
+    return next((name for name in known if name.lower() == folded), None)
+
+
+def nearest(key: str, known: Collection[str]) -> str | None:
+    import difflib  # only a mistake needs it
+
+    folded = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(key.lower(), folded, n=1, cutoff=0.7)
+    return folded[close[0]] if close else None
+
+
+def fields_of(value: Any, known: Collection[str], where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        empty = "is empty, and " * (value is None)
+        raise BadInputError(f"{where} {empty}must be a mapping with the keys {', '.join(sorted(known))}")
+    fields: dict[str, Any] = {}
+    for key, item in value.items():
+        name = match_key(key, known)
+        if name is None:
+            hint = (
+                f"did you mean {close}?" if (close := nearest(key, known)) else f"allowed: {', '.join(sorted(known))}"
+            )
+            if item is None and fields and not close:
+                hint += ". If a comma inside { } has cut it off a value, put that value in quotes"
+            raise BadInputError(f"{where}: unknown key {key!r:.80}; {hint}")
+        if name in fields:
+            raise BadInputError(f"{where}: {name} is set twice; keep one")
+        fields[name] = item
+    return fields
+
+
+def text_of(fields: dict[str, Any], key: str, where: str) -> str:
+    value = fields.get(key) or ""
+    if not isinstance(value, str):
+        raise BadInputError(f"{where}: {key} must be one value, not a list or mapping")
+    return value.strip()
+
+
+def word_of(fields: dict[str, Any], key: str, allowed: tuple[str, ...], where: str) -> str:
+    """The first allowed word is the default."""
+    word = match_key(text_of(fields, key, where) or allowed[0], allowed)
+    if word is None:
+        raise BadInputError(f"{where}: {key} is {fields[key]!r:.80}; allowed: {', '.join(allowed)}")
+    return word
+
+
+class _Anchored(NamedTuple):
+    value: Any
+    values: int
+    characters: int
+    height: int
+
+
+class _Builder:
+    def __init__(self, events: Iterator[Any], origin: str, max_values: int) -> None:
+        self._events = events
+        self._origin = origin
+        self._max_values = max_values
+        self._anchors: dict[str, _Anchored] = {}
+        self._values = self._characters = 0
+        self._deepest = 0  # within the value that is being built
+
+    def documents(self) -> Iterator[Any]:
+        for event in self._events:
+            if type(event).__name__ == "DocumentStartEvent":
+                yield self._value(next(self._events), 0)
+
+    def _refusal(self, event: Any, reason: str) -> BadInputError:
+        return BadInputError(f"{self._origin}:{event.start_mark.line + 1}: {reason}")
+
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._refusal(event, f"nested deeper than {MAX_DEPTH}; check that it is the right file")
+        if self._values > self._max_values:
+            raise self._refusal(event, f"more than {self._max_values} keys and values; check that it is the right file")
+        if self._characters > MAX_BYTES:
+            raise self._refusal(event, f"its aliases make it larger than {MAX_BYTES >> 20} MiB; repeat less")
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind = type(event).__name__
+        if kind == "AliasEvent":
+            if event.anchor not in self._anchors:
+                raise self._refusal(event, f"*{event.anchor:.80} names no anchor; quote text that starts with *")
+            known = self._anchors[event.anchor]
+            self._count(event, known.values, known.characters, depth + known.height)
+            return known.value
+        values, characters, deepest, self._deepest = self._values, self._characters, self._deepest, depth
+        self._count(event, 1, len(event.value) if kind == "ScalarEvent" else 0, depth)
+        if kind == "ScalarEvent":
+            value = None if not event.style and event.value in _NULLS else event.value
+        elif kind == "SequenceStartEvent":
+            value = [self._value(item, depth + 1) for item in self._until("SequenceEndEvent")]
+        else:
+            value = self._mapping(depth + 1)
+        if event.anchor:
+            size = self._values - values, self._characters - characters, self._deepest - depth
+            self._anchors[event.anchor] = _Anchored(value, *size)
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _until(self, end: str) -> Iterator[Any]:
+        while type(event := next(self._events)).__name__ != end:
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for event in self._until("MappingEndEvent"):
+            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            if not isinstance(key, str):
+                raise self._refusal(event, "a key must be a plain word")
+            if key in own:
+                raise self._refusal(event, f"the key {key!r:.80} appears twice; keep one")
+            if key != "<<":
+                own[key] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self._refusal(event, "`<<` merges mappings only")
+                merged |= {name: item for name, item in source.items() if name not in merged}
+        return merged | own

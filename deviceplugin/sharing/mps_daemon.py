@@ -1,0 +1,120 @@
+"""An MPS control daemon."""
+
+import contextlib
+import logging
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from deviceplugin.errors import GpuplugError
+from deviceplugin.gpu.programs import ProgramHungError, find_program, run_program
+from deviceplugin.host.files import make_folder
+from deviceplugin.host.layouts import SYSTEM_PATH
+from deviceplugin.host.view import HostView
+from deviceplugin.model.inventory import TEGRA
+
+log = logging.getLogger(__name__)
+
+EXCLUSIVE_PROCESS = 3
+_CONTROL = "nvidia-cuda-mps-control"
+_QUIT = "quit -t 2"  # without a time, it waits for as long as any client lives
+_SERVER = "nvidia-cuda-mps-server"
+_MEBIBYTES_IN = {"M": 1, "G": 1024}
+
+
+class _UnknownCommandError(GpuplugError):
+    pass
+
+
+class Daemon:
+    def __init__(self, view: HostView, run_dir: str, folder: str, *devices: str) -> None:
+        self._view, self._run_dir, self._devices = view, run_dir, devices
+        self.pipe, self._log = Path(folder, "pipe"), Path(folder, "log")
+        self._env = {
+            "CUDA_MPS_PIPE_DIRECTORY": str(self.pipe),
+            "CUDA_MPS_LOG_DIRECTORY": str(self._log),
+            "CUDA_VISIBLE_DEVICES": ",".join("0" if device == TEGRA else device for device in devices),
+        }
+
+    def answers(self) -> bool:
+        """Raises for a daemon that hangs, which must not pass for one that is gone."""
+        try:
+            self._run("get_default_active_thread_percentage")
+        except ProgramHungError:
+            raise
+        except GpuplugError:
+            return False
+        return True
+
+    def start(self, *, multi_user: bool = False) -> None:
+        # The folders are never removed: running pods have them mounted.
+        make_folder(self.pipe)
+        make_folder(self._log)
+        for folder in (self.pipe, *self.pipe.parents[:2]):  # up to the MPS root; clients can be any user
+            if (mode := folder.stat().st_mode & 0o7777) & 0o055 != 0o055:
+                folder.chmod(mode | 0o055)
+        with contextlib.suppress(OSError):  # only SELinux hosts have the attribute
+            if os.getxattr(self.pipe, "security.selinux"):
+                os.setxattr(self.pipe, "security.selinux", b"system_u:object_r:container_file_t:s0")
+        # The daemon starts the server from its PATH for the first client, and answers even if that fails.
+        path = ":".join((*SYSTEM_PATH, os.path.dirname(find_program(self._view, _SERVER))))
+        command = [_CONTROL, "-d", "-M"] if multi_user else [_CONTROL, "-d"]
+        try:
+            run_program(self._view, self._run_dir, command, self._env | {"PATH": path})
+        except ProgramHungError:
+            raise
+        except GpuplugError as error:
+            hint = "; drivers up to 550 have no multiUser, so remove it or upgrade" if multi_user else ""
+            raise GpuplugError(f"{error}{hint}") from error
+
+    def limit(self, replicas: int, memory_bytes: int | None) -> None:
+        try:
+            if memory_bytes:  # the daemon sees one GPU, so its ordinal is 0
+                self._limit_memory("0", (memory_bytes >> 20) // replicas)
+        except _UnknownCommandError:
+            log.warning("this driver's MPS daemon has no memory limits, so replicas on %s run without", *self._devices)
+        self._limit_threads(100 // replicas)
+
+    def apply(self, commands: Iterable[str]) -> None:
+        """Sets each limit and reads it back: the program exits 0, and may say nothing, when it drops one."""
+        for command in commands:
+            match command.split():
+                case ["set_default_active_thread_percentage", percentage]:
+                    self._limit_threads(int(percentage))
+                case ["set_default_device_pinned_mem_limit", device, size]:
+                    self._limit_memory(device, int(size.removesuffix("M")))
+                case _:
+                    raise GpuplugError(f"{command!r} is no MPS limit")
+
+    def _limit_threads(self, percentage: int) -> None:
+        if percentage == 0:  # a claim's way to ask for no limit, which the daemon would refuse
+            return
+        self._run(f"set_default_active_thread_percentage {percentage}")
+        said = self._run("get_default_active_thread_percentage")
+        if not re.fullmatch(rf"{percentage}(\.0*)?", said):
+            raise GpuplugError(f"the MPS daemon does not apply a thread limit of {percentage}%: it reports {said!r}")
+
+    def _limit_memory(self, device: str, mebibytes: int) -> None:
+        # The daemon takes a UUID for device 0, and wipes that device's limit.
+        ordinal = self._devices.index(device) if device in self._devices else device
+        self._run(f"set_default_device_pinned_mem_limit {ordinal} {mebibytes}M")
+        said = self._run(f"get_default_device_pinned_mem_limit {ordinal}")
+        if said.startswith("Unknown command"):
+            raise _UnknownCommandError("this driver's MPS daemon has no memory limits; drop the limit, or upgrade")
+        size = re.fullmatch(r"(\d+)([MG])B?", said)  # rounded down to its unit
+        if not size or int(size[1]) != mebibytes // _MEBIBYTES_IN[size[2]]:
+            raise GpuplugError(
+                f"the MPS daemon does not apply a memory limit of {mebibytes} MiB to {device}: it reports {said!r}"
+            )
+
+    def stop(self) -> None:
+        if not self.answers():
+            return
+        with contextlib.suppress(GpuplugError):  # the exit status is not 0 if it had to cut a client off
+            self._run(_QUIT)
+        if self.answers():
+            raise GpuplugError(f"the daemon on {self.pipe} still runs after `{_QUIT}`")
+
+    def _run(self, command: str) -> str:
+        return run_program(self._view, self._run_dir, [_CONTROL], self._env, f"{command}\n")

@@ -1,0 +1,148 @@
+"""A front end's half of the protocol: follow the ledger, and say what was applied."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from csvdiscovery import Root
+from deviceplugin.errors import describe
+from deviceplugin.host.files import list_folder
+from deviceplugin.host.live import LiveFile, read_live
+from deviceplugin.host.view import host_root
+from deviceplugin.model.atoms import Atom
+from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.ledger import KUBERNETES, Ledger, Offer, OfferedDevice
+from deviceplugin.model.owners import EVERYTHING, NOTHING, Owners
+from deviceplugin.parsing.files import MAX_STORED_BYTES, read_file
+from deviceplugin.settings.table import Settings
+from deviceplugin.state import stored
+from deviceplugin.state.paths import HOLD_KIND, Paths
+
+_FIRST_LEDGER_SECONDS = 3
+
+
+class _MissingLedgerError(stored.DamagedError):
+    pass
+
+
+class FrontEnd:
+    def __init__(self, settings: Settings, instance: str, front_end: str = KUBERNETES) -> None:
+        self._front_end = front_end
+        self._paths = Paths(settings)
+        self._host_root = host_root(settings)
+        self._instance = instance
+        self._file = LiveFile(self._paths.offers / f"{instance}.json")
+        self._owners = NOTHING
+        self._applied: tuple[str | None, int] = None, 0
+        self._missed_at: float | None = None
+        self.problems: dict[str, str] = {}
+
+    def folders(self) -> list[Path]:
+        return [path.parent for path in self._places(self._paths.ledger)]
+
+    def ledger(self) -> Ledger | None:
+        """None only where no agent has ever run."""
+        ledger = next(filter(None, (stored.load(p, Ledger) for p in self._places(self._paths.ledger))), None)
+        if ledger is None and self._agent_left_claims():
+            raise _MissingLedgerError(f"{self._paths.ledger} is missing, though GPUs are held, claimed or leaving")
+        return ledger
+
+    def owners(self) -> Owners:
+        """Where the ledger cannot be read: the last view, which at first is nothing."""
+        try:
+            ledger = self.ledger()
+        except (stored.DamagedError, OSError) as error:
+            if not (isinstance(error, _MissingLedgerError) and self._first_ledger_is_due()):
+                self.problems["ledger"] = f"{describe(error)}; nothing more is offered until the agent has rebuilt it"
+            return self._owners
+        self.problems.pop("ledger", None)
+        without_agent = EVERYTHING if self._front_end == KUBERNETES else NOTHING
+        self._owners = ledger.view(self._front_end) if ledger else without_agent
+        self._applied = (ledger.epoch, ledger.sequence) if ledger else (None, 0)
+        return self._owners
+
+    def stranded(self, gpu_ids: Iterable[str]) -> dict[str, str]:
+        """The GPUs that the ledger does not know, while no agent runs that would enter them, with the way back."""
+        listed = self._owners.offered | self._owners.leaving | self._owners.elsewhere
+        unknown = [gpu_id for gpu_id in gpu_ids if Atom(gpu_id) not in listed]
+        if not (unknown and self._applied[0]) or self._agent_runs():
+            return {}
+        why = (
+            f"{self._paths.ledger} does not list it, and no agent is running to add it; start `gpuplug agent`, or, "
+            "to go on without one, remove that file once no GPU is held or claimed"
+        )
+        return dict.fromkeys(unknown, why)
+
+    def acknowledge(
+        self,
+        resources: dict[str, tuple[OfferedDevice, ...]],
+        reshape: tuple[str, ...] = (),
+        places: dict[str, str] | None = None,
+    ) -> None:
+        """Call once the handlers answer by the last `owners()`, and once before the first."""
+        offer = Offer(1, self._instance, *self._applied, resources, reshape, self._front_end, places or {})
+        try:
+            self._file.write(stored.encode(offer))
+        except OSError as error:
+            if self._applied[0]:  # with no agent, nobody reads it
+                self.problems["offer"] = f"cannot write {describe(error)}, so no GPU can be handed over"
+            return
+        self.problems.pop("offer", None)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.remove()
+
+    def _agent_runs(self) -> bool:
+        try:
+            return any(read_live(place) is not None for place in self._places(self._paths.status))
+        except OSError:
+            return False
+
+    def _places(self, path: Path) -> list[Path]:
+        """The path itself and, for a pod that lacks the mount, the same through the host's root."""
+        if self._host_root == "/":
+            return [path]
+        root = Root(self._host_root)
+        return [path, Path(root.local(root.resolve(str(path.parent)) or str(path.parent)), path.name)]
+
+    def _first_ledger_is_due(self) -> bool:
+        """An agent records its first moves a moment before it writes its first ledger."""
+        if self._applied[0] or not any(map(os.path.lexists, self._places(self._paths.releases))):
+            return False
+        if self._missed_at is None:
+            self._missed_at = time.monotonic()
+        return time.monotonic() - self._missed_at < _FIRST_LEDGER_SECONDS
+
+    def _agent_left_claims(self) -> bool:
+        traces = self._paths.releases, self._paths.marker, self._paths.claims
+        if any(os.path.lexists(place) for path in traces for place in self._places(path)):
+            return True
+        specs = (
+            spec for place in self._places(self._paths.spec("*")) for spec in list_folder(place.parent, place.name)
+        )
+        return any(f'"{HOLD_KIND}"'.encode() in read_file(spec, MAX_STORED_BYTES) for spec in specs)
+
+
+def live_offers(paths: Paths) -> tuple[Offer, ...] | Unknown:
+    """Also clears away the files of front ends that died."""
+    offers = []
+    try:
+        for path in list_folder(paths.offers, "*.json"):
+            if (data := read_live(path)) is None:
+                with contextlib.suppress(PermissionError):  # an unprivileged agent leaves it lying
+                    path.unlink(missing_ok=True)
+            else:
+                offers.append(stored.decode(data, Offer, path))
+    except (stored.DamagedError, OSError) as error:
+        return Unknown(describe(error))
+    return tuple(offers)
+
+
+def other_plugins(paths: Paths, instance: str) -> list[Offer]:
+    """The offers of the device plugins that run beside `instance`, as during a rolling update."""
+    offers = live_offers(paths)
+    known = () if isinstance(offers, Unknown) else offers
+    return [offer for offer in known if offer.front_end == KUBERNETES and offer.instance != instance]

@@ -1,1 +1,0 @@
-"""Probes and Prometheus metrics. Imported only when an address is set."""

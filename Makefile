@@ -31,7 +31,7 @@ test: $(VENV)/.test bytecode
 
 # Random examples, where `make test` tries a few fixed ones. Not part of CI.
 fuzz: $(VENV)/.test
-	FUZZ_EXAMPLES=$(or $(EXAMPLES),2000) $(BIN)/pytest -q tests/input/test_fuzz.py $(if $(ONLY),-k '$(ONLY)')
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),2000) $(BIN)/pytest -q tests/parsing/test_fuzz.py $(if $(ONLY),-k '$(ONLY)')
 
 # The oldest and the newest Python and dependencies. Not part of CI.
 test-versions:

@@ -15,7 +15,7 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.server import SimulatedFabric
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import DraRig
+from tests.support.dra import DraRig
 
 CLAIMS = 16
 SIZES = CLAIMS, 1000

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from benchmarks.row import Row
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import DraRig
+from tests.support.dra import DraRig
 
 IDLE_SECONDS = 20
 NODES = 5000

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.agent.rig import Rig
+from tests.support.agent import Rig
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from deviceplugin.model.assignments import MAX_TEXT_BYTES, Assignment, text_prob
 from deviceplugin.model.limits import Limits
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
-from tests.agent.rig import settings_in
+from tests.support.agent import settings_in
 
 TEXT = """\
 version: v1

@@ -16,7 +16,7 @@ from deviceplugin.state import ledger_client as frontend
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import FrontEnd, live_offers
 from deviceplugin.state.paths import Paths
-from tests.agent.rig import settings_in
+from tests.support.agent import settings_in
 
 FORMATS = Path(__file__).with_name("formats")
 HELD = "GPU-0fd630f1-f29d-4da9-953f-48f1a09f76b5"

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from deviceplugin.simulation.kubelet import wait_for
-from tests.agent.rig import Rig
+from tests.support.agent import Rig
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can read every process")
 

@@ -18,8 +18,8 @@ from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.settings.table import CDI_VERSIONS
 from deviceplugin.simulation.tree import Regular, Special, Symlink, lay_out
-from tests import effort
 from tests.cdi.rig import FILE, JETSON, LIB, Rig, host_paths, items, names
+from tests.support import effort
 
 CUDA = f"{LIB}/libcuda.so.570.1"
 HOOK = "/usr/bin/nvidia-cdi-hook"

@@ -5,7 +5,7 @@ import pytest
 from deviceplugin.kubelet.api import dra_pb2
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import ALL_GATES, DraRig
+from tests.support.dra import ALL_GATES, DraRig
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from deviceplugin.kubelet.api import dra_pb2, registration_pb2
 from deviceplugin.kubelet.channel import dial, listener_pid
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import ALL_GATES, config
+from tests.support.dra import ALL_GATES, config
 
 SMALL, NEXT, HALF = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-1", "gpu-0-mig-3g40gb-9-0"
 

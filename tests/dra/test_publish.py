@@ -3,7 +3,7 @@
 import time
 
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import ALL_GATES
+from tests.support.dra import ALL_GATES
 
 
 def writes(rig):

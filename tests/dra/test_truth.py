@@ -18,10 +18,10 @@ from deviceplugin.model.owners import NOTHING
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state.ledger_client import FrontEnd
-from tests.dra.rig import config
 from tests.dra.test_prepare import SMALL
 from tests.dra.test_preparer import FIRST, LATER
 from tests.dra.test_preparer import node as node
+from tests.support.dra import config
 
 
 def tend(node, gpus, owners=None):

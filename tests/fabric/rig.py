@@ -7,7 +7,7 @@ from deviceplugin.kube.client import timestamp
 from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.server import SimulatedFabric
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import DraRig
+from tests.support.dra import DraRig
 
 POOL = "fabric.rack"
 

@@ -7,7 +7,7 @@ import pytest
 
 from deviceplugin.cli import reset
 from deviceplugin.simulation.kubelet import wait_for
-from tests.agent.rig import Rig
+from tests.support.agent import Rig
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ import pytest
 
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state.reports import live_reports
-from tests.agent.rig import settings_in
-from tests.dra.rig import DraRig
-from tests.telemetry.test_telemetry import Endpoint
+from tests.daemon.test_telemetry import Endpoint
+from tests.support.agent import settings_in
+from tests.support.dra import DraRig
 
 NO_ANSWER = "the driver no longer answers for it"
 

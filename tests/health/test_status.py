@@ -13,7 +13,7 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.machine import Process
 from deviceplugin.state import stored
-from tests.agent.rig import Rig
+from tests.support.agent import Rig
 
 IDLE = GpuStatus("GPU-a", "0", "Tesla T4", None, {"GPU-a": "none"}, (), (), ())
 

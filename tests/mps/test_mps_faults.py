@@ -5,7 +5,7 @@ from deviceplugin.model.sharing import MpsMemory, MpsRecord, Share
 from deviceplugin.sharing.mps_faults import mps_faults
 from deviceplugin.sharing.mps_files import mps_memory_file
 from deviceplugin.state import stored
-from tests.agent.rig import settings_in
+from tests.support.agent import settings_in
 
 
 def test_gpu_left_in_exclusive_mode_is_unhealthy(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.model.status import MPS_RUNNING
 from deviceplugin.simulation.kubelet import wait_for
-from tests.agent.rig import Rig
+from tests.support.agent import Rig
 
 DEFAULT, PROHIBITED, EXCLUSIVE = 0, 2, 3
 EARLIER = [DEFAULT, PROHIBITED]

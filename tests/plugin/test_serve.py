@@ -8,7 +8,7 @@ import pytest
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state.reports import live_reports
-from tests.agent.rig import settings_in
+from tests.support.agent import settings_in
 
 
 def fault(node, name, *arguments):

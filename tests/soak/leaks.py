@@ -14,7 +14,7 @@ import grpc
 import pytest
 
 from deviceplugin.simulation.kubelet import wait_for
-from tests.dra.rig import ALL_GATES, DraRig, config
+from tests.support.dra import ALL_GATES, DraRig, config
 
 _STEPS = 5  # and one before them, in which pools and caches fill
 _LEEWAY = {"KiB": 2048, "threads": 4, "descriptors": 2}  # a pool can start a thread late, with its own heap

@@ -1,1 +1,0 @@
-from tests.agent.conftest import make_rig  # noqa: F401

@@ -1,1 +1,1 @@
-"""Measurements beside their floors and targets. See docs/performance.md."""
+"""Measurements beside their floors and targets. See docs/reference/performance.md."""

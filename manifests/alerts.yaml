@@ -1,4 +1,4 @@
-# Example Prometheus rules: a plain rule file, not a Kubernetes object. See docs/monitoring.md.
+# Example Prometheus rules: a plain rule file, not a Kubernetes object. See docs/guides/monitoring.md.
 groups:
   - name: gpuplug
     rules:

@@ -1,5 +1,5 @@
 # gpuplug with every GPU given to its DRA driver. It takes the place of gpuplug.yaml.
-# Rendered from the Helm chart by `make manifests`. No image is published: see docs/install.md.
+# Rendered from the Helm chart by `make manifests`. No image is published: see docs/guides/install.md.
 ---
 # For the agent and the DRA driver. The plugin never calls the API server.
 apiVersion: v1

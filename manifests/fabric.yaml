@@ -1,5 +1,5 @@
 # gpuplug with DRA and the fabric controller. It takes the place of gpuplug.yaml.
-# Rendered from the Helm chart by `make manifests`. No image is published: see docs/install.md.
+# Rendered from the Helm chart by `make manifests`. No image is published: see docs/guides/install.md.
 ---
 # The controller may write every ConfigMap of its namespace, so it has one of its own.
 apiVersion: v1

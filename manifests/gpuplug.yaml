@@ -1,5 +1,5 @@
 # gpuplug: the device plugin, and the agent that takes GPUs for holds on the host.
-# Rendered from the Helm chart by `make manifests`. No image is published: see docs/install.md.
+# Rendered from the Helm chart by `make manifests`. No image is published: see docs/guides/install.md.
 ---
 # For the agent. The plugin never calls the API server.
 apiVersion: v1

@@ -354,7 +354,7 @@ warn_of_envvar() {
     ! configured default_runtime_name nvidia || return 0
     cat <<END
 Pods get their GPU through CDI here, as manifests/gpuplug.yaml sets it up. A DaemonSet that keeps the strategy envvar,
-such as the two-mount one of docs/jetson.md, gives them none: NVIDIA's runtime is not the default in $node.
+such as the two-mount one of docs/guides/jetson.md, gives them none: NVIDIA's runtime is not the default in $node.
 For it, run this again with --runtime nvidia, or give it DEVICE_LIST_STRATEGY=cdi-cri and the host's /var/run/cdi.
 END
 }

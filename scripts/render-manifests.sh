@@ -10,7 +10,7 @@ render() { # FILE DESCRIPTION HELM_ARGS...
     local text
     text=$(
         echo "# $2"
-        echo "# Rendered from the Helm chart by \`make manifests\`. No image is published: see docs/install.md."
+        echo "# Rendered from the Helm chart by \`make manifests\`. No image is published: see docs/guides/install.md."
         helm template gpuplug helm/gpuplug --namespace kube-system --values helm/plain-values.yaml "${@:3}" |
             grep -v -e '^# Source: ' -e '^$'
     )

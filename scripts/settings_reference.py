@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/settings.md from deviceplugin/settings/table.py. With --check, only compares."""
+"""Rewrites the tables of docs/reference/settings.md from deviceplugin/settings/table.py. With --check, only compares."""
 
 import argparse
 import sys
@@ -8,7 +8,7 @@ from typing import get_args
 from deviceplugin.settings.resolve import as_text
 from deviceplugin.settings.table import DEFAULTS, SETTINGS, Group
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/settings.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/settings.md"
 MARK = "<!-- Generated from here on by scripts/settings_reference.py. -->\n"
 TITLES = {
     "driver": "Driver and discovery",
@@ -49,7 +49,7 @@ def main() -> None:
     if not check:
         PAGE.write_text(wanted, encoding="utf-8")
     elif page != wanted:
-        sys.exit("docs/settings.md is out of date; run: python scripts/settings_reference.py")
+        sys.exit("docs/reference/settings.md is out of date; run: python scripts/settings_reference.py")
 
 
 if __name__ == "__main__":

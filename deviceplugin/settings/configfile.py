@@ -73,4 +73,6 @@ def _likely_place(key: str) -> str:
     known = _LEAVES + _SECTIONS
     name = nearest(last(key), {last(candidate) for candidate in known})
     places = [candidate for candidate in known if last(candidate) == name]
-    return f"; it probably belongs at {' or '.join(places)}" if places else "; see docs/settings.md for the keys"
+    return (
+        f"; it probably belongs at {' or '.join(places)}" if places else "; see docs/reference/settings.md for the keys"
+    )

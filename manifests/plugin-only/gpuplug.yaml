@@ -1,5 +1,5 @@
 # gpuplug's device plugin alone: no holds, no hostPID and no RBAC.
-# Rendered from the Helm chart by `make manifests`. No image is published: see docs/install.md.
+# Rendered from the Helm chart by `make manifests`. No image is published: see docs/guides/install.md.
 ---
 apiVersion: apps/v1
 kind: DaemonSet

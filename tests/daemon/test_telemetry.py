@@ -136,7 +136,7 @@ def test_alerts_name_what_is_served(busy):
 
 def test_manual_lists_metrics_and_alerts(busy):
     """The manual has exactly the metrics that are served and the alerts that are shipped."""
-    manual = (REPOSITORY / "docs/monitoring.md").read_text()
+    manual = (REPOSITORY / "docs/guides/monitoring.md").read_text()
     families = [f for f in served_families(busy) if re.match("gpuplug_(?!.*_created$)", f.name)]
     served = {f.name + "_total" * (f.type == "counter") for f in families}
     assert set(re.findall(r"^\| `(gpuplug_\w+)`", manual, re.MULTILINE)) == served

@@ -313,7 +313,12 @@ def test_every_code_is_documented_and_tested():
     here = Path(__file__).parent
     source = read(Path(walk.__file__).parent)
     codes = set(re.findall(r'(?:\b(?:failure|warning|report)\)?\(\s*|yield |\[\()"([a-z-]+)",', source))
-    manual = (here.parents[1] / "docs/troubleshooting.md").read_text().partition("## Findings")[2].partition("\n## ")[0]
+    manual = (
+        (here.parents[1] / "docs/guides/troubleshooting.md")
+        .read_text()
+        .partition("## Findings")[2]
+        .partition("\n## ")[0]
+    )
     assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == codes
     assert set(re.findall(r'"(?:failure|warning) ([a-z-]+)"', read(here))) == codes
 

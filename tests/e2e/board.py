@@ -1,4 +1,4 @@
-"""The test node as a Jetson, with the plugin in the two-mount pod of docs/jetson.md."""
+"""The test node as a Jetson, with the plugin in the two-mount pod of docs/guides/jetson.md."""
 
 import json
 import os
@@ -99,7 +99,9 @@ class Board:
         self._plugin = strategy, cdi_mount
         self.node.kubectl("delete", "pod", "plugin", "--ignore-not-found")
         self.node.sh(f"rm -f {CDI_FOLDER}/*")
-        spec = yaml.safe_load(re.search(r"```yaml\n(.*?)```", (TOP / "docs/jetson.md").read_text(), re.DOTALL)[1])
+        spec = yaml.safe_load(
+            re.search(r"```yaml\n(.*?)```", (TOP / "docs/guides/jetson.md").read_text(), re.DOTALL)[1]
+        )
         (container,) = spec["containers"]
         container |= {"image": self._plugin_image, "imagePullPolicy": "Never", "command": ["gpuplug", "serve"]}
         if strategy:

@@ -34,7 +34,7 @@ from tests.e2e.driver import (
 
 pytestmark = x86_only
 
-# What each driver lacks of the symbols that gpuplug calls. docs/driver.md says what that costs.
+# What each driver lacks of the symbols that gpuplug calls. docs/guides/driver.md says what that costs.
 LACKING = {"550": {"nvmlDeviceGetAddressingMode"}}
 LACKING["535"] = LACKING["550"] | {"nvmlDeviceGetGpuFabricInfoV"}
 LACKING["470"] = LACKING["535"] | {

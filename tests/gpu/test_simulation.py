@@ -10,7 +10,7 @@ from deviceplugin.model.inventory import Context
 from deviceplugin.simulation.faults import FAULTS
 from deviceplugin.simulation.machine import Card, Machine, host_names
 
-PAGE = Path(__file__).parents[2] / "docs/simulation.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/simulation.md"
 
 
 def fault(rig, *words):
@@ -78,7 +78,7 @@ def test_renumbered_gpus(make_rig):
 
 
 def test_page_is_complete():
-    """docs/simulation.md names every host, fault and host file key."""
+    """docs/guides/simulation.md names every host, fault and host file key."""
     text = PAGE.read_text()
     keys = [*Machine.__struct_encode_fields__, *Card.__struct_encode_fields__]
     names = [*host_names(), *(fault.usage(name) for name, fault in FAULTS.items()), *keys]

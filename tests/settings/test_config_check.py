@@ -68,7 +68,7 @@ def test_ineffective_keys(check):
         ("flags: {renameByDefault: true}", "flags.renameByDefault; it probably belongs at sharing.timeSlicing.rename"),
         ("flags: {passDeviceSpec: true}", "belongs at flags.plugin.passDeviceSpecs"),
         ("exclude-devices: [0]", "belongs at gpuplug.excludeDevices"),
-        ("zebra: 1", "unknown key zebra; see docs/settings.md"),
+        ("zebra: 1", "unknown key zebra; see docs/reference/settings.md"),
         ("version: v2", "is 'v2'; allowed: v1"),
         ("flags: [a]", "flags must be a mapping"),
         ("text", "the file must be a mapping"),
@@ -126,14 +126,14 @@ def test_resources_without_a_gpu(tmp_path):
 
 
 def test_documented_example(check):
-    """The config file in docs/settings.md is valid."""
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/settings.md").read_text(), re.DOTALL)[1]
+    """The config file in docs/reference/settings.md is valid."""
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/reference/settings.md").read_text(), re.DOTALL)[1]
     assert "exclude-devices = 0,0000:3b:00.0" in check(example).stdout
 
 
 def test_documented_sharing(check):
-    """Each config file in docs/sharing.md is valid, and gives the resources that are shown after it."""
-    text = (ROOT / "docs/sharing.md").read_text()
+    """Each config file in docs/guides/sharing.md is valid, and gives the resources that are shown after it."""
+    text = (ROOT / "docs/guides/sharing.md").read_text()
     examples = re.findall(r"```yaml\n([^`]*)```\s+```console\n[^\n]*--simulate (\S+)\n([^`]*)```", text)
     assert len(examples) == text.count("```yaml") > 0
     for content, host, shown in examples:
@@ -141,7 +141,7 @@ def test_documented_sharing(check):
 
 
 def test_reference_is_current():
-    """The tables of docs/settings.md are what scripts/settings_reference.py generates from the code."""
+    """The tables of docs/reference/settings.md are what scripts/settings_reference.py generates from the code."""
     command = [sys.executable, ROOT / "scripts/settings_reference.py", "--check"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

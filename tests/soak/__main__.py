@@ -1,4 +1,4 @@
-"""Chaos on the real node and, beside it, the search for leaks. docs/soak.md tells what is done and checked."""
+"""Chaos on the real node and, beside it, the search for leaks. docs/dev/soak.md tells what is done and checked."""
 
 import argparse
 import os

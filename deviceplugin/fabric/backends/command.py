@@ -1,4 +1,4 @@
-"""A fabric behind an operator's own program. docs/fabric-backends.md has the contract."""
+"""A fabric behind an operator's own program. docs/reference/fabric-backends.md has the contract."""
 
 import codecs
 import collections

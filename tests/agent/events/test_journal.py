@@ -41,7 +41,7 @@ def no_space(*_):
 
 
 def test_the_documented_body(paths):
-    """The signature holds for a body spelled out as docs/events.md describes it, and a failure has none."""
+    """The signature holds for a body spelled out as docs/guides/events.md describes it, and a failure has none."""
     writer(paths).append(made(1, message='é "\n😀') + made(2, kind="AllocationFailed"))
     bound, failed = map(json.loads, paths.journal.read_bytes().splitlines())
     body = (

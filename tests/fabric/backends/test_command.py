@@ -9,7 +9,7 @@ from deviceplugin.fabric.backends.command import Command
 from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError
 from deviceplugin.simulation.kubelet import wait_for
 
-PAGE = (Path(__file__).parents[3] / "docs/fabric-backends.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs/reference/fabric-backends.md").read_text()
 
 
 def example(language):

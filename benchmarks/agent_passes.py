@@ -6,13 +6,13 @@ from pathlib import Path
 from benchmarks.inputs import Job
 from deviceplugin.agent.act import Actor
 from deviceplugin.agent.events.signing import Signer
-from deviceplugin.agent.events.writer import Chronicle
+from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.observation import Observation, Plan, Timers
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
-from deviceplugin.agent.privileged.operations import LocalRoot
-from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.agent.privileged.operations import LocalOperations
+from deviceplugin.agent.slice_cache import SliceCache
 from deviceplugin.cli.wiring import discovery_for, slices_for
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host.files import write_if_changed
@@ -36,12 +36,12 @@ class _Agent:
         discovery, view, slices = discovery_for(settings), HostView(settings), slices_for(settings)
         self._size, self._paths = size, Paths(settings)
         self._scan = Scan(settings, view, discovery.scan(view, settings))
-        root = LocalRoot(settings, self._paths, slices)
+        root = LocalOperations(settings, self._paths, slices)
         signer = Signer(self._paths.node_key, "node", "boot")
-        chronicle = Chronicle(self._paths, signer, settings.journal_size, delivering=False)
-        slice_set = SliceSet(slices, root)
-        self._observer = Observer(settings, discovery.nvml, root, slice_set, chronicle, None)
-        self._actor = Actor(self._paths, root, slice_set, chronicle, None)
+        journal_writer = JournalWriter(self._paths, signer, settings.journal_size, delivering=False)
+        slice_set = SliceCache(slices, root)
+        self._observer = Observer(settings, discovery.nvml, root, slice_set, journal_writer, None)
+        self._actor = Actor(self._paths, root, slice_set, journal_writer, None)
 
     def wish(self, name: str = "job", **changes: object) -> None:
         gpus = self._scan.inventory.gpus
@@ -59,10 +59,10 @@ class _Agent:
         while self._actor.act(self.decide()[1], self._scan):
             pass
 
-    def job(self, state: str, *, departures: int = 0, refusals: int = 0) -> Job:
+    def job(self, state: str, *, terminating: int = 0, refusals: int = 0) -> Job:
         ledger = self.decide()[1].ledger
         states = [allocation.state for allocation in ledger.allocations.values()]
-        if (states, len(ledger.departures), len(ledger.refusals)) != ([state] * self._size, departures, refusals):
+        if (states, len(ledger.terminating), len(ledger.refusals)) != ([state] * self._size, terminating, refusals):
             raise RuntimeError(f"the pass is not the one to be measured: {set(states)}, {ledger.refusals!r:.500}")
         return self.decide
 
@@ -88,7 +88,7 @@ def replaced_holds(folder: Path, size: int) -> Job:
     agent = _bound(folder, size)
     agent.wish("next")
     agent.settle()
-    return agent.job("waiting", departures=size)
+    return agent.job("waiting", terminating=size)
 
 
 def refused_edits(folder: Path, size: int) -> Job:

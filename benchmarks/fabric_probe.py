@@ -12,7 +12,7 @@ from typing import Any
 
 from deviceplugin.fabric.types import FAILED, READY
 from deviceplugin.kube.client import Client, timestamp
-from deviceplugin.model.attach import ECHOES, WISHES
+from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION
 from deviceplugin.model.claims import DRIVER
 
 CLAIMS = "apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
@@ -33,10 +33,10 @@ def annotate(client: Client, key: str, value: object) -> None:
 def be_the_agent(client: Client) -> None:
     said: Json = {}
     for _, node, _ in client.changes(NODES, Json, None, client.items(NODES, Json)[1], metadata_only=True):
-        wishes = json.loads(node["metadata"].get("annotations", {}).get(WISHES, "{}")).get("gpus", {})
+        wishes = json.loads(node["metadata"].get("annotations", {}).get(REQUESTS_ANNOTATION, "{}")).get("gpus", {})
         echoes = {uuid: {"token": wish["token"], "state": ANSWERS[wish["state"]]} for uuid, wish in wishes.items()}
         if echoes and echoes != said:
-            annotate(client, ECHOES, {"version": 1, "gpus": (said := echoes)})
+            annotate(client, STATUS_ANNOTATION, {"version": 1, "gpus": (said := echoes)})
 
 
 def report_ready_claims(client: Client, ready: "queue.Queue[str]") -> None:

@@ -9,7 +9,7 @@ import msgspec
 import yaml
 
 from csvdiscovery import parse
-from deviceplugin.agent.assignments import read_wanted
+from deviceplugin.agent.assignments import read_desired_state
 from deviceplugin.agent.events import journal
 from deviceplugin.agent.privileged import protocol
 from deviceplugin.cdi import folders
@@ -19,7 +19,7 @@ from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.model.assignments import Assignment
-from deviceplugin.model.attach import WISHES, Wish, Wishes
+from deviceplugin.model.attach import REQUESTS_ANNOTATION, AttachRequest, AttachRequests
 from deviceplugin.model.claims import Claim, Opaque
 from deviceplugin.model.ledger import Allocation, Event, Ledger
 from deviceplugin.settings.resolve import resolve
@@ -60,14 +60,14 @@ def config_file(folder: Path, size: int) -> Job:
 def assignments_file(folder: Path, size: int) -> Job:
     paths = Paths(Settings(config_dir=str(folder), run_dir=str(folder / "run")))
     _saved(paths.assignments, {"assignments": [_assignment(n) for n in range(size)]})
-    return lambda: read_wanted(paths).assignments[size - 1]
+    return lambda: read_desired_state(paths).assignments[size - 1]
 
 
 def drop_ins(folder: Path, size: int) -> Job:
     paths = Paths(Settings(config_dir=str(folder), run_dir=str(folder / "run")))
     for n in range(size):
         _saved(paths.holds / f"job{n}.yaml", {"assignments": [_assignment(n)]})
-    return lambda: read_wanted(paths).assignments[size - 1]
+    return lambda: read_desired_state(paths).assignments[size - 1]
 
 
 def csv_list(_folder: Path, size: int) -> Job:
@@ -148,5 +148,7 @@ def selector(_folder: Path, size: int) -> Job:
 
 
 def fabric_annotation(_folder: Path, size: int) -> Job:
-    data = msgspec.json.encode(Wishes(1, {_uuid(n): Wish("rack", f"gpu-{n}", "t", "expect") for n in range(size)}))
-    return lambda: stored.decode(data, Wishes, Path(WISHES))
+    data = msgspec.json.encode(
+        AttachRequests(1, {_uuid(n): AttachRequest("rack", f"gpu-{n}", "t", "expect") for n in range(size)})
+    )
+    return lambda: stored.decode(data, AttachRequests, Path(REQUESTS_ANNOTATION))

@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/reference/settings.md from deviceplugin/settings/table.py. With --check, only compares."""
+"""Rewrites the tables of docs/reference/settings.md from the table of settings. With --check, only compares."""
 
 import argparse
 import sys

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from deviceplugin.agent.events.writer import Chronicle
+from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.planner.observation import (
     Errand,
@@ -19,8 +19,8 @@ from deviceplugin.agent.planner.observation import (
     Step,
     WriteFiles,
 )
-from deviceplugin.agent.privileged.operations import Root
-from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.agent.privileged.operations import PrivilegedOperations
+from deviceplugin.agent.slice_cache import SliceCache
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
@@ -43,11 +43,18 @@ _ON_THE_NODE = (
 
 
 class Actor:
-    def __init__(self, paths: Paths, root: Root, slices: SliceSet, chronicle: Chronicle, api: Api | None) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        root: PrivilegedOperations,
+        slices: SliceCache,
+        journal_writer: JournalWriter,
+        api: Api | None,
+    ) -> None:
         self._paths = paths
         self._root = root
         self._slices = slices
-        self._chronicle = chronicle
+        self._journal_writer = journal_writer
         self._api = api
         self._unposted: dict[int, Event] = {}
         self._posted: set[int] = set()
@@ -85,7 +92,7 @@ class Actor:
         try:
             match errand:
                 case Journal(events):
-                    self._chronicle.append(events)
+                    self._journal_writer.append(events)
                     for event in events:
                         level = _LEVELS.get(event.type, logging.WARNING if event.reason else logging.INFO)
                         log.log(level, "%s %s: %s", event.type, event.allocation or "-", event.message)

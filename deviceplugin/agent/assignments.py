@@ -8,9 +8,9 @@ from typing import Any
 
 from deviceplugin.errors import BadInputError, describe
 from deviceplugin.host.live import read_live
-from deviceplugin.model.assignments import IF_BUSY, MAX_TEXT_BYTES, Assignment, Wanted
-from deviceplugin.model.ledger import FRONT_ENDS, NOBODY
+from deviceplugin.model.assignments import IF_BUSY, MAX_TEXT_BYTES, Assignment, DesiredState
 from deviceplugin.model.limits import parse_limits
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.parsing.documents import MAX_BYTES, fields_of, parse_document, refuse_cut_values, text_of, word_of
 from deviceplugin.parsing.files import read_file
 from deviceplugin.parsing.text import MAX_LABEL, one_line, shortened
@@ -29,7 +29,7 @@ _MEANT_AS_MAIN = re.compile(r"(?i)assignments\.(ya?ml|json)(\.txt)?\s*")
 _MAX_MISNAMED = 10  # each raises an alarm
 
 
-def read_wanted(paths: Paths) -> Wanted:
+def read_desired_state(paths: Paths) -> DesiredState:
     """The main file, then the holds and the live borrows, oldest first."""
     assignments: dict[str, Assignment] = {}
     unreadable = _misnamed(paths)
@@ -68,7 +68,7 @@ def read_wanted(paths: Paths) -> Wanted:
         assignments |= {assignment.id: assignment for assignment in found}
         unassigned = unassigned if default is None else default
     reasons = {path: one_line(reason) for path, reason in unreadable.items()}
-    return Wanted(tuple(assignments.values()), unassigned, str(paths.assignments), reasons, missing)
+    return DesiredState(tuple(assignments.values()), unassigned, str(paths.assignments), reasons, missing)
 
 
 def _misnamed(paths: Paths) -> dict[str, str]:
@@ -126,7 +126,7 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
         raise BadInputError(f"{path}: assignments must be a list; to release all, write `assignments: []`")
     if len(listed) > MAX_ASSIGNMENTS:
         raise BadInputError(f"{path} has more than {MAX_ASSIGNMENTS} assignments; check that it is the right file")
-    unassigned = text_of(top, "unassigned", path) and word_of(top, "unassigned", (*FRONT_ENDS, NOBODY), path)
+    unassigned = text_of(top, "unassigned", path) and word_of(top, "unassigned", (*KUBELET_PLUGINS, Owner.NOBODY), path)
     origin = {
         "generation": text_of(top, "generation", path),
         "source": path,

@@ -70,7 +70,7 @@ def _with_env(assignment: Assignment, variables: Variables) -> Assignment:
 
 
 def _assignments(ledger: Ledger) -> Iterable[Assignment]:
-    allocations = (*ledger.allocations.values(), *(departure.allocation for departure in ledger.departures))
+    allocations = (*ledger.allocations.values(), *(departure.allocation for departure in ledger.terminating))
     return (*(a.assignment for a in allocations), *(refusal.assignment for refusal in ledger.refusals.values()))
 
 
@@ -81,6 +81,6 @@ def _changed(ledger: Ledger, change: Callable[[Assignment], Assignment]) -> Ledg
     return replace(
         ledger,
         allocations={key: changed(allocation) for key, allocation in ledger.allocations.items()},
-        departures=tuple(replace(d, allocation=changed(d.allocation)) for d in ledger.departures),
+        terminating=tuple(replace(d, allocation=changed(d.allocation)) for d in ledger.terminating),
         refusals={key: replace(r, assignment=change(r.assignment)) for key, r in ledger.refusals.items()},
     )

@@ -16,11 +16,18 @@ from deviceplugin.daemon.wake import FolderWatch, Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.backoff import jittered
 from deviceplugin.host.files import remove, write_if_changed
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api, Node
 from deviceplugin.kube.watch import Watch
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.attach import ECHOES, WISHES, Echo, Echoes, Wish, Wishes
+from deviceplugin.model.attach import (
+    REQUESTS_ANNOTATION,
+    STATUS_ANNOTATION,
+    AttachRequest,
+    AttachRequests,
+    AttachStatus,
+    AttachStatuses,
+)
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
 from deviceplugin.model.report import PluginReport
@@ -59,10 +66,10 @@ def health_news(announced: dict[str, str], report: PluginReport) -> dict[str, st
     return dict(sorted(news.items()))
 
 
-class NodeKeeper:
+class NodeReconciler:
     def __init__(self, settings: Settings, api: Api, on_news: Callable[[], None]) -> None:
         self._settings, self._api, self._on_news = settings, api, on_news
-        self._echoes: dict[str, Echo] | None = None
+        self._echoes: dict[str, AttachStatus] | None = None
         self._waker = Waker()
         self._node: Watch[Node] | None = None
         if settings.labels == "node" or settings.config_choices or settings.fabric:
@@ -72,23 +79,23 @@ class NodeKeeper:
         self._due: float = _BACKSTOP_SECONDS
         self._faults: dict[str, str] = {}
         self._numbers = itertools.count(1)
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
         threading.Thread(target=self._run, name="node", daemon=True).start()
 
     @property
     def problems(self) -> tuple[str, ...]:
-        return self._problems.said
+        return self._problems.current
 
-    def wishes(self) -> dict[str, Wish] | Unknown:
+    def wishes(self) -> dict[str, AttachRequest] | Unknown:
         try:
             if not self._settings.fabric or (node := self._own_node()) is None:
                 return Unknown("the Node is not followed")
-            text = node.annotations.get(WISHES)
-            return stored.decode(text.encode(), Wishes, Path(WISHES)).gpus if text else {}
+            text = node.annotations.get(REQUESTS_ANNOTATION)
+            return stored.decode(text.encode(), AttachRequests, Path(REQUESTS_ANNOTATION)).gpus if text else {}
         except GpuplugError as error:
             return Unknown(str(error))
 
-    def echo(self, echoes: dict[str, Echo]) -> None:
+    def echo(self, echoes: dict[str, AttachStatus]) -> None:
         if echoes != self._echoes:
             self._echoes = echoes
             self._waker.wake()
@@ -108,7 +115,7 @@ class NodeKeeper:
                     duty()
                 except (GpuplugError, OSError) as error:
                     problems.append(describe(error))
-            self._problems.say(problems)
+            self._problems.log(problems)
             if self.problems != before:
                 self._on_news()
             time.sleep(_BREATH_SECONDS)
@@ -130,9 +137,13 @@ class NodeKeeper:
             return
         if isinstance(wishes := self.wishes(), Unknown):
             raise GpuplugError(f"cannot follow the fabric controller: the annotation {wishes.why}")
-        text = msgspec.json.encode(Echoes(1, self._echoes), order="deterministic").decode() if self._echoes else None
-        if node.annotations.get(ECHOES) != text:
-            self._api.patch_node({"annotations": {ECHOES: text}})
+        text = (
+            msgspec.json.encode(AttachStatuses(1, self._echoes), order="deterministic").decode()
+            if self._echoes
+            else None
+        )
+        if node.annotations.get(STATUS_ANNOTATION) != text:
+            self._api.patch_node({"annotations": {STATUS_ANNOTATION: text}})
 
     def _choose_config(self) -> None:
         settings = self._settings

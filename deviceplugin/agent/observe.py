@@ -6,15 +6,15 @@ import time
 
 from msgspec.structs import replace
 
-from deviceplugin.agent.assignments import read_wanted
-from deviceplugin.agent.events.writer import Chronicle
-from deviceplugin.agent.gpu_processes import ContextReader
+from deviceplugin.agent.assignments import read_desired_state
+from deviceplugin.agent.events.writer import JournalWriter
+from deviceplugin.agent.gpu_processes import GpuProcessReader
 from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.agent.ledger_file import LedgerFile
-from deviceplugin.agent.planner.observation import Abilities, Observation, Timers, needs_round
+from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
 from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
-from deviceplugin.agent.privileged.operations import Root
-from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.agent.privileged.operations import PrivilegedOperations
+from deviceplugin.agent.slice_cache import SliceCache
 from deviceplugin.cdi.spec import allows
 from deviceplugin.errors import describe
 from deviceplugin.gpu import pci
@@ -24,24 +24,25 @@ from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import read_live
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.resources import Claims, Slices
+from deviceplugin.kube.resources import Claims, ResourceSlices
 from deviceplugin.kube.watch import Watch
-from deviceplugin.model.assignments import Wanted
+from deviceplugin.model.assignments import DesiredState
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.attach import Wish
+from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.claims import Claim, PreparedClaim
 from deviceplugin.model.evidence import (
     HIDDEN,
     CheckpointView,
-    Contexts,
+    GpuProcesses,
     Pod,
     Pods,
     Processes,
     ProcessQuery,
-    Round,
     Unknown,
+    UsageSnapshot,
 )
-from deviceplugin.model.ledger import DRA, KUBERNETES, Ledger, Offer, Release, Releases
+from deviceplugin.model.ledger import Ledger, Offer, Release, Releases
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import mps_gpus
@@ -62,29 +63,29 @@ class Observer:
         self,
         settings: Settings,
         nvml: Nvml,
-        root: Root,
-        slices: SliceSet,
-        chronicle: Chronicle,
+        root: PrivilegedOperations,
+        slices: SliceCache,
+        journal_writer: JournalWriter,
         cluster: tuple[Api, Watch[Pod]] | None,
     ) -> None:
         self._settings = settings
         self._paths = Paths(settings)
         self._ledger_file = LedgerFile(self._paths)
-        self._context_reader = ContextReader(nvml, root, settings.proc_root)
+        self._context_reader = GpuProcessReader(nvml, root, settings.proc_root)
         self._root = root
         self._slices = slices
-        self._chronicle = chronicle
+        self._journal_writer = journal_writer
         self._hold_files = HoldFiles(self._paths)
         self._cluster = cluster
 
     def observe(
-        self, scan: Scan, timers: Timers, eviction_errors: dict[str, str], wishes: dict[str, Wish] | Unknown
+        self, scan: Scan, timers: Timers, eviction_errors: dict[str, str], wishes: dict[str, AttachRequest] | Unknown
     ) -> Observation:
         """The order matters: a pod that slips past one source is then caught by a later one."""
         began, paths, settings = time.monotonic(), self._paths, self._settings
         ledger, marker = self._ledger_file.load(), os.path.lexists(paths.marker)
         allocations = ledger.allocations if ledger else {}
-        departed = {departure.allocation.id for departure in ledger.departures} if ledger else set()
+        departed = {departure.allocation.id for departure in ledger.terminating} if ledger else set()
         described = self._ledger_file.completed(self._hold_files.described())
         present = self._hold_files.present({*allocations, *departed, *described})
         slices = self._slices.existing()
@@ -93,10 +94,10 @@ class Observer:
         pods: Pods = _NO_KUBERNETES
         if self._cluster:
             checkpoint, pods = self._root.checkpoint(), self._cluster[1].objects
-        wanted, look = read_wanted(paths), None
+        wanted, look = read_desired_state(paths), None
         # An old process can have become a released hold's job by `exec`, which matters before the next hold binds.
         newest = _NEWEST_BEFORE_A_BIND if _may_bind_after_a_release(wanted, ledger) else 0
-        if ledger and needs_round(ledger, marker):
+        if ledger and needs_usage(ledger, marker):
             look, pods = self._round(began, ledger, offers, pods, marker)
             contexts = self._contexts(scan, ledger)
             active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
@@ -111,14 +112,14 @@ class Observer:
             now=time.time(),
             clock=time.monotonic(),
             fresh_epoch=os.urandom(8).hex(),
-            abilities=self._abilities(),
+            capabilities=self._abilities(),
             inventory=scan.inventory,
             vfio=frozenset(address for address, driver in drivers.items() if pci.is_vfio(driver)),
             wanted=wanted,
             ledger=ledger,
             releases=self._releases(),
             marker=marker,
-            journaled=self._chronicle.last_sequence(),
+            journaled=self._journal_writer.last_sequence(),
             described=described,
             files_present=present,
             files_current=frozenset(
@@ -130,7 +131,7 @@ class Observer:
             checkpoint=checkpoint,
             pods=pods,
             contexts=contexts,
-            round=look,
+            usage=look,
             processes=processes,
             forced=self._forced(),
             timers=timers,
@@ -153,17 +154,17 @@ class Observer:
 
     def _journal_is_full(self) -> bool:
         try:
-            return not self._chronicle.make_room()
+            return not self._journal_writer.make_room()
         except OSError:  # on a full disk it cannot be rewritten; releases must go on all the same
             return True
 
     def _reports(self) -> tuple[PluginReport, ...]:
         try:
-            return (*live_reports(self._settings), *live_reports(self._settings, DRA))
+            return (*live_reports(self._settings), *live_reports(self._settings, Owner.DRA))
         except (stored.DamagedError, OSError):  # they only add to the status
             return ()
 
-    def users(self, scan: Scan, ledger: Ledger | None, newest: int = 0) -> tuple[Contexts, Processes]:
+    def users(self, scan: Scan, ledger: Ledger | None, newest: int = 0) -> tuple[GpuProcesses, Processes]:
         """Asked between passes too: nothing tells when a process starts, and a hand-over then reads only new ones."""
         contexts = self._contexts(scan, ledger)
         return contexts, self._root.processes(scan, replace(_query(contexts, ledger), newest=newest))
@@ -172,7 +173,7 @@ class Observer:
         processes = [f"the host's processes: {seen.processes.why}"] if isinstance(seen.processes, Unknown) else []
         return (*processes, *self._context_reader.blind_spots(scan, seen.contexts))
 
-    def _contexts(self, scan: Scan, ledger: Ledger | None) -> Contexts:
+    def _contexts(self, scan: Scan, ledger: Ledger | None) -> GpuProcesses:
         contexts = self._context_reader.read(scan)
         # A GPU that a sound driver does not have runs nothing. Otherwise nobody knows.
         if ledger and (scan.inventory is None or scan.inventory.warnings):
@@ -183,14 +184,14 @@ class Observer:
 
     def _round(
         self, began: float, ledger: Ledger, offers: tuple[Offer, ...] | Unknown, pods: Pods, marker: bool
-    ) -> tuple[Round, Pods]:
-        look = Round(began, began, _NO_KUBERNETES, _NO_KUBERNETES)
+    ) -> tuple[UsageSnapshot, Pods]:
+        look = UsageSnapshot(began, began, _NO_KUBERNETES, _NO_KUBERNETES)
         if self._cluster is None:
             return look, pods
         api = self._cluster[0]
         if marker or any(unit.leaving_since for unit in ledger.units.values()):
             live = () if isinstance(offers, Unknown) else offers
-            own_dra = any(offer.front_end == DRA for offer in live)
+            own_dra = any(offer.kubelet_plugin == Owner.DRA for offer in live)
             listing, others = self._root.pod_resources([offer.instance for offer in live], own_dra=own_dra)
             allocatable: dict[str, int] | Unknown
             try:
@@ -198,8 +199,8 @@ class Observer:
                 pods = api.pods()[0]
             except ApiError as error:
                 allocatable = pods = Unknown(str(error))
-            look = replace(look, pod_resources=listing, allocatable=allocatable, strangers=others)
-        if any(unit.leaving_since and unit.owner == DRA for unit in ledger.units.values()):
+            look = replace(look, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)
+        if any(unit.leaving_since and unit.owner == Owner.DRA for unit in ledger.units.values()):
             published, claims = _on_dra(api)
             look = replace(look, published=published, claims=claims)
         return look, pods
@@ -218,7 +219,7 @@ class Observer:
             return Unknown(describe(error))
         return found.releases if found else ()
 
-    def _abilities(self) -> Abilities:
+    def _abilities(self) -> Capabilities:
         settings, cap = self._settings, self._settings.cdi_max_version
         no_specs = None
         if cap != "auto" and not allows(cap, HOLD_CDI_VERSION):
@@ -227,7 +228,7 @@ class Observer:
             f"{settings.pod_namespace}/{settings.pod_name}" if settings.pod_namespace and settings.pod_name else None
         )
         lacking = self._root.lacking()
-        return Abilities(
+        return Capabilities(
             not settings.no_kubernetes,
             lacking,
             no_specs,
@@ -235,30 +236,30 @@ class Observer:
             settings.stuck_after,
             self._slices.slices.unavailable(),
             settings.memory_reserve,
-            KUBERNETES if lacking else settings.unassigned,
+            Owner.KUBERNETES if lacking else settings.unassigned,
             self._cluster[0].node if self._cluster else "",
         )
 
 
-def _may_bind_after_a_release(wanted: Wanted, ledger: Ledger | None) -> bool:
+def _may_bind_after_a_release(wanted: DesiredState, ledger: Ledger | None) -> bool:
     """While a hold is leaving, the reading that ends its release covers every process."""
-    if ledger is None or ledger.departures or not ledger.released:
+    if ledger is None or ledger.terminating or not ledger.released:
         return False
     settled = {key for key, allocation in ledger.allocations.items() if allocation.state != "waiting"}
     refused = [refusal.assignment for refusal in ledger.refusals.values()]
     return any(assignment.id not in settled and assignment not in refused for assignment in wanted.assignments)
 
 
-def _query(contexts: Contexts, ledger: Ledger | None) -> ProcessQuery:
+def _query(contexts: GpuProcesses, ledger: Ledger | None) -> ProcessQuery:
     known = (listed for listed in contexts.values() if not isinstance(listed, Unknown))
     pids = frozenset(context.pid for listed in known for context in listed) - {HIDDEN}
-    return ProcessQuery(pids, without_marks=ledger is None or not (ledger.departures or ledger.released))
+    return ProcessQuery(pids, without_marks=ledger is None or not (ledger.terminating or ledger.released))
 
 
 def _on_dra(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:
     """Slices first: a claim that is allocated after their devices are gone is one that Prepare refuses."""
     try:
-        slices = Slices.of_node(api.client, api.node).all()[0].values()
+        slices = ResourceSlices.of_node(api.client, api.node).all()[0].values()
         claims = tuple(claim for claim in Claims(api.client).allocated() if claim.node == api.node)
     except ApiError as error:
         if error.code == 404:  # a cluster without DRA

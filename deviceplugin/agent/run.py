@@ -13,20 +13,20 @@ from deviceplugin.agent.act import Actor
 from deviceplugin.agent.assignments import drop_ins
 from deviceplugin.agent.dry_runs import DryRuns
 from deviceplugin.agent.events.signing import Signer
-from deviceplugin.agent.events.webhook import Courier
-from deviceplugin.agent.events.writer import Chronicle
-from deviceplugin.agent.node import NodeKeeper
+from deviceplugin.agent.events.webhook import WebhookSender
+from deviceplugin.agent.events.writer import JournalWriter
+from deviceplugin.agent.node import NodeReconciler
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.admission import visible_names
 from deviceplugin.agent.planner.fabric import awaited, echoes
 from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
-from deviceplugin.agent.privileged.client import RemoteRoot
-from deviceplugin.agent.privileged.operations import LocalRoot, Root
-from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.agent.privileged.client import HelperClient
+from deviceplugin.agent.privileged.operations import LocalOperations, PrivilegedOperations
+from deviceplugin.agent.slice_cache import SliceCache
 from deviceplugin.agent.status_file import StatusFile
-from deviceplugin.agent.systemd import Slices
+from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
@@ -35,7 +35,7 @@ from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import read_live, try_lock
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.processes import is_running, own_proc
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.api import Api
@@ -43,7 +43,7 @@ from deviceplugin.kube.watch import Watch
 from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.kubelet.evidence import hidden_processes
 from deviceplugin.model.evidence import Processes, Unknown
-from deviceplugin.model.ledger import DRA
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import Status
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import mps_status_file
@@ -61,7 +61,7 @@ _BREATH_SECONDS = 0.02  # bounds the rate of passes, whatever wakes them
 
 
 class Agent:
-    def __init__(self, settings: Settings, discovery: Discovery, slices: Slices) -> None:
+    def __init__(self, settings: Settings, discovery: Discovery, slices: SliceManager) -> None:
         self._settings = settings
         self._paths = paths = Paths(settings)
         self._check_kubelet()
@@ -76,25 +76,25 @@ class Agent:
         self._watch = FolderWatch(self._waker.wake)
         node = settings.own_node
         api = cluster = None
-        self._node: NodeKeeper | None = None
+        self._node: NodeReconciler | None = None
         if not settings.no_kubernetes:
             api = Api(settings.kubeconfig, node, "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes")
             cluster = api, Watch(api.checked_pods, api.pod_changes, self._waker.wake)
-            self._node = NodeKeeper(settings, api, self._waker.wake)
+            self._node = NodeReconciler(settings, api, self._waker.wake)
             cluster[1].tried.wait(10)  # else `ifBusy: refuse` would take stale checkpoint entries for pods
         helper = settings.helper_socket
-        root: Root = RemoteRoot(helper, paths) if helper else LocalRoot(settings, paths, slices)
+        root: PrivilegedOperations = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
         signer = Signer(paths.node_key, node, HostView(settings).boot_id())
         if not root.lacking():
             try:
                 signer.key()  # now, so that node.pub can be enrolled before the first hold
             except (GpuplugError, OSError) as error:
                 log.warning("no bind or release can be signed: %s", describe(error))
-        chronicle = Chronicle(paths, signer, settings.journal_size, delivering=bool(settings.events_url))
-        self._courier = Courier(settings, node, chronicle, self._waker.wake) if settings.events_url else None
-        self._slices = SliceSet(slices, root)
-        self._observer = Observer(settings, discovery.nvml, root, self._slices, chronicle, cluster)
-        self._actor = Actor(paths, root, self._slices, chronicle, api)
+        journal_writer = JournalWriter(paths, signer, settings.journal_size, delivering=bool(settings.events_url))
+        self._webhook = WebhookSender(settings, node, journal_writer, self._waker.wake) if settings.events_url else None
+        self._slices = SliceCache(slices, root)
+        self._observer = Observer(settings, discovery.nvml, root, self._slices, journal_writer, cluster)
+        self._actor = Actor(paths, root, self._slices, journal_writer, api)
         self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(1)
         self._status_file = StatusFile(paths.status)
@@ -104,9 +104,9 @@ class Agent:
         self._own_proc = own_proc(settings.proc_root)
         self._ended: set[int] = set()
         self._failing_since: float | None = None
-        self._problems = Changes(log)
-        self._progress = Changes(log, logging.INFO)
-        self._found = Changes(log, logging.INFO)
+        self._problems = ChangeLog(log)
+        self._progress = ChangeLog(log, logging.INFO)
+        self._found = ChangeLog(log, logging.INFO)
 
     def run(self) -> None:
         paths = self._paths
@@ -121,7 +121,7 @@ class Agent:
         folders += [
             paths.dry_runs,
             reports_folder(self._settings),
-            reports_folder(self._settings, DRA),
+            reports_folder(self._settings, Owner.DRA),
             mps_status_file(self._settings).parent,
         ]
         if helper := self._settings.helper_socket:  # what failed is tried again as soon as the helper is back
@@ -155,7 +155,7 @@ class Agent:
             raise DriverReplacedError(scan.problem)
         self._check_kubelet()
         if scan.inventory:
-            self._found.say(summarize(scan.view, scan.inventory, scan.settings))
+            self._found.log(summarize(scan.view, scan.inventory, scan.settings))
         actor, due = self._actor, float(_DRIFT_SECONDS)
         problems = [scan.problem] if scan.problem and not (scan.no_driver and self._settings.fabric) else []
         try:
@@ -168,7 +168,7 @@ class Agent:
             if self._dry_runs:
                 self._dry_runs.answer(seen.pods)
             decided = plan(seen)
-            self._scanner.let_go(dict(decided.ledger.unplugging if decided.ledger else ()))
+            self._scanner.expect_removal(dict(decided.ledger.unplugging if decided.ledger else ()))
             self._timers, self._seen = decided.timers, seen
             changed = actor.act(decided, scan)
         except OSError as error:
@@ -200,9 +200,9 @@ class Agent:
 
     def _standing_problems(self, seen: Observation) -> Iterator[str]:
         yield from self._node.problems if self._node else ()
-        yield from self._courier.problems if self._courier else ()
-        if seen.abilities.kubernetes:
-            sees_itself = not (self._settings.helper_socket or seen.abilities.unprivileged)
+        yield from self._webhook.problems if self._webhook else ()
+        if seen.capabilities.kubernetes:
+            sees_itself = not (self._settings.helper_socket or seen.capabilities.unprivileged)
             hidden = hidden_processes(self._settings.pod_resources_socket) if sees_itself else None
             yield from (source.why for source in (seen.pods, hidden, seen.prepared) if isinstance(source, Unknown))
         for key, allocation in seen.ledger.allocations.items() if seen.ledger and seen.inventory else ():
@@ -217,8 +217,8 @@ class Agent:
         self._status = status
         if failure := self._status_file.write(status):
             problems.append(failure)
-        self._problems.say(problems)
-        self._progress.say(f"{', '.join(r.atoms)} waits: {b.message}" for r in status.releases for b in r.waiting_for)
+        self._problems.log(problems)
+        self._progress.log(f"{', '.join(r.atoms)} waits: {b.message}" for r in status.releases for b in r.waiting_for)
         return failure is None
 
     def _wait(self, seconds: float, scan: Scan | None) -> None:

@@ -1,13 +1,13 @@
 """Knows which slices have their limits, without asking systemd on every pass."""
 
-from deviceplugin.agent.privileged.operations import Root
-from deviceplugin.agent.systemd import Slices
+from deviceplugin.agent.privileged.operations import PrivilegedOperations
+from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits
 
 
-class SliceSet:
-    def __init__(self, slices: Slices, root: Root) -> None:
+class SliceCache:
+    def __init__(self, slices: SliceManager, root: PrivilegedOperations) -> None:
         self.slices, self._root = slices, root
         self._applied: dict[str, Limits] = {}  # empty after a restart, so each is then applied once more
 

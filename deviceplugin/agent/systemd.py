@@ -21,7 +21,7 @@ _PARENTS = ("gpuplug.slice", "gpuplug-alloc.slice")
 _SECONDS = 20
 
 
-class Slices(Protocol):
+class SliceManager(Protocol):
     def manager(self) -> str: ...
 
     def unavailable(self) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from deviceplugin.cdi.libraries import has_cuda, with_library_links
 from deviceplugin.cdi.nodes import drm_paths
-from deviceplugin.cdi.requirements import Catalogue, Link, Needs, Step, file_at, merged, nodes_at
+from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, Step, file_at, merged, nodes_at
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.layouts import LIBRARY_FOLDERS, PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library
@@ -47,7 +47,7 @@ _VULKAN = (
 )
 
 
-def discrete_catalogue(view: HostView, inventory: Inventory, settings: Settings) -> Catalogue:
+def discrete_requirements(view: HostView, inventory: Inventory, settings: Settings) -> HostRequirements:
     driver = view.driver
     version = inventory.driver_version or (find_library(driver, NVML_LIBRARY) or "").rpartition(".so.")[2]
     folders = _driver_folders(driver, version)
@@ -69,7 +69,7 @@ def discrete_catalogue(view: HostView, inventory: Inventory, settings: Settings)
         *_firmware(view, version),
         *_graphics(driver),
         *(() if "disable-ipc-discoverer" in settings.cdi_feature_flags else _ipc(driver)),
-        Needs(env=(f"NVIDIA_CTK_LIBCUDA_DIR={':'.join(folders)}",), steps=steps),
+        Requirements(env=(f"NVIDIA_CTK_LIBCUDA_DIR={':'.join(folders)}",), steps=steps),
     ]
     devices, unavailable = {}, {}
     for gpu in inventory.gpus:
@@ -79,16 +79,16 @@ def discrete_catalogue(view: HostView, inventory: Inventory, settings: Settings)
                 devices[key] = own_nodes(view, gpu, instance)
             except SpecError as error:
                 unavailable[key] = str(error)
-    return Catalogue(merged(parts), devices, unavailable)
+    return HostRequirements(merged(parts), devices, unavailable)
 
 
-def control_nodes(view: HostView) -> Needs:
+def control_nodes(view: HostView) -> Requirements:
     for path, fix in _REQUIRED_NODES.items():
         _require(view, path, fix)
     return nodes_at(view.dev, *CONTROL_NODES)
 
 
-def own_nodes(view: HostView, gpu: Gpu, instance: MigInstance | None = None) -> Needs:
+def own_nodes(view: HostView, gpu: Gpu, instance: MigInstance | None = None) -> Requirements:
     if gpu.node is None:
         raise SpecError(f"the driver does not tell the minor number of {gpu.id}; check `nvidia-smi -q`")
     if instance and len(instance.capability_nodes) != 2:
@@ -97,7 +97,7 @@ def own_nodes(view: HostView, gpu: Gpu, instance: MigInstance | None = None) -> 
     for path in paths:
         _require(view, path, "run `nvidia-smi` on the host")
     graphics = instance is None or "+gfx" in instance.profile
-    return merged([nodes_at(view.dev, *paths), drm_nodes(view, gpu) if graphics else Needs()])
+    return merged([nodes_at(view.dev, *paths), drm_nodes(view, gpu) if graphics else Requirements()])
 
 
 def _require(view: HostView, path: str, fix: str) -> None:
@@ -105,7 +105,7 @@ def _require(view: HostView, path: str, fix: str) -> None:
         raise SpecError(f"the device node {view.dev.host_path(path)} does not exist yet; {fix}")
 
 
-def drm_nodes(view: HostView, gpu: Gpu) -> Needs:
+def drm_nodes(view: HostView, gpu: Gpu) -> Requirements:
     nodes = nodes_at(view.dev, *drm_paths(view, gpu)).nodes
     by_real_path = {view.dev.resolve(node.path): node for node in nodes}
     links = {
@@ -113,7 +113,7 @@ def drm_nodes(view: HostView, gpu: Gpu) -> Needs:
         for path in view.dev.glob(f"/dev/dri/by-path/pci-{gpu.pci}-*")
         if (node := by_real_path.get(view.dev.resolve(path)))
     }
-    return Needs(nodes=nodes, links=frozenset(links))
+    return Requirements(nodes=nodes, links=frozenset(links))
 
 
 def _driver_folders(driver: Tree, version: str) -> list[str]:
@@ -123,7 +123,7 @@ def _driver_folders(driver: Tree, version: str) -> list[str]:
     return [folder for folder in real if driver.glob(f"{glob.escape(folder)}/lib*.so.{version}")]
 
 
-def _libraries(driver: Tree, folders: list[str], version: str, explicit: tuple[str, ...]) -> Needs:
+def _libraries(driver: Tree, folders: list[str], version: str, explicit: tuple[str, ...]) -> Requirements:
     patterns = [
         f"{glob.escape(folder)}/{name}"
         for folder in folders
@@ -143,20 +143,20 @@ def _first(driver: Tree, folders: tuple[str, ...], name: str) -> str | None:
     return next(filter(driver.is_file, (f"{folder}/{name}" for folder in folders)), None)
 
 
-def _programs(driver: Tree) -> Iterator[Needs]:
+def _programs(driver: Tree) -> Iterator[Requirements]:
     for name in _PROGRAMS:
         if path := _first(driver, PROGRAM_FOLDERS, f"nvidia-{name}"):
             on_path = posixpath.dirname(path) in SYSTEM_PATH
             yield file_at(driver, path, path if on_path else f"/usr/bin/nvidia-{name}")
 
 
-def _graphics(driver: Tree) -> Iterator[Needs]:
+def _graphics(driver: Tree) -> Iterator[Requirements]:
     for name in (*_GRAPHICS, *_VULKAN):
         if path := _first(driver, _SHARE, name):
             yield file_at(driver, path, f"/etc/{name}" if name in _VULKAN else path)
 
 
-def _firmware(view: HostView, version: str) -> Iterator[Needs]:
+def _firmware(view: HostView, version: str) -> Iterator[Requirements]:
     release = os.uname().release
     folders = [view.kernel_text("/sys/module/firmware_class/parameters/path")]
     folders += [f"/lib/firmware{updates}{sub}" for updates in ("/updates", "") for sub in (f"/{release}", "")]
@@ -165,7 +165,7 @@ def _firmware(view: HostView, version: str) -> Iterator[Needs]:
             yield file_at(view.driver, path, path)
 
 
-def _ipc(driver: Tree) -> Iterator[Needs]:
+def _ipc(driver: Tree) -> Iterator[Requirements]:
     sockets = (
         next(filter(driver.resolve, (f"{run}/nvidia-{daemon}/socket" for run in ("/run", "/var/run"))), None)
         for daemon in ("persistenced", "fabricmanager")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from deviceplugin.cdi.folders import SUFFIXES, conflicts, installed_paths, read_spec, spec_paths
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, render
-from deviceplugin.cdi.requirements import Needs, merged
-from deviceplugin.cdi.sources import class_needs, find_catalogue
+from deviceplugin.cdi.requirements import Requirements, merged
+from deviceplugin.cdi.sources import class_requirements, find_requirements
 from deviceplugin.cdi.spec import Spec, SpecError
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import CLASS_NODES, Inventory
@@ -24,8 +24,8 @@ def generate(view: HostView, inventory: Inventory, settings: Settings, kind: str
     style = Style.choose(settings, inventory.toolkit)
     if (name := kind.rpartition("/")[2]) in CLASS_NODES:
         return class_spec(view, kind, "0" if name == "imex-channel" else "all", style)
-    catalogue = find_catalogue(view, inventory, settings)
-    devices: dict[str, Needs] = {}
+    catalogue = find_requirements(view, inventory, settings)
+    devices: dict[str, Requirements] = {}
     for gpu in (gpu for gpu in inventory.gpus if not gpu.fault):
         named = (
             [(i.uuid, i.index, i.uuid) for i in gpu.instances] if gpu.mig_enabled else [(gpu.id, gpu.index, gpu.uuid)]
@@ -51,10 +51,10 @@ def generate(view: HostView, inventory: Inventory, settings: Settings, kind: str
 
 def class_spec(view: HostView, kind: str, device: str, style: Style) -> Rendered:
     name = kind.rpartition("/")[2]
-    needs = class_needs(view, name)
+    needs = class_requirements(view, name)
     if not needs.nodes:
         raise SpecError(f"nothing matches {' or '.join(CLASS_NODES[name])}; {_CLASS_FIXES[name]}")
-    return render(kind, Needs(), {device: needs}, style, ())
+    return render(kind, Requirements(), {device: needs}, style, ())
 
 
 def check_target(spec: Spec, target: Path, settings: Settings) -> None:

@@ -6,8 +6,8 @@ import csvdiscovery
 from deviceplugin.cdi.discrete import control_nodes, drm_nodes, own_nodes
 from deviceplugin.cdi.libraries import has_cuda, with_library_links
 from deviceplugin.cdi.requirements import (
-    Catalogue,
-    Needs,
+    HostRequirements,
+    Requirements,
     Step,
     ancestors,
     file_at,
@@ -25,7 +25,7 @@ from deviceplugin.settings.table import Settings
 _NUMBERED_NODE = re.compile(r"/dev/nvidia\d+")
 
 
-def jetson_catalogue(view: HostView, inventory: Inventory, settings: Settings) -> Catalogue:
+def jetson_requirements(view: HostView, inventory: Inventory, settings: Settings) -> HostRequirements:
     lists = csvdiscovery.discover(view.driver, settings.csv_dir, view.dev)
     nodes = frozenset(filter(None, (node_at(view.dev, f.path) for f in lists.found if f.kind == "dev")))
     if not any(node.path in GPU_NODES for node in nodes):
@@ -33,7 +33,7 @@ def jetson_catalogue(view: HostView, inventory: Inventory, settings: Settings) -
             f"no CSV list in {view.driver.host_path(settings.csv_dir)} names a GPU node of this board; "
             "install JetPack's lists, or set --csv-dir" + "".join(f"\n  {problem}" for problem in lists.problems)
         )
-    common = merged([_files(view, lists), file_at(view.driver, RELEASE_FILE), Needs(steps=_compat(inventory))])
+    common = merged([_files(view, lists), file_at(view.driver, RELEASE_FILE), Requirements(steps=_compat(inventory))])
 
     discrete = [gpu for gpu in inventory.gpus if gpu.id != TEGRA]
     if "disable-multiple-csv-devices" in settings.cdi_feature_flags:
@@ -41,7 +41,7 @@ def jetson_catalogue(view: HostView, inventory: Inventory, settings: Settings) -
     nodes -= merged(drm_nodes(view, gpu) for gpu in discrete).nodes  # the lists' wildcards match every GPU's
     devices, unavailable = {}, {}
     for gpu in discrete:
-        shared = Needs(nodes=frozenset(node for node in nodes if not _NUMBERED_NODE.fullmatch(node.path)))
+        shared = Requirements(nodes=frozenset(node for node in nodes if not _NUMBERED_NODE.fullmatch(node.path)))
         try:
             devices[gpu.id] = merged([own_nodes(view, gpu), control_nodes(view), shared])
         except SpecError as error:
@@ -49,10 +49,12 @@ def jetson_catalogue(view: HostView, inventory: Inventory, settings: Settings) -
     if discrete:  # the discrete GPU takes a minor, and the integrated GPU's second node moves up
         theirs = {gpu.node for gpu in discrete}
         nodes = frozenset(n for n in nodes | nodes_at(view.dev, "/dev/nvidia2").nodes if n.path not in theirs)
-    return Catalogue(common, {TEGRA: Needs(nodes=nodes), **devices}, unavailable, _warnings(lists, common))
+    return HostRequirements(
+        common, {TEGRA: Requirements(nodes=nodes), **devices}, unavailable, _warnings(lists, common)
+    )
 
 
-def _files(view: HostView, lists: csvdiscovery.Discovery) -> Needs:
+def _files(view: HostView, lists: csvdiscovery.Discovery) -> Requirements:
     listed = [found for found in lists.found if found.kind != "dev"]
     populated = {folder for found in listed for folder in ancestors(found.real_path)}
     # Mounts are `nodev`, so a folder over a listed node would make that node useless.
@@ -76,7 +78,7 @@ def _compat(inventory: Inventory) -> tuple[Step, ...]:
     return (Step("enable-cuda-compat", tuple(arguments)),)
 
 
-def _warnings(lists: csvdiscovery.Discovery, common: Needs) -> tuple[str, ...]:
+def _warnings(lists: csvdiscovery.Discovery, common: Requirements) -> tuple[str, ...]:
     warnings = [str(problem) for problem in lists.problems]
     if lists.missing:
         examples = ", ".join(entry.pattern for entry in lists.missing[:3])

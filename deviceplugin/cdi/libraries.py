@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 
-from deviceplugin.cdi.requirements import Link, Needs, links_from, merged
+from deviceplugin.cdi.requirements import Link, Requirements, links_from, merged
 from deviceplugin.host.view import Tree
 
 _LIBRARY = re.compile(r"(lib.+?)\.so(\..*)?")
@@ -27,11 +27,11 @@ def library_stem(path: str) -> str | None:
     return match[1] if match else None
 
 
-def has_cuda(needs: Needs) -> bool:
+def has_cuda(needs: Requirements) -> bool:
     return any(library_stem(file.path) == "libcuda" for file in needs.files)
 
 
-def with_library_links(tree: Tree, needs: Needs) -> Needs:
+def with_library_links(tree: Tree, needs: Requirements) -> Requirements:
     """Adds the host's links beside each library, and the ones that are always made."""
     libraries = [file for file in sorted(needs.files) if not file.folder and library_stem(file.path)]
     siblings: dict[tuple[str, str | None], list[str]] = defaultdict(list)
@@ -53,4 +53,4 @@ def with_library_links(tree: Tree, needs: Needs) -> Needs:
             if (path := posixpath.join(folder, name)) not in taken:
                 taken.add(path)
                 added.add(Link(path, target or own_name, file.host_path))
-    return merged([needs, Needs(links=frozenset(added))])
+    return merged([needs, Requirements(links=frozenset(added))])

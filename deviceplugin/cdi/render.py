@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.cdi.libraries import library_stem
-from deviceplugin.cdi.requirements import File, Link, Needs, Node, Step, ancestors
+from deviceplugin.cdi.requirements import File, Link, Node, Requirements, Step, ancestors
 from deviceplugin.cdi.spec import (
     MARK,
     Device,
@@ -85,7 +85,9 @@ class Rendered(Struct, frozen=True):
     warnings: tuple[str, ...]
 
 
-def render(kind: str, common: Needs, devices: Mapping[str, Needs], style: Style, env: tuple[str, ...]) -> Rendered:
+def render(
+    kind: str, common: Requirements, devices: Mapping[str, Requirements], style: Style, env: tuple[str, ...]
+) -> Rendered:
     warnings = []
     if not allows(style.cap, "0.5.0") and (numbered := [name for name in devices if name[0].isdigit()]):
         lack = f"CDI {style.cap} has no device names like {numbered[0]!r}"
@@ -117,12 +119,12 @@ def finished(spec: Spec) -> Spec:
     return replace(spec, cdi_version=lowest_version(spec))
 
 
-def _gids(needs: Needs) -> set[int]:
+def _gids(needs: Requirements) -> set[int]:
     """The groups that may read or write a node where others may not."""
     return {node.gid for node in needs.nodes if node.gid and (node.mode >> 3) & ~node.mode & 0o006}
 
 
-def _edits(needs: Needs, style: Style) -> Edits:
+def _edits(needs: Requirements, style: Style) -> Edits:
     nodes = {node.path: node for node in sorted(needs.nodes)}
     files = {file.path: file for file in sorted(needs.files)}
     folders = {file.path for file in needs.files if file.folder} | {link.path for link in needs.links if link.folder}

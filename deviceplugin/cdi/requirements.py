@@ -43,7 +43,7 @@ class Step(Struct, frozen=True):
     arguments: tuple[str, ...] = ()
 
 
-class Needs(Struct, frozen=True):
+class Requirements(Struct, frozen=True):
     nodes: frozenset[Node] = frozenset()
     files: frozenset[File] = frozenset()
     links: frozenset[Link] = frozenset()
@@ -52,19 +52,19 @@ class Needs(Struct, frozen=True):
     foreign_hooks: tuple[Hook, ...] = ()
 
 
-class Catalogue(Struct, frozen=True):
+class HostRequirements(Struct, frozen=True):
     """The needs of a host's devices, by GPU ID or MIG UUID."""
 
-    common: Needs
-    devices: dict[str, Needs]
+    common: Requirements
+    devices: dict[str, Requirements]
     unavailable: dict[str, str] = {}  # with the reason
     warnings: tuple[str, ...] = ()
     source: str = "discovery"
 
 
-def merged(parts: Iterable[Needs]) -> Needs:
+def merged(parts: Iterable[Requirements]) -> Requirements:
     parts = list(parts)
-    return Needs(
+    return Requirements(
         frozenset(node for part in parts for node in part.nodes),
         frozenset(file for part in parts for file in part.files),
         frozenset(link for part in parts for link in part.links),
@@ -83,23 +83,23 @@ def node_at(tree: Tree, path: str, inside: str | None = None) -> Node | None:
     return Node(inside or path, tree.host_path(real), kind, *numbers, status.st_mode & 0o777, status.st_gid)
 
 
-def nodes_at(tree: Tree, *patterns: str) -> Needs:
+def nodes_at(tree: Tree, *patterns: str) -> Requirements:
     found = (node_at(tree, path) for pattern in patterns for path in tree.glob(pattern))
-    return Needs(nodes=frozenset(filter(None, found)))
+    return Requirements(nodes=frozenset(filter(None, found)))
 
 
-def file_at(tree: Tree, path: str, inside: str | None = None, *, ipc: bool = False) -> Needs:
+def file_at(tree: Tree, path: str, inside: str | None = None, *, ipc: bool = False) -> Requirements:
     """A file or folder, at `inside` or else at its real path; nothing if it is missing."""
     real = tree.resolve(path)
     if not real:
-        return Needs()
-    return Needs(files=frozenset({File(inside or real, tree.host_path(real), tree.is_folder(real), ipc)}))
+        return Requirements()
+    return Requirements(files=frozenset({File(inside or real, tree.host_path(real), tree.is_folder(real), ipc)}))
 
 
-def links_from(tree: Tree, path: str) -> Needs:
+def links_from(tree: Tree, path: str) -> Requirements:
     """Each link between `path` and what it finally names."""
     final, folder = tree.host_path(tree.resolve(path) or path), tree.is_folder(path)
-    return Needs(links=frozenset(Link(hop.path, hop.target, final, folder) for hop in tree.hops(path)))
+    return Requirements(links=frozenset(Link(hop.path, hop.target, final, folder) for hop in tree.hops(path)))
 
 
 def ancestors(path: str) -> Iterable[str]:

@@ -2,26 +2,28 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.cdi.discrete import discrete_catalogue
-from deviceplugin.cdi.jetson import jetson_catalogue
-from deviceplugin.cdi.requirements import Catalogue, Needs, file_at, merged, nodes_at
+from deviceplugin.cdi.discrete import discrete_requirements
+from deviceplugin.cdi.jetson import jetson_requirements
+from deviceplugin.cdi.requirements import HostRequirements, Requirements, file_at, merged, nodes_at
 from deviceplugin.cdi.spec import SpecError
-from deviceplugin.cdi.vendor import VENDOR_KIND, vendor_catalogue
-from deviceplugin.cdi.wsl import wsl_catalogue
+from deviceplugin.cdi.vendor import VENDOR_KIND, vendor_requirements
+from deviceplugin.cdi.wsl import wsl_requirements
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import CLASS_NODES, Inventory
 from deviceplugin.settings.table import Settings
 
-_DISCOVERERS = {"nvml": discrete_catalogue, "tegra": jetson_catalogue, "wsl": wsl_catalogue}
+_DISCOVERERS = {"nvml": discrete_requirements, "tegra": jetson_requirements, "wsl": wsl_requirements}
 _CLASS_FILES = {"gds": ("/run/udev", "/etc/cufile.json")}
 
 
-def find_catalogue(view: HostView, inventory: Inventory, settings: Settings) -> Catalogue:
+def find_requirements(view: HostView, inventory: Inventory, settings: Settings) -> HostRequirements:
     if not view.driver_visible:
         raise SpecError(
             f"the driver root {settings.driver_root} cannot be seen; mount it at {settings.container_driver_root}"
         )
-    vendor, reports = (None, []) if settings.cdi_source == "discover" else vendor_catalogue(view, inventory, settings)
+    vendor, reports = (
+        (None, []) if settings.cdi_source == "discover" else vendor_requirements(view, inventory, settings)
+    )
     if vendor is None and settings.cdi_source == "vendor":
         folders = f"{settings.cdi_static_dir} or {settings.cdi_dir}"
         advice = f"no usable {VENDOR_KIND} spec in {folders}; generate one, or use --cdi-source auto"
@@ -39,6 +41,6 @@ def find_catalogue(view: HostView, inventory: Inventory, settings: Settings) -> 
     return replace(catalogue, warnings=(*reports, *catalogue.warnings))
 
 
-def class_needs(view: HostView, name: str) -> Needs:
+def class_requirements(view: HostView, name: str) -> Requirements:
     files = (file_at(view.driver, path, path) for path in _CLASS_FILES.get(name, ()))
     return merged([nodes_at(view.dev, *CLASS_NODES[name]), *files])

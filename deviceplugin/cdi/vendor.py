@@ -8,7 +8,17 @@ from msgspec.structs import replace
 from deviceplugin.cdi.discrete import control_nodes, drm_nodes, own_nodes, safe_to_share
 from deviceplugin.cdi.folders import installed_paths, read_spec
 from deviceplugin.cdi.libraries import library_stem, with_library_links
-from deviceplugin.cdi.requirements import Catalogue, File, Link, Needs, Node, Step, file_at, merged, node_at
+from deviceplugin.cdi.requirements import (
+    File,
+    HostRequirements,
+    Link,
+    Node,
+    Requirements,
+    Step,
+    file_at,
+    merged,
+    node_at,
+)
 from deviceplugin.cdi.spec import Edits, Hook, Mount, Spec, SpecError, validate
 from deviceplugin.host.view import HostView, Tree
 from deviceplugin.model.inventory import TEGRA, Gpu, Inventory, MigInstance
@@ -22,7 +32,9 @@ _GPU_NODE = re.compile(r"/dev/nvidia\d+|/dev/nvidia-caps/.*")
 _DRM_NODE = re.compile(r"/dev/dri/(card|renderD)\d+")
 
 
-def vendor_catalogue(view: HostView, inventory: Inventory, settings: Settings) -> tuple[Catalogue | None, list[str]]:
+def vendor_requirements(
+    view: HostView, inventory: Inventory, settings: Settings
+) -> tuple[HostRequirements | None, list[str]]:
     """The edits of the first usable spec, and why others were passed over."""
     reports = []
     for file in map(read_spec, reversed(installed_paths(settings))):
@@ -36,7 +48,7 @@ def vendor_catalogue(view: HostView, inventory: Inventory, settings: Settings) -
     return None, reports
 
 
-def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: Spec, source: str) -> Catalogue:
+def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: Spec, source: str) -> HostRequirements:
     validate(replace(spec, cdi_version=CDI_VERSIONS[-1]))  # we declare a version of our own
     mounted = [mount.host_path for edits in spec.all_edits for mount in edits.mounts]
     if "libcuda" not in map(library_stem, mounted):
@@ -45,14 +57,14 @@ def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: S
         if inventory.driver_version not in (None, match[1]):
             raise SpecError(f"it is for driver {match[1]}, and {inventory.driver_version} is loaded")
     reader = _Reader(view, ipc="disable-ipc-discoverer" not in settings.cdi_feature_flags)
-    common = reader.needs(spec.container_edits, Needs())
+    common = reader.needs(spec.container_edits, Requirements())
     if inventory.platform == "nvml":
         # Old specs give everybody the right to reconfigure MIG, and one written at boot can predate nvidia-uvm.
         shared = frozenset(node for node in common.nodes if not _GPU_NODE.fullmatch(node.path))
         common = merged([replace(common, nodes=shared), control_nodes(view)])
     by_name = {device.name: device.container_edits for device in spec.devices}
 
-    def device(gpu: Gpu, instance: MigInstance | None) -> Needs:
+    def device(gpu: Gpu, instance: MigInstance | None) -> Requirements:
         name = next((name for name in _names(gpu, instance, inventory) if name in by_name), None)
         if name is None:
             if gpu.mig_enabled and instance is None:  # the toolkit defines only its instances
@@ -72,7 +84,7 @@ def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: S
                 if settings.cdi_source == "auto" and not gpu.fault:  # discovery serves them all
                     raise
                 unavailable[key] = f"{source} is stale: {error}; regenerate it"
-    return Catalogue(common, devices, unavailable, source=source)
+    return HostRequirements(common, devices, unavailable, source=source)
 
 
 def _names(gpu: Gpu, instance: MigInstance | None, inventory: Inventory) -> list[str]:
@@ -102,7 +114,7 @@ class _Reader:
     def __init__(self, view: HostView, *, ipc: bool) -> None:
         self._view, self._ipc = view, ipc
 
-    def needs(self, edits: Edits, common: Needs) -> Needs:
+    def needs(self, edits: Edits, common: Requirements) -> Requirements:
         nodes = frozenset(self._node(node.path, node.host_path or node.path) for node in edits.device_nodes)
         files = frozenset(
             self._file(mount.container_path, mount.host_path, ipc=_is_ipc(mount))
@@ -128,7 +140,9 @@ class _Reader:
         known |= {file.path: file.host_path for file in files | common.files}
         links = frozenset(filter(None, (self._link(path, targets, known) for path in targets)))
         env = tuple(pair for pair in edits.env if not pair.startswith("NVIDIA_VISIBLE_DEVICES="))
-        return with_library_links(self._view.driver, Needs(nodes, files, links, env, tuple(steps), tuple(foreign)))
+        return with_library_links(
+            self._view.driver, Requirements(nodes, files, links, env, tuple(steps), tuple(foreign))
+        )
 
     def _may_share(self, host_path: str) -> bool:
         return safe_to_share(*self._locate(host_path))

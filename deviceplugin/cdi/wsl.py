@@ -4,7 +4,7 @@ import glob
 import posixpath
 
 from deviceplugin.cdi.libraries import with_library_links
-from deviceplugin.cdi.requirements import Catalogue, Link, Needs, file_at, merged, nodes_at
+from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, file_at, merged, nodes_at
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.discovery import DXCORE
 from deviceplugin.host.view import HostView
@@ -14,7 +14,7 @@ from deviceplugin.settings.table import Settings
 _STORES = "/usr/lib/wsl/drivers/*/libcuda.so.1.1"
 
 
-def wsl_catalogue(view: HostView, _inventory: Inventory, _settings: Settings) -> Catalogue:
+def wsl_requirements(view: HostView, _inventory: Inventory, _settings: Settings) -> HostRequirements:
     driver = view.driver
 
     def age(path: str) -> int:
@@ -29,5 +29,5 @@ def wsl_catalogue(view: HostView, _inventory: Inventory, _settings: Settings) ->
     paths = (DXCORE, *(path for pattern in patterns for path in driver.glob(pattern)))
     files = merged(file_at(driver, path) for path in paths)
     smi = {Link("/usr/bin/nvidia-smi", f.path, f.host_path) for f in files.files if f.path.endswith("/nvidia-smi")}
-    common = merged([with_library_links(driver, files), Needs(links=frozenset(smi))])
-    return Catalogue(common, {WSL: nodes_at(view.dev, "/dev/dxg")})
+    common = merged([with_library_links(driver, files), Requirements(links=frozenset(smi))])
+    return HostRequirements(common, {WSL: nodes_at(view.dev, "/dev/dxg")})

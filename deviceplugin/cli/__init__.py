@@ -56,7 +56,7 @@ class _Commands(click.Group):
             raise
         except (GpuplugError, OSError) as error:
             advice = "; run this as root (sudo)" if isinstance(error, PermissionError) else ""
-            logs.last_words(f"{describe(error)}{advice}")
+            logs.log_fatal(f"{describe(error)}{advice}")
             sys.exit(getattr(error, "exit_code", 1))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, slices_for, start_anew, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, slices_for, starting, with_settings
 from deviceplugin.settings.table import Settings
 
 
@@ -32,7 +32,7 @@ def agent(resolver: Resolver) -> None:
     try:
         running.run()
     except DriverReplacedError as error:
-        start_anew(error)
+        reexec(error)
 
 
 def _serve_metrics(settings: Settings, heartbeat: Callable[[], float]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import click
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.agent.caller import identity
 from deviceplugin.agent.planner.reasons import PROCESSES, WORKLOAD, summary
 from deviceplugin.agent.systemd import SYSTEMD, can_join_slices, join_slice
@@ -33,7 +33,7 @@ _LEAVING_SECONDS = 1.5  # less than the time after which a wait shows its routin
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@requests.request_options
+@client.request_options
 @click.option("--user", help="Run CMD as this user. [default: whoever called sudo]")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
 @with_settings("files")
@@ -55,21 +55,21 @@ def borrow(
       sudo gpuplug borrow --gpu 3 -- python train.py
     """
     paths = Paths(resolver().settings)
-    status = requests.require_agent(paths)
+    status = client.require_agent(paths)
     atoms = find_atoms(gpus, status)
     in_slice = limits is not None and status.slice_manager == SYSTEMD
     if in_slice and "devices.limits" in status.capabilities and not can_join_slices():
         raise GpuplugError("a command can be put into a slice only on the host itself; run `gpuplug borrow` there")
-    request = requests.new_request(f"borrow-{os.urandom(4).hex()}", atoms, if_busy, env, reservation, limits=limits)
+    request = client.new_request(f"borrow-{os.urandom(4).hex()}", atoms, if_busy, env, reservation, limits=limits)
     become_user, variables = identity(user)
     if shutil.which(command[0], path=(variables | request.env).get("PATH")) is None:  # before any pod is evicted
         click.echo(f"gpuplug: {command[0]} is no program on the PATH; give its path", err=True)
         sys.exit(127)
-    wish = requests.borrow_file(paths, request)
+    wish = client.borrow_file(paths, request)
     try:
-        with requests.interruptible():
-            wish.write(requests.file_text(request))
-            requests.wait_until_bound(paths, wish.path, request, timeout)
+        with client.interruptible():
+            wish.write(client.file_text(request))
+            client.wait_until_bound(paths, wish.path, request, timeout)
         lines = paths.env_file(request.id).read_text(encoding="utf-8").split("\n")
         own = dict(line.split("=", 1) for line in lines if line)
         click.echo(f"borrowed {', '.join(atoms)} as {request.id}", err=True)
@@ -98,8 +98,8 @@ def _name_what_stays(paths: Paths, allocation_id: str) -> None:
         return [] if is_known and not staying else None
 
     staying: list[Blocker] = []
-    with contextlib.suppress(GpuplugError), requests.interruptible():
-        requests.follow(paths, _LEAVING_SECONDS, waiting_for)
+    with contextlib.suppress(GpuplugError), client.interruptible():
+        client.follow(paths, _LEAVING_SECONDS, waiting_for)
     if staying:
         click.echo(f"gpuplug: the GPU is not given back yet: {summary(staying)}", err=True)
         click.echo(f"It returns when that ends, or with `gpuplug release {allocation_id} --force`.", err=True)

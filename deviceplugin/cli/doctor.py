@@ -26,12 +26,12 @@ def doctor(resolver: Resolver, output: str) -> None:
     Example:
       kubectl -n kube-system exec ds/gpuplug -c agent -- gpuplug doctor
     """
-    from deviceplugin.doctor.facts import Patient
+    from deviceplugin.doctor.facts import NodeFacts
     from deviceplugin.doctor.walk import walk
     from deviceplugin.state import stored
 
     settings = load(resolver)
-    diagnosis = walk(Patient(settings, discovery_for(settings)))
+    diagnosis = walk(NodeFacts(settings, discovery_for(settings)))
     if output == "json":
         click.echo(stored.encode(diagnosis), nl=False)
     else:

@@ -2,7 +2,7 @@
 
 import click
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, start_anew, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, starting, with_settings
 
 
 @click.command(short_help="Run the DRA driver gpu.nvidia.com.")
@@ -31,4 +31,4 @@ def dra(resolver: Resolver) -> None:
     try:
         driver.run()
     except DriverReplacedError as error:
-        start_anew(error)
+        reexec(error)

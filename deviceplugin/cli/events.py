@@ -11,7 +11,7 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.agent.events.journal import parse_lines, read_marks
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
@@ -130,4 +130,4 @@ def _line(event: Event) -> str:
     text += f"{event.reason}: {event.message}" if event.reason else event.message
     if unnamed := [name for name in event.atoms if name not in text]:
         text += f" ({', '.join(unnamed)})"
-    return requests.printable(f"{when}  {event.type:<19} {text}")
+    return client.printable(f"{when}  {event.type:<19} {text}")

@@ -65,7 +65,7 @@ def gpu_check(resolver: Resolver, no_isolation: bool, record: Path | None) -> No
 
 
 def _lines(view: HostView, discovery: Discovery, settings: Settings, *, isolate: bool) -> Iterator[Line]:
-    discovery.nvml.with_facts = True
+    discovery.nvml.with_attributes = True
     try:
         inventory = discovery.scan(view, settings)
     except GpuplugError as error:

@@ -12,7 +12,7 @@ from deviceplugin.gpu.known import forget
 from deviceplugin.health.files import faults_file, request_clear
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.health import HealthMemory
-from deviceplugin.model.ledger import FRONT_ENDS, KUBERNETES
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import GpuStatus
 from deviceplugin.settings.table import Settings
@@ -55,9 +55,9 @@ def clear(resolver: Resolver, gpu: str) -> None:
         )
     gpu_id = find_gpu(gpu, *views)
     token = request_clear(settings, [gpu_id])
-    for front_end in FRONT_ENDS:
-        if any(gpu_id in report.gpus for report in live_reports(settings, front_end)):
-            _wait_until_applied(settings, front_end, gpu_id, token)
+    for kubelet_plugin in KUBELET_PLUGINS:
+        if any(gpu_id in report.gpus for report in live_reports(settings, kubelet_plugin)):
+            _wait_until_applied(settings, kubelet_plugin, gpu_id, token)
     if _is_missing(settings, gpu_id):
         _forget(settings, gpu_id)
         click.echo(f"{gpu_id} was missing, and is forgotten; it is listed again if it returns")
@@ -71,7 +71,7 @@ def clear(resolver: Resolver, gpu: str) -> None:
 
 
 def _reports(settings: Settings) -> list[PluginReport]:
-    return [report for front_end in FRONT_ENDS for report in live_reports(settings, front_end)]
+    return [report for kubelet_plugin in KUBELET_PLUGINS for report in live_reports(settings, kubelet_plugin)]
 
 
 def _agent_gpus(settings: Settings) -> tuple[GpuStatus, ...]:
@@ -102,12 +102,12 @@ def _forget(settings: Settings, gpu_id: str) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _wait_until_applied(settings: Settings, front_end: str, gpu_id: str, token: str) -> None:
+def _wait_until_applied(settings: Settings, kubelet_plugin: Owner, gpu_id: str, token: str) -> None:
     end = time.monotonic() + _SECONDS
     while time.monotonic() < end:
-        memory = stored.load(faults_file(settings, front_end), HealthMemory)
+        memory = stored.load(faults_file(settings, kubelet_plugin), HealthMemory)
         if memory and gpu_id in memory.gpus and memory.gpus[gpu_id].cleared == token:
             return
         time.sleep(_POLL_SECONDS)
-    who = "the plugin" if front_end == KUBERNETES else "the DRA driver"
+    who = "the plugin" if kubelet_plugin == Owner.KUBERNETES else "the DRA driver"
     raise GpuplugError(f"{who} has not applied it after {_SECONDS} s; check that it shares {settings.state_dir}")

@@ -5,7 +5,7 @@ import pwd
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, slices_for, start_anew, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, slices_for, starting, with_settings
 from deviceplugin.errors import BadInputError
 
 DEFAULT_SOCKET = "/run/gpuplug-helper/helper.sock"
@@ -37,4 +37,4 @@ def helper(resolver: Resolver, agent_user: str) -> None:
     try:
         server.run()
     except DriverReplacedError as error:
-        start_anew(error)
+        reexec(error)

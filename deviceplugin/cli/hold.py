@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.agent.dry_run_files import EvictionRefusal, try_evictions
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, with_settings
@@ -26,7 +26,7 @@ _DRY_RUN_SECONDS = 20
 
 @click.command()
 @click.argument("allocation_id", metavar="ID")
-@requests.request_options
+@client.request_options
 @click.option("--dry-run", is_flag=True, help="Say who would be evicted, and change nothing.")
 @click.option("--no-wait", is_flag=True, help="Leave the request with the agent and return.")
 @click.option("--force", is_flag=True, help="Bind although the GPU is not known to be free. Journaled.")
@@ -53,34 +53,34 @@ def hold(
       sudo gpuplug hold train --gpu 3 --if-busy wait
     """
     paths = Paths(resolver().settings)
-    status = requests.require_agent(paths)
-    request = requests.new_request(allocation_id, find_atoms(gpus, status), if_busy, env, reservation, force, limits)
+    status = client.require_agent(paths)
+    request = client.new_request(allocation_id, find_atoms(gpus, status), if_busy, env, reservation, force, limits)
     path = paths.holds / f"{request.id}.yaml"
-    requests.check_id_is_free(request, status, path)
+    client.check_id_is_free(request, status, path)
     if dry_run:
         obstacles = _forecast(request, status)
         refusals = _try_evictions(paths, [name for name, action in obstacles.items() if action == _EVICT], timeout)
         for line in list(_forecast_lines(request, obstacles, refusals)) or ["no pod would be evicted"]:
-            click.echo(requests.printable(line))
+            click.echo(client.printable(line))
         if limits:
             click.echo("whether the host has room for the limits is not checked; the agent does so before it evicts")
         return
-    earlier, text = read_file(path, MAX_BYTES) if path.exists() else None, requests.file_text(request)
+    earlier, text = read_file(path, MAX_BYTES) if path.exists() else None, client.file_text(request)
     was_private = earlier is not None and not path.stat().st_mode & stat.S_IROTH
-    with requests.interruptible():
+    with client.interruptible():
         try:
-            requests.write_hold_file(paths, path, text, private=bool(request.env))
+            client.write_hold_file(paths, path, text, private=bool(request.env))
             if no_wait:
                 click.echo(f"{request.id} is requested; `gpuplug status` shows its progress")
                 return
-            requests.wait_until_bound(paths, path, request, timeout)
+            client.wait_until_bound(paths, path, request, timeout)
         except (GpuplugError, OSError) as error:
             if not files.has_content(path, text, 0o600 if request.env else 0o644):
                 raise
             if earlier is None:
                 files.remove(path)
             else:
-                requests.write_hold_file(paths, path, earlier, private=was_private)
+                client.write_hold_file(paths, path, earlier, private=was_private)
             raise GpuplugError(f"{describe(error)}\nThe request is taken back.") from error
     click.echo(f"{request.id} holds {', '.join(request.devices)}")
     click.echo(f"  env file:   {paths.env_file(request.id)}\n  CDI device: {HOLD_KIND}={request.id}")
@@ -132,19 +132,19 @@ def _forecast(request: Assignment, status: Status) -> dict[str, str]:
             raise GpuplugError(f"would be refused (overlap): {held} overlaps {twin} of the same assignment")
     units = [str(held.unit) for held in atoms]
     for other in (a for a in status.assignments if a.id != request.id and a.state != "refused"):
-        if requests.overlapping(request.devices if other.binding == request.binding else units, other.atoms):
+        if client.overlapping(request.devices if other.binding == request.binding else units, other.atoms):
             raise GpuplugError(f"would be refused (overlap): {other.binding} {other.id} has {', '.join(other.atoms)}")
     obstacles, patience = {}, _patience(request)
-    for gpu in (gpu for gpu in status.gpus if requests.overlapping(units, [gpu.id])):
+    for gpu in (gpu for gpu in status.gpus if client.overlapping(units, [gpu.id])):
         if gpu.pods is None:
             raise GpuplugError("\n".join([f"the agent cannot tell which pods hold {gpu.id}", *status.problems]))
-        for pod in (pod for pod in gpu.pods if requests.overlapping(units, pod.atoms)):
+        for pod in (pod for pod in gpu.pods if client.overlapping(units, pod.atoms)):
             obstacles[pod.name] = _EVICT if request.if_busy == "evict" and not pod.static else patience
         if not (gpu.pods or gpu.holds or gpu.instances):  # else a context may be a pod's, or a neighbour's
             computing = (pid for pid in gpu.processes or () if pid not in gpu.graphics_only)
             obstacles |= {f"the host's process {pid or 'that is hidden'}": patience for pid in computing}
         obstacles |= {f"the host, where {blocker.message}": patience for blocker in gpu.late_processes}
-    for release in (r for r in status.releases if requests.overlapping(request.devices, r.atoms)):
+    for release in (r for r in status.releases if client.overlapping(request.devices, r.atoms)):
         obstacles[f"the pending release of {', '.join(release.atoms)}"] = patience
     if obstacles and request.if_busy == "refuse" and not request.force:
         raise GpuplugError(f"would be refused (overlap) because of {', '.join(obstacles)}")

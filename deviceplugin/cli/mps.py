@@ -2,7 +2,7 @@
 
 import click
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, start_anew, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, starting, with_settings
 from deviceplugin.daemon.reload import Reloader
 
 
@@ -25,4 +25,4 @@ def mps(resolver: Resolver) -> None:
     try:
         supervisor.run()
     except DriverReplacedError as error:
-        start_anew(error)
+        reexec(error)

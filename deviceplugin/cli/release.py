@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.agent.caller import ancestry
 from deviceplugin.agent.planner.reasons import WORKLOAD
 from deviceplugin.cli.wiring import Resolver, with_settings
@@ -19,7 +19,7 @@ from deviceplugin.state.paths import Paths
 
 @click.command()
 @click.argument("allocation_id", metavar="ID")
-@requests.timeout_option
+@client.timeout_option
 @click.option("--no-wait", is_flag=True, help="Return without waiting for the hold's workload to leave.")
 @click.option("--force", is_flag=True, help="Let the GPUs move on although the workload may not have left. Journaled.")
 @with_settings("files")
@@ -35,7 +35,7 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
     if force and no_wait:
         raise BadInputError("--force holds only while the command runs; leave out --no-wait")
     paths = Paths(resolver().settings)
-    status = requests.require_agent(paths)
+    status = client.require_agent(paths)
     is_leaving = any(release.allocation == allocation_id for release in status.releases)
     # A new hold may have the name by now, and the force is not meant for that one.
     earlier_only = force and (is_leaving or allocation_id in status.late_holds)
@@ -47,11 +47,11 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
         return
     request = LiveFile(paths.forced / f"{allocation_id}.force")
     try:
-        with requests.interruptible():
+        with client.interruptible():
             if force:
                 request.write(b"")
             has_left = _wait(paths, allocation_id, timeout, force=force, earlier_only=earlier_only)
-    except requests.InterruptedWaitError as error:
+    except client.InterruptedWaitError as error:
         raise GpuplugError(f"{error}\nThe release goes on; `gpuplug status` shows it.") from error
     finally:
         request.remove()
@@ -68,7 +68,7 @@ def _end(paths: Paths, status: Status, allocation_id: str) -> None:
         is_borrow = other.source == str(paths.borrows / path.name)
         advice = "it ends with its command" if is_borrow else "gpuplug never edits that file; remove it there"
         raise GpuplugError(f"{allocation_id} comes from {other.source}: {advice}")
-    requests.check_file_is_its_own(allocation_id, status, path)
+    client.check_file_is_its_own(allocation_id, status, path)
     known = {a.id for a in status.assignments} | {r.allocation for r in status.releases}
     if not files.remove(path) and allocation_id not in known and not status.stale:
         raise GpuplugError(f"there is no hold {allocation_id}; `gpuplug status` lists them")
@@ -92,5 +92,5 @@ def _wait(paths: Paths, allocation_id: str, timeout: float | None, *, force: boo
             return None
         return blockers if leaving else None
 
-    requests.follow(paths, timeout, waiting_for)
+    client.follow(paths, timeout, waiting_for)
     return has_left

@@ -4,7 +4,7 @@ import os
 
 import click
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.cli.naming import find_gpu
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -33,7 +33,7 @@ _RESET_SECONDS = 120
     show_default=True,
     help="What to do about pods on the GPU.",
 )
-@requests.timeout_option
+@client.timeout_option
 @with_settings("driver", "files", "kubelet")
 def reset(resolver: Resolver, gpu: str, if_busy: str, timeout: float | None) -> None:
     """Borrow GPU, an index or a UUID, reset it, forget its faults and give it back.
@@ -44,22 +44,22 @@ def reset(resolver: Resolver, gpu: str, if_busy: str, timeout: float | None) -> 
     """
     settings = load(resolver)
     paths = Paths(settings)
-    status = requests.require_agent(paths)
+    status = client.require_agent(paths)
     if not status.gpus:
         raise GpuplugError("\n".join(["the agent knows no GPU yet", *status.problems]))
     gpu_id = find_gpu(gpu, {known.id: known.index for known in status.gpus})
     if gpu_id in (TEGRA, WSL):
         raise BadInputError(f"only a discrete GPU can be reset, not {gpu_id}; reboot, or use `gpuplug health clear`")
     atoms = (gpu_id,)
-    for other in (a for a in status.assignments if a.state != "refused" and requests.overlapping(atoms, a.atoms)):
+    for other in (a for a in status.assignments if a.state != "refused" and client.overlapping(atoms, a.atoms)):
         raise GpuplugError(f"{other.binding} {other.id} names {gpu_id}; release it first")
 
-    request = requests.new_request(f"reset-{os.urandom(4).hex()}", atoms, if_busy, (), "")
-    wish = requests.borrow_file(paths, request)
+    request = client.new_request(f"reset-{os.urandom(4).hex()}", atoms, if_busy, (), "")
+    wish = client.borrow_file(paths, request)
     try:
-        with requests.interruptible():
-            wish.write(requests.file_text(request))
-            requests.wait_until_bound(paths, wish.path, request, timeout)
+        with client.interruptible():
+            wish.write(client.file_text(request))
+            client.wait_until_bound(paths, wish.path, request, timeout)
             click.echo("waiting: for every gpuplug process to close NVML", err=True)
             with NvmlGate(settings.run_dir).closed_everywhere(_CLOSE_SECONDS):
                 if node := _node(settings, gpu_id):

@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
-from deviceplugin.model.ledger import HOLD, NOBODY
-from deviceplugin.model.owners import units_of
+from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import GpuStatus, Status
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
@@ -52,10 +51,10 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
     if fabric:
         _show_fabric(settings, output)
         return
-    if output == "text" and check_free is None and requests.agent_status(Paths(settings)) is None:
+    if output == "text" and check_free is None and client.agent_status(Paths(settings)) is None:
         for line in _plugin_notes(settings):
-            click.echo(requests.printable(line))
-    current = requests.require_agent(Paths(settings))
+            click.echo(client.printable(line))
+    current = client.require_agent(Paths(settings))
     if check_free is not None:
         try:
             atoms = find_atoms([check_free], current)
@@ -74,7 +73,7 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
         click.echo()
         rows = [(a.id, a.binding, a.state, ", ".join(a.atoms)) for a in current.assignments]
         _table(("ASSIGNMENT", "BINDING", "STATE", "DEVICES"), rows)
-    if notes := [requests.printable(line) for note in _notes(current) for line in note.split("\n")]:
+    if notes := [client.printable(line) for note in _notes(current) for line in note.split("\n")]:
         click.echo("\n" + "\n".join(notes))
 
 
@@ -96,7 +95,7 @@ def _show_fabric(settings: Settings, output: str) -> None:
     rows = [(g.id, g.pool, g.state, g.node or "-", g.claim or "-", g.waiting_for or "-") for g in found.gpus]
     _table(("ID", "POOL", "STATE", "NODE", "CLAIM", "WAITING FOR"), rows)
     for problem in found.problems:
-        click.echo(f"problem: {requests.printable(problem)}")
+        click.echo(f"problem: {client.printable(problem)}")
 
 
 def _plugin_notes(settings: Settings) -> Iterator[str]:
@@ -112,20 +111,20 @@ def _plugin_notes(settings: Settings) -> Iterator[str]:
 def _claims(name: str, current: Status) -> Iterator[str]:
     wanted = atom(name)
     gpu = next((gpu for gpu in current.gpus if gpu.id == wanted.gpu), None)
-    if gpu is None or (wanted.gi is not None and not requests.overlapping([name], [i.atom for i in gpu.instances])):
+    if gpu is None or (wanted.gi is not None and not client.overlapping([name], [i.atom for i in gpu.instances])):
         yield "the agent does not know it"
         return
     if gpu.excluded:
         yield "it is excluded, which keeps it for a use that gpuplug does not know"
-    for release in (r for r in current.releases if requests.overlapping([str(wanted.unit)], r.atoms)):
+    for release in (r for r in current.releases if client.overlapping([str(wanted.unit)], r.atoms)):
         yield f"its release from {release.source} is pending"
     for other in (a for a in current.assignments if a.state != "refused"):
-        if requests.overlapping([str(wanted.unit)], other.atoms):
+        if client.overlapping([str(wanted.unit)], other.atoms):
             yield f"{other.binding} {other.id} {'has' if other.state == 'bound' else 'waits for'} it"
     for unit in units_of(wanted, frozenset(map(atom, gpu.owners))):
-        if (owner := gpu.owners.get(str(unit), "an unknown owner")) != NOBODY:
+        if (owner := gpu.owners.get(str(unit), "an unknown owner")) != Owner.NOBODY:
             yield f"{owner} has it"
-    if gpu.pods is None or any(requests.overlapping([name], pod.atoms) for pod in gpu.pods):
+    if gpu.pods is None or any(client.overlapping([name], pod.atoms) for pod in gpu.pods):
         yield "a pod may be on it"
     if gpu.missing:
         yield str(gpu.fault)
@@ -157,16 +156,16 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(requests.printable, row))
+        table.add_row(*map(client.printable, row))
     Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)  # a cut UUID is of no use
 
 
 def _owner(gpu: GpuStatus, unit: str, current: Status) -> str:
     owner = gpu.shown_owner(unit)
-    if owner == HOLD:
+    if owner == Owner.HOLD:
         admitted = (a for a in current.assignments if a.id in gpu.holds and a.state != "refused")
-        holds = [a.id for a in admitted if requests.overlapping([unit], a.atoms)]
-        owner = " ".join([HOLD, ", ".join(holds)]).strip()
+        holds = [a.id for a in admitted if client.overlapping([unit], a.atoms)]
+        owner = " ".join([Owner.HOLD, ", ".join(holds)]).strip()
     listed = unit if unit in gpu.owners else gpu.id
     release = next((r for r in current.releases if any(str(atom(a).unit) == listed for a in r.atoms)), None)
     return f"{owner} -> {release.to}" if release else owner
@@ -196,13 +195,13 @@ def _notes(current: Status) -> Iterator[str]:
     yield from (f"GPU {gpu.index} is not offered: {gpu.not_offered}" for gpu in current.gpus if gpu.not_offered)
     yield from (f"GPU {gpu.index} keeps its old shape: {gpu.old_shape}" for gpu in current.gpus if gpu.old_shape)
     refused = (a for a in current.assignments if a.state == "refused")
-    yield from (f"{requests.printable(a.id)} is refused ({a.reason}): {a.message}" for a in refused)
+    yield from (f"{client.printable(a.id)} is refused ({a.reason}): {a.message}" for a in refused)
     for gpu in current.fabric:
         yield f"{gpu.id} of pool {gpu.pool}: {': '.join(filter(None, [gpu.state, gpu.waiting_for]))}"
     for release in current.releases:
         source = f"{release.source} {release.allocation or ''}".strip()
         yield f"{', '.join(release.atoms)} has been leaving {source} {_age(release.since)}:"
-        yield from (f"  {requests.describe_blocker(blocker)}" for blocker in release.waiting_for)
+        yield from (f"  {client.describe_blocker(blocker)}" for blocker in release.waiting_for)
     shown = {blocker for release in current.releases for blocker in release.waiting_for}
     for waiting in current.assignments:
         yield from (f"{waiting.id} waits: {b.message}" for b in waiting.waiting_for if b not in shown)

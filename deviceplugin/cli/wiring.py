@@ -21,7 +21,7 @@ from deviceplugin.settings.resolve import Resolved, as_text, resolve
 from deviceplugin.settings.table import DEFAULTS, SETTINGS, Group, Settings
 
 if TYPE_CHECKING:
-    from deviceplugin.agent.systemd import Slices
+    from deviceplugin.agent.systemd import SliceManager
     from deviceplugin.gpu.discovery import Discovery
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,7 @@ def loader_for(settings: Settings) -> Callable[[str], Any]:
     return functools.partial(SimulatedHost.of(settings).load_library, proc_root=settings.proc_root)
 
 
-def slices_for(settings: Settings) -> "Slices":
+def slices_for(settings: Settings) -> "SliceManager":
     from deviceplugin.agent.systemd import SystemdSlices
 
     if not settings.simulate:
@@ -142,7 +142,7 @@ def _exit_with_thread(failure: "threading.ExceptHookArgs") -> None:
         os._exit(1)
 
 
-def start_anew(reason: Exception) -> NoReturn:
+def reexec(reason: Exception) -> NoReturn:
     log.warning("%s; starting anew, because NVML cannot be unloaded", reason)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # lasts through the exec
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -9,9 +9,10 @@ from deviceplugin.daemon.pins import follow_pins
 from deviceplugin.errors import describe
 from deviceplugin.gpu.known import file_about_gpus
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.known import Pin, Pins
+from deviceplugin.model.owners import Owner
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 
@@ -19,12 +20,12 @@ log = logging.getLogger(__name__)
 
 
 class Exclusions:
-    def __init__(self, settings: Settings, front_end: str) -> None:
+    def __init__(self, settings: Settings, kubelet_plugin: Owner) -> None:
         self._path = file_about_gpus(settings, "exclusions")
-        self._front_end = front_end
+        self._kubelet_plugin = kubelet_plugin
         self._pins: dict[str, Pin] = {}
         self._is_stored = False
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
 
     def pinned(self, inventory: Inventory, settings: Settings) -> Settings:
         """The same settings, with each excluded index replaced by its GPU's ID."""
@@ -38,7 +39,7 @@ class Exclusions:
             problems.append(f"{describe(error)}; writing it anew")
         # The file wins, so that two processes that matched an index at different moments come to agree.
         own = {index: pin for index, pin in self._pins.items() if index in settings.exclude_devices}
-        self._pins = follow_pins(own | (on_disk or {}), inventory, settings.exclude_devices, self._front_end)
+        self._pins = follow_pins(own | (on_disk or {}), inventory, settings.exclude_devices, self._kubelet_plugin)
         try:
             if self._pins != on_disk:
                 write_if_changed(self._path, stored.encode(Pins(1, self._pins)))
@@ -48,7 +49,7 @@ class Exclusions:
                 f"cannot write {describe(error)}, so an excluded index may mean another GPU after a restart; "
                 "exclude by UUID or PCI address"
             )
-        self._problems.say([*problems, *self._shifted(inventory, settings)])
+        self._problems.log([*problems, *self._shifted(inventory, settings)])
         names = (self._pins[name].gpu if name in self._pins else name for name in settings.exclude_devices)
         return replace(settings, exclude_devices=tuple(names))
 

@@ -6,18 +6,19 @@ from msgspec.structs import replace
 
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.known import Pin
+from deviceplugin.model.owners import Owner
 from deviceplugin.sharing.shapes import is_named
 
 
 def follow_pins(
-    pins: Mapping[str, Pin], inventory: Inventory, excluded: Collection[str], front_end: str
+    pins: Mapping[str, Pin], inventory: Inventory, excluded: Collection[str], kubelet_plugin: Owner
 ) -> dict[str, Pin]:
     """An index keeps the GPU that it first matched, for as long as any front end excludes it."""
     wanted = [name for name in excluded if name.isdecimal()]
     followed = {}
     for index, pin in pins.items():
-        if index not in wanted and (others := tuple(name for name in pin.front_ends if name != front_end)):
-            followed[index] = replace(pin, front_ends=others)
+        if index not in wanted and (others := tuple(name for name in pin.kubelet_plugins if name != kubelet_plugin)):
+            followed[index] = replace(pin, kubelet_plugins=others)
     gpu_ids = {index: _successor(index, pin, inventory) or pin.gpu for index, pin in pins.items()}
     # While no GPU answers, the indexes are those of an earlier time.
     due = wanted if any(gpu.answers for gpu in inventory.gpus) else [index for index in wanted if index in pins]
@@ -26,7 +27,7 @@ def follow_pins(
         if gpu:
             peers = {*pin.peers, *(other.id for other in inventory.gpus)}
             pin = replace(pin, gpu=gpu_id, pci=gpu.pci or pin.pci, peers=tuple(sorted(peers)))
-        followed[index] = replace(pin, front_ends=tuple(sorted({*pin.front_ends, front_end})))
+        followed[index] = replace(pin, kubelet_plugins=tuple(sorted({*pin.kubelet_plugins, kubelet_plugin})))
     return dict(sorted(followed.items()))
 
 

@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 
 from deviceplugin.agent.planner.reasons import UNREADABLE
-from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.evidence import hidden_processes
-from deviceplugin.model.ledger import FRONT_ENDS
+from deviceplugin.model.owners import KUBELET_PLUGINS
 from deviceplugin.model.status import Status
 
 _DENIED = re.compile(r"API server (answers|refuses to watch \w+) \(?40[13]")
@@ -19,8 +19,8 @@ _STUCK = ("KubernetesReleaseStuck", "HoldReleaseStuck")
 _IN_THE_POD = "run this in the agent's container"
 
 
-def check_agent(patient: Patient) -> Iterator[Finding]:
-    paths, status = patient.paths, patient.status
+def check_agent(facts: NodeFacts) -> Iterator[Finding]:
+    paths, status = facts.paths, facts.status
     if os.path.lexists(paths.marker):
         fix = f"it clears once no pod holds a GPU that Kubernetes does not own; or remove {paths.marker}"
         yield failure("releases-unreadable", "releasing.json was unreadable, so no hold can bind", fix)
@@ -33,28 +33,30 @@ def check_agent(patient: Patient) -> Iterator[Finding]:
             yield ok("no agent runs; holds, DRA, labels and per-node config need one")
         return
     yield ok(f"the agent runs: {len(status.assignments)} assignment(s), {len(status.releases)} pending release(s)")
-    yield from _releases(patient, status)
-    yield from _complaints(patient, status)
+    yield from _releases(facts, status)
+    yield from _complaints(facts, status)
     yield from (unchecked(f"the agent cannot see {spot}") for spot in status.blind_spots)
-    plugin = patient.plugin
+    plugin = facts.plugin
     if plugin.id_strategy == "index" or plugin.pass_device_specs:
         evidence = "answers name GPUs by index or minor, so after those shift, a restarted pod can get a held GPU"
         yield warning("index-answers", evidence, "use DEVICE_ID_STRATEGY=uuid and cdi-cri, without PASS_DEVICE_SPECS")
-    if not patient.settings.no_kubernetes:
-        yield from _mounts(patient)
-        yield from _rights(patient)
+    if not facts.settings.no_kubernetes:
+        yield from _mounts(facts)
+        yield from _rights(facts)
 
 
-def _releases(patient: Patient, status: Status) -> Iterator[Finding]:
+def _releases(facts: NodeFacts, status: Status) -> Iterator[Finding]:
     for release in status.releases:
         age = time.time() - release.since
         # The agent's --stuck-after can differ from ours.
         alarmed = any(p.startswith(tuple(f"{kind}: {release.atoms[0]} " for kind in _STUCK)) for p in status.problems)
-        unhurried = release.source in FRONT_ENDS and release.to in FRONT_ENDS  # may wait for as long as pods run
-        if alarmed or (age >= patient.settings.stuck_after and not unhurried):
+        unhurried = (
+            release.source in KUBELET_PLUGINS and release.to in KUBELET_PLUGINS
+        )  # may wait for as long as pods run
+        if alarmed or (age >= facts.settings.stuck_after and not unhurried):
             why = "; ".join(blocker.message for blocker in release.waiting_for)
             evidence = f"{', '.join(release.atoms)} has been leaving {release.source} for {age:.0f} s: {why}"
-            if release.source in FRONT_ENDS:
+            if release.source in KUBELET_PLUGINS:
                 yield failure("release-stuck", evidence, "end what blocks it, or override with `gpuplug hold --force`")
             else:
                 yield warning(
@@ -67,7 +69,7 @@ def _releases(patient: Patient, status: Status) -> Iterator[Finding]:
                 yield warning("agent-problem", blocker.message, "read the agent's log")
 
 
-def _complaints(patient: Patient, status: Status) -> Iterator[Finding]:
+def _complaints(facts: NodeFacts, status: Status) -> Iterator[Finding]:
     """What the agent's own files show, so it holds wherever we run."""
     if status.gpus and "cdi" not in status.capabilities:
         evidence = "the agent cannot write a hold's files, so it refuses every hold"
@@ -81,9 +83,9 @@ def _complaints(patient: Patient, status: Status) -> Iterator[Finding]:
             yield warning("agent-problem", problem, "read the agent's log")
 
 
-def _mounts(patient: Patient) -> Iterator[Finding]:
-    listing = patient.settings.pod_resources_socket
-    if not patient.in_agent_pod:
+def _mounts(facts: NodeFacts) -> Iterator[Finding]:
+    listing = facts.settings.pod_resources_socket
+    if not facts.in_agent_pod:
         yield unchecked("the agent's mounts and hostPID, and the rights that it has not used yet", _IN_THE_POD)
     elif not os.path.exists(listing):
         yield failure("privileges", f"{listing} does not exist", "mount its folder, or set --pod-resources-socket")
@@ -91,23 +93,23 @@ def _mounts(patient: Patient) -> Iterator[Finding]:
         yield failure("privileges", hidden.why, "compare the agent's pod with manifests/gpuplug.yaml")
 
 
-def _rights(patient: Patient) -> Iterator[Finding]:
+def _rights(facts: NodeFacts) -> Iterator[Finding]:
     from deviceplugin.kube.access import Inspector
 
-    settings = patient.settings
+    settings = facts.settings
     try:
         api = Inspector(settings.kubeconfig, settings.own_node)
         # A person's own ~/.kube/config says nothing about the agent.
-        asked, labels = patient.in_agent_pod or settings.kubeconfig, settings.labels == "node"
+        asked, labels = facts.in_agent_pod or settings.kubeconfig, settings.labels == "node"
         watches = labels or bool(settings.config_choices)
         if asked and (missing := ", ".join(api.missing_rights(watches_node=watches, patches_node=labels))):
-            if patient.in_agent_pod:
+            if facts.in_agent_pod:
                 yield failure("rbac", f"the agent's account may not: {missing}", _ROLES)
             else:
                 yield warning("rbac", f"{settings.kubeconfig} may not: {missing}", f"if the agent uses it, {_ROLES}")
         privileged = set(api.privileged_pods()) - {f"{settings.pod_namespace}/{settings.pod_name}"}
     except GpuplugError as error:
-        yield unchecked(f"RBAC and privileged pods: {error}", "" if patient.in_agent_pod else _IN_THE_POD)
+        yield unchecked(f"RBAC and privileged pods: {error}", "" if facts.in_agent_pod else _IN_THE_POD)
         return
     # Nearly every node has some, such as kube-proxy, and a warning that is always there hides the others.
     system = {name for name in privileged if name.startswith("kube-system/")}

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, warning
-from deviceplugin.model.ledger import DRA
+from deviceplugin.model.owners import Owner
 from deviceplugin.state.reports import live_reports
 
 _LOG = "read the log of `gpuplug dra`"
 
 
-def check_dra(patient: Patient) -> Iterator[Finding]:
-    given = [gpu.index for gpu in (patient.status.gpus if patient.status else ()) if DRA in gpu.owners.values()]
-    reports = live_reports(patient.settings, DRA)
+def check_dra(facts: NodeFacts) -> Iterator[Finding]:
+    given = [gpu.index for gpu in (facts.status.gpus if facts.status else ()) if Owner.DRA in gpu.owners.values()]
+    reports = live_reports(facts.settings, Owner.DRA)
     if given and not reports:
         fix = "apply manifests/dra.yaml, or give them to the plugin with `unassigned: kubernetes`"
         yield failure("dra-not-running", f"DRA owns GPU {', '.join(given)}, and no `gpuplug dra` runs", fix)
     elif not reports:
         yield ok("no DRA driver runs, which only claims need")
-    elif patient.runtime and patient.runtime.cdi is False:
-        fix = f"set enable_cdi = true under {patient.runtime.cdi_switch}, and restart containerd"
+    elif facts.runtime and facts.runtime.cdi is False:
+        fix = f"set enable_cdi = true under {facts.runtime.cdi_switch}, and restart containerd"
         yield failure("cdi-off", "CDI is off in containerd, so pods with claims start without their GPU", fix)
     for report in reports:
         if report.not_ready:

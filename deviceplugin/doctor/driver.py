@@ -7,7 +7,7 @@ import csvdiscovery
 from deviceplugin.cdi.discrete import control_nodes
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.doctor.access import AS_ROOT
-from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.doctor.toolkit_config import read_nvidia_runtime
 from deviceplugin.doctor.toolkit_rules import makes_device_nodes
@@ -24,11 +24,11 @@ _WITHOUT_TOOLKIT = (
 )
 
 
-def check_driver(patient: Patient) -> Iterator[Finding]:
-    found, view = patient.discovered, patient.view
+def check_driver(facts: NodeFacts) -> Iterator[Finding]:
+    found, view = facts.discovered, facts.view
     if not isinstance(found, NoGpuError):
         yield ok(f"{len(found.gpus)} GPU(s) through {found.platform}, driver {found.driver_version or 'unknown'}")
-        yield from map(ok, summarize(view, found, patient.settings))
+        yield from map(ok, summarize(view, found, facts.settings))
         for evidence in found.gpu_warnings:
             yield warning("gpu-unreadable", evidence, "if a query is refused, run as root, or in a privileged pod")
         report = failure if all(gpu.fault for gpu in found.gpus) else warning
@@ -36,9 +36,9 @@ def check_driver(patient: Patient) -> Iterator[Finding]:
             yield report("gpu-unhealthy", evidence, _XID)
     elif found.cause == "mismatch":
         yield failure("driver-mismatch", str(found), "reload the nvidia kernel modules, or reboot")
-    elif found.cause == "absent" and view.host.is_folder("/kind") and _has_gpu_nodes(patient):
+    elif found.cause == "absent" and view.host.is_folder("/kind") and _has_gpu_nodes(facts):
         yield failure("kind-node-not-set-up", "this kind node has GPU device nodes, but no driver files", _RERUN)
-    elif found.cause == "forbidden" or (found.cause == "broken" and _may_not_open(patient)):
+    elif found.cause == "forbidden" or (found.cause == "broken" and _may_not_open(facts)):
         if os.geteuid() == 0:
             yield failure("privileges", str(found), "run the container with privileged: true")
         else:
@@ -49,14 +49,14 @@ def check_driver(patient: Patient) -> Iterator[Finding]:
         yield failure("no-driver", str(found), "install NVIDIA's driver, and check it with `nvidia-smi`")
 
 
-def _has_gpu_nodes(patient: Patient) -> bool:
-    return any(map(patient.view.dev.resolve, (*GPU_NODES, _CONTROL)))
+def _has_gpu_nodes(facts: NodeFacts) -> bool:
+    return any(map(facts.view.dev.resolve, (*GPU_NODES, _CONTROL)))
 
 
-def _may_not_open(patient: Patient) -> bool:
+def _may_not_open(facts: NodeFacts) -> bool:
     """Behind a device cgroup, NVML reports no missing permission, but an absent driver or an unknown error."""
-    dev = patient.view.dev
-    if patient.settings.simulate:  # nothing stands behind a simulated node
+    dev = facts.view.dev
+    if facts.settings.simulate:  # nothing stands behind a simulated node
         return False
     try:
         os.close(os.open(dev.local(dev.resolve(_CONTROL) or _CONTROL), os.O_RDONLY | os.O_NONBLOCK))
@@ -65,12 +65,12 @@ def _may_not_open(patient: Patient) -> bool:
     return False
 
 
-def check_driver_files(patient: Patient) -> Iterator[Finding]:
-    inventory, view = patient.inventory, patient.view
+def check_driver_files(facts: NodeFacts) -> Iterator[Finding]:
+    inventory, view = facts.inventory, facts.view
     if inventory is None:
         yield unchecked("there is no driver to look at")
         return
-    if lacking := missing_libcuda(view, inventory, patient.settings):
+    if lacking := missing_libcuda(view, inventory, facts.settings):
         if view.driver.denied:
             yield unchecked(f"{lacking}, or it is closed to this user", AS_ROOT)
         elif view.host.is_folder("/kind"):
@@ -81,30 +81,30 @@ def check_driver_files(patient: Patient) -> Iterator[Finding]:
             yield failure("no-driver", lacking, "install the driver's compute libraries")
     elif not view.driver_visible:
         yield unchecked("the driver's files are not in this container", "mount the host's /, and set --host-root")
-    elif inventory.toolkit is None or not patient.settings.allows_hooks:
+    elif inventory.toolkit is None or not facts.settings.allows_hooks:
         yield ok(_WITHOUT_TOOLKIT)
     if inventory.platform == "tegra":
-        yield from _jetson_lists(patient)
+        yield from _jetson_lists(facts)
     elif inventory.platform == "nvml":
         try:
             control_nodes(view)
         except SpecError as error:
             evidence, _, fix = str(error).partition("; ")
             # NVIDIA's runtime can make the nodes for the first container. A spec cannot wait for that.
-            handler = None if patient.uses_cdi or patient.runtime is None else patient.runtime.nvidia
+            handler = None if facts.uses_cdi or facts.runtime is None else facts.runtime.nvidia
             made_later = handler is not None and makes_device_nodes(read_nvidia_runtime(view.host, handler))
             yield (warning if made_later else failure)("missing-device-node", evidence, fix)
 
 
-def _jetson_lists(patient: Patient) -> Iterator[Finding]:
-    view, folder = patient.view, patient.settings.csv_dir
+def _jetson_lists(facts: NodeFacts) -> Iterator[Finding]:
+    view, folder = facts.view, facts.settings.csv_dir
     lists = csvdiscovery.discover(view.driver, folder, view.dev)
     for problem in lists.problems:
         yield warning("csv-line", str(problem), "correct or remove that line")
     files = [f.path for f in lists.found if f.kind == "sym" and not view.driver.hops(f.path)]
     if files:
         # Only NVIDIA's runtime makes a link where such a file is mounted, and only for libraries.
-        by_nvidia = patient.runtime is not None and patient.runtime.nvidia is not None and not patient.uses_cdi
+        by_nvidia = facts.runtime is not None and facts.runtime.nvidia is not None and not facts.uses_cdi
         breaks = by_nvidia and any(".so" in os.path.basename(path) for path in files)
         yield (failure if breaks else warning)(
             "sym-is-not-a-link",

@@ -19,7 +19,7 @@ from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
 
-class Patient:
+class NodeFacts:
     def __init__(self, settings: Settings, discovery: Discovery) -> None:
         self.settings = settings
         self.paths = Paths(settings)

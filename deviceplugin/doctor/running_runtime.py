@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from csvdiscovery import Root
-from deviceplugin.doctor import runtime_config as runtimeconfig
+from deviceplugin.doctor import runtime_config
 from deviceplugin.doctor.access import ClosedError, is_closed
 from deviceplugin.doctor.runtime_config import CONTAINERD, CRIO_SOCKET, Handler, Install, Runtime, only_nvidias
 from deviceplugin.errors import GpuplugError, describe
@@ -59,7 +59,7 @@ def find_runtime(host: Root) -> FoundRuntime:
         else:
             return _crio(host, socket) if path == CRIO_SOCKET else _containerd(host, path, socket, version)
     why = str(failures[0]) if failures else f"no runtime's socket is under {host.folder}"
-    return FoundRuntime(runtimeconfig.configured_runtime(host), unconfirmed=why)
+    return FoundRuntime(runtime_config.configured_runtime(host), unconfirmed=why)
 
 
 def _sockets(host: Root) -> list[str]:
@@ -72,9 +72,9 @@ def _sockets(host: Root) -> list[str]:
 def _crio(host: Root, socket: str) -> FoundRuntime:
     """It is taken to run with its files if none has changed since it made its socket."""
     started = os.stat(socket).st_mtime_ns
-    edited = [p for p in runtimeconfig.crio_files(host) if (status := host.stat(p)) and status.st_ctime_ns > started]
+    edited = [p for p in runtime_config.crio_files(host) if (status := host.stat(p)) and status.st_ctime_ns > started]
     why = f"{edited[0]} has changed since CRI-O started; restart it" if edited else ""
-    return FoundRuntime(runtimeconfig.read_crio(host), socket, why)
+    return FoundRuntime(runtime_config.read_crio(host), socket, why)
 
 
 def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundRuntime:
@@ -86,11 +86,11 @@ def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundR
         loaded = msgspec.json.decode(cri.runtime_config(socket), type=_LoadedConfig)
     except (msgspec.MsgspecError, GpuplugError) as error:
         why = f"containerd does not tell its config ({describe(error)})"
-        return FoundRuntime(runtimeconfig.read_containerd(host, install, version), socket, why)
+        return FoundRuntime(runtime_config.read_containerd(host, install, version), socket, why)
     invalid_file = ""
     try:
-        files = runtimeconfig.read_containerd(host, install, version)
-    except runtimeconfig.InvalidTomlError as error:
+        files = runtime_config.read_containerd(host, install, version)
+    except runtime_config.InvalidTomlError as error:
         files, invalid_file = None, str(error)
     except GpuplugError:  # the daemon has answered, and may have its config elsewhere
         files = None
@@ -110,7 +110,7 @@ def _as_loaded(loaded: _LoadedConfig, install: Install, version: tuple[int, ...]
         file=install.config,
         version=version,
         cdi=cdi,
-        cdi_folders=loaded.cdi_folders or runtimeconfig.CDI_FOLDERS,
+        cdi_folders=loaded.cdi_folders or runtime_config.CDI_FOLDERS,
         nvidia_handlers=only_nvidias(
             Handler(name, str(options[name].get("BinaryName", "")), handler.annotations or ())
             for name, handler in handlers.items()

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from deviceplugin.doctor import toolkit_rules as toolkitrules
-from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor import toolkit_rules
+from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.doctor.running_runtime import FoundRuntime
 from deviceplugin.doctor.runtime_config import CDI_SINCE, Handler, Runtime, program_version
@@ -25,37 +25,37 @@ _CRI_FIELD_SINCE = (1, 7, 2)
 _KUBELET_PASSES_CDI_SINCE = (1, 29)
 
 
-def check_runtime(patient: Patient) -> Iterator[Finding]:
-    found = patient.found_runtime
+def check_runtime(facts: NodeFacts) -> Iterator[Finding]:
+    found = facts.found_runtime
     if not isinstance(found, FoundRuntime):
         yield unchecked(str(found))
         return
     runtime = found.runtime
-    if not patient.plugin.instance:
+    if not facts.plugin.instance:
         evidence = f"no plugin says how it answers, so whether {runtime.name} acts on that is unknown"
         yield unchecked(evidence, "run this in the plugin's pod")
     else:
-        yield from _as_it_runs(patient, found)
+        yield from _as_it_runs(facts, found)
     if found.invalid_file:
         evidence = f"{runtime.name} runs, and would not start again: {found.invalid_file}"
         yield warning("broken-at-restart", evidence, "correct that file before the next restart")
     if runtime.nvidia and runtime.nvidia_is_default:
-        yield from _leaks(patient, runtime.nvidia)
+        yield from _leaks(facts, runtime.nvidia)
     if runtime.nvidia and runtime.systemd_cgroups:
-        by_env_alone = not _reads_cdi(patient, runtime) and not patient.plugin.pass_device_specs
-        yield from _lost_at_reload(patient, by_env_alone=by_env_alone)
+        by_env_alone = not _reads_cdi(facts, runtime) and not facts.plugin.pass_device_specs
+        yield from _lost_at_reload(facts, by_env_alone=by_env_alone)
 
 
-def _as_it_runs(patient: Patient, found: FoundRuntime) -> Iterator[Finding]:
+def _as_it_runs(facts: NodeFacts, found: FoundRuntime) -> Iterator[Finding]:
     runtime = found.runtime
-    now = list(_judge(patient, runtime))
+    now = list(_judge(facts, runtime))
     if found.unconfirmed:
         yield unchecked(f"the running {runtime.name}: {found.unconfirmed}")
         for finding in now:
             by_files = f"by the files alone, {finding.evidence}"
             yield unchecked(by_files) if finding.level == "ok" else replace(finding, evidence=by_files)
         return
-    later = list(_judge(patient, found.after_restart)) if found.after_restart else now
+    later = list(_judge(facts, found.after_restart)) if found.after_restart else now
     if _failures(now) and not _failures(later):
         fix = f"restart {runtime.name}: {runtime.file} is right, and was edited since it started"
         now = [replace(finding, fix=fix) if finding.level == "failure" else finding for finding in now]
@@ -70,81 +70,81 @@ def _failures(findings: list[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.level == "failure"]
 
 
-def _judge(patient: Patient, runtime: Runtime) -> Iterator[Finding]:
+def _judge(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
     """For an ordinary pod: one that asks for a GPU, is not privileged and names no runtime class."""
-    strategies = ",".join(patient.plugin.list_strategies)
-    by_runtime = not {"envvar", "volume-mounts"}.isdisjoint(patient.plugin.list_strategies)
-    by_cdi = _reads_cdi(patient, runtime)
-    outcome = _nvidias_part(patient, runtime.nvidia, by_cdi=by_cdi) if runtime.nvidia else None
+    strategies = ",".join(facts.plugin.list_strategies)
+    by_runtime = not {"envvar", "volume-mounts"}.isdisjoint(facts.plugin.list_strategies)
+    by_cdi = _reads_cdi(facts, runtime)
+    outcome = _nvidias_part(facts, runtime.nvidia, by_cdi=by_cdi) if runtime.nvidia else None
     default = outcome if runtime.nvidia_is_default else None
     if default and default.stops:
         yield default.finding
     elif by_cdi:
-        yield from _by_cdi(patient, runtime)
+        yield from _by_cdi(facts, runtime)
     elif default and default.finding.level == "ok":
         yield ok(
             f"the plugin answers with {strategies}, NVIDIA's runtime is the default, and {default.finding.evidence}"
         )
     elif default and by_runtime:
         yield default.finding
-    elif patient.uses_cdi and runtime.cdi is None:
+    elif facts.uses_cdi and runtime.cdi is None:
         evidence = f"{runtime.file} does not set enable_cdi, and containerd's version is unknown"
         yield unchecked(evidence, f"before containerd 2.0: {_cdi_on(runtime)}")
     elif by_runtime and runtime.nvidia and outcome:
-        yield _runtime_class(patient, runtime, runtime.nvidia)
+        yield _runtime_class(facts, runtime, runtime.nvidia)
         if outcome.finding.level != "ok":
             yield outcome.finding
-    elif patient.uses_cdi:
-        yield _cdi_off(patient, runtime)
+    elif facts.uses_cdi:
+        yield _cdi_off(facts, runtime)
     else:
         yield failure(
             "envvar-without-nvidia-runtime",
             f"the plugin answers with {strategies}, which only NVIDIA's runtime reads, and {runtime.name} has none",
-            f"{_to_cdi(patient, runtime)}; or {_to_default(patient, runtime)}",
+            f"{_to_cdi(facts, runtime)}; or {_to_default(facts, runtime)}",
         )
 
 
-def _reads_cdi(patient: Patient, runtime: Runtime) -> bool:
-    strategies = patient.plugin.list_strategies
+def _reads_cdi(facts: NodeFacts, runtime: Runtime) -> bool:
+    strategies = facts.plugin.list_strategies
     by_field = "cdi-cri" in strategies and (runtime.version is None or runtime.version >= _CRI_FIELD_SINCE)
-    return bool(runtime.cdi) and (by_field or _annotation_prefix(patient).startswith(DEFAULT_ANNOTATION_PREFIX))
+    return bool(runtime.cdi) and (by_field or _annotation_prefix(facts).startswith(DEFAULT_ANNOTATION_PREFIX))
 
 
-def _annotation_prefix(patient: Patient) -> str:
+def _annotation_prefix(facts: NodeFacts) -> str:
     """Empty where the answer has no annotation."""
-    if "cdi-annotations" not in patient.plugin.list_strategies:
+    if "cdi-annotations" not in facts.plugin.list_strategies:
         return ""
-    return patient.settings.cdi_annotation_prefix or DEFAULT_ANNOTATION_PREFIX
+    return facts.settings.cdi_annotation_prefix or DEFAULT_ANNOTATION_PREFIX
 
 
-def _by_cdi(patient: Patient, runtime: Runtime) -> Iterator[Finding]:
+def _by_cdi(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
     def plain(folder: str) -> str:
         return os.path.normpath(folder).removeprefix("/var")
 
-    ours, strategies = patient.settings.cdi_dir, patient.plugin.list_strategies
-    if plain(ours) not in map(plain, runtime.cdi_folders) and not patient.is_read_by(runtime, ours):
+    ours, strategies = facts.settings.cdi_dir, facts.plugin.list_strategies
+    if plain(ours) not in map(plain, runtime.cdi_folders) and not facts.is_read_by(runtime, ours):
         evidence = f"{runtime.name} reads CDI specs in {', '.join(runtime.cdi_folders)}, and not in {ours}"
         yield failure("cdi-off", evidence, f"add it to cdi_spec_dirs in {runtime.file}, and restart {runtime.name}")
-    elif "cdi-annotations" not in strategies and (kubelet := _old_kubelet(patient)):
+    elif "cdi-annotations" not in strategies and (kubelet := _old_kubelet(facts)):
         evidence = f"kubelet {kubelet} drops the answers of cdi-cri, unless its gate DevicePluginCDIDevices is on"
         yield unchecked(evidence, "set DEVICE_LIST_STRATEGY=cdi-annotations")
     else:
         yield ok(f"the plugin answers with {','.join(strategies)}, and {runtime.name} has CDI on")
 
 
-def _old_kubelet(patient: Patient) -> str | None:
-    version = program_version(patient.view.host, tuple(f"{folder}/kubelet" for folder in PROGRAM_FOLDERS))
+def _old_kubelet(facts: NodeFacts) -> str | None:
+    version = program_version(facts.view.host, tuple(f"{folder}/kubelet" for folder in PROGRAM_FOLDERS))
     return ".".join(map(str, version)) if version and version < _KUBELET_PASSES_CDI_SINCE else None
 
 
-def _nvidias_part(patient: Patient, handler: Handler, *, by_cdi: bool) -> toolkitrules.Outcome:
-    nvidia, plugin, inventory = read_nvidia_runtime(patient.view.host, handler), patient.plugin, patient.inventory
-    settings = replace(patient.settings, device_id_strategy=plugin.id_strategy)
+def _nvidias_part(facts: NodeFacts, handler: Handler, *, by_cdi: bool) -> toolkit_rules.Outcome:
+    nvidia, plugin, inventory = read_nvidia_runtime(facts.view.host, handler), facts.plugin, facts.inventory
+    settings = replace(facts.settings, device_id_strategy=plugin.id_strategy)
     resources = offer(inventory, settings, EVERYTHING) if inventory else ()
     devices = [device for resource in resources for device in resource.devices.values() if not device.fault]
-    prefix = _annotation_prefix(patient)
+    prefix = _annotation_prefix(facts)
     passed_on = any(fnmatch.fnmatchcase(f"{prefix}nvidia-device-plugin_", pattern) for pattern in handler.annotations)
-    request = toolkitrules.Request(
+    request = toolkit_rules.Request(
         platform=inventory.platform if inventory else None,
         names=tuple(device.runtime_name for device in devices),
         variable=not by_cdi and not {"envvar", "volume-mounts"}.isdisjoint(plugin.list_strategies),
@@ -152,15 +152,15 @@ def _nvidias_part(patient: Patient, handler: Handler, *, by_cdi: bool) -> toolki
         annotation=prefix if passed_on else "",
         cdi_names=tuple(f"{CDI_VENDOR}/gpu={device.cdi_name}" for device in devices),
         passes_nodes=plugin.pass_device_specs,
-        defined=defined_devices(patient, nvidia.config.runtime.modes.cdi.spec_dirs),
+        defined=defined_devices(facts, nvidia.config.runtime.modes.cdi.spec_dirs),
     )
-    return toolkitrules.outcome(nvidia, request)
+    return toolkit_rules.outcome(nvidia, request)
 
 
-def _runtime_class(patient: Patient, runtime: Runtime, handler: Handler) -> Finding:
+def _runtime_class(facts: NodeFacts, runtime: Runtime, handler: Handler) -> Finding:
     """Some clusters give every GPU pod a runtime class. The pods that run show whether this is one."""
     handlers = {handler.name for handler in runtime.nvidia_handlers}
-    pods, checkpoint = patient.running_pods, checkpoint_view(patient.settings.plugin_dir)
+    pods, checkpoint = facts.running_pods, checkpoint_view(facts.settings.plugin_dir)
     by_design = False
     if not isinstance(pods, Unknown) and not isinstance(checkpoint, Unknown):
         with_gpu = {grant.pod for grant in checkpoint.grants}
@@ -169,13 +169,13 @@ def _runtime_class(patient: Patient, runtime: Runtime, handler: Handler) -> Find
     return (warning if by_design else failure)(
         "runtime-class-needed",
         f"NVIDIA's runtime is not the default of {runtime.name}, so a pod without its runtime class gets no GPU",
-        f"{_to_default(patient, runtime)}; or give GPU pods runtimeClassName: {handler.name}, "
+        f"{_to_default(facts, runtime)}; or give GPU pods runtimeClassName: {handler.name}, "
         "as in manifests/examples/runtime-class.yaml",
     )
 
 
-def _cdi_off(patient: Patient, runtime: Runtime) -> Finding:
-    needed = CDI_SINCE if "cdi-annotations" in patient.plugin.list_strategies else _CRI_FIELD_SINCE
+def _cdi_off(facts: NodeFacts, runtime: Runtime) -> Finding:
+    needed = CDI_SINCE if "cdi-annotations" in facts.plugin.list_strategies else _CRI_FIELD_SINCE
     if runtime.version and runtime.version < needed:
         evidence = f"containerd {'.'.join(map(str, runtime.version))} is too old for the plugin's CDI answers"
         return failure("cdi-off", evidence, "upgrade containerd to 1.7.2 or later")
@@ -189,11 +189,11 @@ def _cdi_on(runtime: Runtime) -> str:
     return f"set enable_cdi = true under {runtime.cdi_switch}, and restart containerd"
 
 
-def _to_cdi(patient: Patient, runtime: Runtime) -> str:
+def _to_cdi(facts: NodeFacts, runtime: Runtime) -> str:
     """Every step that is still needed, since a part of them gives pods nothing."""
-    folder = patient.settings.cdi_dir
+    folder = facts.settings.cdi_dir
     steps = ["set DEVICE_LIST_STRATEGY=cdi-cri"]
-    if not patient.is_read_by(runtime, folder):
+    if not facts.is_read_by(runtime, folder):
         steps.append(f"mount the host's {folder} at {folder} in the plugin's container")
     if runtime.version and runtime.version < _CRI_FIELD_SINCE:
         steps.append("upgrade containerd to 1.7.2 or later")
@@ -202,8 +202,8 @@ def _to_cdi(patient: Patient, runtime: Runtime) -> str:
     return ", and ".join(steps)
 
 
-def _to_default(patient: Patient, runtime: Runtime) -> str:
-    if patient.view.host.is_folder("/kind"):
+def _to_default(facts: NodeFacts, runtime: Runtime) -> str:
+    if facts.view.host.is_folder("/kind"):
         return "run `scripts/enable-gpu-in-kind.sh --runtime nvidia`"
     install = "" if runtime.nvidia else "install NVIDIA's container toolkit, "
     if runtime.name == "CRI-O":
@@ -213,9 +213,9 @@ def _to_default(patient: Patient, runtime: Runtime) -> str:
     return f"{install}run `nvidia-ctk runtime configure --runtime=containerd --set-as-default` and restart containerd"
 
 
-def _leaks(patient: Patient, handler: Handler) -> Iterator[Finding]:
-    nvidia = read_nvidia_runtime(patient.view.host, handler)
-    if toolkitrules.obeys_variable(nvidia, patient.inventory.platform if patient.inventory else None):
+def _leaks(facts: NodeFacts, handler: Handler) -> Iterator[Finding]:
+    nvidia = read_nvidia_runtime(facts.view.host, handler)
+    if toolkit_rules.obeys_variable(nvidia, facts.inventory.platform if facts.inventory else None):
         yield warning(
             "default-runtime-gives-gpus",
             "NVIDIA's runtime is the default, so a pod that asks for no GPU gets all of them if its image sets "
@@ -225,9 +225,9 @@ def _leaks(patient: Patient, handler: Handler) -> Iterator[Finding]:
         )
 
 
-def _lost_at_reload(patient: Patient, *, by_env_alone: bool) -> Iterator[Finding]:
+def _lost_at_reload(facts: NodeFacts, *, by_env_alone: bool) -> Iterator[Finding]:
     effect = "so with systemd cgroups, `systemctl daemon-reload` takes the GPU from running pods"
-    dev = patient.view.dev
+    dev = facts.view.dev
     node = dev.stat("/dev/nvidiactl")
     if by_env_alone:
         yield warning("lost-at-daemon-reload", f"the runtime is not told of the nodes, {effect}", "use cdi-cri")

@@ -7,7 +7,7 @@ from typing import Any
 from deviceplugin.cdi.folders import conflicts, read_spec, spec_paths
 from deviceplugin.cdi.spec import Spec, SpecError, allows, validate
 from deviceplugin.doctor.access import AS_ROOT, ClosedError, is_closed
-from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.parsing.documents import parse_document
 from deviceplugin.plugin.policy.answer import CDI_VENDOR
@@ -31,20 +31,20 @@ _READS_0_7_SINCE = (1, 7, 16)
 _PLUGIN_SPEC = f"{CDI_VENDOR}-gpu.json"
 
 
-def check_specs(patient: Patient) -> Iterator[Finding]:
-    settings = patient.settings
-    static, dynamic = (_as_runtime_sees(patient, folder) for folder in (settings.cdi_static_dir, settings.cdi_dir))
+def check_specs(facts: NodeFacts) -> Iterator[Finding]:
+    settings = facts.settings
+    static, dynamic = (_as_runtime_sees(facts, folder) for folder in (settings.cdi_static_dir, settings.cdi_dir))
     for folder in filter(is_closed, (dynamic, static)):
         raise ClosedError(folder)
     paths, ours = spec_paths(static, dynamic), spec_paths(dynamic)
-    pods_use_specs = patient.uses_cdi and not (patient.runtime and patient.runtime.cdi is False)
-    offers_some = any(resource.healthy for resource in patient.plugin.resources)
+    pods_use_specs = facts.uses_cdi and not (facts.runtime and facts.runtime.cdi is False)
+    offers_some = any(resource.healthy for resource in facts.plugin.resources)
     unmounted = dynamic != settings.cdi_dir
     if pods_use_specs and (offers_some or unmounted) and not any(path.name == _PLUGIN_SPEC for path in paths):
         fix = f"mount the host's {settings.cdi_dir} at {settings.cdi_dir} in the plugin's container"
         yield failure("spec-missing", f"{_PLUGIN_SPEC} is in no CDI folder of the host", fix)
-    elif pods_use_specs and patient.runtime is None:
-        yield unchecked(f"whether the runtime reads {settings.cdi_dir}: {patient.found_runtime}")
+    elif pods_use_specs and facts.runtime is None:
+        yield unchecked(f"whether the runtime reads {settings.cdi_dir}: {facts.found_runtime}")
     for path in paths:
         file = read_spec(path)
         kind = file.spec.kind if file.spec else ""
@@ -55,7 +55,7 @@ def check_specs(patient: Patient) -> Iterator[Finding]:
             continue
         # Only what our own answers and holds name can break a pod or a hold here.
         in_use = kind == HOLD_KIND or (pods_use_specs and path in ours and CDI_VENDOR in f"{path.name} {kind}")
-        problems = list(_problems(patient, path, file.spec)) if file.spec else [("spec-rejected", str(file.problem))]
+        problems = list(_problems(facts, path, file.spec)) if file.spec else [("spec-rejected", str(file.problem))]
         for code, evidence in problems:
             fix = "remove or regenerate it; gpuplug repairs its own while it runs"
             yield (failure if in_use else warning)(code, evidence, fix)
@@ -63,25 +63,25 @@ def check_specs(patient: Patient) -> Iterator[Finding]:
             yield ok(f"{path} is sound")
 
 
-def _as_runtime_sees(patient: Patient, folder: str) -> str:
+def _as_runtime_sees(facts: NodeFacts, folder: str) -> str:
     """A container that lacks the mount has a folder of that name too, and nobody reads it."""
-    if patient.runtime is None or patient.view.host.folder == "/" or patient.is_read_by(patient.runtime, folder):
+    if facts.runtime is None or facts.view.host.folder == "/" or facts.is_read_by(facts.runtime, folder):
         return folder
-    return patient.on_host(folder)
+    return facts.on_host(folder)
 
 
-def defined_devices(patient: Patient, folders: tuple[str, ...]) -> frozenset[str]:
+def defined_devices(facts: NodeFacts, folders: tuple[str, ...]) -> frozenset[str]:
     """The names that a runtime can inject from these folders of the host."""
     names: set[str] = set()
-    for path in spec_paths(*map(patient.on_host, folders)):
+    for path in spec_paths(*map(facts.on_host, folders)):
         if is_closed(path):
             raise ClosedError(path)
-        if (spec := read_spec(path).spec) and not any(_problems(patient, path, spec)):
+        if (spec := read_spec(path).spec) and not any(_problems(facts, path, spec)):
             names |= {f"{spec.kind}={device.name}" for device in spec.devices}
     return frozenset(names)
 
 
-def _problems(patient: Patient, path: Path, spec: Spec) -> Iterator[tuple[str, str]]:
+def _problems(facts: NodeFacts, path: Path, spec: Spec) -> Iterator[tuple[str, str]]:
     try:
         validate(spec)
     except SpecError as error:
@@ -89,13 +89,13 @@ def _problems(patient: Patient, path: Path, spec: Spec) -> Iterator[tuple[str, s
         return
     for field in list(_unknown_fields(parse_document(path.read_bytes(), str(path)), _FIELDS))[:1]:
         yield "spec-rejected", f"{path} has the unknown field {field}, for which runtimes drop the whole file"
-    version = patient.runtime.version if patient.runtime else None
+    version = facts.runtime.version if facts.runtime else None
     if version and version < _READS_0_7_SINCE and not allows("0.6.0", spec.cdi_version):
         reader = f"containerd {'.'.join(map(str, version))}"
         yield "spec-rejected", f"{path} is CDI {spec.cdi_version}, which {reader} cannot read (--cdi-max-version)"
-    if missing := [p for edits in spec.all_edits for p in edits.host_paths() if not patient.view.has_host_path(p)]:
+    if missing := [p for edits in spec.all_edits for p in edits.host_paths() if not facts.view.has_host_path(p)]:
         yield "spec-stale", f"{path} names {len(set(missing))} paths that do not exist, such as {missing[0]}"
-    loaded = patient.inventory.driver_version if patient.inventory and patient.inventory.platform == "nvml" else None
+    loaded = facts.inventory.driver_version if facts.inventory and facts.inventory.platform == "nvml" else None
     cuda = [m.host_path for edits in spec.all_edits for m in edits.mounts if "/libcuda.so." in m.host_path]
     if loaded and cuda and not missing and not any(name.endswith(f".so.{loaded}") for name in cuda):
         yield "spec-stale", f"{path} names {cuda[0]}, and driver {loaded} is loaded"

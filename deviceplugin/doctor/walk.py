@@ -5,7 +5,7 @@ from typing import Literal
 from deviceplugin.doctor.agent import check_agent
 from deviceplugin.doctor.dra import check_dra
 from deviceplugin.doctor.driver import check_driver, check_driver_files
-from deviceplugin.doctor.facts import Patient
+from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, ok, unchecked
 from deviceplugin.doctor.plugin import check_capacity, check_plugin
 from deviceplugin.doctor.runtime import check_runtime
@@ -36,15 +36,15 @@ class Diagnosis(Record, frozen=True):
         return [name for name, found in self.steps.items() if any(one.level == "unchecked" for one in found)]
 
 
-def walk(patient: Patient) -> Diagnosis:
+def walk(facts: NodeFacts) -> Diagnosis:
     steps: dict[str, list[Finding]] = {}
     for name, check in _STEPS.items():
         findings = steps[name] = []
-        if patient.settings.no_kubernetes and name in _ONLY_FOR_PODS:
+        if facts.settings.no_kubernetes and name in _ONLY_FOR_PODS:
             findings.append(unchecked("--no-kubernetes is set"))
             continue
         try:
-            for finding in check(patient):
+            for finding in check(facts):
                 findings.append(finding)
         except (GpuplugError, OSError) as error:
             findings.append(unchecked(describe(error)))

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Iterable
 
-from deviceplugin.cdi.requirements import Catalogue, Needs
-from deviceplugin.cdi.sources import find_catalogue
+from deviceplugin.cdi.requirements import HostRequirements, Requirements
+from deviceplugin.cdi.sources import find_requirements
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.dra.policy.devices import Device, devices_of
 from deviceplugin.dra.policy.features import Features
@@ -16,14 +16,16 @@ from deviceplugin.sharing.shapes import eligible
 
 
 @functools.lru_cache(maxsize=1)
-def catalogue(scan: Scan) -> Catalogue:
+def catalogue(scan: Scan) -> HostRequirements:
     """Where there is none, each GPU is unavailable with the reason."""
     if scan.inventory is None:
-        return Catalogue(Needs(), {})
+        return HostRequirements(Requirements(), {})
     try:
-        return find_catalogue(scan.view, scan.inventory, scan.settings)
+        return find_requirements(scan.view, scan.inventory, scan.settings)
     except SpecError as error:
-        return Catalogue(Needs(), {}, {gpu.id: f"no CDI spec can be made: {error}" for gpu in scan.inventory.gpus})
+        return HostRequirements(
+            Requirements(), {}, {gpu.id: f"no CDI spec can be made: {error}" for gpu in scan.inventory.gpus}
+        )
 
 
 def devices(scan: Scan, owners: Owners, features: Features, prepared: Iterable[PreparedClaim]) -> tuple[Device, ...]:

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _SWEEP_SECONDS = 60
 
 
-class Sweeper:
+class StaleClaimCleaner:
     def __init__(self, preparer: Preparer, nvml: Nvml, read_claim: Callable[[str], Claim | None]) -> None:
         self._preparer, self._nvml, self._read_claim = preparer, nvml, read_claim
         self._swept_at = time.monotonic()

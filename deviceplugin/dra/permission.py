@@ -5,8 +5,8 @@ from collections.abc import Callable
 from deviceplugin.dra.policy.preparation import NotYetError, has_allocation
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, PreparedClaim
-from deviceplugin.model.ledger import DRA, Ledger, Release
-from deviceplugin.model.owners import units_of
+from deviceplugin.model.ledger import Ledger, Release
+from deviceplugin.model.owners import Owner, units_of
 
 
 def require_leave(
@@ -22,7 +22,7 @@ def require_leave(
     """
     if ledger is None:
         raise NotYetError("there is no ledger, so DRA has no GPU; run `gpuplug agent` on this node")
-    owners = ledger.view(DRA)
+    owners = ledger.view(Owner.DRA)
     for device in (device for device in record.devices if not owners.may_inject(atom(device.atom))):
         raise NotYetError(f"{device.name} is not DRA's now, as `gpuplug status` shows; delete the pod")
     listed = frozenset(map(atom, ledger.units))
@@ -31,6 +31,6 @@ def require_leave(
         return
     releases, claim = read_releases(), read_claim(record.name)
     pods = claim.pods if claim and has_allocation(record, claim) else ()
-    awaited = {atom(r.atoms[0]) for r in releases if r.source == DRA and any(h.uid in pods for h in r.holders)}
+    awaited = {atom(r.atoms[0]) for r in releases if r.source == Owner.DRA and any(h.uid in pods for h in r.holders)}
     if refused := sorted(map(str, leaving - awaited)):
         raise NotYetError(f"{refused[0]} is leaving DRA, as `gpuplug status` shows; delete the pod")

@@ -20,7 +20,7 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
-from deviceplugin.dra import allocatable as stock
+from deviceplugin.dra import allocatable
 from deviceplugin.dra.checkpoint import Records
 from deviceplugin.dra.hardware import Hardware, same_change
 from deviceplugin.dra.permission import require_leave
@@ -36,11 +36,11 @@ from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.resources import Claims
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import DRIVER, Change, Claim, MpsDaemon, PreparedClaim
-from deviceplugin.model.ledger import DRA, Release, Releases
-from deviceplugin.model.owners import NOTHING, Owners, units_of
+from deviceplugin.model.ledger import Release, Releases
+from deviceplugin.model.owners import NOTHING, Owner, Owners, units_of
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
-from deviceplugin.state.ledger_client import FrontEnd
+from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -60,13 +60,13 @@ class Preparer:
         nvml: Nvml,
         scanner: Scanner,
         claims: Claims,
-        front_end: FrontEnd,
+        ledger_client: LedgerClient,
     ) -> None:
         self.lock = threading.Condition()
         self.node = node
         self.possible = Features(gates, counters="together")  # whatever the cluster lets us publish
         self._paths = Paths(settings)
-        self._nvml, self._scanner, self._claims, self._front_end = nvml, scanner, claims, front_end
+        self._nvml, self._scanner, self._claims, self._ledger_client = nvml, scanner, claims, ledger_client
         self._hardware = Hardware(settings, nvml, scanner)
         self._specs = ClaimSpecs(settings.cdi_dir)
         self._processes = PodProcesses(settings)
@@ -210,11 +210,11 @@ class Preparer:
         scan, others = self._scan(), tuple(self.records.values())
         if scan.inventory is None:
             raise NotYetError(scan.problem)
-        owners = ledger.view(DRA) if (ledger := self._front_end.ledger()) else NOTHING
+        owners = ledger.view(Owner.DRA) if (ledger := self._ledger_client.ledger()) else NOTHING
         devices = {
-            f"{self.node}/{device.name}": device for device in stock.devices(scan, owners, self.possible, others)
+            f"{self.node}/{device.name}": device for device in allocatable.devices(scan, owners, self.possible, others)
         }
-        devices |= stock.fabric_devices(scan, owners)
+        devices |= allocatable.fabric_devices(scan, owners)
         record = resolve(claim, devices, others, self.possible.gates)
         self._require_leave(record)  # spares the disk while we wait
         self._records.keep(record)
@@ -232,7 +232,7 @@ class Preparer:
         def releases() -> tuple[Release, ...]:
             return (stored.load(self._paths.releases, Releases) or Releases(1, ())).releases
 
-        require_leave(record, self._front_end.ledger(), releases, self._claims.get)
+        require_leave(record, self._ledger_client.ledger(), releases, self._claims.get)
 
     def _complete(self, record: PreparedClaim, scan: Scan, theirs: list[Change]) -> None:
         note = functools.partial(self._note, record.uid)

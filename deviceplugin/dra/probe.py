@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.slices import quantities
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.resources import Slices
+from deviceplugin.kube.resources import ResourceSlices
 from deviceplugin.model.claims import Json
 from deviceplugin.settings.gates import DYNAMIC_MIG, HEALTH_TAINTS, PASSTHROUGH, SHARES
 
@@ -15,7 +15,7 @@ _TAINTED = {"taints": [{"key": "probe", "effect": "NoSchedule"}]}
 _INVALID = 422
 
 
-def probe(slices: Slices, node: str, features: Features) -> Features:
+def probe(slices: ResourceSlices, node: str, features: Features) -> Features:
     def keeps(device: Json | None, more: Json | None = None) -> bool:
         devices = {"devices": [{"name": "probe", **device}]} if device else {}
         return slices.would_keep({"nodeName": node, **devices, **(more or {})})

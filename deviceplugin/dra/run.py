@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from deviceplugin.daemon.exclusions import Exclusions
 from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
-from deviceplugin.dra import allocatable as stock
-from deviceplugin.dra.cleanup import Sweeper
+from deviceplugin.dra import allocatable
+from deviceplugin.dra.cleanup import StaleClaimCleaner
 from deviceplugin.dra.hardware import Hardware
 from deviceplugin.dra.policy.devices import Device
 from deviceplugin.dra.policy.features import Features
@@ -31,20 +31,20 @@ from deviceplugin.health.monitor import Health
 from deviceplugin.health.policy import reasons
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.publisher import Pools, Publisher
-from deviceplugin.kube.resources import Claims, Slices
+from deviceplugin.kube.resources import Claims, ResourceSlices
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import DRIVER, PreparedClaim
 from deviceplugin.model.health import GpuEvent
-from deviceplugin.model.ledger import DRA, OfferedDevice
-from deviceplugin.model.owners import Owners
+from deviceplugin.model.ledger import OfferedDevice
+from deviceplugin.model.owners import Owner, Owners
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import excluded
-from deviceplugin.state.ledger_client import FrontEnd
+from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.reports import ReportFile
 
 log = logging.getLogger(__name__)
@@ -68,23 +68,23 @@ class Driver:
         self._probed_at = -1  # the publisher's connection
         self._waker = Waker()
         self._signals = Signals(self._waker)
-        self._health = Health(faults_file(settings, DRA), peer=faults_file(settings))
-        self._front_end = FrontEnd(settings, self.report.instance, DRA)
-        self._report_file = ReportFile(settings, self.report.instance, DRA)
-        discovery.nvml.with_facts = True
+        self._health = Health(faults_file(settings, Owner.DRA), peer=faults_file(settings))
+        self._ledger_client = LedgerClient(settings, self.report.instance, Owner.DRA)
+        self._report_file = ReportFile(settings, self.report.instance, Owner.DRA)
+        discovery.nvml.with_attributes = True
         discovery.nvml.listen(self._on_gpu_event)
-        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, DRA).pinned)
-        claims, self._slices = Claims(self._api.client), Slices.of_node(self._api.client, node)
-        self._preparer = Preparer(settings, node, gates, discovery.nvml, self._scanner, claims, self._front_end)
-        self._sweeper = Sweeper(self._preparer, discovery.nvml, claims.get)
+        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, Owner.DRA).pinned)
+        claims, self._slices = Claims(self._api.client), ResourceSlices.of_node(self._api.client, node)
+        self._preparer = Preparer(settings, node, gates, discovery.nvml, self._scanner, claims, self._ledger_client)
+        self._cleaner = StaleClaimCleaner(self._preparer, discovery.nvml, claims.get)
         self._unplugger = Unplugger(Hardware(settings, discovery.nvml, self._scanner))
         self.sockets = Sockets(settings, self._preparer, self._waker.wake)
         self._publisher = Publisher(self._slices, self._waker.wake)
-        self._facts = Changes(log, logging.INFO)
-        self._warnings = Changes(log)
+        self._facts = ChangeLog(log, logging.INFO)
+        self._warnings = ChangeLog(log)
 
     def run(self) -> None:
-        self._front_end.acknowledge({})  # from now on, a move waits for us
+        self._ledger_client.acknowledge({})  # from now on, a move waits for us
         watch = FolderWatch(self._waker.wake)
         folders = [self.sockets.service.parent, self.sockets.registration.parent, Path(self._settings.cdi_dir)]
         try:
@@ -94,13 +94,13 @@ class Driver:
             while not self._signals.stop:
                 self.heartbeat = time.monotonic()
                 self.sockets.keep_open()
-                watch.follow([*folders, *self._front_end.folders()])
+                watch.follow([*folders, *self._ledger_client.folders()])
                 self._pass()
                 time.sleep(_BREATH_SECONDS)
                 self._waker.wait(min(_BACKSTOP_SECONDS, self._health.seconds_to_next_return() or _BACKSTOP_SECONDS))
         finally:
             self.sockets.close()
-            self._front_end.close()
+            self._ledger_client.close()
             self._report_file.close()
 
     def _on_gpu_event(self, event: GpuEvent | None) -> None:
@@ -117,9 +117,9 @@ class Driver:
                 return
             if scan.driver_replaced:
                 raise DriverReplacedError(scan.problem)
-            owners = self._front_end.owners()
+            owners = self._ledger_client.owners()
             warnings = list(self._preparer.tend(scan, owners))
-            self._scanner.let_go(dict(owners.unplugging))
+            self._scanner.expect_removal(dict(owners.unplugging))
             stuck = self._unplugger.unplug(scan, owners)
             scan, prepared = self._scanner.latest or scan, tuple(self._preparer.records.values())
         here = {gpu.id for gpu in (scan.inventory.gpus if scan.inventory else ()) if gpu.answers}
@@ -130,7 +130,7 @@ class Driver:
             scan, replace(owners, offered=frozenset()) if self._preparer.damage else owners, prepared, unfit
         )
         try:
-            self._sweeper.sweep_if_due(scan)
+            self._cleaner.sweep_if_due(scan)
         except (GpuplugError, OSError) as error:
             log.warning("cannot look for forgotten claims: %s", describe(error))
         warnings += [f"{where} is unhealthy: {why.why}" for where, why in unfit.items()]
@@ -146,20 +146,24 @@ class Driver:
         """Tells the cluster, then the agent. Returns the devices, and why the cluster may not know."""
 
         def own() -> list[Device]:
-            return [d for d in stock.devices(scan, owners, self._features, prepared) if owners.may_offer(d.atom)]
+            return [d for d in allocatable.devices(scan, owners, self._features, prepared) if owners.may_offer(d.atom)]
 
         failure = None
         try:
             self._publish(lambda: self._pools(own(), unfit))
         except GpuplugError as error:
             failure = f"cannot publish the devices: {error}"
-        attached = [device for device in stock.fabric_devices(scan, owners).values() if owners.may_offer(device.atom)]
+        attached = [
+            device for device in allocatable.fabric_devices(scan, owners).values() if owners.may_offer(device.atom)
+        ]
         listed = tuple(
             OfferedDevice(d.name, str(d.atom), why.why if (why := unfitness(d, unfit)) else None)
             for d in (*own(), *attached)
         )
-        known = stock.devices(scan, owners, self._preparer.possible, prepared)
-        self._front_end.acknowledge({DRIVER: listed}, places={f"{self._api.node}/{d.name}": str(d.atom) for d in known})
+        known = allocatable.devices(scan, owners, self._preparer.possible, prepared)
+        self._ledger_client.acknowledge(
+            {DRIVER: listed}, places={f"{self._api.node}/{d.name}": str(d.atom) for d in known}
+        )
         return listed, failure
 
     def _publish(self, pools: Callable[[], Pools]) -> None:
@@ -178,7 +182,7 @@ class Driver:
         only_fabric = faults.keys() - reasons(memory, scan.inventory, unchecked).keys()
         split = (gpu.id for gpu in scan.inventory.gpus if gpu.mig_enabled and gpu.id in owners.fabric_gpus)
         faults = {Atom(uuid): "MIG mode is on, and a fabric GPU is given whole; turn it off" for uuid in split} | faults
-        return unfit_atoms(scan.inventory, faults, memory, stock.catalogue(scan).unavailable, only_fabric)
+        return unfit_atoms(scan.inventory, faults, memory, allocatable.catalogue(scan).unavailable, only_fabric)
 
     def _pools(self, offered: list[Device], unfit: dict[Atom, Unfit]) -> Pools:
         bodies = node_slices(offered, unfit, self._features)
@@ -195,26 +199,26 @@ class Driver:
         unhealthy = sum(device.fault is not None for device in listed)
         advice = "; the agent gives DRA its GPUs, by `unassigned: dra` or `binding: dra`"
         found = summarize(scan.view, scan.inventory, scan.settings) if scan.inventory else ()
-        self._facts.say(
+        self._facts.log(
             [*found, f"offering {len(listed) - unhealthy} devices{'' if listed or self._settings.fabric else advice}"]
         )
         no_gpu = None if scan.no_driver and self._settings.fabric else scan.problem
-        warnings += filter(None, [failure, no_gpu, self._health.memory.problem, *self._front_end.problems.values()])
+        warnings += filter(None, [failure, no_gpu, self._health.memory.problem, *self._ledger_client.problems.values()])
         if inventory := scan.inventory:
             warnings += [*inventory.warnings, *inventory.gpu_warnings]
             warnings += [
                 f"GPU {gpu.index} offers no MIG instances on demand, because this driver does not list its profiles"
                 for gpu in inventory.gpus
-                if self._features.dynamic_mig and gpu.answers and gpu.mig_enabled and not gpu.facts.profiles
+                if self._features.dynamic_mig and gpu.answers and gpu.mig_enabled and not gpu.attributes.profiles
             ]
-        self._warnings.say([*warnings, *(() if self._probed_at < 0 else self._features.shortfalls())])
+        self._warnings.log([*warnings, *(() if self._probed_at < 0 else self._features.shortfalls())])
         resource = ResourceReport(DRIVER, len(listed) - unhealthy, unhealthy, self.sockets.problem is None)
         not_ready = failure or self.sockets.problem or (None if scan.no_driver else scan.problem)
         self.report = PluginReport(
             1,
             self.report.instance,
             resources=(resource,),
-            warnings=self._warnings.said,
+            warnings=self._warnings.current,
             not_ready=not_ready,
             gpus=scan.indexes,
             faults=faults,

@@ -10,7 +10,7 @@ from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
 from deviceplugin.cdi.nodes import has_known_nodes
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Style, render
-from deviceplugin.cdi.requirements import File, Needs, merged, node_at
+from deviceplugin.cdi.requirements import File, Requirements, merged, node_at
 from deviceplugin.cdi.spec import SpecError, allows, encode
 from deviceplugin.dra.allocatable import catalogue
 from deviceplugin.dra.policy.preparation import mps_folder
@@ -84,18 +84,18 @@ def _render(record: PreparedClaim, scan: Scan) -> bytes:
     common = catalogue(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files
         own = {device: needs if device.type == "vfio" else merged([common, needs]) for device, needs in own.items()}
-        common = Needs()
+        common = Requirements()
     named = {cdi_name(record.uid, device.name): needs for device, needs in own.items()}
     return encode(render(CLAIM_KIND, common, named, style, (NO_RUNTIME_INJECTION,)).spec)
 
 
-def _needs(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Needs:
+def _needs(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Requirements:
     if device.pci:
         paths = vfio.nodes(scan.view, device.pci, iommufd=device.config.iommufd, api_device=device.config.iommu_api)
         nodes = {path: node_at(scan.view.dev, path) or node_at(scan.view.host, path) for path in paths}
         for path in (path for path, node in nodes.items() if node is None):
             raise SpecError(f"the host has no device node {path}")
-        return Needs(nodes=frozenset(filter(None, nodes.values())))
+        return Requirements(nodes=frozenset(filter(None, nodes.values())))
     gpu = scan.inventory.gpu(device.gpu) if scan.inventory else None
     if gpu and not has_known_nodes(gpu):
         raise SpecError(f"{device.name} is in no CDI spec while the driver does not answer for {gpu.id}")
@@ -112,5 +112,5 @@ def _needs(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Needs:
         File("/dev/shm", posixpath.join(root, "shm"), folder=True, ipc=True),
     )
     return merged(
-        [known.devices[device.uuid], Needs(files=frozenset(mounts), env=(f"CUDA_MPS_PIPE_DIRECTORY={pipe}",))]
+        [known.devices[device.uuid], Requirements(files=frozenset(mounts), env=(f"CUDA_MPS_PIPE_DIRECTORY={pipe}",))]
     )

@@ -106,7 +106,9 @@ def is_used(record: PreparedClaim, scan: Scan, nvml: Nvml) -> bool:
     for device in alone:
         try:
             if any(
-                Atom(device.gpu, c.gi, c.ci).overlaps(atom(device.atom)) for c in nvml.contexts(device.gpu) if c.compute
+                Atom(device.gpu, c.gi, c.ci).overlaps(atom(device.atom))
+                for c in nvml.processes(device.gpu)
+                if c.compute
             ):
                 return True
         except NvmlError:

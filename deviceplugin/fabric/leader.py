@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from deviceplugin.fabric.calls import Calls, Lister
 from deviceplugin.fabric.claims import Demands
 from deviceplugin.fabric.offering import GATE_OFF, Offering
-from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, wish_of
+from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, request_of
 from deviceplugin.fabric.policy.conditions import verdicts
 from deviceplugin.fabric.policy.observation import Patience, Sight
 from deviceplugin.fabric.policy.pools import Listed, listed_devices
 from deviceplugin.fabric.policy.report import FAILURE, census, news
-from deviceplugin.fabric.records import Attachments, Mailbox, Mailboxes, wishes_text
+from deviceplugin.fabric.records import Attachments, Mailbox, Mailboxes, requests_text
 from deviceplugin.fabric.types import Attachment, Backend, Demand, FabricConfig, FabricReport
 from deviceplugin.kube.api import post_node_event
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.watch import Watch
-from deviceplugin.model.attach import Wish
+from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
 from deviceplugin.settings.table import Settings
@@ -151,12 +151,12 @@ class Leader:
             self._events.append((record.node, event))
 
     def _post_wishes(self, nodes: dict[str, Mailbox]) -> None:
-        wishes: dict[str, dict[str, Wish]] = defaultdict(dict)
+        wishes: dict[str, dict[str, AttachRequest]] = defaultdict(dict)
         for record in self._store.records.values():
-            if wish := wish_of(record):
+            if wish := request_of(record):
                 wishes[record.node][record.uuid] = wish
         for node, box in nodes.items():
-            if (box.wishes or node in wishes) and box.wishes != (text := wishes_text(wishes.get(node, {}))):
+            if (box.wishes or node in wishes) and box.wishes != (text := requests_text(wishes.get(node, {}))):
                 with self._trying(f"annotate the Node {node}"):
                     self._mailboxes.post(node, text)
 

@@ -6,7 +6,7 @@ from deviceplugin.fabric.policy.pools import BINDING, Listed, pool_slices
 from deviceplugin.fabric.records import FABRIC_LABELS, FABRIC_SELECTOR
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.publisher import Pools, Publisher
-from deviceplugin.kube.resources import Slices
+from deviceplugin.kube.resources import ResourceSlices
 
 GATE_OFF = (
     "the cluster drops binding conditions, so pods would start without their GPU, and nothing is published; turn the "
@@ -17,7 +17,7 @@ GATE_OFF = (
 class Offering:
     def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
         self.gate_is_off = False
-        self._slices = Slices(client, FABRIC_SELECTOR)
+        self._slices = ResourceSlices(client, FABRIC_SELECTOR)
         self._publisher = Publisher(self._slices, on_change)
         self._probed_at = -1  # the publisher's connection
         self._pools: tuple[object, Pools] = None, {}

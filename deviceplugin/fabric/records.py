@@ -10,7 +10,14 @@ from deviceplugin.fabric.types import Attachment
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.resources import Metadata
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.attach import ECHOES, WISHES, Echo, Echoes, Wish, Wishes
+from deviceplugin.model.attach import (
+    REQUESTS_ANNOTATION,
+    STATUS_ANNOTATION,
+    AttachRequest,
+    AttachRequests,
+    AttachStatus,
+    AttachStatuses,
+)
 
 LEASE = "gpuplug-fabric"
 FABRIC_LABELS = {"app.kubernetes.io/managed-by": "gpuplug-fabric"}
@@ -73,20 +80,20 @@ class Mailbox(Struct, frozen=True):
 
     uid: str  # its name, by which a watch is to find it
     wishes: str = ""
-    echoes: dict[str, Echo] = {}
+    echoes: dict[str, AttachStatus] = {}
 
 
-def wishes_text(wishes: dict[str, Wish]) -> str:
-    return msgspec.json.encode(Wishes(1, wishes), order="deterministic").decode() if wishes else ""
+def requests_text(wishes: dict[str, AttachRequest]) -> str:
+    return msgspec.json.encode(AttachRequests(1, wishes), order="deterministic").decode() if wishes else ""
 
 
 def _mailbox(node: _Node) -> Mailbox:
     annotations = node.metadata.annotations
     try:
-        echoes = msgspec.json.decode(annotations[ECHOES], type=Echoes).gpus
+        echoes = msgspec.json.decode(annotations[STATUS_ANNOTATION], type=AttachStatuses).gpus
     except (KeyError, ValueError, msgspec.MsgspecError, RecursionError):  # a silent node
         echoes = {}
-    return Mailbox(node.metadata.name, annotations.get(WISHES, ""), echoes)
+    return Mailbox(node.metadata.name, annotations.get(REQUESTS_ANNOTATION, ""), echoes)
 
 
 class Mailboxes:
@@ -103,5 +110,5 @@ class Mailboxes:
 
     def post(self, node: str, text: str) -> None:
         self._client.patch(
-            f"api/v1/nodes/{quote(node, safe='')}", {"metadata": {"annotations": {WISHES: text or None}}}
+            f"api/v1/nodes/{quote(node, safe='')}", {"metadata": {"annotations": {REQUESTS_ANNOTATION: text or None}}}
         )

@@ -10,7 +10,7 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.leader import Leader
 from deviceplugin.fabric.records import LEASE
 from deviceplugin.fabric.types import Backend, FabricConfig, FabricReport
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.lease import Election
 from deviceplugin.settings.table import Settings
@@ -33,7 +33,7 @@ class Controller:
         self._election = Election(
             self._client, settings.fabric_namespace, LEASE, identity, settings.fabric_lease, self._waker.wake
         )
-        self._facts, self._warnings = Changes(log, logging.INFO), Changes(log)
+        self._facts, self._warnings = ChangeLog(log, logging.INFO), ChangeLog(log)
 
     def run(self) -> None:
         election, leader = self._election, None
@@ -55,8 +55,8 @@ class Controller:
                 self.report = (
                     leader.report if leader else FabricReport(problems=tuple(filter(None, [election.problem])))
                 )
-                self._facts.say([election.standing])
-                self._warnings.say([*self.report.problems, *self.report.warnings])
+                self._facts.log([election.standing])
+                self._warnings.log([*self.report.problems, *self.report.warnings])
                 time.sleep(_BREATH_SECONDS)
                 self._waker.wait(due)
         finally:

@@ -8,9 +8,9 @@ from deviceplugin.fabric.records import FABRIC_SELECTOR, LEASE, Attachments, Mai
 from deviceplugin.fabric.types import Attachment
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.lease import lease_exists
-from deviceplugin.kube.resources import Slices
+from deviceplugin.kube.resources import ResourceSlices
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.attach import Echo
+from deviceplugin.model.attach import AttachStatus
 from deviceplugin.settings.table import Settings
 
 _NOTHING = "no fabric GPU is published; the log of `gpuplug fabric` says why"
@@ -29,20 +29,20 @@ class Place(Record, frozen=True):
     failure: str = ""
 
 
-class Whereabouts(Record, frozen=True):
+class FabricOverview(Record, frozen=True):
     version: Literal[1]
     gpus: tuple[Place, ...]
     problems: tuple[str, ...]
 
 
-def whereabouts(settings: Settings) -> Whereabouts:
+def whereabouts(settings: Settings) -> FabricOverview:
     client = Client(settings.kubeconfig)
     if not lease_exists(client, namespace := settings.fabric_namespace, LEASE):  # no records would read as "all free"
         raise GpuplugError(f"no fabric controller has run in the namespace {namespace}; set --fabric-namespace")
     store = Attachments(client, namespace)
     store.load()
     nodes = Mailboxes(client).all()[0] if store.records else {}
-    slices = Slices(client, FABRIC_SELECTOR).all()[0].values()
+    slices = ResourceSlices(client, FABRIC_SELECTOR).all()[0].values()
     pools = {name: one.spec["pool"]["name"] for one in slices for name in one.devices}
     places = {name: Place(f"GPU-{name.removeprefix('gpu-')}", pool, name, "free", True) for name, pool in pools.items()}
     for name, record in store.records.items():
@@ -50,10 +50,10 @@ def whereabouts(settings: Settings) -> Whereabouts:
         places[name] = _place(record, echo if echo and echo.token == record.token else None, offered=name in pools)
     failures = (f"{place.id} is withdrawn: {place.failure}" for place in places.values() if place.failure)
     problems = *store.unreadable.values(), *failures, *([] if pools else [_NOTHING])
-    return Whereabouts(1, tuple(sorted(places.values(), key=lambda place: (place.pool, place.id))), problems)
+    return FabricOverview(1, tuple(sorted(places.values(), key=lambda place: (place.pool, place.id))), problems)
 
 
-def _place(record: Attachment, echo: Echo | None, *, offered: bool) -> Place:
+def _place(record: Attachment, echo: AttachStatus | None, *, offered: bool) -> Place:
     claim = record.claim if record.claim and record.state not in ("idle", "releasing", "detaching", "resting") else None
     where = None if record.phase == "resting" else record.node, claim, record.idle_since or record.since
     known = record.uuid, record.pool, record.device, record.state, offered

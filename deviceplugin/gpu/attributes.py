@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.gpu import layout, pci
 from deviceplugin.gpu.queries import optional
 from deviceplugin.host.view import HostView
-from deviceplugin.model.attributes import Facts
+from deviceplugin.model.attributes import GpuAttributes
 from deviceplugin.model.inventory import Gpu
 
 # By NVML's numbers, in the spelling that selectors written for NVIDIA's DRA driver compare with.
@@ -21,14 +21,14 @@ _ARCHITECTURES |= {9: "Hopper", 10: "Blackwell", 13: "Rubin", 0xFFFFFFFF: "Unkno
 _ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
 
 
-class FactReader:
+class AttributeReader:
     """Asks the driver once for what never changes. `read` may hang with its GPU."""
 
     def __init__(self) -> None:
-        self._lasting: dict[str, Facts] = {}
+        self._lasting: dict[str, GpuAttributes] = {}
         self._bus: tuple[HostView | None, list[str]] = None, []
 
-    def read(self, handle: Any, gpu: Gpu, view: HostView) -> Facts:
+    def read(self, handle: Any, gpu: Gpu, view: HostView) -> GpuAttributes:
         facts = self._lasting.get(gpu.id)
         if facts is None or None in (facts.brand, facts.architecture):
             facts = _identity(handle)
@@ -41,7 +41,7 @@ class FactReader:
             facts = replace(facts, partitions=optional(layout.partitions_of, handle, profile_ids, devices) or ())
         return self._with_bus(facts, gpu.pci, view) if gpu.pci else facts
 
-    def _with_bus(self, facts: Facts, address: str, view: HostView) -> Facts:
+    def _with_bus(self, facts: GpuAttributes, address: str, view: HostView) -> GpuAttributes:
         seen_in, bus = self._bus
         if seen_in is not view:
             bus = pci.gpus_on_bus(view)
@@ -56,8 +56,8 @@ class FactReader:
         )
 
 
-def _identity(handle: Any) -> Facts:
-    return Facts(
+def _identity(handle: Any) -> GpuAttributes:
+    return GpuAttributes(
         brand=_BRANDS.get(optional(pynvml.nvmlDeviceGetBrand, handle)),
         architecture=_ARCHITECTURES.get(optional(pynvml.nvmlDeviceGetArchitecture, handle)),
         addressing_mode=_ADDRESSING_MODES.get(optional(pynvml.nvmlDeviceGetAddressingMode, handle)),

@@ -57,7 +57,7 @@ class Discovery:
         self._going: frozenset[str] = frozenset()
         self._going_since_last_scan: frozenset[str] = frozenset()
 
-    def let_go(self, gpu_ids: Collection[str]) -> None:
+    def expect_removal(self, gpu_ids: Collection[str]) -> None:
         """These GPUs are a fabric's, and meant to leave: once missing they are forgotten, not lost."""
         self._going = frozenset(gpu_ids)
         self._going_since_last_scan |= self._going

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.known import KnownGpu, KnownGpus
 from deviceplugin.parsing.files import MAX_STORED_BYTES, read_file
@@ -51,7 +51,7 @@ class KnownFile:
         self._stored = KnownGpus(1)  # as last read or written
         self._own: dict[str, KnownGpu] = {}
         self._readable = True
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
 
     def load(self) -> tuple[KnownGpus, frozenset[str]]:
         """The list, and the GPUs that somebody has forgotten since the last call. An unreadable file forgets none."""
@@ -88,10 +88,10 @@ class KnownFile:
         except OSError as error:
             if isinstance(error, PermissionError) and stored.gpus:
                 return  # an agent that is not root cannot replace the file that its helper keeps
-            self._problems.say([f"cannot write {describe(error)}, so a restart would forget a GPU that is missing"])
+            self._problems.log([f"cannot write {describe(error)}, so a restart would forget a GPU that is missing"])
         else:
             self._stored, self._own = wanted, own
-            self._problems.say([])
+            self._problems.log([])
 
 
 def _read(path: Path) -> KnownGpus:

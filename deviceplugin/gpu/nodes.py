@@ -20,7 +20,7 @@ from deviceplugin.gpu.deadline import Deadlines
 from deviceplugin.gpu.programs import program_in
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import SYSTEM_PATH
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
 
@@ -37,14 +37,14 @@ class NodeMaker:
     def __init__(self) -> None:
         self._deadlines = Deadlines()
         self._tried: tuple[Missing, float] = {}, 0
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
 
     def make_missing(self, view: HostView, inventory: Inventory) -> bool:
         """Whether it has tried, after which `view` and `inventory` may be out of date."""
         missing = {node: arguments for node, arguments in _wanted(inventory) if not view.dev.is_node(node)}
         if not missing:
             self._tried = {}, 0
-            self._problems.say([])
+            self._problems.log([])
             return False
         if missing == self._tried[0] and time.monotonic() - self._tried[1] < _RETRY_SECONDS:
             return False
@@ -52,9 +52,9 @@ class NodeMaker:
         try:
             self._deadlines.call(_MODPROBE, _WAIT_SECONDS, partial(_make, view, missing))
         except TimeoutError:
-            self._problems.say([f"{_MODPROBE} has not ended after {_WAIT_SECONDS:g} s; if that lasts, read `dmesg`"])
+            self._problems.log([f"{_MODPROBE} has not ended after {_WAIT_SECONDS:g} s; if that lasts, read `dmesg`"])
         except (GpuplugError, OSError) as error:
-            self._problems.say([f"cannot make the missing device nodes: {describe(error)}"])
+            self._problems.log([f"cannot make the missing device nodes: {describe(error)}"])
         return True
 
 

@@ -21,10 +21,10 @@ from deviceplugin.host.files import identity
 from deviceplugin.host.library import NVML_LIBRARY, InterceptedLibrary, find_library
 from deviceplugin.host.view import HostView
 from deviceplugin.model.health import GpuEvent
-from deviceplugin.model.inventory import TEGRA, Context, Gpu
+from deviceplugin.model.inventory import TEGRA, Gpu, GpuProcess
 
 if TYPE_CHECKING:
-    from deviceplugin.gpu.attributes import FactReader
+    from deviceplugin.gpu.attributes import AttributeReader
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class _Probe(Struct, frozen=True):
 
 class Nvml:
     def __init__(self, loader: Loader) -> None:
-        self.with_facts = False
-        self._facts: FactReader | None = None
+        self.with_attributes = False
+        self._facts: AttributeReader | None = None
         self._loader = loader
         self._deadlines = Deadlines()
         self._poller = Poller()
@@ -149,11 +149,11 @@ class Nvml:
         """None unless the driver is still busy with a question of the last reading."""
         return self._poller.seconds_until_hung()
 
-    def _fact_reader(self) -> "FactReader | None":
-        if self.with_facts and self._facts is None:
-            from deviceplugin.gpu.attributes import FactReader
+    def _fact_reader(self) -> "AttributeReader | None":
+        if self.with_attributes and self._facts is None:
+            from deviceplugin.gpu.attributes import AttributeReader
 
-            self._facts = FactReader()
+            self._facts = AttributeReader()
         return self._facts
 
     def _ensure_listener(self) -> None:
@@ -167,7 +167,7 @@ class Nvml:
 
     def _topology(self, gpus: list[Gpu]) -> tuple[tuple[str, str, int], ...]:
         """Read again only when GPUs come or go, or join their fabric."""
-        state = [(gpu.id, gpu.vitals.fabric_problem) for gpu in gpus]
+        state = [(gpu.id, gpu.health.fabric_problem) for gpu in gpus]
         if state != self._links[0] and all(gpu.id in self._handles for gpu in gpus):
             with contextlib.suppress(NvmlError):
                 found = [(self._handles[gpu.id], gpu) for gpu in gpus]
@@ -177,14 +177,14 @@ class Nvml:
     def listen(self, on_event: Callable[[GpuEvent | None], None]) -> None:
         self._on_event = on_event
 
-    def contexts(self, gpu_id: str) -> tuple[Context, ...]:
+    def processes(self, gpu_id: str) -> tuple[GpuProcess, ...]:
         return self.ask(gpu_id, queries.contexts)
 
-    def contexts_of_each(
-        self, gpu_ids: Iterable[str], ask: Callable[[Any], tuple[Context, ...]] = queries.contexts
-    ) -> dict[str, tuple[Context, ...] | NvmlError]:
+    def processes_of_each(
+        self, gpu_ids: Iterable[str], ask: Callable[[Any], tuple[GpuProcess, ...]] = queries.contexts
+    ) -> dict[str, tuple[GpuProcess, ...] | NvmlError]:
         """A driver that hangs costs one deadline, not one for each GPU."""
-        found: dict[str, tuple[Context, ...] | NvmlError] = {}
+        found: dict[str, tuple[GpuProcess, ...] | NvmlError] = {}
         calls = {}
         with self._in_use:
             for gpu_id in gpu_ids:
@@ -300,13 +300,13 @@ def _probe(
     session: int,
     known: dict[str, Gpu],
     listener: EventListener | None,
-    facts: "FactReader | None",
+    facts: "AttributeReader | None",
 ) -> _Probe:
     handle, uuid = queries.identify(index)
     if listener:
         listener.register(uuid, handle)
     gpu = queries.gpu(handle, uuid, index, view, known.get(uuid))
-    return _Probe(replace(gpu, facts=facts.read(handle, gpu, view)) if facts else gpu, handle, view, session)
+    return _Probe(replace(gpu, attributes=facts.read(handle, gpu, view)) if facts else gpu, handle, view, session)
 
 
 def _result(call: Call[T]) -> T:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from deviceplugin.gpu.errors import ABSENT, BROKEN
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import HIDDEN
-from deviceplugin.model.inventory import Context, Gpu, MigInstance, Vitals, pci_address
+from deviceplugin.model.inventory import Gpu, GpuProcess, HealthReadings, MigInstance, pci_address
 
 # The last two end a list of MIG slots or of links.
 _NOTHING_THERE = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
@@ -101,7 +101,7 @@ def _read_gpu(handle: Any, gpu_uuid: str, index: int, view: HostView, known: Gpu
         index=str(index),
         mig_enabled=mig_enabled,
         instances=_instances(handle, index, known.minor, known.memory_bytes, view) if mig_enabled else (),
-        vitals=_vitals(handle, fabric_problem),
+        health=_vitals(handle, fabric_problem),
         mig_capable=mig_mode is not None,
         clique=clique,
     )
@@ -131,10 +131,10 @@ def _hardware(handle: Any, gpu_uuid: str, view: HostView) -> Gpu:
     )
 
 
-def _vitals(handle: Any, fabric_problem: str | None) -> Vitals:
+def _vitals(handle: Any, fabric_problem: str | None) -> HealthReadings:
     rows = optional(pynvml.nvmlDeviceGetRemappedRows, handle)
     field = optional(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION_FIELD])
-    return Vitals(
+    return HealthReadings(
         uncorrected_ecc=optional(pynvml.nvmlDeviceGetTotalEccErrors, handle, 1, 0),
         remapping_failed=bool(rows and rows[3]),
         recovery_action=field[0].value.uiVal if field and field[0].nvmlReturn == 0 else None,
@@ -229,7 +229,7 @@ def _link_ends(handle: Any) -> Counter[str]:
     return ends
 
 
-def contexts(handle: Any) -> tuple[Context, ...]:
+def contexts(handle: Any) -> tuple[GpuProcess, ...]:
     """Raises unless the list of compute processes is known. A GPU may rightly have no graphics and no MPS."""
     found = _processes(
         handle, pynvml.nvmlDeviceGetComputeRunningProcesses_v3, pynvml.nvmlDeviceGetComputeRunningProcesses_v2, True
@@ -246,7 +246,7 @@ def contexts(handle: Any) -> tuple[Context, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def contexts_and_hidden(handle: Any) -> tuple[Context, ...]:
+def processes_and_hidden(handle: Any) -> tuple[GpuProcess, ...]:
     """Adds a hidden context wherever memory is in use and no process is listed."""
     listed = contexts(handle)
     mig_mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
@@ -255,7 +255,7 @@ def contexts_and_hidden(handle: Any) -> tuple[Context, ...]:
         parts = {gi: part for _, part, _, gi, _ in mig_devices(handle)}
     explained = {context.gi for context in listed}
     hidden = (gi for gi, part in parts.items() if gi not in explained and _may_be_in_use(part, is_mig=gi is not None))
-    return (*listed, *(Context(HIDDEN, gi=gi) for gi in hidden))
+    return (*listed, *(GpuProcess(HIDDEN, gi=gi) for gi in hidden))
 
 
 def _may_be_in_use(handle: Any, *, is_mig: bool) -> bool:
@@ -266,7 +266,9 @@ def _may_be_in_use(handle: Any, *, is_mig: bool) -> bool:
     return memory is None or bool(memory.used > idle)
 
 
-def _processes(handle: Any, query: Callable[[Any], Any], older: Callable[[Any], Any], compute: bool) -> list[Context]:
+def _processes(
+    handle: Any, query: Callable[[Any], Any], older: Callable[[Any], Any], compute: bool
+) -> list[GpuProcess]:
     try:
         rows = query(handle)
     except pynvml.NVMLError as error:
@@ -274,6 +276,6 @@ def _processes(handle: Any, query: Callable[[Any], Any], older: Callable[[Any], 
             raise
         rows = older(handle)  # all that driver 470 has
     return [
-        Context(row.pid, compute, instance_number(row.gpuInstanceId), instance_number(row.computeInstanceId))
+        GpuProcess(row.pid, compute, instance_number(row.gpuInstanceId), instance_number(row.computeInstanceId))
         for row in rows
     ]

@@ -16,7 +16,7 @@ from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.known import KnownFile, known_file
 from deviceplugin.gpu.nodes import NodeMaker, copy_into_container
 from deviceplugin.gpu.nvml import DriverReplacedError
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.settings.table import Settings
@@ -74,7 +74,7 @@ class Scanner:
         self._nodes = NodeMaker()
         self._stale = False
         self._looked_at = 0.0
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
         self._expected: frozenset[str] = frozenset()
         self._reopening: tuple[float, float] = 0, 0  # since when NVML has not shown them, and for how long it may
         self._again = threading.Event()
@@ -97,8 +97,8 @@ class Scanner:
             self._reopening = time.monotonic(), _RETRY_SECONDS
             self._again.set()
 
-    def let_go(self, gpu_ids: Collection[str]) -> None:
-        self._discovery.let_go(gpu_ids)
+    def expect_removal(self, gpu_ids: Collection[str]) -> None:
+        self._discovery.expect_removal(gpu_ids)
 
     def fresh(self, seconds: float) -> Scan:
         """A scan that began after this call, for whoever has just changed the hardware."""
@@ -132,7 +132,7 @@ class Scanner:
                 time.sleep(_RETRY_SECONDS)
                 continue
             view, self._looked_at = scan.view, time.monotonic()
-            self._problems.say([])
+            self._problems.log([])
             if scan != self.latest:
                 self.latest = scan
                 self._on_change()
@@ -158,7 +158,7 @@ class Scanner:
         if self.latest is None:
             raise error
         problem = f"cannot look for GPUs: {describe(error)}"
-        self._problems.say([problem])
+        self._problems.log([problem])
         if time.monotonic() - self._looked_at > _KEEP_SCAN_SECONDS and self.latest.problem != problem:
             self.latest = Scan(settings, self.latest.view, None, problem)
             self._on_change()

@@ -28,7 +28,7 @@ def missing_libcuda(view: HostView, inventory: Inventory, settings: Settings) ->
     return None
 
 
-def unmet_needs(view: HostView, inventory: Inventory, settings: Settings) -> list[str]:
+def unmet_requirements(view: HostView, inventory: Inventory, settings: Settings) -> list[str]:
     """Why pods would start without their GPU, where the plugin leaves injection to NVIDIA's runtime."""
     if settings.uses_cdi or not view.host.is_folder(_PODS_FOLDER):
         return []

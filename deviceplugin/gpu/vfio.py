@@ -43,7 +43,7 @@ def check(view: HostView, gpu: Gpu) -> None:
     functions = f"{DEVICES}/{gpu.pci}/sriov_numvfs"
     if (count := view.kernel_text(functions)) not in ("", "0"):
         raise GpuplugError(f"{gpu.pci} has {count} SR-IOV virtual function(s); write 0 to {functions}")
-    if gpu.instances or gpu.facts.partitions:
+    if gpu.instances or gpu.attributes.partitions:
         raise GpuplugError(f"{gpu.pci} has MIG instances; destroy them, or claim another GPU")
     _own_driver(view, gpu.pci)
 

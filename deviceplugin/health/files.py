@@ -11,13 +11,15 @@ from typing import Literal
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import make_folder, write_if_changed
 from deviceplugin.model.health import Cleared, ClearRequest
-from deviceplugin.model.ledger import KUBERNETES
+from deviceplugin.model.owners import Owner
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 
 
-def faults_file(settings: Settings, front_end: str = KUBERNETES) -> Path:
-    return Path(settings.state_dir, "faults.json" if front_end == KUBERNETES else f"{front_end}-faults.json")
+def faults_file(settings: Settings, kubelet_plugin: Owner = Owner.KUBERNETES) -> Path:
+    return Path(
+        settings.state_dir, "faults.json" if kubelet_plugin == Owner.KUBERNETES else f"{kubelet_plugin}-faults.json"
+    )
 
 
 def read_cleared(settings: Settings) -> dict[str, ClearRequest]:

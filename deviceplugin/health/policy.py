@@ -135,15 +135,15 @@ def _quiet(history: History, fault: Fault, settings: Settings) -> float:
 
 def _readings(gpu: Gpu) -> dict[str, str]:
     """What an operator may accept, by a key that is stored: it changes when the reading gets worse."""
-    vitals, found = gpu.vitals, {}
-    if vitals.remapping_failed:
+    health, found = gpu.health, {}
+    if health.remapping_failed:
         found["remap"] = "remapping a memory row failed; have the GPU serviced, or run `gpuplug health clear`"
-    if action := vitals.recovery_action:
+    if action := health.recovery_action:
         wish = _RECOVERY[action] if action < len(_RECOVERY) else f"recovery action {action}"
         found[f"recovery:{action}"] = f"the driver asks for {wish}; that, or `gpuplug health clear`, brings it back"
-    if count := vitals.uncorrected_ecc:
+    if count := health.uncorrected_ecc:
         found[f"ecc:{count}"] = f"{count} uncorrected ECC error(s) since the driver loaded; {_WAY_BACK}"
-    if problem := vitals.fabric_problem:
+    if problem := health.fabric_problem:
         found[f"fabric:{problem}"] = (
             f"{problem}; check nvidia-fabricmanager, it returns once that is ready; "
             "where this is normal, set --check-nvlink-fabric=false"
@@ -168,7 +168,7 @@ def _fault_of(event: GpuEvent, gpu: Gpu, settings: Settings, now: float) -> Faul
     if xid in _NEEDS_RESET:
         return Fault(event.atom, f"Xid {xid}", "reset", xid=xid, at=now)
     # For the others the driver's recovery action decides, where it tells one: the event starts a probe.
-    if _is_insisted(xid, settings) or (xid not in _APPLICATION | _HARMLESS and gpu.vitals.recovery_action is None):
+    if _is_insisted(xid, settings) or (xid not in _APPLICATION | _HARMLESS and gpu.health.recovery_action is None):
         return Fault(event.atom, f"Xid {xid}", "passing", xid=xid)
     return None
 
@@ -187,7 +187,7 @@ def _cleared(history: History, gpu: Gpu, request: ClearRequest | None, now: floa
 
 
 def _after_probe(history: History, gpu: Gpu, events: list[GpuEvent], now: float) -> History:
-    action, count = gpu.vitals.recovery_action, gpu.vitals.uncorrected_ecc
+    action, count = gpu.health.recovery_action, gpu.health.uncorrected_ecc
     if history.wanted_reset and action == 0:  # somebody has reset it
         history = replace(history, faults=tuple(fault for fault in history.faults if fault.kind != "reset"))
     if action is not None:

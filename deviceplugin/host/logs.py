@@ -35,7 +35,7 @@ def configure(level: str, form: str = "text") -> None:
     logging.getLogger("deviceplugin").setLevel(level.upper())
 
 
-def last_words(message: str) -> None:
+def log_fatal(message: str) -> None:
     """The reason for exiting: a log record where a program reads the log, else a plain line."""
     if any(isinstance(handler.formatter, _Json) for handler in logging.getLogger().handlers):
         logging.getLogger(__name__).error("%s", message)
@@ -44,16 +44,16 @@ def last_words(message: str) -> None:
         print(*lines, sep="\n", file=sys.stderr)
 
 
-class Changes:
+class ChangeLog:
     """Logs a message when it becomes true, not on every pass in which it still is."""
 
     def __init__(self, log: logging.Logger, level: int = logging.WARNING) -> None:
         self._log, self._level = log, level
-        self.said: tuple[str, ...] = ()
+        self.current: tuple[str, ...] = ()
 
-    def say(self, messages: Iterable[str]) -> None:
-        current, before = tuple(dict.fromkeys(messages)), set(self.said)
+    def log(self, messages: Iterable[str]) -> None:
+        current, before = tuple(dict.fromkeys(messages)), set(self.current)
         for message in current:
             if message not in before:
                 self._log.log(self._level, "%s", message)
-        self.said = current
+        self.current = current

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from deviceplugin.kube.pools import DIGEST, Published, differences
-from deviceplugin.kube.resources import Slice, Slices
+from deviceplugin.kube.resources import ResourceSlices, Slice
 from deviceplugin.kube.watch import Watch
 from deviceplugin.model.claims import Json
 from deviceplugin.model.evidence import Unknown
@@ -19,7 +19,7 @@ def _published(slices: Iterable[Slice]) -> list[Published]:
 
 
 class Publisher:
-    def __init__(self, slices: Slices, on_change: Callable[[], None]) -> None:
+    def __init__(self, slices: ResourceSlices, on_change: Callable[[], None]) -> None:
         self.connections = 0  # rises when the watch starts anew, as after a restart of the API server
         self._slices, self._on_change = slices, on_change
         self._agreed: object = None

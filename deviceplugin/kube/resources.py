@@ -127,7 +127,7 @@ class Claims:
         return tuple(claim for claim in map(_claim, found) if claim.results)
 
 
-class Slices:
+class ResourceSlices:
     """Some of this driver's slices."""
 
     _PATH = f"{GROUP}/resourceslices"
@@ -136,7 +136,7 @@ class Slices:
         self._client, self._selector = client, selector
 
     @classmethod
-    def of_node(cls, client: Client, node: str) -> "Slices":
+    def of_node(cls, client: Client, node: str) -> "ResourceSlices":
         return cls(client, {"fieldSelector": f"spec.driver={DRIVER},spec.nodeName={node}"})
 
     def all(self) -> tuple[dict[str, Slice], str]:

@@ -98,7 +98,7 @@ def hidden_processes(socket: str) -> Unknown | None:
     return None
 
 
-def strangers(plugin_dir: str, instances: list[str]) -> tuple[str, ...]:
+def foreign_plugins(plugin_dir: str, instances: list[str]) -> tuple[str, ...]:
     """The live sockets of GPU plugins other than `instances`."""
     ours = tuple(f"gpuplug-{instance}-" for instance in instances)
     sockets = (path for pattern in _GPU_SOCKETS for path in list_folder(Path(plugin_dir), pattern))

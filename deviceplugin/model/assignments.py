@@ -35,7 +35,7 @@ class Assignment(Record, frozen=True):
     digest: str = ""  # of that file: any change is a new generation
 
 
-class Wanted(Struct, frozen=True):
+class DesiredState(Struct, frozen=True):
     assignments: tuple[Assignment, ...] = ()
     unassigned: str | None = None  # None: the main file was not read. Empty: it does not say
     main_file: str = ""

@@ -5,10 +5,10 @@ from typing import Literal
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import Atom
 
-WISHES, ECHOES = "gpuplug.dev/fabric", "gpuplug.dev/fabric-echo"
+REQUESTS_ANNOTATION, STATUS_ANNOTATION = "gpuplug.dev/fabric", "gpuplug.dev/fabric-echo"
 
 
-class Wish(Record, frozen=True):
+class AttachRequest(Record, frozen=True):
     """The controller's word to a node."""
 
     pool: str
@@ -21,7 +21,7 @@ class Wish(Record, frozen=True):
         return f"{self.pool}/{self.device}"
 
 
-class Echo(Record, frozen=True, omit_defaults=True):
+class AttachStatus(Record, frozen=True, omit_defaults=True):
     """The node's answer."""
 
     token: str
@@ -30,15 +30,15 @@ class Echo(Record, frozen=True, omit_defaults=True):
     unhealthy: bool = False
 
 
-class Wishes(Record, frozen=True):
+class AttachRequests(Record, frozen=True):
     version: Literal[1]
-    gpus: dict[str, Wish]  # by UUID
+    gpus: dict[str, AttachRequest]  # by UUID
 
     def __post_init__(self) -> None:
         for uuid in (uuid for uuid in self.gpus if Atom.parse(uuid) != Atom(uuid)):
             raise ValueError(f"{uuid!r:.80} is no GPU's UUID")
 
 
-class Echoes(Record, frozen=True):
+class AttachStatuses(Record, frozen=True):
     version: Literal[1]
-    gpus: dict[str, Echo]
+    gpus: dict[str, AttachStatus]

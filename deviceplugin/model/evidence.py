@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from deviceplugin.model.claims import Claim
-from deviceplugin.model.inventory import Context
+from deviceplugin.model.inventory import GpuProcess
 
 # The PID of a context whose process is outside our PID namespace. The kernel shows such a process as 0, too.
 HIDDEN = 0
@@ -78,14 +78,14 @@ class ProcessQuery(Struct, frozen=True):
         return self.active is not None and pod_uid not in self.active
 
 
-class Round(Struct, frozen=True):
+class UsageSnapshot(Struct, frozen=True):
     """One fresh look at the costly sources, taken only while a GPU is about to change hands."""
 
     began: float
     ended: float
     pod_resources: PodResourcesView | Unknown
     allocatable: dict[str, int] | Unknown
-    strangers: tuple[str, ...] = ()  # live sockets of GPU plugins that have no offer file
+    foreign_plugins: tuple[str, ...] = ()  # live sockets of GPU plugins that have no offer file
     # Asked of the API server only while something leaves DRA.
     published: frozenset[str] | Unknown = frozenset()  # the devices in this node's slices
     claims: tuple[Claim, ...] | Unknown = ()  # those allocated on this node
@@ -93,4 +93,4 @@ class Round(Struct, frozen=True):
 
 Processes = tuple[Process, ...] | Unknown
 Pods = dict[str, Pod] | Unknown
-Contexts = dict[str, tuple[Context, ...] | Unknown]  # by GPU; no entry where NVML cannot list processes
+GpuProcesses = dict[str, tuple[GpuProcess, ...] | Unknown]  # by GPU; no entry where NVML cannot list processes

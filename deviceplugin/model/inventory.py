@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deviceplugin.model.attributes import Facts
+from deviceplugin.model.attributes import GpuAttributes
 
 Platform = Literal["nvml", "tegra", "wsl"]
 
@@ -33,7 +33,7 @@ class MigInstance(Struct, frozen=True):
     attributes: tuple[tuple[str, int], ...] = ()  # named as in node labels
 
 
-class Vitals(Struct, frozen=True):
+class HealthReadings(Struct, frozen=True):
     uncorrected_ecc: int | None = None
     remapping_failed: bool = False
     recovery_action: int | None = None
@@ -55,12 +55,12 @@ class Gpu(Struct, frozen=True):
     mig_enabled: bool = False
     instances: tuple[MigInstance, ...] = ()
     fault: str | None = None  # the driver does not answer for it now
-    vitals: Vitals = Vitals()
+    health: HealthReadings = HealthReadings()
     mig_capable: bool = False
     virtual: bool = False
     pci_class: str | None = None
     clique: str | None = None
-    facts: Facts = Facts()  # empty unless they were asked for
+    attributes: GpuAttributes = GpuAttributes()  # empty unless they were asked for
     passed_through: bool = False  # bound to VFIO, so the driver rightly does not answer for it
     timed_out: bool = False  # the fault is silence, not an error
     warnings: tuple[str, ...] = ()  # what the driver does not tell of it, though it may still be used
@@ -107,7 +107,7 @@ class Inventory(Struct, frozen=True):
         return next((gpu for gpu in self.gpus if gpu.id == gpu_id), None)
 
 
-class Context(Struct, frozen=True):
+class GpuProcess(Struct, frozen=True):
     """A process that works on a GPU, which is more than having its node open."""
 
     pid: int

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.inventory import Gpu, MigInstance, Platform
@@ -95,7 +97,7 @@ class Pin(Record, frozen=True):
     gpu: str
     pci: str | None = None
     peers: tuple[str, ...] = ()  # every GPU that was here with it, and so cannot be its replacement
-    front_ends: tuple[str, ...] = ()  # those that exclude this index
+    kubelet_plugins: tuple[str, ...] = field(default=(), name="frontEnds")  # those that exclude this index
 
 
 class Pins(Record, frozen=True):

@@ -2,15 +2,14 @@
 
 from typing import Literal
 
+from msgspec import field
+
 from deviceplugin.model.assignments import Assignment, Record, id_problem
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.attach import Wish
+from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.limits import Limits, slice_name
-from deviceplugin.model.owners import Owners
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, Owners
 from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
-
-KUBERNETES, DRA, HOLD, NOBODY = "kubernetes", "dra", "hold", "none"
-FRONT_ENDS = (KUBERNETES, DRA)  # the owners that offer GPUs to pods
 
 
 class Event(Record, frozen=True, omit_defaults=True):
@@ -33,18 +32,18 @@ class Event(Record, frozen=True, omit_defaults=True):
     signature: str | None = None
 
 
-class Unit(Record, frozen=True):
+class OwnerRecord(Record, frozen=True):
     """A GPU, or a GPU instance whose owner differs from its GPU's."""
 
-    owner: str
+    owner: Owner
     leaving_since: int | None = None  # the ledger number that withdrew it from its front end
     pci: str | None = None  # to recognise the GPU when the driver no longer shows it
     forced: bool = False  # taken by force, so pods may still be on it
-    taken_from: str = KUBERNETES  # the front end of those pods
+    taken_from: Owner = Owner.KUBERNETES  # the front end of those pods
 
     @property
     def offered(self) -> bool:
-        return self.owner in FRONT_ENDS and self.leaving_since is None
+        return self.owner in KUBELET_PLUGINS and self.leaving_since is None
 
 
 class Allocation(Record, frozen=True):
@@ -70,7 +69,7 @@ class Allocation(Record, frozen=True):
 
     @property
     def is_hold(self) -> bool:
-        return self.assignment.binding == HOLD
+        return self.assignment.binding == Owner.HOLD
 
     @property
     def limits(self) -> Limits | None:
@@ -104,7 +103,7 @@ class Released(Record, frozen=True):
             atom(text)
 
 
-class Departure(Record, frozen=True):
+class TerminatingAllocation(Record, frozen=True):
     """An allocation that is no longer wanted, and whose atoms are still claimed."""
 
     allocation: Allocation
@@ -122,23 +121,23 @@ class Ledger(Record, frozen=True):
     version: Literal[1]
     epoch: str  # differs when a lost ledger is rebuilt, so that old acknowledgements do not count
     sequence: int
-    units: dict[str, Unit]
+    units: dict[str, OwnerRecord]
     allocations: dict[str, Allocation] = {}
-    departures: tuple[Departure, ...] = ()
+    terminating: tuple[TerminatingAllocation, ...] = field(default=(), name="departures")
     refusals: dict[str, Refusal] = {}
     unassigned: str | None = None  # as last read from the main file; empty if that does not say
     alarms: dict[str, Event] = {}  # conditions that are raised now
     events: tuple[Event, ...] = ()  # carried here until the journal has them
     last_event: int = 0
-    fabric: dict[str, Wish] = {}  # by UUID, the GPUs that the fabric has attached or is about to
+    fabric: dict[str, AttachRequest] = {}  # by UUID, the GPUs that the fabric has attached or is about to
     released: tuple[Released, ...] = ()  # the latest, oldest first
 
     def __post_init__(self) -> None:
         for text in self.units:
             atom(text)
 
-    def view(self, front_end: str) -> Owners:
-        owned = frozenset(atom(name) for name, unit in self.units.items() if unit.owner == front_end)
+    def view(self, kubelet_plugin: Owner) -> Owners:
+        owned = frozenset(atom(name) for name, unit in self.units.items() if unit.owner == kubelet_plugin)
         offered = owned & {atom(name) for name, unit in self.units.items() if unit.offered}
         elsewhere = frozenset(map(atom, self.units)) - owned
         return Owners(offered, owned - offered, elsewhere, False, frozenset(self.fabric.items()), self.unplugging)
@@ -146,14 +145,14 @@ class Ledger(Record, frozen=True):
     @property
     def holds_in_use(self) -> list[Allocation]:
         """Those that have files, and those that are leaving."""
-        holds = [*self.allocations.values(), *(departure.allocation for departure in self.departures)]
+        holds = [*self.allocations.values(), *(departure.allocation for departure in self.terminating)]
         return [hold for hold in holds if hold.is_hold and hold.state != "waiting"]
 
     @property
     def unplugging(self) -> frozenset[tuple[str, str | None]]:
         """The fabric GPUs that have made their move to nobody, with their PCI address."""
         going = {uuid: self.units.get(uuid) for uuid, wish in self.fabric.items() if wish.state == "release"}
-        return frozenset((uuid, u.pci) for uuid, u in going.items() if u and u.owner == NOBODY and not u.forced)
+        return frozenset((uuid, u.pci) for uuid, u in going.items() if u and u.owner == Owner.NOBODY and not u.forced)
 
 
 class Holder(Record, frozen=True):
@@ -202,5 +201,5 @@ class Offer(Record, frozen=True):
     sequence: int = 0  # of the ledger that it has applied
     resources: dict[str, tuple[OfferedDevice, ...]] = {}
     reshape: tuple[str, ...] = ()  # GPUs that it wants emptied, to offer them in another shape
-    front_end: str = KUBERNETES
+    kubelet_plugin: Owner = field(default=Owner.KUBERNETES, name="frontEnd")
     places: dict[str, str] = {}  # the atom of each DRA device, by pool/name, also of those that it withholds

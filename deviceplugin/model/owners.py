@@ -3,7 +3,20 @@
 from msgspec import Struct
 
 from deviceplugin.model.atoms import Atom
-from deviceplugin.model.attach import Wish
+from deviceplugin.model.attach import AttachRequest
+from deviceplugin.model.enums import StrEnum
+
+
+class Owner(StrEnum):
+    """Who has a GPU. An assignment's `binding` names one of the first three."""
+
+    KUBERNETES = "kubernetes"  # the device plugin
+    DRA = "dra"
+    HOLD = "hold"
+    NOBODY = "none"
+
+
+KUBELET_PLUGINS = (Owner.KUBERNETES, Owner.DRA)  # the owners that offer GPUs to pods
 
 
 class Owners(Struct, frozen=True):
@@ -13,7 +26,7 @@ class Owners(Struct, frozen=True):
     leaving: frozenset[Atom] = frozenset()
     elsewhere: frozenset[Atom] = frozenset()
     everything: bool = False  # there is no ledger
-    fabric: frozenset[tuple[str, Wish]] = frozenset()  # by UUID, GPUs that are never in the node's own pool
+    fabric: frozenset[tuple[str, AttachRequest]] = frozenset()  # by UUID, GPUs that are never in the node's own pool
     unplugging: frozenset[tuple[str, str | None]] = frozenset()  # those that are free to go, with their PCI address
 
     @property

@@ -4,8 +4,8 @@ from typing import Literal
 
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.inventory import Context, MigInstance
-from deviceplugin.model.ledger import HOLD, NOBODY
+from deviceplugin.model.inventory import GpuProcess, MigInstance
+from deviceplugin.model.owners import Owner
 
 MPS_RUNNING = "MpsRunning"
 EXCLUDED = "excluded"
@@ -34,7 +34,7 @@ class InstanceStatus(Record, frozen=True):
 
     @classmethod
     def of(
-        cls, gpu_id: str, instance: MigInstance, faults: dict[str, str], contexts: tuple[Context, ...] | None = None
+        cls, gpu_id: str, instance: MigInstance, faults: dict[str, str], contexts: tuple[GpuProcess, ...] | None = None
     ) -> "InstanceStatus":
         own = Atom(gpu_id, instance.gi, instance.ci)
         fault = next((why for where, why in faults.items() if atom(where).overlaps(own)), None)
@@ -62,8 +62,8 @@ class GpuStatus(Record, frozen=True):
 
     def shown_owner(self, unit: str) -> str:
         """An excluded GPU stays a front end's in the ledger, but no new pod gets it."""
-        owner = self.owners.get(unit) or self.owners.get(self.id, NOBODY)
-        return EXCLUDED if self.excluded and owner != HOLD else owner
+        owner = self.owners.get(unit) or self.owners.get(self.id, Owner.NOBODY)
+        return EXCLUDED if self.excluded and owner != Owner.HOLD else owner
 
 
 class AssignmentStatus(Record, frozen=True):

@@ -14,7 +14,7 @@ from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.files import make_folder, write_if_changed
 from deviceplugin.host.live import LiveFile, read_live, try_lock
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger
 from deviceplugin.model.sharing import MpsMemory, MpsRecord, MpsStatus, ShapeMemory, mps_folder
@@ -26,7 +26,7 @@ from deviceplugin.sharing.mps_files import mps_memory_file, mps_status_file, sha
 from deviceplugin.sharing.mps_shm import prepare_shared_memory
 from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state import stored
-from deviceplugin.state.ledger_client import FrontEnd
+from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)
@@ -54,10 +54,10 @@ class Supervisor:
         self._nvml = discovery.nvml
         self._scanner = Scanner(discovery, settings, self._waker.wake)
         self._watch = FolderWatch(self._waker.wake)
-        self._front_end = FrontEnd(settings, "mps")
+        self._ledger_client = LedgerClient(settings, "mps")
         self._answered: dict[str, float] = {}  # the daemons with their limits set, and when they last answered
         self._pipes: dict[str, str] = {}
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
 
     def run(self) -> None:
         try:
@@ -68,7 +68,7 @@ class Supervisor:
                 if self._config.reload_if_due(forced=forced):
                     self._scanner.rescan(self._config.settings)
                 if scan := self._scanner.latest:
-                    self._problems.say(self._pass(scan))
+                    self._problems.log(self._pass(scan))
                 self._waker.wait(self._config.settings.scan_interval)
         finally:
             self._status_file.remove()
@@ -110,7 +110,7 @@ class Supervisor:
     def _wanted(self, inventory: Inventory, settings: Settings) -> dict[str, int]:
         """The GPUs that are to have a daemon now, with their replicas."""
         ledger, data = stored.load(self._paths.ledger, Ledger), read_live(self._paths.status)
-        if ledger is None and not self._front_end.owners().everything:
+        if ledger is None and not self._ledger_client.owners().everything:
             raise GpuplugError("the ledger is lost")
         status = stored.decode(data, Status, self._paths.status) if data else None
         replicas = self._replicas(inventory, settings)

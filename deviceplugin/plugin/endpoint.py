@@ -18,7 +18,7 @@ import grpc
 
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.files import FileIdentity, identity
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.channel import MAX_SOCKET_PATH, Meter, address, dial, listener_pid
 from deviceplugin.plugin.policy.offer import Resource
@@ -58,7 +58,7 @@ class Endpoint:
         self._lock = threading.Lock()
         self._poked = threading.Event()
         self._stopping = False
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
         self._thread = threading.Thread(target=self._run, name=resource.name, daemon=True)
         self._thread.start()
 
@@ -93,13 +93,13 @@ class Endpoint:
         while not self._stopping:
             kubelet, started = identity(self._kubelet), time.monotonic()
             if self._kubelet and kubelet is None:
-                self._problems.say([f"waiting for the kubelet: {self._kubelet} does not exist (--kubelet-socket)"])
+                self._problems.log([f"waiting for the kubelet: {self._kubelet} does not exist (--kubelet-socket)"])
                 self._pause(_LAST_RETRY_SECONDS, kubelet)
                 continue
             try:
                 self._attempt(kubelet)
             except (GpuplugError, OSError) as error:
-                self._problems.say([f"{self._resource.name} is not registered, retrying: {describe(error)}"])
+                self._problems.log([f"{self._resource.name} is not registered, retrying: {describe(error)}"])
             if time.monotonic() - started > _STEADY_SECONDS or identity(self._kubelet) != kubelet:
                 delay = _FIRST_RETRY_SECONDS
             self._pause(delay, kubelet)
@@ -135,7 +135,7 @@ class Endpoint:
             bound.replace(path)
             if self._kubelet:
                 self._register(path.name)
-            self._problems.say([])
+            self._problems.log([])
             log.info("%s is %s on %s", self._resource.name, "registered" if self._kubelet else "served", path)
             if reason := self._serve(service, path, kubelet):
                 log.info("%s; registering %s again", reason, self._resource.name)

@@ -13,28 +13,28 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
-from deviceplugin.gpu.summary import summarize, unmet_needs
+from deviceplugin.gpu.summary import summarize, unmet_requirements
 from deviceplugin.health.files import faults_file
 from deviceplugin.health.monitor import Health
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.health import GpuEvent
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import DRA, KUBERNETES, OfferedDevice
-from deviceplugin.model.owners import Owners
+from deviceplugin.model.ledger import OfferedDevice
+from deviceplugin.model.owners import Owner, Owners
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.sharing import Shapes
 from deviceplugin.plugin.endpoints import Endpoints
-from deviceplugin.plugin.policy.effective_config import Fit, fit
+from deviceplugin.plugin.policy.effective_config import EffectiveConfig, fit
 from deviceplugin.plugin.policy.labels import labels
 from deviceplugin.plugin.policy.offer import Resource, listed_faults, not_offered, offer, resolvable
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_faults import mps_faults
 from deviceplugin.sharing.mps_files import mps_status_file
-from deviceplugin.sharing.reconciler import ShapeKeeper
+from deviceplugin.sharing.reconciler import ShapeReconciler
 from deviceplugin.sharing.shapes import eligible, excluded
-from deviceplugin.state.ledger_client import FrontEnd
+from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.reports import ReportFile
 
 log = logging.getLogger(__name__)
@@ -54,24 +54,24 @@ class Plugin:
         self.endpoints = Endpoints(instance, self._waker.wake)
         self._signals = Signals(self._waker)
         self._config = config
-        self._health = Health(faults_file(settings), peer=faults_file(settings, DRA))
+        self._health = Health(faults_file(settings), peer=faults_file(settings, Owner.DRA))
         discovery.nvml.listen(self._on_gpu_event)
-        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, KUBERNETES).pinned)
+        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, Owner.KUBERNETES).pinned)
         self._watch = FolderWatch(self._on_file_change)
         self._specs = PluginSpecs(instance)
-        self._shapes = ShapeKeeper(settings, instance)
-        self._front_end = FrontEnd(settings, instance)
+        self._shapes = ShapeReconciler(settings, instance)
+        self._ledger_client = LedgerClient(settings, instance)
         self._report_file = ReportFile(settings, instance)
-        self._fit: Fit | None = None
+        self._fit: EffectiveConfig | None = None
         # With thousands of replicas these are not free, so each is kept with what it was made from.
         self._offered: tuple[object, tuple[Resource, ...]] = None, ()
         self._listed: tuple[object, dict[str, tuple[OfferedDevice, ...]]] = None, {}
         self._started = False
-        self._facts = Changes(log, logging.INFO)
-        self._warnings = Changes(log)
+        self._facts = ChangeLog(log, logging.INFO)
+        self._warnings = ChangeLog(log)
 
     def run(self) -> None:
-        self._front_end.acknowledge({})  # from now on, a move waits for us
+        self._ledger_client.acknowledge({})  # from now on, a move waits for us
         try:
             while not self._signals.stop:
                 self.heartbeat = time.monotonic()
@@ -89,12 +89,12 @@ class Plugin:
                 self._waker.wait(min(due, self._health.seconds_to_next_return() or due))
         finally:
             self.endpoints.stop()
-            self._front_end.close()
+            self._ledger_client.close()
             self._report_file.close()
 
     def _folders(self) -> list[str]:
         settings = self._config.settings
-        folders = [settings.plugin_dir, *map(str, self._front_end.folders()), *self._config.folders()]
+        folders = [settings.plugin_dir, *map(str, self._ledger_client.folders()), *self._config.folders()]
         if settings.uses_cdi:
             folders += [settings.cdi_dir, settings.cdi_static_dir]
         if settings.sharing.mode == "mps":
@@ -115,8 +115,8 @@ class Plugin:
     def _pass(self, scan: Scan) -> None:
         if scan.driver_replaced:
             raise DriverReplacedError(scan.problem)
-        owners = self._front_end.owners()
-        self._scanner.let_go(owners.fabric_gpus)
+        owners = self._ledger_client.owners()
+        self._scanner.expect_removal(owners.fabric_gpus)
         scan = scan.without(owners.fabric_gpus)
         must_exit = not self._started and scan.settings.fail_on_init_error and not scan.settings.fabric
         try:
@@ -131,7 +131,7 @@ class Plugin:
         except GpuplugError as error:
             if must_exit or not (self._started or scan.problem):  # the latter: the config does not fit the GPUs
                 raise
-            self._warnings.say([f"{error}\n  Looking again until that changes."])
+            self._warnings.log([f"{error}\n  Looking again until that changes."])
             self._publish(())
             unserved: Shapes = {gpu.id: () for gpu in eligible(scan.inventory, scan.settings)} if scan.inventory else {}
             found = labels(scan.inventory, unserved, scan.settings) if scan.inventory else {}
@@ -144,7 +144,7 @@ class Plugin:
         """A config that cannot be served makes no GPU healthy."""
         return self._health.faults(scan.inventory, scan.settings) if scan.inventory else {}
 
-    def _serve(self, scan: Scan, inventory: Inventory, fitted: Fit, owners: Owners) -> None:
+    def _serve(self, scan: Scan, inventory: Inventory, fitted: EffectiveConfig, owners: Owners) -> None:
         settings, wanted, warnings = fitted.settings, fitted.wanted, [*fitted.warnings]
         shapes = self._shapes.in_force(wanted, inventory, settings, owners, scan.view)
         faults = mps_faults(shapes, settings, owners) | self._health.faults(inventory, settings)
@@ -158,24 +158,24 @@ class Plugin:
 
         faults = listed_faults(resources, faults)
         withheld = not_offered(inventory, settings, owners, shapes, resources)
-        stranded = self._front_end.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.answers)
+        stranded = self._ledger_client.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.answers)
         warnings += [f"{gpu} is not offered: {why}" for gpu, why in stranded.items()]
         unhealthy = {where.gpu for where in faults}
         facts = [
             f"GPU {gpu.index} is {gpu.id}, {gpu.name}, healthy" for gpu in inventory.gpus if gpu.id not in unhealthy
         ]
-        self._facts.say(
+        self._facts.log(
             [
                 *summarize(scan.view, inventory, settings),
                 *facts,
                 *(f"offering {len(resource.devices)} x {resource.name}" for resource in resources),
             ]
         )
-        warnings += [*inventory.warnings, *inventory.gpu_warnings, *unmet_needs(scan.view, inventory, settings)]
+        warnings += [*inventory.warnings, *inventory.gpu_warnings, *unmet_requirements(scan.view, inventory, settings)]
         warnings += [f"{where} is unhealthy: {why}" for where, why in faults.items()]
         warnings += [f"{gpu} keeps its old shape: {why}" for gpu, why in self._shapes.decision.kept.items()]
-        self._warnings.say(
-            [*warnings, *self._front_end.problems.values(), *filter(None, [self._health.memory.problem])]
+        self._warnings.log(
+            [*warnings, *self._ledger_client.problems.values(), *filter(None, [self._health.memory.problem])]
         )
         # A rollout must not wait for GPUs that are held or broken, only for a plugin that cannot serve.
         no_spec = settings.uses_cdi and not defined and bool(self._shapes.decision.live)
@@ -192,7 +192,7 @@ class Plugin:
                 for r in resources
             }
             self._listed = resources, listed
-        self._front_end.acknowledge(self._listed[1], self._shapes.decision.busy)
+        self._ledger_client.acknowledge(self._listed[1], self._shapes.decision.busy)
         if not self._started:  # whatever else we did now would compete with the first list
             self.endpoints.wait_until_listed(_FIRST_LIST_SECONDS)
 
@@ -213,7 +213,7 @@ class Plugin:
             id_strategy=settings.device_id_strategy,
             pass_device_specs=settings.pass_device_specs,
             resources=resources,
-            warnings=(*self._warnings.said, *self._specs.warnings, *filter(None, [self._config.problem])),
+            warnings=(*self._warnings.current, *self._specs.warnings, *filter(None, [self._config.problem])),
             not_ready=not_ready or (next(unwatched, None) if settings.kubelet_socket else None),
             gpus=scan.indexes,
             labels=found,

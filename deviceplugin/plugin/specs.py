@@ -19,7 +19,7 @@ from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, finis
 from deviceplugin.cdi.spec import Device, Edits, SpecError, encode
 from deviceplugin.errors import describe
 from deviceplugin.host import files
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
@@ -47,14 +47,14 @@ class PluginSpecs:
     def __init__(self, instance: str = "") -> None:
         self._instance = instance
         self._wishes: object = None
-        self._warnings = Changes(log)
+        self._warnings = ChangeLog(log)
         self._inputs: object = None
         self._defined: frozenset[str] = frozenset()
         self._defined_for: object = None
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return self._warnings.said
+        return self._warnings.current
 
     def sync(
         self, view: HostView, inventory: Inventory, settings: Settings, owners: Owners, shapes: Shapes | None = None
@@ -70,7 +70,7 @@ class PluginSpecs:
             # Taken before writing: afterwards, a deletion that follows our write at once would pass for our own work.
             folders = [(path, files.identity(path)) for path in installed_paths(settings)]
         except CannotLookError as error:
-            self._warnings.say([_failure(error, settings)])
+            self._warnings.log([_failure(error, settings)])
             self._inputs = None
             return still_true
         inputs: object = wishes, folders
@@ -116,7 +116,7 @@ class PluginSpecs:
                 warnings += rendered.warnings
                 defined |= {f"{name}={device.name}" for device in rendered.spec.devices}
         defined -= {f"gpu={index}" for index, key in pinned.items() if key != indexes.get(index)}
-        self._warnings.say([*warnings, *misdirected(answers, inventory)])
+        self._warnings.log([*warnings, *misdirected(answers, inventory)])
         self._inputs, self._defined, self._defined_for = inputs, frozenset(defined), gpus
         return self._defined
 
@@ -130,7 +130,7 @@ class PluginSpecs:
             for name in _CLASSES:
                 _trim(_path(name, settings), view, settings, None)
         except OSError as error:
-            self._warnings.say([_failure(error, settings)])
+            self._warnings.log([_failure(error, settings)])
 
 
 def _failure(error: OSError, settings: Settings) -> str:
@@ -218,9 +218,9 @@ def _gpu_spec(view: HostView, inventory: Inventory, settings: Settings, keys: di
         raise SpecError("; ".join(inventory.warnings) or "the driver answers for no GPU")
     if not keys:
         return None
-    from deviceplugin.cdi.sources import find_catalogue  # only with CDI: it would delay every start
+    from deviceplugin.cdi.sources import find_requirements  # only with CDI: it would delay every start
 
-    catalogue = find_catalogue(view, inventory, settings)
+    catalogue = find_requirements(view, inventory, settings)
     devices = {name: catalogue.devices[key] for name, key in keys.items() if key in catalogue.devices}
     skipped = [f"{key} is not advertised: {why}" for key, why in catalogue.unavailable.items() if key in keys.values()]
     if not devices:

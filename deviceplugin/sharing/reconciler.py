@@ -17,8 +17,8 @@ from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, decode_c
 from deviceplugin.model.atoms import Atom, atom, atom_of
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import KUBERNETES, Ledger
-from deviceplugin.model.owners import Owners, units_of
+from deviceplugin.model.ledger import Ledger
+from deviceplugin.model.owners import Owner, Owners, units_of
 from deviceplugin.model.sharing import Mode, ShapeMemory, Shapes
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import shapes_file
@@ -29,7 +29,7 @@ from deviceplugin.state.paths import Paths
 from deviceplugin.state.remembered import Remembered
 
 
-class ShapeKeeper:
+class ShapeReconciler:
     def __init__(self, settings: Settings, instance: str) -> None:
         self._file = Remembered(shapes_file(settings), ShapeMemory(1))
         self._instance = instance
@@ -88,7 +88,7 @@ def _given_away(entries: Collection[Held], settings: Settings) -> set[Held]:
     except (stored.DamagedError, OSError):
         return set()
     units = {atom(name): unit for name, unit in ledger.units.items()} if ledger else {}
-    emptied = {name for name, unit in units.items() if unit.owner != KUBERNETES and not unit.forced}
+    emptied = {name for name, unit in units.items() if unit.owner != Owner.KUBERNETES and not unit.forced}
     return {entry for entry in entries if units_of(entry.atom, frozenset(units)) & emptied}
 
 

@@ -13,8 +13,8 @@ from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.host.view import host_root
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.ledger import KUBERNETES, Ledger, Offer, OfferedDevice
-from deviceplugin.model.owners import EVERYTHING, NOTHING, Owners
+from deviceplugin.model.ledger import Ledger, Offer, OfferedDevice
+from deviceplugin.model.owners import EVERYTHING, NOTHING, Owner, Owners
 from deviceplugin.parsing.files import MAX_STORED_BYTES, read_file
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
@@ -27,9 +27,9 @@ class _MissingLedgerError(stored.DamagedError):
     pass
 
 
-class FrontEnd:
-    def __init__(self, settings: Settings, instance: str, front_end: str = KUBERNETES) -> None:
-        self._front_end = front_end
+class LedgerClient:
+    def __init__(self, settings: Settings, instance: str, kubelet_plugin: Owner = Owner.KUBERNETES) -> None:
+        self._kubelet_plugin = kubelet_plugin
         self._paths = Paths(settings)
         self._host_root = host_root(settings)
         self._instance = instance
@@ -58,8 +58,8 @@ class FrontEnd:
                 self.problems["ledger"] = f"{describe(error)}; nothing more is offered until the agent has rebuilt it"
             return self._owners
         self.problems.pop("ledger", None)
-        without_agent = EVERYTHING if self._front_end == KUBERNETES else NOTHING
-        self._owners = ledger.view(self._front_end) if ledger else without_agent
+        without_agent = EVERYTHING if self._kubelet_plugin == Owner.KUBERNETES else NOTHING
+        self._owners = ledger.view(self._kubelet_plugin) if ledger else without_agent
         self._applied = (ledger.epoch, ledger.sequence) if ledger else (None, 0)
         return self._owners
 
@@ -82,7 +82,7 @@ class FrontEnd:
         places: dict[str, str] | None = None,
     ) -> None:
         """Call once the handlers answer by the last `owners()`, and once before the first."""
-        offer = Offer(1, self._instance, *self._applied, resources, reshape, self._front_end, places or {})
+        offer = Offer(1, self._instance, *self._applied, resources, reshape, self._kubelet_plugin, places or {})
         try:
             self._file.write(stored.encode(offer))
         except OSError as error:
@@ -145,4 +145,4 @@ def other_plugins(paths: Paths, instance: str) -> list[Offer]:
     """The offers of the device plugins that run beside `instance`, as during a rolling update."""
     offers = live_offers(paths)
     known = () if isinstance(offers, Unknown) else offers
-    return [offer for offer in known if offer.front_end == KUBERNETES and offer.instance != instance]
+    return [offer for offer in known if offer.kubelet_plugin == Owner.KUBERNETES and offer.instance != instance]

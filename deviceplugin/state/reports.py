@@ -4,21 +4,21 @@ import contextlib
 from pathlib import Path
 
 from deviceplugin.host.live import LiveFile, read_live
-from deviceplugin.model.ledger import KUBERNETES
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 
 
-def reports_folder(settings: Settings, front_end: str = KUBERNETES) -> Path:
-    return Path(settings.run_dir, "plugins" if front_end == KUBERNETES else front_end)
+def reports_folder(settings: Settings, kubelet_plugin: Owner = Owner.KUBERNETES) -> Path:
+    return Path(settings.run_dir, "plugins" if kubelet_plugin == Owner.KUBERNETES else kubelet_plugin)
 
 
 class ReportFile:
     """A plugin that lacks the run folder still serves, so failures here are passed over."""
 
-    def __init__(self, settings: Settings, instance: str, front_end: str = KUBERNETES) -> None:
-        folder = reports_folder(settings, front_end)
+    def __init__(self, settings: Settings, instance: str, kubelet_plugin: Owner = Owner.KUBERNETES) -> None:
+        folder = reports_folder(settings, kubelet_plugin)
         self._file = LiveFile(folder / f"{instance}.json")
         with contextlib.suppress(OSError):
             for path in folder.glob("*.json"):
@@ -34,6 +34,6 @@ class ReportFile:
             self._file.remove()
 
 
-def live_reports(settings: Settings, front_end: str = KUBERNETES) -> list[PluginReport]:
-    found = ((path, read_live(path)) for path in sorted(reports_folder(settings, front_end).glob("*.json")))
+def live_reports(settings: Settings, kubelet_plugin: Owner = Owner.KUBERNETES) -> list[PluginReport]:
+    found = ((path, read_live(path)) for path in sorted(reports_folder(settings, kubelet_plugin).glob("*.json")))
     return [stored.decode(data, PluginReport, path) for path, data in found if data]

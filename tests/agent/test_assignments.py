@@ -5,7 +5,7 @@ import os
 import pytest
 
 from deviceplugin.agent import assignments
-from deviceplugin.agent.assignments import parse_assignments, read_wanted
+from deviceplugin.agent.assignments import parse_assignments, read_desired_state
 from deviceplugin.errors import BadInputError
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.model.assignments import MAX_TEXT_BYTES, Assignment, text_problem
@@ -110,7 +110,7 @@ def test_order_and_bad_neighbours(paths):
     live = LiveFile(paths.borrows / "live.yaml")
     live.write(wish("live"))
     (paths.borrows / "dead.yaml").write_bytes(wish("dead"))
-    wanted = read_wanted(paths)
+    wanted = read_desired_state(paths)
     live.remove()
     assert [assignment.id for assignment in wanted.assignments] == ["main", "old", "new", "live"]
     assert set(wanted.unreadable) == {str(paths.holds / name) for name in ("twin.yaml", "pipe.yaml", "link.yaml")}
@@ -120,14 +120,14 @@ def test_order_and_bad_neighbours(paths):
 def test_release_during_a_pass(paths, monkeypatch):
     """A drop-in that is removed between listing and reading raises no alarm."""
     monkeypatch.setattr(assignments, "drop_ins", lambda folder: [folder / "gone.yaml"])
-    assert read_wanted(paths).unreadable == {}
+    assert read_desired_state(paths).unreadable == {}
 
 
 def test_link_to_a_missing_folder(paths):
     """A drop-in folder that links to nowhere is missing, not empty, so its holds stay."""
     paths.holds.rmdir()
     paths.holds.symlink_to("not-mounted")
-    assert str(paths.holds) in read_wanted(paths).missing
+    assert str(paths.holds) in read_desired_state(paths).missing
 
 
 def test_live_file_replaced_by_a_copy(tmp_path):
@@ -147,6 +147,6 @@ def test_a_file_name_that_is_no_text_is_reported(tmp_path):
     paths = Paths(settings_in(tmp_path))
     paths.holds.mkdir(parents=True)
     (paths.holds / "a\udcff.yaml").write_text("assignments: [{id: a, devices: [GPU-a]}]")
-    wanted = read_wanted(paths)
+    wanted = read_desired_state(paths)
     assert not wanted.assignments
     assert b"is not UTF-8; rename the file" in stored.encode(wanted.unreadable)

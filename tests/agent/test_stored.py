@@ -14,7 +14,7 @@ from deviceplugin.model.ledger import Ledger, Releases
 from deviceplugin.model.limits import Limits
 from deviceplugin.state import ledger_client as frontend
 from deviceplugin.state import stored
-from deviceplugin.state.ledger_client import FrontEnd, live_offers
+from deviceplugin.state.ledger_client import LedgerClient, live_offers
 from deviceplugin.state.paths import Paths
 from tests.support.agent import settings_in
 
@@ -31,8 +31,8 @@ def paths(tmp_path):
 
 
 @pytest.fixture
-def make_front_end(tmp_path):
-    return lambda host_root="/": FrontEnd(settings_in(tmp_path, host_root=host_root), "test")
+def make_ledger_client(tmp_path):
+    return lambda host_root="/": LedgerClient(settings_in(tmp_path, host_root=host_root), "test")
 
 
 def place(path):
@@ -40,8 +40,8 @@ def place(path):
     return Path(shutil.copy(FORMATS / path.name, path))
 
 
-def offered(front_end):
-    owners = front_end.owners()
+def offered(ledger_client):
+    owners = ledger_client.owners()
     return [gpu for gpu in (HELD, LEAVING, OFFERED, UNLISTED) if owners.may_offer(Atom(gpu))]
 
 
@@ -87,42 +87,42 @@ def test_torn_journal(paths, torn):
     assert list(journal.parse_lines(paths.journal.read_bytes())) == events
 
 
-def test_following_the_ledger(paths, make_front_end):
+def test_following_the_ledger(paths, make_ledger_client):
     """No ledger offers all, a ledger only what it gives, and a damaged one the last view or nothing."""
-    front_end = make_front_end()
-    assert offered(front_end) == [HELD, LEAVING, OFFERED, UNLISTED]
+    ledger_client = make_ledger_client()
+    assert offered(ledger_client) == [HELD, LEAVING, OFFERED, UNLISTED]
     ledger = stored.load(place(paths.ledger), Ledger)
-    assert offered(front_end) == [OFFERED]
-    assert [front_end.owners().may_inject(Atom(gpu)) for gpu in (HELD, LEAVING)] == [False, True]
+    assert offered(ledger_client) == [OFFERED]
+    assert [ledger_client.owners().may_inject(Atom(gpu)) for gpu in (HELD, LEAVING)] == [False, True]
 
     paths.ledger.write_text("{")
-    assert (offered(front_end), offered(make_front_end())) == ([OFFERED], [])
-    assert "is damaged" in front_end.problems["ledger"]
-    front_end.acknowledge({})
+    assert (offered(ledger_client), offered(make_ledger_client())) == ([OFFERED], [])
+    assert "is damaged" in ledger_client.problems["ledger"]
+    ledger_client.acknowledge({})
     assert [(offer.epoch, offer.sequence) for offer in live_offers(paths)] == [(ledger.epoch, ledger.sequence)]
-    front_end.close()
+    ledger_client.close()
     assert live_offers(paths) == ()
 
 
 @pytest.mark.parametrize("claim", ["spec", "releases"])
-def test_lost_ledger(paths, make_front_end, claim):
+def test_lost_ledger(paths, make_ledger_client, claim):
     """Without a ledger nothing is offered while a hold's spec or a pending release is on disk."""
     place(paths.spec("train") if claim == "spec" else paths.releases)
-    assert offered(make_front_end()) == []
+    assert offered(make_ledger_client()) == []
 
 
-def test_first_ledger_is_awaited_in_silence(paths, make_front_end, monkeypatch):
+def test_first_ledger_is_awaited_in_silence(paths, make_ledger_client, monkeypatch):
     """A release that is recorded just before the first ledger is no problem, unless that ledger does not come."""
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(frontend, "time", clock, raising=False)
-    front_end = make_front_end()
+    ledger_client = make_ledger_client()
     place(paths.releases)
-    assert (offered(front_end), front_end.problems) == ([], {})
+    assert (offered(ledger_client), ledger_client.problems) == ([], {})
     clock.monotonic = lambda: 4
-    assert offered(front_end) == [] and "is missing" in front_end.problems["ledger"]
+    assert offered(ledger_client) == [] and "is missing" in ledger_client.problems["ledger"]
 
 
-def test_through_the_host_root(paths, make_front_end, tmp_path):
+def test_through_the_host_root(paths, make_ledger_client, tmp_path):
     """A plugin whose pod lacks the state folder finds the ledger under the host's root."""
     place(tmp_path / "root" / paths.ledger.relative_to("/"))
-    assert offered(make_front_end(str(tmp_path / "root"))) == [OFFERED]
+    assert offered(make_ledger_client(str(tmp_path / "root"))) == [OFFERED]

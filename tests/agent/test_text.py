@@ -81,5 +81,5 @@ def test_a_long_record_is_cut(log_as, capsys, form):
 
 def test_the_reason_for_exiting_drives_no_terminal(log_as, capsys):
     log_as("text")
-    logs.last_words("a\x1b[2J\nb")
+    logs.log_fatal("a\x1b[2J\nb")
     assert capsys.readouterr().err == "gpuplug: a\\x1b[2J\nb\n"

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.cdi.render import Style, render
-from deviceplugin.cdi.requirements import Needs, Node
+from deviceplugin.cdi.requirements import Node, Requirements
 from deviceplugin.cdi.spec import Device, DeviceNode, Edits, Hook, Mount, Spec, SpecError, encode
 from deviceplugin.model.inventory import Toolkit
 from deviceplugin.settings.table import Settings
@@ -68,8 +68,8 @@ def test_no_toolkit(make_rig):
 
 
 def rendered(names=("a",), host_path="/dev/n", gid=0, mode=0o660, kind="v.com/gpu", **settings):
-    needs = Needs(nodes=frozenset({Node("/dev/n", host_path, "c", 60, 1, mode, gid)}))
-    return render(kind, Needs(), dict.fromkeys(names, needs), Style.choose(Settings(**settings), None), ())
+    needs = Requirements(nodes=frozenset({Node("/dev/n", host_path, "c", 60, 1, mode, gid)}))
+    return render(kind, Requirements(), dict.fromkeys(names, needs), Style.choose(Settings(**settings), None), ())
 
 
 @pytest.mark.parametrize(

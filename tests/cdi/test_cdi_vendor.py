@@ -7,7 +7,7 @@ import yaml
 from msgspec.structs import replace
 
 from deviceplugin.cdi.folders import read_spec
-from deviceplugin.cdi.sources import find_catalogue
+from deviceplugin.cdi.sources import find_requirements
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import WSL, Gpu, Inventory, MigInstance, Toolkit
@@ -181,7 +181,7 @@ def test_mig_parent(make_rig):
     """A MIG-enabled GPU, which the toolkit never defines, neither spoils the spec nor goes without nodes."""
     rig = make_rig("mig")
     path, inventory = install(rig, mig_spec(0, 1, 2)), rig.inventory()
-    catalogue = find_catalogue(HostView(rig.settings), inventory, rig.settings)
+    catalogue = find_requirements(HostView(rig.settings), inventory, rig.settings)
     assert (catalogue.source, catalogue.unavailable) == (str(path), {})
     assert "/dev/nvidia1" in {node.path for node in catalogue.devices[inventory.gpus[0].id].nodes}
 

@@ -339,9 +339,9 @@ def test_dra(clinic):
 def test_a_missing_gpu_does_not_hide_the_free_one_that_has_its_index(tmp_path):
     free = GpuStatus("GPU-free", "0", None, None, {"GPU-free": "kubernetes"}, (), (), ())
     gone = GpuStatus("GPU-gone", "0", None, "gone", {"GPU-gone": "kubernetes"}, (), (), (), missing=True)
-    patient = SimpleNamespace(
+    facts = SimpleNamespace(
         status=SimpleNamespace(gpus=(free, gone)),
         plugin=PluginReport(1, "a", resources=(ResourceReport("nvidia.com/gpu", 1, 1, True),)),
         settings=Settings(kubelet_socket=str(tmp_path / "kubelet.sock")),
     )
-    assert [finding.evidence for finding in check_capacity(patient)] == ["1 of 2 are free"]
+    assert [finding.evidence for finding in check_capacity(facts)] == ["1 of 2 are free"]

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.summary import unmet_needs
+from deviceplugin.gpu.summary import unmet_requirements
 from deviceplugin.host.view import HostView
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.table import Settings
@@ -21,8 +21,8 @@ OK, UNCHECKED = "ok ok", "unchecked unchecked"
 
 
 @contextlib.contextmanager
-def answering(clinic, strategies, *, front_end="kubernetes", **fields):
-    file = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "a", front_end)
+def answering(clinic, strategies, *, kubelet_plugin="kubernetes", **fields):
+    file = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "a", kubelet_plugin)
     resources = (ResourceReport("nvidia.com/gpu", 1, 0, True),)
     file.write(PluginReport(1, "a", tuple(strategies.split(",")), resources=resources, not_ready=None, **fields))
     with contextlib.closing(file):
@@ -177,7 +177,7 @@ def test_a_kubelet_that_may_drop_cdi_names_is_not_ok(clinic):
 
 def test_claims_need_cdi_whatever_the_plugin_answers(clinic):
     clinic.run_runtime().load("1.7.27", cdi=False)
-    with answering(clinic, "", front_end="dra"):
+    with answering(clinic, "", kubelet_plugin="dra"):
         assert clinic.doctor().faults("DRA") == {"failure cdi-off"}
 
 
@@ -213,7 +213,7 @@ def test_the_plugin_knows_when_nothing_on_the_node_reads_its_answer(make_clinic)
     def needs(**changes):
         view = HostView(settings)
         inventory = Discovery(clinic.node.host.load_library).scan(view, settings)
-        return "\n".join(unmet_needs(view, inventory, replace(settings, **changes)))
+        return "\n".join(unmet_requirements(view, inventory, replace(settings, **changes)))
 
     assert needs() == "", "a root without the kubelet's folder may be the container's own"
     (clinic.root / "var/lib/kubelet/pods").mkdir(parents=True)

@@ -10,7 +10,7 @@ from deviceplugin.dra.policy.preparation import NotYetError, mps_daemons, resolv
 from deviceplugin.dra.policy.slices import node_slices
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.kube.pools import Published, differences
-from deviceplugin.model.attributes import Facts, MigProfile, Partition, Placement
+from deviceplugin.model.attributes import GpuAttributes, MigProfile, Partition, Placement
 from deviceplugin.model.claims import Claim, DeviceConfig, MigMode, MigPartition, Opaque, Result
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.settings import gates
@@ -22,13 +22,13 @@ PROFILES = (
     MigProfile(9, "3g.20gb+me", (("memory", 20 * GI), ("copyEngines", 3), ("jpegEngines", 0)), (LEFT, RIGHT)),
     MigProfile(0, "7g.40gb", (("memory", 40 * GI), ("copyEngines", 7), ("jpegEngines", 1)), (WHOLE,)),
 )
-FACTS = Facts("Nvidia", "Hopper", None, "pci0000:64", "0x2330", 1, iommu=True, profiles=PROFILES)
-GPU = Gpu("GPU-a", "0", "H100", "GPU-a", 3, "0000:65:00.0", 0, 40 * GI + 512, (9, 0), facts=FACTS)
+FACTS = GpuAttributes("Nvidia", "Hopper", None, "pci0000:64", "0x2330", 1, iommu=True, profiles=PROFILES)
+GPU = Gpu("GPU-a", "0", "H100", "GPU-a", 3, "0000:65:00.0", 0, 40 * GI + 512, (9, 0), attributes=FACTS)
 SPLIT = replace(
     GPU,
     mig_enabled=True,
     instances=(MigInstance("MIG-1", "0:0", 1, 0, "3g.20gb+me", attributes=(("memory", 20480),)),),
-    facts=replace(FACTS, partitions=(Partition(1, LEFT, ("MIG-1",)),)),
+    attributes=replace(FACTS, partitions=(Partition(1, LEFT, ("MIG-1",)),)),
 )
 GATES = frozenset({gates.DYNAMIC_MIG, gates.PASSTHROUGH, gates.MPS, gates.TIME_SLICING})
 ALL = Features(GATES, counters="together")

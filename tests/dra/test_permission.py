@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from deviceplugin.dra.permission import require_leave
 from deviceplugin.dra.policy.preparation import NotYetError
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
-from deviceplugin.model.ledger import Holder, Ledger, Release, Unit
+from deviceplugin.model.ledger import Holder, Ledger, OwnerRecord, Release
 
-LEDGER = Ledger(1, "epoch", 2, {"GPU-a": Unit("dra", 2), "GPU-a/gi1": Unit("dra", 2)})
+LEDGER = Ledger(1, "epoch", 2, {"GPU-a": OwnerRecord("dra", 2), "GPU-a/gi1": OwnerRecord("dra", 2)})
 DEVICE = PreparedDevice("mig", "node", "r", "mig", "GPU-a/gi1/ci0", "MIG-1")
 CLAIM = Claim("uid", "ml/c", (Result("r", "node", "mig"),), pods=("pod",))
 RELEASE = Release(("GPU-a/gi1",), "", 0, "dra", "hold", (Holder("pod"),))

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from deviceplugin.cli.wiring import discovery_for
 from deviceplugin.dra import checkpoint as records
 from deviceplugin.dra import preparer as preparing
-from deviceplugin.dra.cleanup import Sweeper
+from deviceplugin.dra.cleanup import StaleClaimCleaner
 from deviceplugin.dra.sockets import Sockets
 from deviceplugin.dra.users import is_used
 from deviceplugin.errors import GpuplugError
@@ -22,11 +22,10 @@ from deviceplugin.host.view import HostView
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kubelet.api import dra_pb2
 from deviceplugin.model.claims import Claim, Result
-from deviceplugin.model.ledger import DRA
-from deviceplugin.model.owners import NOTHING
+from deviceplugin.model.owners import NOTHING, Owner
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.simulation.host import SimulatedHost
-from deviceplugin.state.ledger_client import FrontEnd
+from deviceplugin.state.ledger_client import LedgerClient
 
 FIRST, LATER = "11111111-aaaa", "22222222-bbbb"
 
@@ -39,9 +38,9 @@ class Inside:
         discovery, view = discovery_for(settings), HostView(settings)
         self.nvml, self.scan = discovery.nvml, Scan(settings, view, discovery.scan(view, settings))
         self.api = SimpleNamespace(get=self.claims.get)
-        scanner, front_end = SimpleNamespace(latest=self.scan), FrontEnd(settings, "dra", DRA)
-        self.preparer = preparing.Preparer(settings, "node", frozenset(), self.nvml, scanner, self.api, front_end)
-        self.sweeper = Sweeper(self.preparer, self.nvml, self.claims.get)
+        scanner, ledger_client = SimpleNamespace(latest=self.scan), LedgerClient(settings, "dra", Owner.DRA)
+        self.preparer = preparing.Preparer(settings, "node", frozenset(), self.nvml, scanner, self.api, ledger_client)
+        self.sweeper = StaleClaimCleaner(self.preparer, self.nvml, self.claims.get)
 
     def allocate(self, uid, position, pod=FIRST):
         self.claims[f"ml/{uid}"] = Claim(uid, f"ml/{uid}", (Result("r", "node", f"gpu-{position}"),), pods=(pod,))
@@ -167,7 +166,7 @@ def test_nothing_is_swept_while_the_api_server_is_away(node):
         raise ApiError("away")
 
     node.prepared("a", 0)
-    sweeper = Sweeper(node.preparer, node.nvml, away)
+    sweeper = StaleClaimCleaner(node.preparer, node.nvml, away)
     for _ in range(2):
         with pytest.raises(GpuplugError):
             sweeper.sweep(node.scan)

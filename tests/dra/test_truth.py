@@ -13,14 +13,12 @@ from deviceplugin.host import files
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model.claims import TimeSlice
-from deviceplugin.model.ledger import DRA
-from deviceplugin.model.owners import NOTHING
+from deviceplugin.model.owners import NOTHING, Owner
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.state.ledger_client import FrontEnd
+from deviceplugin.state.ledger_client import LedgerClient
 from tests.dra.test_prepare import SMALL
 from tests.dra.test_preparer import FIRST, LATER
-from tests.dra.test_preparer import node as node
 from tests.support.dra import config
 
 
@@ -28,7 +26,7 @@ def tend(node, gpus, owners=None):
     """One pass, on a host that has these GPUs now. Returns the warnings."""
     scan = replace(node.scan, inventory=gpus and replace(node.scan.inventory, gpus=tuple(gpus)))
     with node.preparer.lock:
-        return list(node.preparer.tend(scan, owners or FrontEnd(node.settings, "test", DRA).owners()))
+        return list(node.preparer.tend(scan, owners or LedgerClient(node.settings, "test", Owner.DRA).owners()))
 
 
 def swapped(node):

@@ -100,12 +100,12 @@ def test_a_drivers_symbols_are_enough_for_gpus_instances_and_processes(mig_host,
         inject(machine, "use", ("1", str(os.getpid())))
     symbols, settings = exported(version), mig_host.apply(Settings())
     discovery = Discovery(lambda path: OlderLibrary(mig_host.load_library(path), symbols))
-    discovery.nvml.with_facts = True
+    discovery.nvml.with_attributes = True
     try:
         split, whole = discovery.scan(HostView(settings), settings).gpus
         assert [instance.profile for instance in split.instances] == ["3g.20gb", "2g.10gb", "1g.5gb"]
         assert (split.fault, split.warnings, whole.fault, whole.warnings) == (None, (), None, ())
-        assert [context.pid for context in discovery.nvml.contexts(whole.id)] == [os.getpid()]
+        assert [context.pid for context in discovery.nvml.processes(whole.id)] == [os.getpid()]
     finally:
         discovery.nvml.close()
 

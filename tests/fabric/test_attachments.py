@@ -4,12 +4,12 @@ import random
 
 from msgspec.structs import replace
 
-from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, wish_of
+from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, request_of
 from deviceplugin.fabric.policy.conditions import verdicts
 from deviceplugin.fabric.policy.observation import Outcome, Patience, Sight
 from deviceplugin.fabric.policy.pools import Listed, listed_devices, pool_slices
 from deviceplugin.fabric.types import Attachment, Demand, FabricConfig, FabricGpu, Pool
-from deviceplugin.model.attach import Echo
+from deviceplugin.model.attach import AttachStatus
 
 UUID, POOL = "GPU-a", Pool("rack", {"rack": "1"})
 PATIENCE = Patience(idle=10, attach=100, retry=50)
@@ -57,9 +57,9 @@ class World:
         if (wish := self.wishes.get(node)) is None:
             self.echoes.pop(node, None)
         elif wish.state != "release":
-            self.echoes[node] = Echo(wish.token, "present" if self.place == node else "expecting")
+            self.echoes[node] = AttachStatus(wish.token, "present" if self.place == node else "expecting")
         else:
-            self.echoes[node] = Echo(wish.token, "releasing" if self.user == node else "released")
+            self.echoes[node] = AttachStatus(wish.token, "releasing" if self.user == node else "released")
             self.released |= {wish.token} if self.user != node else set()
 
     def sight(self):
@@ -76,7 +76,7 @@ class World:
         self.record = next_record(self.sight())
 
     def annotate(self):
-        wish = self.record and wish_of(self.record)
+        wish = self.record and request_of(self.record)
         self.wishes = {self.record.node: wish} if wish else {}
 
     def tell(self):
@@ -205,7 +205,7 @@ def test_a_lost_record_is_rebuilt_only_for_a_gpu_that_its_node_knows():
 
 def test_an_echo_of_an_earlier_attach_confirms_nothing():
     record = Attachment(1, "fabric.rack", "gpu-a", "0", UUID, "x", "new", "releasing", 5)
-    assert next_record(Sight(6, PATIENCE, 0, "", record, echo=Echo("old", "released"))) == record
+    assert next_record(Sight(6, PATIENCE, 0, "", record, echo=AttachStatus("old", "released"))) == record
 
 
 def test_the_time_without_a_controller_does_not_count_against_the_gpu():

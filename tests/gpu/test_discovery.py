@@ -12,7 +12,7 @@ from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.host.layouts import TRIPLET
 from deviceplugin.host.library import NVML_LIBRARY, load_library
 from deviceplugin.host.view import HostView
-from deviceplugin.model.inventory import Gpu, Vitals
+from deviceplugin.model.inventory import Gpu, HealthReadings
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.plugin.policy.answer import answer
 from deviceplugin.plugin.policy.offer import offer
@@ -41,7 +41,7 @@ def test_server(make_rig):
         1,
         46068 << 20,
         (8, 9),
-        vitals=Vitals(0, False, 0),
+        health=HealthReadings(0, False, 0),
         pci_class="0x030200",
     )
     assert [gpu.node for gpu in inventory.gpus] == ["/dev/nvidia2", "/dev/nvidia3", "/dev/nvidia0", "/dev/nvidia1"]
@@ -165,7 +165,7 @@ def test_hung_process_lists_share_one_deadline(make_rig, monkeypatch):
     rig = make_rig()
     gpu_ids = [gpu.id for gpu in rig.scan().gpus]
     all_asked = threading.Barrier(len(gpu_ids), timeout=20)
-    found = rig.discovery.nvml.contexts_of_each([*gpu_ids, "GPU-unlisted"], lambda _handle: all_asked.wait())
+    found = rig.discovery.nvml.processes_of_each([*gpu_ids, "GPU-unlisted"], lambda _handle: all_asked.wait())
     assert found.pop("GPU-unlisted").gpu_broken
     assert set(found.values()) == set(range(len(gpu_ids)))
 

@@ -10,7 +10,7 @@ from deviceplugin.daemon.exclusions import Exclusions
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.known import KnownFile, forget, known_file
-from deviceplugin.model.ledger import DRA, KUBERNETES
+from deviceplugin.model.owners import Owner
 from deviceplugin.settings.table import Settings
 
 FORMATS = Path(__file__).parents[1] / "health/formats"
@@ -122,7 +122,7 @@ def test_every_process_follows_when_a_gpu_is_forgotten(make_node):
 
 def test_gpus_that_leave_on_purpose_are_not_missed(make_node):
     rig = make_node()
-    rig.discovery.let_go([rig.ids[0]])
+    rig.discovery.expect_removal([rig.ids[0]])
     rig.scan()
     rig.inject("remove", "0")
     rig.inject("bind", "1", "vfio-pci")
@@ -171,47 +171,47 @@ def test_simulated_gpus_stay_out_of_the_real_list():
     assert known_file(Settings(simulate="a100")) != known_file(Settings())
 
 
-def excluded(rig, front_end, *names):
+def excluded(rig, kubelet_plugin, *names):
     """What a new process means by these exclusions."""
     settings = Settings(state_dir=rig.settings.state_dir, exclude_devices=names)
-    return Exclusions(settings, front_end).pinned(restarted(rig), settings).exclude_devices
+    return Exclusions(settings, kubelet_plugin).pinned(restarted(rig), settings).exclude_devices
 
 
 def test_an_excluded_index_keeps_its_gpu_for_every_process(make_node):
     rig = make_node()
-    assert excluded(rig, KUBERNETES, "1", "9") == (rig.ids[1], "9")
+    assert excluded(rig, Owner.KUBERNETES, "1", "9") == (rig.ids[1], "9")
     rig.inject("remove", "0")
-    assert excluded(rig, DRA) == ()
-    assert excluded(rig, DRA, "1") == (rig.ids[1],)
+    assert excluded(rig, Owner.DRA) == ()
+    assert excluded(rig, Owner.DRA, "1") == (rig.ids[1],)
     rig.inject("renumber")
     rig.inject("renumber")
-    assert excluded(rig, KUBERNETES, "1") == excluded(rig, DRA, "1") == (rig.ids[1],)
+    assert excluded(rig, Owner.KUBERNETES, "1") == excluded(rig, Owner.DRA, "1") == (rig.ids[1],)
 
 
 def test_an_exclusion_passes_to_a_replacement_and_not_to_a_neighbour(make_node):
     rig = make_node()
-    excluded(rig, KUBERNETES, "1")
+    excluded(rig, Owner.KUBERNETES, "1")
     rig.inject("remove", "0")
     rig.inject("remove", "1")
     forget(rig.settings, rig.ids[1])
-    assert excluded(rig, KUBERNETES, "1") == (rig.ids[1],)
+    assert excluded(rig, Owner.KUBERNETES, "1") == (rig.ids[1],)
     rig.inject("replace", "1")
-    assert excluded(rig, KUBERNETES, "1") == (rig.card(1).uuid,)
+    assert excluded(rig, Owner.KUBERNETES, "1") == (rig.card(1).uuid,)
 
 
 def test_an_index_that_is_excluded_anew_means_the_gpu_that_has_it_now(make_node):
     rig = make_node()
-    excluded(rig, KUBERNETES, "1")
+    excluded(rig, Owner.KUBERNETES, "1")
     rig.inject("renumber")
-    excluded(rig, KUBERNETES)
-    assert excluded(rig, KUBERNETES, "1") == (rig.ids[2],)
+    excluded(rig, Owner.KUBERNETES)
+    assert excluded(rig, Owner.KUBERNETES, "1") == (rig.ids[2],)
 
 
 def test_removing_the_file_matches_anew_an_index_that_a_departed_front_end_keeps(make_node, caplog):
     rig = make_node()
-    excluded(rig, DRA, "1")
+    excluded(rig, Owner.DRA, "1")
     settings = Settings(state_dir=rig.settings.state_dir, exclude_devices=("1",))
-    running = Exclusions(settings, KUBERNETES)
+    running = Exclusions(settings, Owner.KUBERNETES)
     running.pinned(rig.scan(), settings)
     assert "still means" not in caplog.text
     rig.inject("renumber")
@@ -228,4 +228,4 @@ def test_the_first_formats_open(make_rig):
     rig.inject("remove", "0")
     stored = [gpu["id"] for gpu in json.loads((FORMATS / "gpus.json").read_text())["gpus"]]
     assert missing(restarted(rig)) == dict.fromkeys(stored)
-    assert excluded(rig, KUBERNETES, "1") == (stored[1],)
+    assert excluded(rig, Owner.KUBERNETES, "1") == (stored[1],)

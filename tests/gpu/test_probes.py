@@ -13,7 +13,7 @@ from deviceplugin.host.layouts import TRIPLET
 from deviceplugin.host.library import NVML_LIBRARY, load_library
 from deviceplugin.host.view import HostView
 from deviceplugin.model.health import GpuEvent
-from deviceplugin.model.inventory import Vitals
+from deviceplugin.model.inventory import HealthReadings
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.elf import shared_library
 
@@ -40,11 +40,11 @@ def test_vitals(make_rig):
     rig.discovery.scan(view, rig.settings)
     for fault in (("ecc", "0"), ("fail-remap", "1"), ("recovery", "2", "4"), ("stall-fabric", "3")):
         rig.inject(*fault)
-    assert [gpu.vitals for gpu in rig.discovery.scan(view, rig.settings).gpus] == [
-        Vitals(1, False, 0),
-        Vitals(0, True, 0),
-        Vitals(0, False, 4),
-        Vitals(0, False, 0, "it has not joined its NVLink fabric yet"),
+    assert [gpu.health for gpu in rig.discovery.scan(view, rig.settings).gpus] == [
+        HealthReadings(1, False, 0),
+        HealthReadings(0, True, 0),
+        HealthReadings(0, False, 4),
+        HealthReadings(0, False, 0, "it has not joined its NVLink fabric yet"),
     ]
 
 
@@ -53,7 +53,7 @@ def test_no_vitals(make_rig):
     rig = make_rig("t4")
     for query in ("TotalEccErrors", "RemappedRows", "FieldValues", "GpuFabricInfoV"):
         rig.inject("unsupport", "0", f"nvmlDeviceGet{query}")
-    assert [(gpu.vitals, gpu.fault) for gpu in rig.scan().gpus] == [(Vitals(), None)]
+    assert [(gpu.health, gpu.fault) for gpu in rig.scan().gpus] == [(HealthReadings(), None)]
 
 
 def test_jetson_nodes(make_rig):
@@ -122,10 +122,10 @@ def test_closed_is_not_broken(make_rig):
     rig.discovery.nvml.close()
     assert not rig.host.state.nvml_is_open()
     with pytest.raises(nvml.NvmlError, match="closed") as raised:
-        rig.discovery.nvml.contexts(gpu_id)
+        rig.discovery.nvml.processes(gpu_id)
     assert not raised.value.gpu_broken
     rig.scan()
-    assert rig.discovery.nvml.contexts(gpu_id) == ()
+    assert rig.discovery.nvml.processes(gpu_id) == ()
 
 
 def test_close_waits_for_a_question(make_rig, monkeypatch):
@@ -139,7 +139,7 @@ def test_close_waits_for_a_question(make_rig, monkeypatch):
         return rig.host.state.nvml_is_open()
 
     monkeypatch.setattr(queries, "contexts", close_meanwhile)
-    assert rig.discovery.nvml.contexts(gpu_id) is True
+    assert rig.discovery.nvml.processes(gpu_id) is True
     closer.join()
     assert not rig.host.state.nvml_is_open()
 

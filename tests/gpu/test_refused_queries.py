@@ -7,7 +7,7 @@ import pytest
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.errors import NvmlError
-from deviceplugin.model.inventory import Context
+from deviceplugin.model.inventory import GpuProcess
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.sharing.shapes import wanted_shapes
@@ -54,7 +54,7 @@ def test_fabric_without_a_probe(make_rig):
     with rig.host.changing() as machine:
         machine.gpus[0].fabric = "unprobed"
     (gpu,) = rig.scan().gpus
-    assert (gpu.vitals.fabric_problem, gpu.clique, len(gpu.warnings)) == (None, None, 1)
+    assert (gpu.health.fabric_problem, gpu.clique, len(gpu.warnings)) == (None, None, 1)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_process_list_that_is_not_given(make_rig, kind, code):
     gpu_id = rig.scan().gpus[0].id
     rig.inject("fail", f"nvmlDeviceGet{kind}RunningProcesses", code)
     with pytest.raises(NvmlError):
-        rig.discovery.nvml.contexts(gpu_id)
+        rig.discovery.nvml.processes(gpu_id)
 
 
 def test_gpu_without_graphics_still_lists_its_compute_processes(make_rig):
@@ -74,7 +74,7 @@ def test_gpu_without_graphics_still_lists_its_compute_processes(make_rig):
     gpu_id = rig.scan().gpus[0].id
     rig.inject("use", "0", str(os.getpid()))
     rig.inject("unsupport", "0", "nvmlDeviceGetGraphicsRunningProcesses")
-    assert rig.discovery.nvml.contexts(gpu_id) == (Context(os.getpid()),)
+    assert rig.discovery.nvml.processes(gpu_id) == (GpuProcess(os.getpid()),)
 
 
 def test_thor_with_mig_on_is_refused_with_the_reason(make_rig):

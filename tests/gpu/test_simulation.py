@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli import main
-from deviceplugin.model.inventory import Context
+from deviceplugin.model.inventory import GpuProcess
 from deviceplugin.simulation.faults import FAULTS
 from deviceplugin.simulation.machine import Card, Machine, host_names
 
@@ -47,10 +47,10 @@ def test_mending_keeps_the_hardware(make_rig):
     uuid = rig.scan().gpus[0].uuid
     rig.inject("mend", "0")
     with pytest.raises(Exception, match="NVML error 3"):
-        rig.discovery.nvml.contexts(uuid)
+        rig.discovery.nvml.processes(uuid)
     rig.inject("support", "0", "nvmlDeviceGetComputeRunningProcesses_v3")
     rig.inject("use", "0", str(os.getpid()))
-    assert rig.discovery.nvml.contexts(uuid) == (Context(os.getpid()),)
+    assert rig.discovery.nvml.processes(uuid) == (GpuProcess(os.getpid()),)
 
 
 def test_replaced_gpu(make_rig):
@@ -60,7 +60,7 @@ def test_replaced_gpu(make_rig):
     for name in ("ecc", "lose", "replace"):
         rig.inject(name, "0")
     new = rig.scan().gpu(rig.card().uuid)
-    assert (new.index, new.node, new.pci, new.vitals, new.fault) == (old.index, old.node, old.pci, old.vitals, None)
+    assert (new.index, new.node, new.pci, new.health, new.fault) == (old.index, old.node, old.pci, old.health, None)
     assert len({part.uuid for gpu in (old, new) for part in (gpu, *gpu.instances)}) == 8
 
 

@@ -37,14 +37,14 @@ class Turnstile:
     def __init__(self, monkeypatch, rig, position):
         self._arrived, self._passes = threading.Semaphore(0), threading.Semaphore(0)
         self.is_open = False
-        uuid, vitals = rig.card(position).uuid, queries._vitals
+        uuid, health = rig.card(position).uuid, queries._vitals
 
         def slowly(handle, fabric_problem):
             for _ in range(2):
                 if pynvml.nvmlDeviceGetUUID(handle) == uuid and not self.is_open:
                     self._arrived.release()
                     self._passes.acquire()
-            return vitals(handle, fabric_problem)
+            return health(handle, fabric_problem)
 
         monkeypatch.setattr(queries, "_vitals", slowly)
 
@@ -138,9 +138,9 @@ def test_fresh_scan_is_no_earlier_answer(make_rig, monkeypatch, tmp_path, start_
     wait_for(lambda: scanner.latest)
     rig.inject("slow", "nvmlDeviceGetFieldValues", "0.3")
     rig.inject("fail-remap", "0")
-    assert scanner.fresh(20).inventory.gpus[0].vitals.remapping_failed
+    assert scanner.fresh(20).inventory.gpus[0].health.remapping_failed
     rig.inject("fail-remap", "3")  # by now the probes of the four GPUs are out of step
-    assert scanner.fresh(20).inventory.gpus[3].vitals.remapping_failed
+    assert scanner.fresh(20).inventory.gpus[3].health.remapping_failed
 
 
 def test_slow_gpu_after_nvml_is_opened_again(rig, monkeypatch):
@@ -152,10 +152,10 @@ def test_slow_gpu_after_nvml_is_opened_again(rig, monkeypatch):
     rig.inject("lose", "2")
     wait_for(lambda: rig.faulty() == [2])
     with pytest.raises(NvmlError):
-        nvml.contexts(uuid)
+        nvml.processes(uuid)
     turnstile.open()
     settle(rig, 0)
-    assert nvml.contexts(uuid) == ()
+    assert nvml.processes(uuid) == ()
 
 
 def test_slow_process_lists_add_up_to_no_time_out(rig, clock, monkeypatch):
@@ -169,4 +169,4 @@ def test_slow_process_lists_add_up_to_no_time_out(rig, clock, monkeypatch):
 
     monkeypatch.setattr(queries, "_processes", slowly)
     uuid = rig.card(0).uuid
-    assert rig.discovery.nvml.contexts_of_each([uuid]) == {uuid: ()}
+    assert rig.discovery.nvml.processes_of_each([uuid]) == {uuid: ()}

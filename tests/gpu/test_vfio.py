@@ -21,7 +21,7 @@ def binding(rig):
 def test_there_and_back(make_rig):
     """A GPU that is passed through keeps its description and its health, and returns as it was."""
     rig = make_rig("h100")
-    rig.discovery.nvml.with_facts = True
+    rig.discovery.nvml.with_attributes = True
     before, view = rig.scan(), rig.view()
     vfio.check(view, before.gpus[1])
     rig.discovery.nvml.close()
@@ -61,9 +61,9 @@ def test_on_the_way_back(make_rig, monkeypatch, seconds, faulty):
 def test_passed_through_at_the_start(make_rig):
     """It is absent without moving the others, and is found once it is back."""
     rig = make_rig("h100")
-    rig.discovery.nvml.with_facts = True
+    rig.discovery.nvml.with_attributes = True
     rig.inject("bind", "1", "vfio-pci")
-    assert [(gpu.minor, gpu.facts.bus_index) for gpu in rig.scan().gpus] == [(0, 0), (2, 2), (3, 3)]
+    assert [(gpu.minor, gpu.attributes.bus_index) for gpu in rig.scan().gpus] == [(0, 0), (2, 2), (3, 3)]
     vfio.restore(rig.view(), PCI)
     assert [gpu.minor for gpu in rig.scan().gpus] == [0, 1, 2, 3]
 

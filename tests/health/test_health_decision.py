@@ -13,7 +13,7 @@ from deviceplugin.health.files import faults_file, read_cleared, request_clear
 from deviceplugin.health.monitor import Health
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.health import Cleared, ClearRequest, Fault, GpuEvent, HealthMemory, History
-from deviceplugin.model.inventory import Gpu, Inventory, Vitals
+from deviceplugin.model.inventory import Gpu, HealthReadings, Inventory
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
@@ -31,7 +31,7 @@ class Node:
 
     def __init__(self, **env):
         self.configure(**env)
-        self.gpu = Gpu("GPU-a", "0", uuid="GPU-a", vitals=Vitals(0, False, 0))
+        self.gpu = Gpu("GPU-a", "0", uuid="GPU-a", health=HealthReadings(0, False, 0))
         self.memory, self.requests, self.now, self.boot = HealthMemory(1), {}, 1e9, "first"
 
     def configure(self, **env):
@@ -40,11 +40,11 @@ class Node:
     def clear(self, cause="operator"):
         self.requests[self.gpu.id] = ClearRequest(f"token-{self.now}", self.now, cause)
 
-    def step(self, *xids, after=1, lost=False, hung=False, **vitals):
+    def step(self, *xids, after=1, lost=False, hung=False, **health):
         """Why the GPU is out after these events and changes of its readings; empty if it is healthy."""
         self.now += after
         fault = "lost" if lost or hung else None
-        self.gpu = replace(self.gpu, fault=fault, timed_out=hung, vitals=replace(self.gpu.vitals, **vitals))
+        self.gpu = replace(self.gpu, fault=fault, timed_out=hung, health=replace(self.gpu.health, **health))
         inventory = Inventory("nvml", (self.gpu,), boot_id=self.boot)
         events = [GpuEvent("GPU-a", xid) for xid in xids]
         memory = health.assess(self.memory, inventory, events, self.requests, self.settings, self.now)

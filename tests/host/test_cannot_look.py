@@ -8,7 +8,7 @@ import resource
 import pytest
 
 from csvdiscovery import Root, discover
-from deviceplugin.agent.assignments import read_wanted
+from deviceplugin.agent.assignments import read_desired_state
 from deviceplugin.gpu import pci
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import Unknown
@@ -99,7 +99,7 @@ def test_a_search_goes_past_a_closed_folder_and_names_it(view, tmp_path):
 def test_assignments_in_a_closed_folder_are_not_missing(tmp_path):
     paths = Paths(settings_in(tmp_path))
     with failing("lstat", errno.EACCES, "assignments.yaml"), failing("stat", errno.EACCES, "assignments.yaml"):
-        assert "Permission denied" in read_wanted(paths).unreadable[str(paths.assignments)]
+        assert "Permission denied" in read_desired_state(paths).unreadable[str(paths.assignments)]
 
 
 def test_offers_that_cannot_be_listed_are_unknown(tmp_path):

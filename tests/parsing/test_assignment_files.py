@@ -2,7 +2,7 @@
 
 import pytest
 
-from deviceplugin.agent.assignments import parse_assignments, read_wanted
+from deviceplugin.agent.assignments import parse_assignments, read_desired_state
 from deviceplugin.errors import BadInputError
 from deviceplugin.state.paths import Paths
 from tests.support.agent import settings_in
@@ -62,7 +62,7 @@ def test_a_file_that_was_meant_to_be_read_is_reported(tmp_path, name, is_reporte
     paths = Paths(settings_in(tmp_path))
     paths.holds.mkdir(parents=True)
     (path := paths.assignments.parent / name).write_text(WISH)
-    wanted = read_wanted(paths)
+    wanted = read_desired_state(paths)
     assert not wanted.assignments
     assert [reason.startswith(f"{path} is not read; ") for reason in wanted.unreadable.values()] == [True] * is_reported
 
@@ -71,4 +71,4 @@ def test_a_file_that_was_meant_to_be_read_is_reported(tmp_path, name, is_reporte
 def test_a_subfolder_raises_no_alarm(tmp_path, name):
     paths = Paths(settings_in(tmp_path))
     (paths.holds / name).mkdir(parents=True)
-    assert not read_wanted(paths).unreadable
+    assert not read_desired_state(paths).unreadable

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from csvdiscovery import Root, parse
 from deviceplugin.agent.assignments import parse_assignments
 from deviceplugin.agent.events import journal
-from deviceplugin.agent.planner.overlap import Nearby
+from deviceplugin.agent.planner.overlap import OverlapIndex
 from deviceplugin.agent.privileged import protocol
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.dra.policy.config import config_for
@@ -29,7 +29,7 @@ from deviceplugin.fabric.records import Mailboxes
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom
-from deviceplugin.model.attach import ECHOES, WISHES, Wishes
+from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION, AttachRequests
 from deviceplugin.model.claims import Claim, Opaque
 from deviceplugin.model.ledger import Allocation, Event
 from deviceplugin.model.limits import Limits, indexes, quantity
@@ -253,7 +253,7 @@ ATOMS = st.lists(st.sampled_from(["GPU-a", "GPU-b", "GPU-a/gi1", "GPU-a/gi2/ci0"
 @given(st.lists(ATOMS, max_size=4), ATOMS)
 def test_nearby(lists, sought):
     """The index gives, once and in order, exactly what is on the same GPU other than by another slot."""
-    index, sought, expected = Nearby(), list(map(Atom.parse, sought)), []
+    index, sought, expected = OverlapIndex(), list(map(Atom.parse, sought)), []
     for number, names in enumerate(lists):
         index.add(atoms := list(map(Atom.parse, names)), number)
         if any(a.overlaps(b) or (a.gpu == b.gpu and None in (a.slot, b.slot)) for a in atoms for b in sought):
@@ -354,6 +354,6 @@ WORD = {"pool": "p", "device": "d", "token": "t"}
 @example(b'{"x":' + DEEP)
 def test_fabric_annotations(data):
     """A node with a damaged echo is still listed, and a wish names only whole GPUs."""
-    assert list(Mailboxes(OneNode({ECHOES: data.decode(errors="replace")})).all()[0]) == ["n"]
-    wishes = answer(lambda: stored.decode(data, Wishes, Path(WISHES)).gpus, stored.DamagedError)
+    assert list(Mailboxes(OneNode({STATUS_ANNOTATION: data.decode(errors="replace")})).all()[0]) == ["n"]
+    wishes = answer(lambda: stored.decode(data, AttachRequests, Path(REQUESTS_ANNOTATION)).gpus, stored.DamagedError)
     assert all(Atom.parse(uuid) == Atom(uuid) for uuid in wishes or ())

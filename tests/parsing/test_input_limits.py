@@ -69,7 +69,7 @@ def test_readers_report(tmp_path, unreadable):
     """Such a spec or assignments file is reported by its name, and one in the place of an output is replaced."""
     paths = Paths(settings_in(tmp_path))
     words = unreadable(paths.assignments)
-    assert f"{paths.assignments}: {words}" in assignments.read_wanted(paths).unreadable[str(paths.assignments)]
+    assert f"{paths.assignments}: {words}" in assignments.read_desired_state(paths).unreadable[str(paths.assignments)]
     assert f"{paths.assignments}: {words}" in read_spec(paths.assignments).problem
     assert read_live(paths.assignments) is None
     assert write_if_changed(paths.assignments, b"new")
@@ -146,12 +146,12 @@ def test_many_drop_ins(tmp_path, monkeypatch):
     paths = Paths(settings_in(tmp_path))
     for name in "ab":
         write_if_changed(paths.holds / f"{name}.yaml", b"assignments: [{id: %s}]" % name.encode())
-    assert len(assignments.read_wanted(paths).assignments) == 2
+    assert len(assignments.read_desired_state(paths).assignments) == 2
     check_id_is_free(Assignment("b", ()), Status(1), paths.holds / "b.yaml")
     with pytest.raises(GpuplugError, match="has 2 files"):
         check_id_is_free(Assignment("c", ()), Status(1), paths.holds / "c.yaml")
     (paths.holds / "c.yaml").touch()
-    wanted = assignments.read_wanted(paths)
+    wanted = assignments.read_desired_state(paths)
     assert not wanted.assignments
     assert "more than 2 files" in wanted.unreadable[str(paths.holds)]
 

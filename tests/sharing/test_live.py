@@ -9,7 +9,7 @@ from deviceplugin.host.view import HostView
 from deviceplugin.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.model.inventory import Gpu, Inventory
-from deviceplugin.model.ledger import Ledger, Unit
+from deviceplugin.model.ledger import Ledger, OwnerRecord
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import Share
 from deviceplugin.settings.table import Settings
@@ -156,10 +156,10 @@ def test_stale_entries(make_node, monkeypatch, case):
         host_root=str(node.host.root),
     )
     if case in ("held", "forced"):
-        ledger = Ledger(1, "epoch", 1, {"GPU-a": Unit("hold", forced=case == "forced")})
+        ledger = Ledger(1, "epoch", 1, {"GPU-a": OwnerRecord("hold", forced=case == "forced")})
         write_if_changed(Paths(settings).ledger, stored.encode(ledger))
     wanted = {"GPU-a": (Share("GPU-a", "GPU-a", SHARED, "time-slicing", 2),)}
-    keeper, inventory = shapes.ShapeKeeper(settings, "test"), Inventory("nvml", (Gpu("GPU-a", "0"),))
+    keeper, inventory = shapes.ShapeReconciler(settings, "test"), Inventory("nvml", (Gpu("GPU-a", "0"),))
     (share,) = keeper.in_force(wanted, inventory, settings, EVERYTHING, HostView(settings))["GPU-a"]
     assert share.resource == (SHARED if case in ("ended", "held") else WHOLE)
     assert ("--pod-resources-socket" in str(keeper.decision.kept)) == (case == "no pod-resources")

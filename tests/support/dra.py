@@ -6,7 +6,7 @@ import uuid
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.kubelet.api import dra_pb2, registration_pb2
 from deviceplugin.kubelet.channel import dial, listener_pid
-from deviceplugin.model.ledger import Ledger, Unit
+from deviceplugin.model.ledger import Ledger, OwnerRecord
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import live_offers
@@ -33,7 +33,7 @@ class DraRig(Rig):
     def own(self, owner="dra", *positions, leaving=None):
         """Stands in for the agent."""
         ledger = stored.load(self.paths.ledger, Ledger) or Ledger(1, "epoch", 0, {})
-        changed = {self.gpus[p]: Unit(owner, leaving) for p in positions or range(len(self.gpus))}
+        changed = {self.gpus[p]: OwnerRecord(owner, leaving) for p in positions or range(len(self.gpus))}
         write_if_changed(
             self.paths.ledger, stored.encode(Ledger(1, "epoch", ledger.sequence + 1, ledger.units | changed))
         )

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from deviceplugin.agent.events.writer import Chronicle
+from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.backoff import jittered
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.model.ledger import Event
 from deviceplugin.parsing.files import MAX_SMALL_BYTES, read_file
 from deviceplugin.settings.table import Settings
@@ -25,9 +25,11 @@ _FIRST_RETRY_SECONDS = 0.25
 _LAST_RETRY_SECONDS = 30
 
 
-class Courier:
-    def __init__(self, settings: Settings, node: str, chronicle: Chronicle, on_change: Callable[[], None]) -> None:
-        self._settings, self._node, self._chronicle, self._on_change = settings, node, chronicle, on_change
+class WebhookSender:
+    def __init__(
+        self, settings: Settings, node: str, journal_writer: JournalWriter, on_change: Callable[[], None]
+    ) -> None:
+        self._settings, self._node, self._journal_writer, self._on_change = settings, node, journal_writer, on_change
         try:
             self._url = urlsplit(settings.events_url)
             self._connection().close()
@@ -35,34 +37,34 @@ class Courier:
             raise BadInputError(f"events-url or events-ca-file cannot be used: {describe(error)}") from None
         if settings.events_token_file and self._url.scheme == "http":
             log.warning("events-url is plain HTTP, so the token travels in the clear")
-        self._problems = Changes(log)
+        self._problems = ChangeLog(log)
         threading.Thread(target=self._run, name="courier", daemon=True).start()
 
     @property
     def problems(self) -> tuple[str, ...]:
-        return self._problems.said
+        return self._problems.current
 
     def _run(self) -> None:
         delay = _FIRST_RETRY_SECONDS
         while True:
-            self._chronicle.appended.clear()
+            self._journal_writer.appended.clear()
             problems = []
             try:
-                for event in self._chronicle.undelivered():
+                for event in self._journal_writer.undelivered():
                     self._post(event)
-                    self._chronicle.delivered(event.sequence)
+                    self._journal_writer.delivered(event.sequence)
                     delay = _FIRST_RETRY_SECONDS
             except (GpuplugError, OSError, ValueError, http.client.HTTPException) as error:
                 problems = [
                     f"events wait in the journal, since {self._url.hostname} has not taken them: {describe(error)}"
                 ]
-            self._problems.say(problems)
+            self._problems.log(problems)
             self._on_change()  # the journal may have room again
             if problems:
                 time.sleep(jittered(delay))
                 delay = min(delay * 2, _LAST_RETRY_SECONDS)
             else:
-                self._chronicle.appended.wait()
+                self._journal_writer.appended.wait()
 
     def _connection(self) -> http.client.HTTPConnection:
         """Follows no redirect and uses no proxy, so the token reaches this host alone."""

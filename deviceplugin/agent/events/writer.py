@@ -14,7 +14,7 @@ from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
 
-class Chronicle:
+class JournalWriter:
     def __init__(self, paths: Paths, signer: Signer, max_bytes: int, *, delivering: bool) -> None:
         self._paths, self._signer = paths, signer
         self._max_bytes, self._delivering = max_bytes, delivering

@@ -7,20 +7,20 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.claims import prepared_claims
 from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.agent.planner.observation import Observation
-from deviceplugin.agent.planner.overlap import Nearby
+from deviceplugin.agent.planner.overlap import OverlapIndex
 from deviceplugin.agent.planner.resources import Promised, growth, shortages
 from deviceplugin.agent.planner.workload import OtherHolds, used_on_host
-from deviceplugin.model.assignments import Assignment, Wanted, text_problem
+from deviceplugin.model.assignments import Assignment, DesiredState, text_problem
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.inventory import TEGRA, Inventory
-from deviceplugin.model.ledger import DRA, FRONT_ENDS, HOLD, Allocation, Ledger, Refusal
+from deviceplugin.model.ledger import Allocation, Ledger, Refusal
 from deviceplugin.model.limits import Limits
-from deviceplugin.model.owners import units_of
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, units_of
 from deviceplugin.parsing.text import MAX_LABEL, one_line
 
 
-def silent_sources(wanted: Wanted, ledger: Ledger) -> dict[str, str]:
+def silent_sources(wanted: DesiredState, ledger: Ledger) -> dict[str, str]:
     """Files and folders that cannot speak now, with the reason. What came from them stays as it is."""
     sources = [allocation.assignment.source for allocation in ledger.allocations.values()]
     if ledger.unassigned is not None:
@@ -38,7 +38,7 @@ class _Neighbours:
     """Allocations, as a newcomer has to respect them."""
 
     def __init__(self, allocations: Iterable[Allocation] = ()) -> None:
-        self.places: Nearby[Allocation] = Nearby()
+        self.places: OverlapIndex[Allocation] = OverlapIndex()
         self.promised = Promised()
         for allocation in allocations:
             self.add(allocation)
@@ -179,9 +179,9 @@ def _grows(old: Allocation, new: Assignment) -> bool:
 def _does_not_fit(
     assignment: Assignment, others: Promised, seen: Observation, had: Limits | None = None
 ) -> Refusal | None:
-    if assignment.limits is None or assignment.binding != HOLD or isinstance(seen.memory, Unknown):
+    if assignment.limits is None or assignment.binding != Owner.HOLD or isinstance(seen.memory, Unknown):
         return None
-    short = "; ".join(shortages(growth(assignment.limits, had), others, seen.memory, seen.abilities.memory_reserve))
+    short = "; ".join(shortages(growth(assignment.limits, had), others, seen.memory, seen.capabilities.memory_reserve))
     return _refusal(assignment, "resources-exhausted", short) if short else None
 
 
@@ -193,24 +193,24 @@ def _new_limits_refused(
         return None
     if earlier := _earlier_refusal(new, ledger):
         return earlier
-    if seen.abilities.no_slices:
-        return _refusal(new, "unsupported-binding", seen.abilities.no_slices)
+    if seen.capabilities.no_slices:
+        return _refusal(new, "unsupported-binding", seen.capabilities.no_slices)
     return _does_not_fit(new, others, seen, old.limits)
 
 
 def _form_problems(assignment: Assignment, seen: Observation, *, new: bool = False) -> Iterator[tuple[str, str]]:
-    abilities = seen.abilities
-    bindings = (HOLD, *FRONT_ENDS) if abilities.kubernetes else (HOLD,)
+    capabilities = seen.capabilities
+    bindings = (Owner.HOLD, *KUBELET_PLUGINS) if capabilities.kubernetes else (Owner.HOLD,)
     if problem := text_problem(assignment):
         yield "invalid-assignment", problem
     if assignment.binding not in bindings:
         yield "unsupported-binding", f"binding is {assignment.binding!r:.80}; allowed here: {', '.join(bindings)}"
-    if new and abilities.no_specs:
-        yield "unsupported-binding", abilities.no_specs
-    if new and abilities.unprivileged:
-        yield "node-unprivileged", abilities.unprivileged
-    if new and abilities.no_slices and assignment.limits and assignment.binding == HOLD:
-        yield "unsupported-binding", abilities.no_slices
+    if new and capabilities.no_specs:
+        yield "unsupported-binding", capabilities.no_specs
+    if new and capabilities.unprivileged:
+        yield "node-unprivileged", capabilities.unprivileged
+    if new and capabilities.no_slices and assignment.limits and assignment.binding == Owner.HOLD:
+        yield "unsupported-binding", capabilities.no_slices
     if not assignment.devices:
         yield "unsupported-device", "devices is empty; name at least one GPU"
     for text in assignment.devices:
@@ -218,7 +218,7 @@ def _form_problems(assignment: Assignment, seen: Observation, *, new: bool = Fal
         if parsed is None:
             forms = "GPU-<uuid>, GPU-<uuid>/gi<n>/ci<n>, GPU-<uuid>/slot<n> or tegra"
             yield "unsupported-device", f"{text!r:.80} is not {forms}; `gpuplug status` lists the IDs"
-        elif parsed.slot is not None and assignment.binding != HOLD:
+        elif parsed.slot is not None and assignment.binding != Owner.HOLD:
             yield "unsupported-device", f"{parsed} is a slot, and only holds share slots"
 
 
@@ -231,7 +231,7 @@ def _claim_problems(
         if held.gpu not in on_vfio and visible_names([held], seen.inventory) is None:
             yield "device-missing", f"this node has no {held}; `gpuplug status` lists what it has"
     for held in atoms:
-        if on_vfio.get(held.gpu, DRA) != DRA:  # a claim's binding is undone when its pod goes
+        if on_vfio.get(held.gpu, Owner.DRA) != Owner.DRA:  # a claim's binding is undone when its pod goes
             yield "overlap", f"{held.gpu} is bound to vfio-pci"
         if held.gpu in ledger.fabric:
             yield "overlap", f"{held.gpu} is attached by the fabric, for claims alone"
@@ -250,7 +250,7 @@ def _claim_problems(
 
 
 def _busy(assignment: Assignment, atoms: tuple[Atom, ...], ledger: Ledger, seen: Observation) -> Iterator[str]:
-    for departure in ledger.departures:
+    for departure in ledger.terminating:
         leaving = departure.allocation
         if (
             leaving.is_hold
@@ -258,13 +258,15 @@ def _busy(assignment: Assignment, atoms: tuple[Atom, ...], ledger: Ledger, seen:
             and any(a.overlaps(b) for a in atoms for b in leaving.parsed)
         ):
             yield f"the released hold {leaving.id} has not left yet"
-    if seen.marker and assignment.binding == HOLD:
+    if seen.marker and assignment.binding == Owner.HOLD:
         yield "every GPU counts as claimed while releasing.unreadable exists"
     listed = frozenset(map(atom, ledger.units))
     units = listed | {held.unit for held in atoms}
     for held in atoms:
         entries = [ledger.units.get(str(unit)) for unit in units_of(held, listed)]
-        if assignment.binding != HOLD and all(entry is None or entry.owner == assignment.binding for entry in entries):
+        if assignment.binding != Owner.HOLD and all(
+            entry is None or entry.owner == assignment.binding for entry in entries
+        ):
             continue
         if any(entry and entry.leaving_since for entry in entries):
             yield f"a release of {held} is pending"
@@ -272,6 +274,6 @@ def _busy(assignment: Assignment, atoms: tuple[Atom, ...], ledger: Ledger, seen:
             for holder in holders_of(unit, units, seen):
                 if is_active(holder.uid, seen.pods):
                     yield f"pod {holder.name or holder.uid} holds {held}"
-    if assignment.binding == HOLD:
+    if assignment.binding == Owner.HOLD:
         new = Allocation(assignment, tuple(map(str, atoms)), ())
         yield from (blocker.message for blocker in used_on_host(new, OtherHolds(ledger.holds_in_use), seen))

@@ -9,9 +9,8 @@ from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import API, CLAIMS, CLAIMS_FILE, NOT_ACKNOWLEDGED
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.evidence import Grant, Round, Unknown
-from deviceplugin.model.ledger import DRA
-from deviceplugin.model.owners import NOTHING, units_of
+from deviceplugin.model.evidence import Grant, Unknown, UsageSnapshot
+from deviceplugin.model.owners import NOTHING, Owner, units_of
 from deviceplugin.model.status import Blocker
 
 
@@ -46,19 +45,19 @@ def _uses(seen: Observation) -> Iterator[_Use]:
         pods = (*record.pods, *later)
         yield from (_Use(record.name, pods, device.name, device.atom, prepared=True) for device in record.owned)
 
-    if seen.round is None or isinstance(seen.round.claims, Unknown):
+    if seen.usage is None or isinstance(seen.usage.claims, Unknown):
         return
     offers = () if isinstance(seen.offers, Unknown) else seen.offers
     places = {address: place for offer in offers for address, place in offer.places.items()}
     # More exact for a MIG instance that was made on demand, which before that could be anywhere on its GPU.
     exact = {(record.uid, f"{d.pool}/{d.name}"): d.atom for record in prepared for d in record.devices}
-    owners = seen.ledger.view(DRA) if seen.ledger else NOTHING
-    for claim in seen.round.claims:
+    owners = seen.ledger.view(Owner.DRA) if seen.ledger else NOTHING
+    for claim in seen.usage.claims:
         for result in (result for result in claim.results if not result.admin):
             place = exact.get((claim.uid, result.address)) or places.get(result.address)
             if place and not owners.may_inject(atom(place)) and (claim.uid, result.address) not in exact:
                 continue  # Prepare refuses it, so to wait for its pod would be to wait for ever
-            if place or result.pool == seen.abilities.node:
+            if place or result.pool == seen.capabilities.node:
                 yield _Use(claim.name, claim.pods, result.device, place, (claim.uid, result.address) in exact)
 
 
@@ -66,7 +65,7 @@ def claim_grants(seen: Observation) -> list[Grant]:
     return [Grant(pod, use.atom) for use in _uses(seen) if use.atom for pod in use.pods]
 
 
-def still_published(look: Round, offered: set[str]) -> Iterator[Blocker]:
+def still_published(look: UsageSnapshot, offered: set[str]) -> Iterator[Blocker]:
     """A driver that is not running prepares nothing, and the kubelet soon removes its slices."""
     if isinstance(look.published, Unknown):
         yield Blocker(API, look.published.why)
@@ -74,7 +73,7 @@ def still_published(look: Round, offered: set[str]) -> Iterator[Blocker]:
         yield Blocker(NOT_ACKNOWLEDGED, f"a ResourceSlice still offers {others[0]}")
 
 
-def used_by_claims(unit: Atom, units: frozenset[Atom], seen: Observation, look: Round) -> Iterator[Blocker]:
+def used_by_claims(unit: Atom, units: frozenset[Atom], seen: Observation, look: UsageSnapshot) -> Iterator[Blocker]:
     if isinstance(seen.prepared, Unknown):
         yield Blocker(CLAIMS_FILE, seen.prepared.why)
     if isinstance(look.claims, Unknown):

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import Pod, Round, Unknown
-from deviceplugin.model.ledger import DRA, HOLD, KUBERNETES, NOBODY, Allocation, Event, Ledger, Release
-from deviceplugin.model.owners import units_of
+from deviceplugin.model.evidence import Pod, Unknown, UsageSnapshot
+from deviceplugin.model.ledger import Allocation, Event, Ledger, Release
+from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import Blocker
 
 CONFIRMING = Blocker("Confirming", "it looks free; confirming")
@@ -22,11 +22,11 @@ class Draft:
         self.seen = seen
         self.units = {atom(name): unit for name, unit in ledger.units.items()}
         self.allocations = dict(ledger.allocations)
-        self.departures = list(ledger.departures)
+        self.terminating = list(ledger.terminating)
         self.released = list(ledger.released)
         self.fabric = dict(ledger.fabric)
         self.refusals = dict(ledger.refusals)
-        unheard = seen.abilities.unprivileged or seen.wanted.unassigned is None
+        unheard = seen.capabilities.unprivileged or seen.wanted.unassigned is None
         self.unassigned = ledger.unassigned if unheard else seen.wanted.unassigned
         self.alarms: dict[str, Event] = {}
         self.events: list[Event] = []
@@ -57,7 +57,7 @@ class Draft:
     def look_again(self, seconds: float) -> None:
         self.again_in = seconds if self.again_in is None else min(self.again_in, seconds)
 
-    def confirmed(self, key: str, look: Round, gap: float, kubelet: str = "") -> bool:
+    def confirmed(self, key: str, look: UsageSnapshot, gap: float, kubelet: str = "") -> bool:
         """Called for what looks free now: whether it has since a round `gap` ago, under the same kubelet."""
         since, under = self.seen.timers.clean.get(key, (look.ended, kubelet))
         if under != kubelet:
@@ -83,26 +83,26 @@ class Draft:
     def claimants(self, unit: Atom) -> list[Allocation]:
         return [allocation for allocation in self.allocations.values() if self.lies_on(allocation, unit)]
 
-    def wanted_owner(self, unit: Atom) -> str:
+    def wanted_owner(self, unit: Atom) -> Owner:
         bindings = {allocation.assignment.binding for allocation in self.claimants(unit)}
-        if HOLD in bindings:
-            return HOLD
-        if not self.seen.abilities.kubernetes:
-            return NOBODY
+        if Owner.HOLD in bindings:
+            return Owner.HOLD
+        if not self.seen.capabilities.kubernetes:
+            return Owner.NOBODY
         if wish := self.fabric.get(unit.gpu):
-            has_come = self.units[unit].owner == DRA or self.seen.answers(unit.gpu)
-            return DRA if has_come and wish.state != "release" else NOBODY
-        return max(bindings) if bindings else self.unassigned or self.seen.abilities.unassigned
+            has_come = self.units[unit].owner == Owner.DRA or self.seen.answers(unit.gpu)
+            return Owner.DRA if has_come and wish.state != "release" else Owner.NOBODY
+        return Owner(max(bindings) if bindings else self.unassigned or self.seen.capabilities.unassigned)
 
     def reshaping(self, unit: Atom) -> bool:
         """Whether a plugin waits for the unit to be empty. It stops asking once the unit is nobody's."""
         offers = self.seen.offers
         return not isinstance(offers, Unknown) and any(unit.gpu in offer.reshape for offer in offers)
 
-    def due_to(self, unit: Atom) -> str:
+    def due_to(self, unit: Atom) -> Owner:
         """The front end that is to have the unit now, or else nobody."""
         wanted = self.wanted_owner(unit)
-        return NOBODY if wanted == HOLD or (wanted == KUBERNETES and self.reshaping(unit)) else wanted
+        return Owner.NOBODY if wanted == Owner.HOLD or (wanted == Owner.KUBERNETES and self.reshaping(unit)) else wanted
 
     def occupied(self, unit: Atom) -> bool:
         """Whether a hold's workload may be on the unit."""
@@ -111,7 +111,7 @@ class Draft:
     def holds_in_use(self) -> list[Allocation]:
         """Those that have files, and those that are leaving."""
         holds = [allocation for allocation in self.allocations.values() if allocation.state != "waiting"]
-        holds += [departure.allocation for departure in self.departures]
+        holds += [departure.allocation for departure in self.terminating]
         return [hold for hold in holds if hold.is_hold]
 
     def ledger(self) -> Ledger:
@@ -120,7 +120,7 @@ class Draft:
             self.before,
             units={str(name): unit for name, unit in self.units.items()},
             allocations=self.allocations,
-            departures=tuple(self.departures),
+            terminating=tuple(self.terminating),
             refusals=self.refusals,
             unassigned=self.unassigned,
             alarms=self.alarms,

@@ -21,30 +21,30 @@ from deviceplugin.agent.planner.reasons import (
     WORKLOAD,
 )
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import HIDDEN, Pod, PodResourcesView, Process, Round, Unknown
-from deviceplugin.model.ledger import DRA, KUBERNETES, Holder, Ledger
-from deviceplugin.model.owners import units_of
+from deviceplugin.model.evidence import HIDDEN, Pod, PodResourcesView, Process, Unknown, UsageSnapshot
+from deviceplugin.model.ledger import Holder, Ledger
+from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import MPS_RUNNING, Blocker
 
 
-def unacknowledged(unit: Atom, ledger: Ledger, seen: Observation, look: Round) -> Iterator[Blocker]:
+def unacknowledged(unit: Atom, ledger: Ledger, seen: Observation, look: UsageSnapshot) -> Iterator[Blocker]:
     """Why the unit might still be handed to a new pod."""
     units, entry = frozenset(map(atom, ledger.units)), ledger.units[str(unit)]
     if isinstance(seen.offers, Unknown):
         yield Blocker(NOT_ACKNOWLEDGED, seen.offers.why)
         return
-    if entry.owner == KUBERNETES and not any(offer.front_end == KUBERNETES for offer in seen.offers):
+    if entry.owner == Owner.KUBERNETES and not any(offer.kubelet_plugin == Owner.KUBERNETES for offer in seen.offers):
         yield Blocker(NOT_ACKNOWLEDGED, "no `gpuplug serve` is running that shares the agent's run folder")
-    for socket in look.strangers:
+    for socket in look.foreign_plugins:
         yield Blocker(NOT_ACKNOWLEDGED, f"the plugin on {socket} does not follow the ledger; stop it")
     offered = set()
     for offer in seen.offers:
         devices = [device for devices in offer.resources.values() for device in devices]
-        offered |= {device.id for device in devices if offer.front_end == entry.owner}
+        offered |= {device.id for device in devices if offer.kubelet_plugin == entry.owner}
         still = any(unit in units_of(atom(device.atom), units) for device in devices)
         if still or offer.epoch != ledger.epoch or offer.sequence < (entry.leaving_since or 0):
             yield Blocker(NOT_ACKNOWLEDGED, f"plugin {offer.instance} has not applied the withdrawal yet")
-    if entry.owner == DRA:
+    if entry.owner == Owner.DRA:
         yield from still_published(look, offered)
     elif isinstance(seen.checkpoint, Unknown):
         yield Blocker(CHECKPOINT, seen.checkpoint.why)
@@ -54,7 +54,7 @@ def unacknowledged(unit: Atom, ledger: Ledger, seen: Observation, look: Round) -
 
 
 def used_by_pods(
-    unit: Atom, units: frozenset[Atom], holders: tuple[Holder, ...], seen: Observation, look: Round
+    unit: Atom, units: frozenset[Atom], holders: tuple[Holder, ...], seen: Observation, look: UsageSnapshot
 ) -> Iterator[Blocker]:
     pods = seen.pods
     if isinstance(seen.checkpoint, Unknown):
@@ -71,7 +71,7 @@ def used_by_pods(
     listing = look.pod_resources
     if isinstance(listing, Unknown):
         yield Blocker(POD_RESOURCES, listing.why)
-    elif absent := _unlisted(listing, pods, seen.abilities.own_pod):
+    elif absent := _unlisted(listing, pods, seen.capabilities.own_pod):
         yield Blocker(POD_RESOURCES, f"pod-resources does not list {absent} yet, so it may be incomplete")
     else:
         explained = {pod.name for pod in active} | {name for name, pod in by_name(pods).items() if pod.ended}

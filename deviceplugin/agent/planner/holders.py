@@ -41,10 +41,10 @@ def grants_by_uid(seen: Observation) -> list[Grant]:
     speaks only for pods that have started, and of which the checkpoint says nothing.
     """
     grants = [] if isinstance(seen.checkpoint, Unknown) else list(seen.checkpoint.grants)
-    if seen.round and not isinstance(seen.round.pod_resources, Unknown):
+    if seen.usage and not isinstance(seen.usage.pod_resources, Unknown):
         known = {grant.pod for grant in grants}
         named = {n: pod for n, pod in by_name(seen.pods).items() if pod.phase != "Pending" and pod.uid not in known}
-        listed = seen.round.pod_resources.grants
+        listed = seen.usage.pod_resources.grants
         grants += [Grant(named[grant.pod].uid, grant.device_id) for grant in listed if grant.pod in named]
     return grants + claim_grants(seen)
 

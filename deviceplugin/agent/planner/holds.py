@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.admission import admit
 from deviceplugin.agent.planner.draft import CONFIRMING, Draft
 from deviceplugin.agent.planner.moves import MARKED
-from deviceplugin.agent.planner.overlap import Nearby
+from deviceplugin.agent.planner.overlap import OverlapIndex
 from deviceplugin.agent.planner.reasons import summary
 from deviceplugin.agent.planner.workload import OtherHolds, started_late, used_by_hold, used_on_host
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.ledger import FRONT_ENDS, HOLD, Allocation, Departure, Release, Released, Unit
+from deviceplugin.model.ledger import Allocation, OwnerRecord, Release, Released, TerminatingAllocation
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import Blocker
 from deviceplugin.model.workload import binds_in, new_bind
 
@@ -32,21 +33,23 @@ _LATE_SECONDS = 600  # for how long a job can start late and be known without a 
 _REMOVING = "RemovingFiles"
 
 
-def recall(records: tuple[Release, ...], described: dict[str, Allocation]) -> tuple[Departure, ...]:
+def recall(records: tuple[Release, ...], described: dict[str, Allocation]) -> tuple[TerminatingAllocation, ...]:
     """Without a ledger, the records still know what had not left."""
 
     def succeeded(old: Allocation) -> bool:  # a spec of that id is then not one to remove
         new = described.get(old.id, old)
         return (new.atoms, new.is_hold) != (old.atoms, old.is_hold)
 
-    departures = [Departure(r.allocation, r.reported or succeeded(r.allocation)) for r in records if r.allocation]
+    terminating = [
+        TerminatingAllocation(r.allocation, r.reported or succeeded(r.allocation)) for r in records if r.allocation
+    ]
     bindings = {(old.id, old.assignment.digest): old for record in records for old in record.bindings}
-    return (*departures, *(Departure(old, succeeded(old), delayed=True) for old in bindings.values()))
+    return (*terminating, *(TerminatingAllocation(old, succeeded(old), delayed=True) for old in bindings.values()))
 
 
 def adopt_described(draft: Draft) -> None:
     """A spec that the ledger does not know may be in use, so it counts as bound."""
-    removing = {departure.allocation.id for departure in draft.departures if not departure.files_removed}
+    removing = {departure.allocation.id for departure in draft.terminating if not departure.files_removed}
     for key, described in draft.seen.described.items():
         known = draft.allocations.get(key)
         if key not in removing and (known is None or known.state == "waiting"):
@@ -59,7 +62,7 @@ def apply_wishes(draft: Draft) -> None:
     for key, old in before.items():
         new = draft.allocations.get(key)
         if old.state != "waiting" and (new is None or new.state == "waiting"):
-            draft.departures.append(Departure(old))
+            draft.terminating.append(TerminatingAllocation(old))
     draft.refusals = refusals
 
 
@@ -70,16 +73,16 @@ def report_refusals(draft: Draft) -> None:
             draft.emit("AllocationFailed", refusal.message, wish, wish.devices, refusal.reason)
 
 
-def advance_departures(draft: Draft, records: tuple[Release, ...]) -> None:
+def advance_terminating(draft: Draft, records: tuple[Release, ...]) -> None:
     began = {(r.allocation.id, r.allocation.assignment.digest): r.time for r in records if r.allocation}
     staying = OtherHolds([other for other in draft.allocations.values() if other.is_hold and other.state != "waiting"])
     unsent = {event.allocation for event in draft.before.events if event.sequence > draft.seen.journaled}
     wanted_owner = functools.cache(draft.wanted_owner)
     remaining = []
-    for number, departure in enumerate(draft.departures):
+    for number, departure in enumerate(draft.terminating):
         old = departure.allocation
         # Files are removed after the ledger shows the departure, so only then does their absence count.
-        stored = number < len(draft.before.departures)
+        stored = number < len(draft.before.terminating)
         gone = departure.files_removed or (stored and old.id not in draft.seen.files_present)
         if not old.is_hold:
             remaining += _binding_departure(draft, departure, files_gone=gone)
@@ -95,11 +98,13 @@ def advance_departures(draft: Draft, records: tuple[Release, ...]) -> None:
             to = min(map(wanted_owner, draft.units_under(old)))
             time = began.get((old.id, old.assignment.digest), draft.seen.now)
             reported = departure.files_removed and old.id not in unsent
-            record = Release(old.atoms, old.assignment.generation, time, HOLD, to, allocation=old, reported=reported)
+            record = Release(
+                old.atoms, old.assignment.generation, time, Owner.HOLD, to, allocation=old, reported=reported
+            )
             draft.pending.append((record, blockers))
             remaining.append(replace(departure, files_removed=gone))
             _alarm_if_stuck(draft, old, time, blockers)
-    draft.departures = remaining
+    draft.terminating = remaining
 
 
 def forget_released(draft: Draft) -> None:
@@ -118,8 +123,8 @@ def forget_released(draft: Draft) -> None:
 
 def _alarm_if_stuck(draft: Draft, old: Allocation, since: float, blockers: tuple[Blocker, ...]) -> None:
     key, age = f"hold {old.id} {old.assignment.digest}", draft.seen.now - since
-    if age < draft.seen.abilities.stuck_after:
-        draft.look_again(draft.seen.abilities.stuck_after - age)
+    if age < draft.seen.capabilities.stuck_after:
+        draft.look_again(draft.seen.capabilities.stuck_after - age)
     elif blockers != (CONFIRMING,) or key in draft.before.alarms:
         message = f"{old.atoms[0]} has not left hold {old.id} after {age:.0f} s: {summary(blockers)}"
         remedy = f"end that, or use `gpuplug release {old.id} --force`"
@@ -131,11 +136,13 @@ def _released(draft: Draft, old: Allocation) -> None:
         draft.emit("AllocationReleased", f"{old.id} is released", old.assignment, old.atoms)
 
 
-def _serves(unit: Unit, binding: Allocation) -> bool:
+def _serves(unit: OwnerRecord, binding: Allocation) -> bool:
     return unit.offered and unit.owner == binding.assignment.binding
 
 
-def _binding_departure(draft: Draft, departure: Departure, *, files_gone: bool) -> list[Departure]:
+def _binding_departure(
+    draft: Draft, departure: TerminatingAllocation, *, files_gone: bool
+) -> list[TerminatingAllocation]:
     """A binding to a front end is reported released when its atoms are free, and not at all if they stay."""
     units = [draft.units[unit] for unit in draft.units_under(departure.allocation)]
     stays = all(_serves(unit, departure.allocation) for unit in units)
@@ -146,8 +153,8 @@ def _binding_departure(draft: Draft, departure: Departure, *, files_gone: bool) 
     return []
 
 
-def _hold_blockers(draft: Draft, departure: Departure, staying: OtherHolds) -> tuple[Blocker, ...]:
-    old, look = departure.allocation, draft.seen.round
+def _hold_blockers(draft: Draft, departure: TerminatingAllocation, staying: OtherHolds) -> tuple[Blocker, ...]:
+    old, look = departure.allocation, draft.seen.usage
     if not departure.files_removed or look is None:
         return (Blocker(_REMOVING, f"removing the spec and env file of {old.id}"),)
     if blockers := tuple(used_by_hold(old, staying, draft.seen)):
@@ -166,8 +173,8 @@ def _look_again_for(draft: Draft, blockers: tuple[Blocker, ...]) -> None:
 
 
 def advance_bindings(draft: Draft, *, holds: bool) -> None:
-    removing = {departure.allocation.id for departure in draft.departures if not departure.files_removed}
-    pending: Nearby[tuple[Release, tuple[Blocker, ...]]] = Nearby()
+    removing = {departure.allocation.id for departure in draft.terminating if not departure.files_removed}
+    pending: OverlapIndex[tuple[Release, tuple[Blocker, ...]]] = OverlapIndex()
     for record, why in draft.pending:
         pending.add(map(atom, record.atoms), (record, why))
     others = OtherHolds(draft.holds_in_use())
@@ -207,7 +214,9 @@ def _binding_blockers(
     units, force = draft.units_under(allocation), allocation.assignment.force
     if allocation.is_hold:
         entries = {str(unit): draft.units[unit] for unit in units}
-        absent = {name for name, unit in entries.items() if unit.owner in FRONT_ENDS or (unit.forced and not force)}
+        absent = {
+            name for name, unit in entries.items() if unit.owner in KUBELET_PLUGINS or (unit.forced and not force)
+        }
         blockers = [MARKED] * (draft.seen.marker and not force)
     else:
         absent, blockers = {str(unit) for unit in units if not _serves(draft.units[unit], allocation)}, []
@@ -241,14 +250,14 @@ def _alarm_if_blocked(draft: Draft, allocation: Allocation, blockers: tuple[Bloc
     """Its GPUs serve nobody meanwhile."""
     seen, key = draft.seen, f"blocked {allocation.id}"
     since = draft.timers.blocked[key] = seen.timers.blocked.get(key, seen.clock)
-    if seen.clock - since >= seen.abilities.stuck_after or key in draft.before.alarms:
+    if seen.clock - since >= seen.capabilities.stuck_after or key in draft.before.alarms:
         message = f"hold {allocation.id} cannot bind: {summary(blockers)}; end that, or use --force"
         draft.alarm(key, "HoldBlocked", blockers[0].reason, message, allocation.atoms)
 
 
 def _earlier_binds(draft: Draft, allocation: Allocation) -> Iterable[str]:
     """A hold that does not wait for its earlier self answers for that one's workload from now on."""
-    earlier = (departure.allocation for departure in draft.departures if departure.allocation.id == allocation.id)
+    earlier = (departure.allocation for departure in draft.terminating if departure.allocation.id == allocation.id)
     binds = [bind for old in earlier if _in_the_way(old, allocation) for bind in old.binds]
     running = () if isinstance(draft.seen.processes, Unknown) else draft.seen.processes
     left = {
@@ -263,7 +272,7 @@ def _overlaps(old: Released, allocation: Allocation) -> bool:
 
 def _take_from_departures(draft: Draft, allocation: Allocation) -> None:
     remaining = []
-    for departure in draft.departures:
+    for departure in draft.terminating:
         old = departure.allocation
         if old.is_hold and old.id == allocation.id:  # the same workload goes on with these atoms
             old = replace(old, atoms=tuple(held for held in old.atoms if held not in allocation.atoms))
@@ -272,4 +281,4 @@ def _take_from_departures(draft: Draft, allocation: Allocation) -> None:
             draft.emit("ReleaseForced", message, allocation.assignment, old.atoms)
         if old.atoms:
             remaining.append(replace(departure, allocation=old))
-    draft.departures = remaining
+    draft.terminating = remaining

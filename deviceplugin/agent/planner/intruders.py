@@ -5,7 +5,7 @@ from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.agent.planner.reasons import PROCESSES, WORKLOAD, summary
 from deviceplugin.agent.planner.workload import intruders
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.ledger import FRONT_ENDS
+from deviceplugin.model.owners import KUBELET_PLUGINS
 
 _LASTING_SECONDS = 2  # a pod's last context, or its memory, can outlast its process for a moment
 
@@ -14,7 +14,9 @@ def report_intruders(draft: Draft) -> None:
     seen, units = draft.seen, frozenset(draft.units)
     holds = draft.holds_in_use()
     excluded = {gpu_id for report in seen.reports for gpu_id in report.excluded}  # kept for the host's own use
-    for name in (name for name, unit in draft.units.items() if unit.owner in FRONT_ENDS and name.gpu not in excluded):
+    for name in (
+        name for name, unit in draft.units.items() if unit.owner in KUBELET_PLUGINS and name.gpu not in excluded
+    ):
         key = f"intruders {name}"
         raised = draft.before.alarms.get(key)
         if raised and (isinstance(seen.processes, Unknown) or isinstance(seen.contexts.get(name.gpu), Unknown)):

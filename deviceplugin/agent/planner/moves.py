@@ -15,8 +15,9 @@ from deviceplugin.agent.planner.draft import CONFIRMING, Draft
 from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import MigPartition
-from deviceplugin.model.evidence import Round, Unknown
-from deviceplugin.model.ledger import DRA, FRONT_ENDS, HOLD, KUBERNETES, NOBODY, Allocation, Holder, Release, Unit
+from deviceplugin.model.evidence import Unknown, UsageSnapshot
+from deviceplugin.model.ledger import Allocation, Holder, OwnerRecord, Release
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import MPS_RUNNING, Blocker
 
 ROUND_GAP = 1.0  # also covers an Allocate that is answered and not yet recorded
@@ -42,12 +43,12 @@ def recall_dra(draft: Draft) -> None:
     claims, inventory = prepared_claims(draft.seen), draft.seen.inventory
     made = {Atom(c.gpu, c.gi) for claim in claims for c in claim.changes if isinstance(c, MigPartition)}
     for device in (device for claim in claims for device in claim.owned):
-        draft.units[atom(device.atom).unit] = Unit(DRA)
+        draft.units[atom(device.atom).unit] = OwnerRecord(Owner.DRA)
         if device.placement:  # it came out of its GPU's free room
-            draft.units[Atom(device.gpu)] = Unit(DRA)
+            draft.units[Atom(device.gpu)] = OwnerRecord(Owner.DRA)
             gpu = inventory.gpu(device.gpu) if inventory else None
             for other in (Atom(device.gpu, instance.gi) for instance in (gpu.instances if gpu else ())):
-                draft.units.setdefault(other, Unit(DRA if other in made else KUBERNETES))
+                draft.units.setdefault(other, OwnerRecord(Owner.DRA if other in made else Owner.KUBERNETES))
 
 
 def list_units(draft: Draft) -> None:
@@ -62,7 +63,9 @@ def list_units(draft: Draft) -> None:
     new = [gpu.id for gpu in gpus if not draft.seen.ledger or gpu.id in draft.fabric or (gpu.answers and not doubtful)]
     for gpu_id in (*new, *(unit.gpu for unit in (*named, *draft.units))):
         # Before it had an entry, a pod may have had it.
-        draft.units.setdefault(Atom(gpu_id), Unit(KUBERNETES if draft.seen.abilities.kubernetes else NOBODY))
+        draft.units.setdefault(
+            Atom(gpu_id), OwnerRecord(Owner.KUBERNETES if draft.seen.capabilities.kubernetes else Owner.NOBODY)
+        )
     for gpu in (gpu for gpu in gpus if gpu.pci and Atom(gpu.id) in draft.units):
         draft.units[Atom(gpu.id)] = replace(draft.units[Atom(gpu.id)], pci=gpu.pci)
     for unit in named:
@@ -70,13 +73,13 @@ def list_units(draft: Draft) -> None:
 
 
 def take_from_front_ends(draft: Draft, records: tuple[Release, ...]) -> None:
-    recorded = {atom(record.atoms[0]): record for record in records if record.source in FRONT_ENDS}
+    recorded = {atom(record.atoms[0]): record for record in records if record.source in KUBELET_PLUGINS}
     _reopen_forced(draft)
     for name, unit in draft.units.items():
-        if unit.owner not in FRONT_ENDS:
+        if unit.owner not in KUBELET_PLUGINS:
             continue
-        if not draft.seen.abilities.kubernetes:
-            draft.units[name] = Unit(NOBODY, pci=unit.pci)
+        if not draft.seen.capabilities.kubernetes:
+            draft.units[name] = OwnerRecord(Owner.NOBODY, pci=unit.pci)
         elif draft.due_to(name) == unit.owner and not draft.occupied(name):
             draft.units[name] = replace(unit, leaving_since=None)
         else:
@@ -89,19 +92,19 @@ def _reopen_forced(draft: Draft) -> None:
         if unit.forced:
             waiting = [hold for hold in draft.claimants(name) if hold.is_hold and hold.state == "waiting"]
             if waiting and not any(hold.assignment.force for hold in waiting):
-                draft.units[name] = Unit(unit.taken_from, pci=unit.pci)
+                draft.units[name] = OwnerRecord(unit.taken_from, pci=unit.pci)
 
 
 def settle_units(draft: Draft) -> None:
     """Gives each front end what is due to it, and drops the entries of instances that equal their GPU's."""
     for name, unit in draft.units.items():
-        if unit.owner in FRONT_ENDS:
+        if unit.owner in KUBELET_PLUGINS:
             continue
         idle_owner = draft.due_to(name)
-        if unit.forced and draft.wanted_owner(name) in FRONT_ENDS:
+        if unit.forced and draft.wanted_owner(name) in KUBELET_PLUGINS:
             idle_owner = unit.taken_from  # force proved nothing, so it goes back, to leave properly if it has to
-        owner = HOLD if draft.occupied(name) else idle_owner
-        draft.units[name] = Unit(owner, pci=unit.pci) if owner in FRONT_ENDS else replace(unit, owner=owner)
+        owner = Owner.HOLD if draft.occupied(name) else idle_owner
+        draft.units[name] = OwnerRecord(owner, pci=unit.pci) if owner in KUBELET_PLUGINS else replace(unit, owner=owner)
     named = {held.unit for allocation in _all_allocations(draft) for held in allocation.parsed}
     for name in [name for name in draft.units if name.gi is not None and name not in named]:
         unit, whole = draft.units[name], draft.units[Atom(name.gpu)]
@@ -111,37 +114,39 @@ def settle_units(draft: Draft) -> None:
 
 def marker_can_go(draft: Draft) -> bool:
     seen, units = draft.seen, frozenset(draft.units)
-    if not seen.abilities.kubernetes:
+    if not seen.capabilities.kubernetes:
         return True
-    if seen.round is None:
+    if seen.usage is None:
         return False
     blockers = [blocker for _, blockers in draft.pending for blocker in blockers if blocker.reason == reasons.PODS]
     for name in (name for name, unit in draft.units.items() if not unit.offered):
-        blockers += free.used_by_pods(name, units, holders_of(name, units, seen), seen, seen.round)
-        blockers += used_by_claims(name, units, seen, seen.round)
+        blockers += free.used_by_pods(name, units, holders_of(name, units, seen), seen, seen.usage)
+        blockers += used_by_claims(name, units, seen, seen.usage)
     draft.look_again(_SLOW_RETRY)
-    return not blockers and draft.confirmed("marker", seen.round, ROUND_GAP, _kubelet(seen.round))
+    return not blockers and draft.confirmed("marker", seen.usage, ROUND_GAP, _kubelet(seen.usage))
 
 
 def _all_allocations(draft: Draft) -> list[Allocation]:
-    return [*draft.allocations.values(), *(departure.allocation for departure in draft.departures)]
+    return [*draft.allocations.values(), *(departure.allocation for departure in draft.terminating)]
 
 
-def _kubelet(look: Round) -> str:
+def _kubelet(look: UsageSnapshot) -> str:
     return "" if isinstance(look.pod_resources, Unknown) else look.pod_resources.kubelet
 
 
 def _record(draft: Draft, name: Atom, earlier: Release | None) -> Release:
-    removed = [d.allocation for d in draft.departures if not d.allocation.is_hold and draft.lies_on(d.allocation, name)]
+    removed = [
+        d.allocation for d in draft.terminating if not d.allocation.is_hold and draft.lies_on(d.allocation, name)
+    ]
     source, to = draft.units[name].owner, draft.wanted_owner(name)
     causes = [wish.assignment for wish in draft.claimants(name) if wish.assignment.binding != source]
     causes = causes or [old.assignment for old in removed if old.assignment.binding == source]
     if causes and to != source:
         if_busy = "evict" if any(cause.if_busy == "evict" for cause in causes) else "wait"
-    elif to in FRONT_ENDS or name.gpu in draft.fabric:  # a new shape, `unassigned` or a detach ends no pod
+    elif to in KUBELET_PLUGINS or name.gpu in draft.fabric:  # a new shape, `unassigned` or a detach ends no pod
         if_busy = "wait"
     else:  # once nobody waits for it, keep to what was asked at first
-        if_busy = earlier.if_busy if earlier and earlier.to not in FRONT_ENDS else "evict"
+        if_busy = earlier.if_busy if earlier and earlier.to not in KUBELET_PLUGINS else "evict"
     known = earlier.holders if earlier and earlier.source == source else ()  # a rebuilt ledger can differ
     return Release(
         atoms=(str(name),),
@@ -158,22 +163,22 @@ def _record(draft: Draft, name: Atom, earlier: Release | None) -> Release:
 def _advance(draft: Draft, name: Atom, record: Release) -> None:
     seen, unit = draft.seen, draft.units[name]
     stored = draft.before.units.get(str(name))
-    if seen.round is None or stored is None or stored.leaving_since is None:
+    if seen.usage is None or stored is None or stored.leaving_since is None:
         draft.units[name] = replace(unit, leaving_since=unit.leaving_since or draft.before.sequence + 1)
         draft.pending.append((record, (_WITHDRAWING,)))
         draft.look_again(0)
         return
 
     key = f"{name}@{unit.leaving_since}"
-    unacknowledged = list(free.unacknowledged(name, draft.before, seen, seen.round))
-    in_use = list(free.used_by_pods(name, frozenset(draft.units), record.holders, seen, seen.round))
-    if unit.owner == DRA:  # no pod of the plugin's can be on it, and a node that never had one has no checkpoint
+    unacknowledged = list(free.unacknowledged(name, draft.before, seen, seen.usage))
+    in_use = list(free.used_by_pods(name, frozenset(draft.units), record.holders, seen, seen.usage))
+    if unit.owner == Owner.DRA:  # no pod of the plugin's can be on it, and a node that never had one has no checkpoint
         in_use = [blocker for blocker in in_use if blocker.reason != reasons.CHECKPOINT]
-    in_use += used_by_claims(name, frozenset(draft.units), seen, seen.round)
+    in_use += used_by_claims(name, frozenset(draft.units), seen, seen.usage)
     in_use += free.used_by_mps(name.gpu, seen)
     blockers = tuple(dict.fromkeys(unacknowledged + in_use + [MARKED] * seen.marker))
     forcing = [a for a in draft.claimants(name) if a.is_hold and a.assignment.force and a.state == "waiting"]
-    if not blockers and draft.confirmed(key, seen.round, ROUND_GAP, _kubelet(seen.round)):
+    if not blockers and draft.confirmed(key, seen.usage, ROUND_GAP, _kubelet(seen.usage)):
         draft.emit("KubernetesReleased", f"no pod can be using {name}", None, record.atoms)
     elif blockers and forcing and _withdrawal_had_its_chance(draft, key, acknowledged=not unacknowledged):
         draft.emit(
@@ -181,12 +186,16 @@ def _advance(draft: Draft, name: Atom, record: Release) -> None:
         )
         _evict(draft, record)
     else:
-        if not unacknowledged and record.if_busy == "evict" and _node_shows_it(draft, key, record.holders, seen.round):
+        if not unacknowledged and record.if_busy == "evict" and _node_shows_it(draft, key, record.holders, seen.usage):
             _evict(draft, record)
         _wait(draft, key, record, blockers or (CONFIRMING,))
         return
     draft.begun.append(record)
-    draft.units[name] = Unit(NOBODY, None, unit.pci, True, unit.owner) if blockers else Unit(NOBODY, pci=unit.pci)
+    draft.units[name] = (
+        OwnerRecord(Owner.NOBODY, None, unit.pci, True, unit.owner)
+        if blockers
+        else OwnerRecord(Owner.NOBODY, pci=unit.pci)
+    )
 
 
 def _withdrawal_had_its_chance(draft: Draft, key: str, *, acknowledged: bool) -> bool:
@@ -196,7 +205,7 @@ def _withdrawal_had_its_chance(draft: Draft, key: str, *, acknowledged: bool) ->
     return acknowledged or draft.seen.clock - since >= 2 * ROUND_GAP
 
 
-def _node_shows_it(draft: Draft, key: str, holders: tuple[Holder, ...], look: Round) -> bool:
+def _node_shows_it(draft: Draft, key: str, holders: tuple[Holder, ...], look: UsageSnapshot) -> bool:
     """Until the scheduler sees the withdrawal, an evicted pod's replacement would land here and fail."""
     seen = draft.seen
     since = draft.timers.acknowledged[key] = seen.timers.acknowledged.get(key, seen.clock)
@@ -216,7 +225,7 @@ def _evict(draft: Draft, record: Release) -> None:
     if isinstance(seen.pods, Unknown) or record.if_busy != "evict":
         return
     for pod in (seen.pods[holder.uid] for holder in record.holders if is_active(holder.uid, seen.pods)):
-        if pod.static or pod.grace_ends is not None or pod.name == seen.abilities.own_pod:
+        if pod.static or pod.grace_ends is not None or pod.name == seen.capabilities.own_pod:
             continue
         last = seen.timers.evicted.get(pod.uid)
         if last is None or seen.clock - last >= _EVICTION_RETRY:
@@ -227,10 +236,10 @@ def _evict(draft: Draft, record: Release) -> None:
 
 def _wait(draft: Draft, key: str, record: Release, blockers: tuple[Blocker, ...]) -> None:
     draft.pending.append((record, blockers))
-    left = record.time + draft.seen.abilities.stuck_after - draft.seen.now
+    left = record.time + draft.seen.capabilities.stuck_after - draft.seen.now
     if left > 0:
         draft.look_again(left)
-    elif record.to in FRONT_ENDS and record.if_busy == "wait" and all(b.reason in _OWN_PACE for b in blockers):
+    elif record.to in KUBELET_PLUGINS and record.if_busy == "wait" and all(b.reason in _OWN_PACE for b in blockers):
         pass  # such a move waits for as long as the pods run
     elif blockers != (CONFIRMING,) or key in draft.before.alarms:
         why = reasons.summary(blockers)

@@ -4,18 +4,19 @@ import math
 
 from msgspec import Struct
 
-from deviceplugin.model.assignments import Wanted
-from deviceplugin.model.attach import Wish
+from deviceplugin.model.assignments import DesiredState
+from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.evidence import CheckpointView, Contexts, Pod, Pods, Processes, Round, Unknown
+from deviceplugin.model.evidence import CheckpointView, GpuProcesses, Pod, Pods, Processes, Unknown, UsageSnapshot
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import KUBERNETES, Allocation, Event, Ledger, Offer, Release
+from deviceplugin.model.ledger import Allocation, Event, Ledger, Offer, Release
 from deviceplugin.model.limits import HostMemory
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Blocker
 
 
-class Abilities(Struct, frozen=True):
+class Capabilities(Struct, frozen=True):
     kubernetes: bool = True
     unprivileged: str | None = None  # what the agent may not do
     no_specs: str | None = None  # why no hold can have a spec
@@ -23,7 +24,7 @@ class Abilities(Struct, frozen=True):
     stuck_after: float = 300
     no_slices: str | None = None  # why no hold can have limits
     memory_reserve: int = 0
-    unassigned: str = KUBERNETES  # unless the main file says
+    unassigned: str = Owner.KUBERNETES  # unless the main file says
     node: str = ""
 
 
@@ -43,10 +44,10 @@ class Observation(Struct, frozen=True):
     now: float  # Unix time, for records
     clock: float  # monotonic, for waits
     fresh_epoch: str
-    abilities: Abilities
+    capabilities: Capabilities
     inventory: Inventory | None
     vfio: frozenset[str]  # PCI addresses
-    wanted: Wanted
+    wanted: DesiredState
     ledger: Ledger | None
     releases: tuple[Release, ...] | Unknown
     marker: bool
@@ -57,8 +58,8 @@ class Observation(Struct, frozen=True):
     offers: tuple[Offer, ...] | Unknown
     checkpoint: CheckpointView | Unknown
     pods: Pods  # fresh where there is a round
-    contexts: Contexts
-    round: Round | None
+    contexts: GpuProcesses
+    usage: UsageSnapshot | None
     processes: Processes = ()  # those of holds and those with a context; in a round, also those of pods
     timers: Timers = Timers()
     eviction_errors: dict[str, str] = {}  # by pod UID
@@ -68,7 +69,7 @@ class Observation(Struct, frozen=True):
     journal_full: bool = False
     reports: tuple[PluginReport, ...] = ()
     prepared: tuple[PreparedClaim, ...] | Unknown = ()  # read after the round's claims
-    wishes: dict[str, Wish] | Unknown = Unknown("the agent runs without --fabric")
+    wishes: dict[str, AttachRequest] | Unknown = Unknown("the agent runs without --fabric")
     bound: frozenset[str] = frozenset()  # the PCI addresses of the ledger that have a kernel driver
     forced: frozenset[str] = frozenset()  # the holds for which `release --force` is running
 
@@ -133,7 +134,7 @@ class Plan(Struct, frozen=True):
     again_in: float | None = None
 
 
-def needs_round(ledger: Ledger | None, marker: bool) -> bool:
+def needs_usage(ledger: Ledger | None, marker: bool) -> bool:
     if ledger is None:
         return False
-    return marker or bool(ledger.departures) or any(unit.leaving_since for unit in ledger.units.values())
+    return marker or bool(ledger.terminating) or any(unit.leaving_since for unit in ledger.units.values())

@@ -11,7 +11,7 @@ from deviceplugin.model.atoms import Atom
 T = TypeVar("T")
 
 
-class Nearby(Generic[T]):
+class OverlapIndex(Generic[T]):
     def __init__(self) -> None:
         self._items: list[T] = []
         self._on_gpu: dict[str, list[int]] = defaultdict(list)

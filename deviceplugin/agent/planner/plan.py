@@ -36,7 +36,7 @@ def plan(seen: Observation) -> Plan:
         return Plan()
     if seen.ledger is None and doubt_about_claims(seen):
         return Plan(again_in=1)
-    before = seen.ledger or Ledger(1, seen.fresh_epoch, 0, {}, departures=holds.recall(records, seen.described))
+    before = seen.ledger or Ledger(1, seen.fresh_epoch, 0, {}, terminating=holds.recall(records, seen.described))
     draft = Draft(before, seen)
 
     for path, problem in silent_sources(seen.wanted, draft.before).items():
@@ -51,7 +51,7 @@ def plan(seen: Observation) -> Plan:
     moves.list_units(draft)
     moves.take_from_front_ends(draft, records)
     holds.forget_released(draft)
-    holds.advance_departures(draft, records)
+    holds.advance_terminating(draft, records)
     holds.advance_bindings(draft, holds=True)
     moves.settle_units(draft)
     holds.advance_bindings(draft, holds=False)
@@ -98,5 +98,5 @@ def _errands(draft: Draft, ledger: Ledger) -> tuple[Errand, ...]:
     errands += [WriteFiles(allocation) for key, allocation in filed.items() if key not in current]
     # Files that are still to be rewritten or removed may name the slice, and that errand can fail.
     sliced = (seen.files_present - current) | {key for key, allocation in filed.items() if allocation.limits}
-    errands += map(RemoveSlice, sorted(seen.slices - sliced - {d.allocation.id for d in ledger.departures}))
+    errands += map(RemoveSlice, sorted(seen.slices - sliced - {d.allocation.id for d in ledger.terminating}))
     return (*errands, *map(Evict, draft.evictions.values()))

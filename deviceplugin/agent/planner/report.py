@@ -6,7 +6,7 @@ from collections.abc import Callable
 from deviceplugin.agent.planner.claims import doubt_about_claims
 from deviceplugin.agent.planner.fabric import echoes
 from deviceplugin.agent.planner.holders import grants_by_uid, is_active
-from deviceplugin.agent.planner.observation import Abilities, Observation, Plan
+from deviceplugin.agent.planner.observation import Capabilities, Observation, Plan
 from deviceplugin.agent.planner.workload import late_processes, started_late
 from deviceplugin.model.atoms import Atom, atom, atom_of
 from deviceplugin.model.evidence import Unknown
@@ -83,21 +83,21 @@ def report(
         tuple(assignments),
         releases,
         (*alarms, *problems),
-        _capabilities(seen.abilities),
+        _capabilities(seen.capabilities),
         fabric=fabric,
-        node=seen.abilities.node,
+        node=seen.capabilities.node,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], ledger.holds_in_use, seen))),
     )
 
 
-def _capabilities(abilities: Abilities) -> tuple[str, ...]:
-    if abilities.unprivileged:
+def _capabilities(capabilities: Capabilities) -> tuple[str, ...]:
+    if capabilities.unprivileged:
         return ()
     claims = {
-        "cdi": not abilities.no_specs,
-        "devices.limits": not abilities.no_slices,
-        "binding.kubernetes": abilities.kubernetes,
-        "binding.dra": abilities.kubernetes,
+        "cdi": not capabilities.no_specs,
+        "devices.limits": not capabilities.no_slices,
+        "binding.kubernetes": capabilities.kubernetes,
+        "binding.dra": capabilities.kubernetes,
     }
     return tuple(name for name, able in claims.items() if able)
 
@@ -134,7 +134,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
 
 
 def _pods(gpu: Gpu, seen: Observation) -> tuple[PodStatus, ...] | None:
-    if not seen.abilities.kubernetes:
+    if not seen.capabilities.kubernetes:
         return ()
     if isinstance(seen.pods, Unknown) or isinstance(seen.checkpoint, Unknown):
         return None

@@ -15,7 +15,7 @@ from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import NVML, PROCESSES, WORKLOAD
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import HIDDEN, Process, Unknown
-from deviceplugin.model.inventory import Context
+from deviceplugin.model.inventory import GpuProcess
 from deviceplugin.model.ledger import Allocation, Released
 from deviceplugin.model.owners import units_of
 from deviceplugin.model.status import Blocker
@@ -133,7 +133,7 @@ def _computing(held: Atom, excused: list[Atom], holds: list[Allocation], seen: O
             yield Blocker(WORKLOAD, f"{name} still computes on {held}", pids=(context.pid,))
 
 
-def _is_on(context: Context, held: Atom) -> bool:
+def _is_on(context: GpuProcess, held: Atom) -> bool:
     return Atom(held.gpu, context.gi, context.ci).overlaps(held)
 
 

@@ -24,7 +24,7 @@ from deviceplugin.state.paths import Paths
 _SECONDS = 45  # two calls to systemd
 
 
-class RemoteRoot:
+class HelperClient:
     def __init__(self, path: str, paths: Paths) -> None:
         self._path, self._paths = path, paths
         self._written: dict[str, object] = {}
@@ -43,7 +43,7 @@ class RemoteRoot:
         self, instances: Collection[str], *, own_dra: bool
     ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
         reply = self._ask(protocol.ReadPodResources(tuple(instances), own_dra))
-        return reply.pod_resources or _unknown(reply), reply.strangers
+        return reply.pod_resources or _unknown(reply), reply.foreign_plugins
 
     def processes(self, scan: Scan, query: ProcessQuery) -> Processes:
         reply = self._ask(protocol.ReadProcesses(query))

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from deviceplugin.agent.hold_env import public_allocation
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.render import Style, finished, render
-from deviceplugin.cdi.requirements import Catalogue, Needs, merged
-from deviceplugin.cdi.sources import find_catalogue
+from deviceplugin.cdi.requirements import HostRequirements, Requirements, merged
+from deviceplugin.cdi.sources import find_requirements
 from deviceplugin.cdi.spec import MARK, Device, Edits, Mount, Spec, SpecError, encode
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
@@ -68,7 +68,7 @@ def env_text(allocation: Allocation, mps: MpsStatus) -> bytes:
 class HoldFiles:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._catalogue: tuple[Scan, Catalogue] | None = None
+        self._catalogue: tuple[Scan, HostRequirements] | None = None
         self._grants_on_host = paths.env_files  # the helper swaps that path for a descriptor's while it writes
         self._specs: dict[str, tuple[Allocation, Spec, bytes]] = {}
         # `read_spec` remembers too few for a node with many holds.
@@ -160,7 +160,7 @@ class HoldFiles:
         if scan.inventory is None:
             raise SpecError(scan.problem)
         if self._catalogue is None or self._catalogue[0] is not scan:
-            self._catalogue, self._specs = (scan, find_catalogue(scan.view, scan.inventory, scan.settings)), {}
+            self._catalogue, self._specs = (scan, find_requirements(scan.view, scan.inventory, scan.settings)), {}
         allocation = replace(allocation, state="bound")
         if allocation.id not in self._specs or self._specs[allocation.id][0] != allocation:
             catalogue = self._catalogue[1]
@@ -175,7 +175,7 @@ class HoldFiles:
         return self._specs[allocation.id][1:]
 
 
-def _is_gone(gpu_id: str, catalogue: Catalogue, inventory: Inventory) -> bool:
+def _is_gone(gpu_id: str, catalogue: HostRequirements, inventory: Inventory) -> bool:
     """A broken GPU is still granted, for its repair, while it has a node that no other GPU has taken."""
     gpu = inventory.gpu(gpu_id)
     if gpu is None or gpu.answers:
@@ -183,7 +183,7 @@ def _is_gone(gpu_id: str, catalogue: Catalogue, inventory: Inventory) -> bool:
     return gpu_id not in catalogue.devices or any(other.answers and other.node == gpu.node for other in inventory.gpus)
 
 
-def _needs(held: Atom, catalogue: Catalogue, inventory: Inventory) -> Needs:
+def _needs(held: Atom, catalogue: HostRequirements, inventory: Inventory) -> Requirements:
     gpu = inventory.gpu(held.gpu)
     parts = [i.uuid for i in gpu.instances if Atom(gpu.id, i.gi, i.ci).overlaps(held)] if gpu else []
     keys = [held.gpu, *parts] if held.gi is None else parts
@@ -193,7 +193,7 @@ def _needs(held: Atom, catalogue: Catalogue, inventory: Inventory) -> Needs:
     return merged(catalogue.devices[key] for key in keys)
 
 
-def _render(allocation: Allocation, catalogue: Catalogue, inventory: Inventory, style: Style) -> Spec:
+def _render(allocation: Allocation, catalogue: HostRequirements, inventory: Inventory, style: Style) -> Spec:
     atoms = {str(held).replace("/", "-"): held for held in allocation.parsed}
     devices = {name: _needs(held, catalogue, inventory) for name, held in atoms.items()}
     devices[allocation.id] = merged(devices.values())

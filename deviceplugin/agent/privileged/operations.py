@@ -7,7 +7,7 @@ from typing import Protocol
 from deviceplugin.agent.privileged.all_processes import AllProcesses
 from deviceplugin.agent.privileged.hold_files import HoldFiles
 from deviceplugin.agent.privileged.members import load_members, save_members
-from deviceplugin.agent.systemd import Slices
+from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.errors import describe
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.tegra import GPU_NODES
@@ -22,7 +22,7 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.state.paths import Paths
 
 
-class Root(Protocol):
+class PrivilegedOperations(Protocol):
     """Reads answer Unknown where they fail. Writes raise GpuplugError or OSError."""
 
     def lacking(self) -> str | None:
@@ -51,8 +51,8 @@ class Root(Protocol):
     def remove_slice(self, allocation_id: str) -> bool: ...
 
 
-class LocalRoot:
-    def __init__(self, settings: Settings, paths: Paths, slices: Slices) -> None:
+class LocalOperations:
+    def __init__(self, settings: Settings, paths: Paths, slices: SliceManager) -> None:
         self._settings, self._paths = settings, paths
         self._files, self._slices = HoldFiles(paths), slices
         self._processes = AllProcesses(settings.proc_root)
@@ -73,7 +73,7 @@ class LocalRoot:
         self, instances: Collection[str], *, own_dra: bool
     ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
         settings = self._settings
-        others = evidence.strangers(settings.plugin_dir, list(instances))
+        others = evidence.foreign_plugins(settings.plugin_dir, list(instances))
         if not own_dra:
             # A pod has only parts of the kubelet's folder mounted, and the rest under the host's root.
             kubelet_dir = os.path.dirname(os.path.dirname(settings.pod_resources_socket))

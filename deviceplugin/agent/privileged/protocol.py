@@ -75,7 +75,7 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     done: bool = False
     checkpoint: CheckpointView | None = None
     pod_resources: PodResourcesView | None = None
-    strangers: tuple[str, ...] = ()
+    foreign_plugins: tuple[str, ...] = msgspec.field(default=(), name="strangers")
     processes: tuple[Process, ...] | None = None
     openers: tuple[int, ...] | None = None
 

@@ -16,9 +16,9 @@ from msgspec.structs import replace
 
 from deviceplugin.agent.planner.admission import visible_names
 from deviceplugin.agent.privileged import protocol
-from deviceplugin.agent.privileged.operations import LocalRoot
+from deviceplugin.agent.privileged.operations import LocalOperations
 from deviceplugin.agent.privileged.protocol import Reply, Request
-from deviceplugin.agent.systemd import Slices
+from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
@@ -28,7 +28,8 @@ from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock
 from deviceplugin.model.assignments import id_problem, text_problem
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.ledger import FRONT_ENDS, HOLD, Allocation
+from deviceplugin.model.ledger import Allocation
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.settings.table import Settings
 from deviceplugin.state.paths import Paths
 
@@ -39,12 +40,12 @@ _SCAN_SECONDS = 10
 
 
 class Helper:
-    def __init__(self, settings: Settings, agent_uid: int, discovery: Discovery, slices: Slices) -> None:
+    def __init__(self, settings: Settings, agent_uid: int, discovery: Discovery, slices: SliceManager) -> None:
         self._socket = Path(settings.helper_socket)
         self._settings, self._agent_uid, self._slices = settings, agent_uid, slices
         self._paths = Paths(settings)
         self._env_folder = self._paths.env_files
-        self._root = LocalRoot(settings, self._paths, slices)
+        self._root = LocalOperations(settings, self._paths, slices)
         if lacking := self._root.lacking():
             raise GpuplugError(f"the helper needs root: {lacking.partition(';')[0]}")
         self._scanned = Waker()
@@ -115,7 +116,7 @@ class Helper:
             case protocol.ReadPodResources(instances=instances, own_dra=own_dra):
                 listing, others = root.pod_resources(instances, own_dra=own_dra)
                 known = Reply(listing.why) if isinstance(listing, Unknown) else Reply(pod_resources=listing)
-                return replace(known, strangers=others)
+                return replace(known, foreign_plugins=others)
             case protocol.ReadProcesses(query=query):
                 running = root.processes(self._scan(), query)
                 return Reply(running.why) if isinstance(running, Unknown) else Reply(processes=running)
@@ -161,9 +162,9 @@ def _require_ours(folder: Path, status: os.stat_result) -> None:
 def _checked(allocation: Allocation, scan: Scan) -> Allocation:
     if problem := text_problem(allocation.assignment):
         raise GpuplugError(problem)
-    if allocation.assignment.binding not in (HOLD, *FRONT_ENDS):
+    if allocation.assignment.binding not in (Owner.HOLD, *KUBELET_PLUGINS):
         raise GpuplugError(
-            f"binding is {allocation.assignment.binding!r:.80}; allowed: {HOLD}, {', '.join(FRONT_ENDS)}"
+            f"binding is {allocation.assignment.binding!r:.80}; allowed: {Owner.HOLD}, {', '.join(KUBELET_PLUGINS)}"
         )
     visible = visible_names(allocation.parsed, scan.inventory) or ()
     return replace(allocation, atoms=tuple(map(str, allocation.parsed)), visible=visible)

@@ -50,7 +50,7 @@ def _text(element: ElementTree.Element, path: str) -> str | None:
 
 def _pairs(gpu: Gpu, theirs: ElementTree.Element, listing: str) -> Iterator[tuple[str, str | None, str | None]]:
     yield "name", gpu.name, _text(theirs, "product_name")
-    yield "architecture", gpu.facts.architecture, _text(theirs, "product_architecture")
+    yield "architecture", gpu.attributes.architecture, _text(theirs, "product_architecture")
     memory = f"{gpu.memory_bytes >> 20} MiB" if gpu.memory_bytes else None
     yield "memory", memory, _text(theirs, "fb_memory_usage/total")
     if gpu.id != gpu.uuid:  # a Jetson's has no node or address of its own

@@ -29,7 +29,7 @@ def typed(values: Mapping[str, str | int | bool | None]) -> Attributes:
 def _place(gpu: Gpu) -> dict[str, str | int | None]:
     return {
         f"{_STANDARD}pciBusID": gpu.pci,
-        f"{_STANDARD}pcieRoot": gpu.facts.pcie_root,
+        f"{_STANDARD}pcieRoot": gpu.attributes.pcie_root,
         f"{_STANDARD}numaNode": gpu.numa,
     }
 
@@ -40,9 +40,9 @@ def of_gpu(gpu: Gpu, inventory: Inventory) -> Attributes:
             "type": "gpu",
             "uuid": gpu.uuid,
             "productName": gpu.name,
-            "brand": gpu.facts.brand,
-            "architecture": gpu.facts.architecture,
-            "addressingMode": gpu.facts.addressing_mode,
+            "brand": gpu.attributes.brand,
+            "architecture": gpu.attributes.architecture,
+            "addressingMode": gpu.attributes.addressing_mode,
             "cudaComputeCapability": ".".join(map(str, gpu.compute_capability or ())),
             "driverVersion": inventory.driver_version,
             "cudaDriverVersion": inventory.cuda_version,
@@ -63,8 +63,8 @@ def of_vfio(gpu: Gpu) -> Attributes:
             "uuid": str(uuid.uuid5(uuid.NAMESPACE_DNS, gpu.pci or "")),
             "productName": gpu.name,
             "vendorID": "0x10de",
-            "deviceID": gpu.facts.pci_device_id,
-            "iommuFDEnabled": gpu.facts.iommufd,
+            "deviceID": gpu.attributes.pci_device_id,
+            "iommuFDEnabled": gpu.attributes.iommufd,
             "numa": gpu.numa,
             **_place(gpu),
         }

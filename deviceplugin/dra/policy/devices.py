@@ -46,9 +46,9 @@ def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Coll
         return []
     name = gpu.id.lower() if gpu.minor is None else f"gpu-{gpu.minor}"
     made = [change for change in changes if isinstance(change, MigPartition) and change.gpu == gpu.id]
-    ours = {p.gi for p in gpu.facts.partitions if any(is_made_by(p, change) for change in made)}
+    ours = {p.gi for p in gpu.attributes.partitions if any(is_made_by(p, change) for change in made)}
     ours |= {instance.gi for instance in gpu.instances if any(instance.uuid == change.uuid for change in made)}
-    foreign = [partition for partition in gpu.facts.partitions if partition.gi not in ours]
+    foreign = [partition for partition in gpu.attributes.partitions if partition.gi not in ours]
     static = [_static(name, gpu, instance, inventory) for instance in gpu.instances if instance.gi not in ours]
 
     overlapping: list[Device] = []
@@ -56,7 +56,7 @@ def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Coll
         overlapping += _whole(name, gpu, inventory, features)
     counters = _ONE_GPU
     can_switch = (gpu.compute_capability or ()) >= _SWITCHES_WITHOUT_RESET
-    if features.dynamic_mig and gpu.facts.profiles and (gpu.mig_enabled or can_switch):
+    if features.dynamic_mig and gpu.attributes.profiles and (gpu.mig_enabled or can_switch):
         counters = _room(gpu, foreign)
         overlapping += (d for d in _placements(name, gpu, inventory) if Counter(d.consumes) <= Counter(counters))
     if len(overlapping) > 1 or any(device.placement for device in overlapping):
@@ -79,8 +79,8 @@ def _whole(name: str, gpu: Gpu, inventory: Inventory, features: Features) -> Ite
         return {key: gpu.memory_bytes} if gpu.memory_bytes else {}
 
     yield Device(name, "gpu", Atom(gpu.id), gpu.id, attributes.of_gpu(gpu, inventory), memory("memory"))
-    if features.passthrough and gpu.facts.iommu and gpu.facts.bus_index is not None and not gpu.virtual:
-        sibling = f"gpu-vfio-{gpu.facts.bus_index}"
+    if features.passthrough and gpu.attributes.iommu and gpu.attributes.bus_index is not None and not gpu.virtual:
+        sibling = f"gpu-vfio-{gpu.attributes.bus_index}"
         yield Device(sibling, "vfio", Atom(gpu.id), None, attributes.of_vfio(gpu), memory("addressableMemory"), gpu.pci)
 
 
@@ -93,7 +93,7 @@ def _static(parent: str, gpu: Gpu, instance: MigInstance, inventory: Inventory) 
     capacity = {name: own[key] for key, name in _INSTANCE_CAPACITIES.items() if key in own}
     capacity |= {"memory": own["memory"] << 20} if "memory" in own else {}
     place = f"gi{instance.gi}"  # where the driver does not tell the placement
-    for placement in (partition.placement for partition in gpu.facts.partitions if partition.gi == instance.gi):
+    for placement in (partition.placement for partition in gpu.attributes.partitions if partition.gi == instance.gi):
         place = f"{placement.profile}-{placement.start}"
         capacity |= {f"memorySlice{number}": 1 for number in sorted(placement.slices)}
     if "c." in instance.profile:  # one of several compute instances
@@ -104,7 +104,7 @@ def _static(parent: str, gpu: Gpu, instance: MigInstance, inventory: Inventory) 
 
 
 def _placements(parent: str, gpu: Gpu, inventory: Inventory) -> Iterator[Device]:
-    for profile in gpu.facts.profiles:
+    for profile in gpu.attributes.profiles:
         described = attributes.of_mig(gpu, inventory, profile.name, None)
         for placement in profile.placements:
             name = _mig_name(parent, profile.name, f"{profile.id}-{placement.start}")
@@ -120,7 +120,7 @@ def _consumed(profile: MigProfile | None, placement: Placement) -> Counter[str]:
 def _room(gpu: Gpu, foreign: list[Partition]) -> dict[str, int]:
     """All that the GPU has, less what the instances of others take for good."""
     room = Counter[str]()
-    profiles = {profile.id: profile for profile in gpu.facts.profiles}
+    profiles = {profile.id: profile for profile in gpu.attributes.profiles}
     for profile in profiles.values():
         for placement in profile.placements:
             room |= _consumed(profile, placement)

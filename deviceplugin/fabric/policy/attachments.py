@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from deviceplugin.fabric.policy.observation import Call, Sight
 from deviceplugin.fabric.policy.pools import device_name, pool_name
 from deviceplugin.fabric.types import Attachment, Phase
-from deviceplugin.model.attach import Echo, Wish
+from deviceplugin.model.attach import AttachRequest, AttachStatus
 
 CALLS: dict[Phase, Call] = {"attaching": "attach", "detaching": "detach"}
 _WISHES: dict[Phase, Literal["expect", "attached", "release"]] = {
@@ -33,8 +33,12 @@ ANSWER_SECONDS = 1  # for which a node's silence is no news
 _STUCK_SECONDS = 60
 
 
-def wish_of(record: Attachment) -> Wish | None:
-    return Wish(record.pool, record.device, record.token, _WISHES[record.phase]) if record.phase in _WISHES else None
+def request_of(record: Attachment) -> AttachRequest | None:
+    return (
+        AttachRequest(record.pool, record.device, record.token, _WISHES[record.phase])
+        if record.phase in _WISHES
+        else None
+    )
 
 
 def next_record(seen: Sight) -> Attachment | None:
@@ -147,7 +151,7 @@ def next_look(seen: Sight) -> float | None:
     return min((time for time in times if time > seen.now), default=None)
 
 
-def waits_for(record: Attachment, answer: Echo | None, trouble: str = "") -> str:
+def waits_for(record: Attachment, answer: AttachStatus | None, trouble: str = "") -> str:
     """Empty for a GPU that its node can use."""
     if record.phase == "attached" and answer and answer.state == "present":
         return ""

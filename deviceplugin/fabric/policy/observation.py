@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from deviceplugin.fabric.policy.pools import Listed
 from deviceplugin.fabric.types import Attachment, Demand
-from deviceplugin.model.attach import Echo
+from deviceplugin.model.attach import AttachStatus
 
 Call = Literal["attach", "detach"]
 
@@ -34,11 +34,13 @@ class Sight(Struct, frozen=True):
     listed: Listed | None = None
     listed_at: float | None = None  # when the list was asked for; None: the fabric has not answered yet
     demands: tuple[Demand, ...] = ()
-    echo: Echo | None = None  # from the record's node; without a record, from the node at which the fabric lists it
+    echo: AttachStatus | None = (
+        None  # from the record's node; without a record, from the node at which the fabric lists it
+    )
     outcome: Outcome | None = None  # of the call that the record's phase makes
 
     @property
-    def answer(self) -> Echo | None:
+    def answer(self) -> AttachStatus | None:
         """The echo, if it is about this attach."""
         return self.echo if self.echo and self.record and self.echo.token == self.record.token else None
 

@@ -13,15 +13,18 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import is_named, wanted_shapes
 
 
-class Fit(Struct, frozen=True):
+class EffectiveConfig(Struct, frozen=True):
     settings: Settings
     wanted: Shapes
     warnings: tuple[str, ...]
 
 
 def fit(
-    inventory: Inventory, settings: Settings, last: Fit | None = None, excluded_as: Mapping[str, str] | None = None
-) -> Fit:
+    inventory: Inventory,
+    settings: Settings,
+    last: EffectiveConfig | None = None,
+    excluded_as: Mapping[str, str] | None = None,
+) -> EffectiveConfig:
     """A reloaded config that does not fit the hardware is as bad as one that does not parse: `last` stays.
 
     `excluded_as` has the index that the operator wrote, for each exclusion that has become a GPU's ID.
@@ -35,12 +38,14 @@ def fit(
         return replace(earlier, warnings=(f"keeping the last good config: {error}", *earlier.warnings))
 
 
-def _fit(inventory: Inventory, settings: Settings, excluded_as: Mapping[str, str]) -> Fit:
+def _fit(inventory: Inventory, settings: Settings, excluded_as: Mapping[str, str]) -> EffectiveConfig:
     imex = missing_imex(inventory, settings)
     if imex and settings.imex_required:
         raise GpuplugError(imex)
     wanted, warnings = wanted_shapes(inventory, settings)
-    return Fit(settings, wanted, (*filter(None, [imex]), *_unmatched(inventory, settings, excluded_as), *warnings))
+    return EffectiveConfig(
+        settings, wanted, (*filter(None, [imex]), *_unmatched(inventory, settings, excluded_as), *warnings)
+    )
 
 
 def _unmatched(inventory: Inventory, settings: Settings, excluded_as: Mapping[str, str]) -> Iterator[str]:

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.cdi.sources import class_needs, find_catalogue
+from deviceplugin.cdi.sources import class_requirements, find_requirements
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import queries
 from deviceplugin.gpu.discovery import Discovery
@@ -25,10 +25,10 @@ def finish_recording(recorder: Recorder, view: HostView, discovery: Discovery, s
         description = f"A recorded host with {len(inventory.gpus)} x {names}, driver {inventory.driver_version}"
         if inventory.toolkit:
             toolkit = ".".join(map(str, inventory.toolkit.version or ["unknown"]))
-        discovery.nvml.contexts_of_each((gpu.id for gpu in inventory.gpus), queries.contexts_and_hidden)
+        discovery.nvml.processes_of_each((gpu.id for gpu in inventory.gpus), queries.processes_and_hidden)
         for name in inventory.classes:
-            class_needs(view, name)
-        find_catalogue(view, inventory, replace(settings, cdi_source="discover"))
+            class_requirements(view, name)
+        find_requirements(view, inventory, replace(settings, cdi_source="discover"))
     discovery.nvml.close()
     recording = Recording(1, description, toolkit, recorder.calls, capture(view, settings))
     return msgspec.json.format(msgspec.json.encode(recording), indent=1) + b"\n"

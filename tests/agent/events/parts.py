@@ -6,12 +6,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from deviceplugin.agent.events.signing import Signer
-from deviceplugin.agent.events.writer import Chronicle
+from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.model.ledger import Event
 
 
 def writer(paths, cap=1 << 20, *, delivering=False):
-    return Chronicle(paths, Signer(paths.node_key, "node", "boot"), cap, delivering=delivering)
+    return JournalWriter(paths, Signer(paths.node_key, "node", "boot"), cap, delivering=delivering)
 
 
 def made(*numbers, kind="AllocationBound", message="job is bound"):

@@ -11,9 +11,9 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from deviceplugin.agent.events import webhook as courier
+from deviceplugin.agent.events import webhook
 from deviceplugin.agent.events.journal import read_marks
-from deviceplugin.agent.events.webhook import Courier
+from deviceplugin.agent.events.webhook import WebhookSender
 from deviceplugin.errors import BadInputError
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state.paths import Paths
@@ -68,8 +68,8 @@ def test_outages_on_both_sides(make_rig):
 
 def test_https(tmp_path, monkeypatch):
     """Nothing goes to a stranger or past a refusal; a rotated token is picked up, and a lost answer means again."""
-    monkeypatch.setattr(courier, "_FIRST_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(courier, "_LAST_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(webhook, "_FIRST_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(webhook, "_LAST_RETRY_SECONDS", 0.02)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(own := certificate(tmp_path / "own.pem"))
     ca, token = certificate(tmp_path / "ca.pem"), tmp_path / "token"
@@ -78,7 +78,7 @@ def test_https(tmp_path, monkeypatch):
         url = f"https://127.0.0.1:{receiver.port}/in?a=%20"
         settings = settings_in(tmp_path, events_url=url, events_ca_file=str(ca), events_token_file=str(token))
         book = writer(Paths(settings), delivering=True)
-        sender = Courier(settings, "node", book, lambda: None)
+        sender = WebhookSender(settings, "node", book, lambda: None)
 
         def fails(why):
             wait_for(lambda: why in "".join(sender.problems), why)
@@ -106,4 +106,4 @@ def test_unusable_settings(tmp_path, url):
     """A bad port and a missing CA stop the start."""
     settings = settings_in(tmp_path, events_url=url, events_ca_file=str(tmp_path / "missing"))
     with pytest.raises(BadInputError, match="cannot be used"):
-        Courier(settings, "node", writer(Paths(settings)), lambda: None)
+        WebhookSender(settings, "node", writer(Paths(settings)), lambda: None)

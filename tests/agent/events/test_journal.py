@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from deviceplugin.agent.events import journal
-from deviceplugin.agent.events import writer as chronicle
+from deviceplugin.agent.events import writer as journal_writer
 from deviceplugin.cli import events as command
 from deviceplugin.cli import main
 from deviceplugin.errors import GpuplugError
@@ -138,10 +138,10 @@ def test_a_trim_that_fails_halfway(paths, monkeypatch):
     book = writer(paths, 1000, delivering=True)
     book.append(made(1, 2, 3, 4, 5))
     book.delivered(4)
-    write = chronicle.write_if_changed
+    write = journal_writer.write_if_changed
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(
-            chronicle, "write_if_changed", lambda p, data: (no_space if p == paths.journal else write)(p, data)
+            journal_writer, "write_if_changed", lambda p, data: (no_space if p == paths.journal else write)(p, data)
         )
         book.make_room()
     assert writer(paths, 1000, delivering=True).make_room() and numbers(paths) == [5]

@@ -13,8 +13,8 @@ HOST = HostMemory(100 * GI, {GI: 16}, {0: {GI: 10}, 1: {GI: 6}}, "0-7", "0-1")  
 
 
 class Host(World):
-    def __init__(self, memory=HOST, **abilities):
-        super().__init__(memory_reserve=4 * GI, **abilities)
+    def __init__(self, memory=HOST, **capabilities):
+        super().__init__(memory_reserve=4 * GI, **capabilities)
         self.host = memory
 
     def observe(self):

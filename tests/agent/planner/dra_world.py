@@ -213,7 +213,7 @@ class DraWorld(World):
 
         def has_cause(cell):
             wishes = [a.assignment for a in self.ledger.allocations.values() if cell in cells(*a.atoms)]
-            gone = [d.allocation.assignment for d in self.ledger.departures if cell in cells(*d.allocation.atoms)]
+            gone = [d.allocation.assignment for d in self.ledger.terminating if cell in cells(*d.allocation.atoms)]
             if wishes:
                 return any(wish.binding != own and wish.if_busy == "evict" for wish in wishes)
             ended = any(old.binding == own and old.if_busy == "evict" for old in gone)
@@ -236,8 +236,8 @@ class DraWorld(World):
 
     # The agent
 
-    def round(self):
-        look = super().round()
+    def usage(self):
+        look = super().usage()
         if not any(unit.leaving_since and unit.owner == "dra" for unit in self.ledger.units.values()):
             return look
         published = frozenset(NAMES[cell] for cell in self.published)

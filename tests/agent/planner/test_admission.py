@@ -7,8 +7,8 @@ from tests.agent.planner.world import FOLDER, M1, M2, MAIN, A, B, M, World, bind
 GONE = "GPU-gone"
 
 
-def settled(*assignments, **abilities):
-    world = World(**abilities)
+def settled(*assignments, **capabilities):
+    world = World(**capabilities)
     world.write(*assignments)
     world.run(3)
     return world
@@ -31,9 +31,9 @@ def settled(*assignments, **abilities):
         (hold("x", A, f"{A}/slot0"), {}, "overlap"),
     ],
 )
-def test_first_refusal_applies(assignment, abilities, reason):
+def test_first_refusal_applies(assignment, capabilities, reason):
     """Of several faults the first in the documented order is reported, and nothing else happens."""
-    world = settled(assignment, **abilities)
+    world = settled(assignment, **capabilities)
     assert [(event.type, event.reason) for event in world.journal] == [("AllocationFailed", reason)]
     assert not world.specs and world.at_rest()
 

@@ -19,24 +19,24 @@ from msgspec.structs import replace
 
 from deviceplugin.agent.act import Actor
 from deviceplugin.agent.events.signing import Signer
-from deviceplugin.agent.events.writer import Chronicle
+from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.observation import Timers
 from deviceplugin.agent.planner.plan import plan
-from deviceplugin.agent.privileged.operations import LocalRoot
-from deviceplugin.agent.slice_cache import SliceSet
+from deviceplugin.agent.privileged.operations import LocalOperations
+from deviceplugin.agent.slice_cache import SliceCache
 from deviceplugin.cli.wiring import discovery_for, slices_for
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.known import KnownFile, known_file
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.ledger import NOBODY
+from deviceplugin.model.owners import Owner
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.proc import SimulatedProc
-from deviceplugin.state.ledger_client import FrontEnd, live_offers
+from deviceplugin.state.ledger_client import LedgerClient, live_offers
 from deviceplugin.state.paths import Paths
 from tests.agent.planner.test_machine import index, pick, run_histories
 from tests.support.agent import settings_in
@@ -69,11 +69,14 @@ class Host(RuleBasedStateMachine):
         self.discovery.remember_in(KnownFile(known_file(self.settings)))
         pynvml._nvmlGetFunctionPointer_cache.clear()  # as in a new process
         slices = slices_for(self.settings)
-        root = LocalRoot(self.settings, self.paths, slices)
+        root = LocalOperations(self.settings, self.paths, slices)
         signer = Signer(self.paths.node_key, "node", "boot")
-        chronicle, slice_set = Chronicle(self.paths, signer, 1 << 20, delivering=False), SliceSet(slices, root)
-        self.observer = Observer(self.settings, self.discovery.nvml, root, slice_set, chronicle, None)
-        self.actor = Actor(self.paths, root, slice_set, chronicle, None)
+        journal_writer, slice_set = (
+            JournalWriter(self.paths, signer, 1 << 20, delivering=False),
+            SliceCache(slices, root),
+        )
+        self.observer = Observer(self.settings, self.discovery.nvml, root, slice_set, journal_writer, None)
+        self.actor = Actor(self.paths, root, slice_set, journal_writer, None)
 
     def settle(self):
         view = HostView(self.settings)
@@ -84,13 +87,13 @@ class Host(RuleBasedStateMachine):
         for _ in range(12):
             seen = self.observer.observe(scan, self.timers, {}, Unknown("there is no Node"))
             self.ahead += 1  # no pass has to wait for the time between two rounds
-            if seen.round:
-                seen = replace(seen, round=replace(seen.round, began=self.ahead, ended=self.ahead))
+            if seen.usage:
+                seen = replace(seen, usage=replace(seen.usage, began=self.ahead, ended=self.ahead))
             decided = plan(seen)
             self.timers = decided.timers
             changed = self.actor.act(decided, scan)
             if scan.inventory:
-                self.plugin_specs.sync(view, scan.inventory, self.settings, decided.ledger.view(NOBODY))
+                self.plugin_specs.sync(view, scan.inventory, self.settings, decided.ledger.view(Owner.NOBODY))
             else:
                 self.plugin_specs.drop_broken(view, self.settings)
             self.check_specs()
@@ -199,7 +202,7 @@ class Host(RuleBasedStateMachine):
     @rule()
     def lock_every_readable_file(self):
         """Among them the offer of a plugin that was killed, which must not come back to life."""
-        plugin = FrontEnd(self.settings, "killed")
+        plugin = LedgerClient(self.settings, "killed")
         plugin.acknowledge({})
         (offer,) = self.paths.offers.iterdir()
         os.link(offer, kept := offer.with_suffix(".kept"))

@@ -244,7 +244,7 @@ class Node(RuleBasedStateMachine):
     def events_alternate(self):
         sound, self.sound = self.sound, False
         if self.world.events_exact:
-            self.world.last_words()
+            self.world.log_fatal()
         self.sound = sound
 
     def end_lasting_pods(self):
@@ -257,11 +257,13 @@ class Node(RuleBasedStateMachine):
                 assert not evictable, f"{pod} was never evicted"
                 world.finish(pod)
 
-    def due_to(self, front_end):
+    def due_to(self, kubelet_plugin):
         specs = self.world.specs.values()
-        if self.world.unassigned == front_end:
-            return set(IDS) - cells(*(a for spec in specs if spec.assignment.binding != front_end for a in spec.atoms))
-        return cells(*(a for spec in specs if spec.assignment.binding == front_end for a in spec.atoms))
+        if self.world.unassigned == kubelet_plugin:
+            return set(IDS) - cells(
+                *(a for spec in specs if spec.assignment.binding != kubelet_plugin for a in spec.atoms)
+            )
+        return cells(*(a for spec in specs if spec.assignment.binding == kubelet_plugin for a in spec.atoms))
 
     def teardown(self):
         if not self.sound:  # a check has already failed
@@ -279,7 +281,7 @@ class Node(RuleBasedStateMachine):
             world.prune_checkpoint()
             world.run(10)
         assert world.at_rest() and not world.reshape, world.last
-        assert (world.releases, world.marker, world.ledger.departures, world.ledger.alarms) == ((), False, (), {})
+        assert (world.releases, world.marker, world.ledger.terminating, world.ledger.alarms) == ((), False, (), {})
 
         wanted = {a.id: a for listed in world.files.values() for a in listed}
         assert world.specs == world.env_files and world.specs.keys() <= wanted.keys()
@@ -291,7 +293,7 @@ class Node(RuleBasedStateMachine):
         assert world.believed == self.due_to("kubernetes")
         assert len(world.journal) >= world.ledger.last_event
         if world.events_exact:
-            assert world.last_words() == {name for name, spec in world.specs.items() if spec.is_hold}
+            assert world.log_fatal() == {name for name, spec in world.specs.items() if spec.is_hold}
         failures = [(e.allocation, e.generation) for e in world.journal if e.type == "AllocationFailed"]
         assert {(name, r.assignment.generation) for name, r in world.ledger.refusals.items()} <= set(failures)
         assert self.rebuilt or len(failures) == len(set(failures))

@@ -11,13 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner import observation as effects
-from deviceplugin.agent.planner.observation import Abilities, Observation, Timers, needs_round
+from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
-from deviceplugin.agent.slice_cache import SliceSet
-from deviceplugin.model.assignments import Assignment, Wanted
-from deviceplugin.model.evidence import CheckpointView, Grant, Pod, PodResourcesView, Process, Round, Unknown
-from deviceplugin.model.inventory import Context, Gpu, Inventory, MigInstance
+from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.model.assignments import Assignment, DesiredState
+from deviceplugin.model.evidence import CheckpointView, Grant, Pod, PodResourcesView, Process, Unknown, UsageSnapshot
+from deviceplugin.model.inventory import Gpu, GpuProcess, Inventory, MigInstance
 from deviceplugin.model.ledger import Ledger, Offer, OfferedDevice
 from deviceplugin.model.limits import HostMemory
 from deviceplugin.model.status import MPS_RUNNING
@@ -116,9 +116,9 @@ class Workload:
 
 
 class World:
-    def __init__(self, *, sized=False, **abilities):
+    def __init__(self, *, sized=False, **capabilities):
         self.sized = sized  # the host is HOST; otherwise its memory is unknown
-        self.abilities = Abilities(**abilities, **{"memory_reserve": RESERVE} if sized else {})
+        self.capabilities = Capabilities(**capabilities, **{"memory_reserve": RESERVE} if sized else {})
         self.clock = 0.0
         self.numbers = itertools.count(100)
         self.files, self.unassigned = {MAIN: ()}, "kubernetes"
@@ -130,7 +130,7 @@ class World:
         self.forced = set()
         self.slices = {}  # their limits; None for one that was left half made
         self.wiped = set()  # slices that a reboot took, until they are made again or no spec names them
-        self.slice_set = SliceSet(self, self)
+        self.slice_set = SliceCache(self, self)
         self.journal_full = False
         self.down = set()  # of SOURCES and WRITES, and "memory"
         self.vfio = frozenset()
@@ -178,7 +178,7 @@ class World:
         self.restart_kubelet()
 
     def restart_agent(self):
-        self.timers, self.slice_set = Timers(), SliceSet(self, self)
+        self.timers, self.slice_set = Timers(), SliceCache(self, self)
 
     def lose_ledger(self):
         # Events travel in the ledger, so one that is lost in mid-change can take them along.
@@ -312,8 +312,8 @@ class World:
     def entry(self, cell):
         return self.ledger.units[self.unit(cell)]
 
-    def offered(self, front_end="kubernetes"):
-        return {c for c in IDS if self.entry(c).owner == front_end and self.entry(c).leaving_since is None}
+    def offered(self, kubelet_plugin="kubernetes"):
+        return {c for c in IDS if self.entry(c).owner == kubelet_plugin and self.entry(c).leaving_since is None}
 
     def leaving(self):
         return {cell for cell in IDS if self.ledger and self.entry(cell).leaving_since}
@@ -350,7 +350,7 @@ class World:
     def events(self, *kinds):
         return [(e.type, e.allocation) for e in self.journal if not kinds or e.type in kinds]
 
-    def last_words(self):
+    def log_fatal(self):
         """Checks that each hold's events alternate, and returns the holds that they leave bound."""
         bound = set()
         for event in (event for event in self.journal if event.reservation == "hold"):
@@ -366,7 +366,7 @@ class World:
 
     def wanted(self):
         hidden = self.unreadable | ({MAIN} if self.main_missing else set())
-        return Wanted(
+        return DesiredState(
             tuple(a for path, listed in self.files.items() if path not in hidden for a in listed),
             None if MAIN in hidden else self.unassigned,
             MAIN,
@@ -377,18 +377,18 @@ class World:
     def contexts(self):
         users = [(p.pid, p.cell) for p in self.pods if p.running and p.kind == "computing" and not p.traceless]
         users += [(w.pid, cell) for w in self.workloads if w.computing for cell in sorted(cells(*w.atoms))]
-        found = {A: [Context(1, compute=False)], B: [], M: []}  # a desktop, which must never block
+        found = {A: [GpuProcess(1, compute=False)], B: [], M: []}  # a desktop, which must never block
         for pid, cell in users:
-            found[cell.partition("/")[0]].append(Context(pid, True, *{M1: (1, 0), M2: (2, 0)}.get(cell, ())))
+            found[cell.partition("/")[0]].append(GpuProcess(pid, True, *{M1: (1, 0), M2: (2, 0)}.get(cell, ())))
         down = "nvml" in self.down or "inventory" in self.down
         return {gpu: Unknown("nvml is down") if down else tuple(listed) for gpu, listed in found.items()}
 
-    def round(self):
+    def usage(self):
         listed = [p for p in self.pods if p.phase == "Running" and self.empty_until <= self.clock < p.listed_until]
         grants = tuple(Grant(pod.name, IDS[pod.cell]) for pod in listed if pod.kind != "init" and not pod.claims)
         listing = PodResourcesView(grants, frozenset(pod.name for pod in listed), str(self.kubelet))
         allocatable = self.read("api", {"gpu": len(self.believed)})
-        return Round(self.clock, self.clock, self.read("pod-resources", listing), allocatable)
+        return UsageSnapshot(self.clock, self.clock, self.read("pod-resources", listing), allocatable)
 
     def processes(self):
         processes = [Process(1, "desktop")]
@@ -417,7 +417,7 @@ class World:
             now=self.clock,
             clock=self.clock,
             fresh_epoch=str(next(self.numbers)),
-            abilities=self.abilities,
+            capabilities=self.capabilities,
             inventory=None if "inventory" in self.down else INVENTORY,
             vfio=self.vfio,
             wanted=self.wanted(),
@@ -432,7 +432,7 @@ class World:
             checkpoint=self.read("checkpoint", CheckpointView(grants, frozenset(IDS[c] for c in self.believed))),
             pods=self.read("api", pods),
             contexts=self.contexts(),
-            round=self.round() if needs_round(self.ledger, self.marker) else None,
+            usage=self.usage() if needs_usage(self.ledger, self.marker) else None,
             processes=self.read("proc", self.processes()),
             timers=self.timers,
             mps=frozenset(self.mps),

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from deviceplugin.agent.privileged.client import RemoteRoot
+from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.ledger import Allocation
@@ -95,7 +95,7 @@ def test_bad_requests(rig):
 
 def test_it_finds_the_devices_itself(rig):
     """The names that CUDA sees come from the helper's own look at the driver, taken anew when the agent's changes."""
-    client, settings = RemoteRoot(str(rig.socket), rig.paths), settings_in(rig.folder)
+    client, settings = HelperClient(str(rig.socket), rig.paths), settings_in(rig.folder)
     gpus = (rig.gpus[3],)
     allocation = Allocation(Assignment("job", gpus), gpus, ("all",), "binding")
     client.write_files(allocation, Scan(settings, "before", None))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.agent.privileged.client import RemoteRoot
+from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.errors import GpuplugError
 from deviceplugin.simulation.kubelet import wait_for
 
@@ -79,7 +79,7 @@ def test_with_a_helper(rig):
     wait_for(grant.exists, "the grant file's return")
 
     with pytest.raises(GpuplugError, match="user 0 is not the agent's"):
-        RemoteRoot(str(rig.socket), rig.paths).remove_files("big-job")
+        HelperClient(str(rig.socket), rig.paths).remove_files("big-job")
     helper.kill()
     helper.wait()
     workload = rig.kubelet.proc.spawn("python", f"/{name}/run.scope")

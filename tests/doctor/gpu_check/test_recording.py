@@ -31,16 +31,16 @@ def settings_of(host):
     return host.apply(Settings(cdi_source="discover"))
 
 
-def with_facts(loader):
+def with_attributes(loader):
     discovery = Discovery(loader)
-    discovery.nvml.with_facts = True
+    discovery.nvml.with_attributes = True
     return discovery
 
 
 def record(host, path):
     recorder, settings = Recorder(), settings_of(host)
     with new_process():
-        discovery = with_facts(recorder.watch(host.load_library))
+        discovery = with_attributes(recorder.watch(host.load_library))
         path.write_bytes(finish_recording(recorder, HostView(settings), discovery, settings))
     return SimulatedHost(str(path), path.with_suffix(""))
 
@@ -50,7 +50,7 @@ def shown(host):
     settings = settings_of(host)
     view = HostView(settings)
     with new_process():
-        inventory = with_facts(host.load_library).scan(view, settings)
+        inventory = with_attributes(host.load_library).scan(view, settings)
     spec = encode(generate(view, inventory, settings, "nvidia.com/gpu").spec).decode()
     text = f"{inventory!r}\n{spec}".replace(str(host.root), "").replace(inventory.boot_id, "")
     numbers = {}

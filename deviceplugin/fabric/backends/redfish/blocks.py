@@ -13,7 +13,7 @@ from deviceplugin.fabric.backends.redfish.session import LoginError, Session
 from deviceplugin.fabric.backends.redfish.systems import Systems
 from deviceplugin.fabric.backends.uuids import nvml_uuid
 from deviceplugin.fabric.types import FabricError, FabricGpu
-from deviceplugin.host.logs import Changes
+from deviceplugin.host.logs import ChangeLog
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Blocks:
         self._processors: dict[str, tuple[Processor, float]] = {}  # with the time until which it is believed
         self._zones: dict[str, str] = {}
         self._listed: dict[str, FabricGpu | None] = {}  # by path; None: no usable GPU
-        self._warnings = Changes(log)
+        self._warnings = ChangeLog(log)
 
     def _locate(self, deadline: Deadline) -> str:
         if not self._path:
@@ -47,7 +47,7 @@ class Blocks:
         for link in block.processors or ():
             processor, until = self._processors.get(link.path, (None, 0))
             if processor is None or time.monotonic() > until:
-                processor = self._session.read(link.path, Processor, deadline, patient=False)
+                processor = self._session.read(link.path, Processor, deadline, wait_if_busy=False)
                 self._processors[link.path] = processor, time.monotonic() + _CARD_SECONDS
             if block.fault:  # its repair may be another card
                 self._processors.pop(link.path, None)
@@ -73,7 +73,7 @@ class Blocks:
             raise errors[0]
         if errors:
             warnings.append(f"{len(errors)} block(s) count as busy until they can be read; the first: {errors[0]}")
-        self._warnings.say(warnings)
+        self._warnings.log(warnings)
         self._listed = {
             path: self._unreadable(path, blocks[path]) if isinstance(gpu, FabricError) else gpu
             for path, gpu in described.items()
@@ -108,7 +108,7 @@ class Blocks:
 
     def _zone(self, link: Link, deadline: Deadline) -> str:
         if link.path not in self._zones:
-            self._zones[link.path] = self._session.read(link.path, Resource, deadline, patient=False).id
+            self._zones[link.path] = self._session.read(link.path, Resource, deadline, wait_if_busy=False).id
         return self._zones[link.path]
 
 

@@ -62,7 +62,7 @@ class Collection(Generic[R]):
 
     def _read(self, path: str, deadline: Deadline) -> R | FabricError:
         try:
-            return self._session.read(path, self._kind, deadline, patient=False)
+            return self._session.read(path, self._kind, deadline, wait_if_busy=False)
         except LoginError:
             raise
         except FabricError as error:

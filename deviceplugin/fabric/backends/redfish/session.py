@@ -62,12 +62,12 @@ class Session:
                 return reply
         raise LoginError(f"{self.complaint(reply)}, even after a new login; check the account's role")
 
-    def read(self, link: str, kind: type[T], deadline: Deadline, *, patient: bool = True) -> T:
+    def read(self, link: str, kind: type[T], deadline: Deadline, *, wait_if_busy: bool = True) -> T:
         """Unless `patient`, it does not wait for an overloaded service."""
         for _ in range(_READ_TRIES - 1):
             with contextlib.suppress(NoAnswerError):  # an idle connection may have been closed
                 reply = self.send("GET", link, deadline)
-                if not (patient and reply.status in OVERLOADED):
+                if not (wait_if_busy and reply.status in OVERLOADED):
                     return self._decode(reply, kind)
                 deadline.pause(retry_after(reply.headers))
         return self._decode(self.send("GET", link, deadline), kind)

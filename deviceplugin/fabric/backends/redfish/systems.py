@@ -65,7 +65,7 @@ class Systems:
         return [system for system in matches if _names(system)[best] == node]
 
     def node_at(self, path: str, deadline: Deadline) -> str:
-        system = self._session.read(path, System, deadline, patient=False)
+        system = self._session.read(path, System, deadline, wait_if_busy=False)
         met = self._met.get(canonical(path))
         guess = met if met and _still_is(met, system) else (system.host_name or system.id).lower()
         # A name that the configuration gives to another system must not make this one look like that node.

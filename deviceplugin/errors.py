@@ -1,10 +1,15 @@
-"""Errors that a person can act on. Each message names the cause and the fix."""
+"""Errors that a person can act on."""
 
 
 class GpuplugError(Exception):
-    """Refused or failed."""
+    """Something was refused or has failed. `problem` says what is wrong, and `remedy` what to do about it."""
 
     exit_code = 1
+
+    def __init__(self, problem: str, remedy: str = "") -> None:
+        super().__init__(f"{problem}; {remedy}" if remedy else problem)
+        self.problem = problem
+        self.remedy = remedy
 
 
 class BadInputError(GpuplugError):
@@ -14,6 +19,7 @@ class BadInputError(GpuplugError):
 
 
 def describe(error: Exception) -> str:
+    """Any error as one message for people, without Python's `[Errno 2]`."""
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return str(error) or type(error).__name__

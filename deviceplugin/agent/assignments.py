@@ -59,7 +59,7 @@ def read_desired_state(paths: Paths) -> DesiredState:
                 continue
             found, default = parse_assignments(data, str(path), main=path == paths.assignments)
             for twin in (assignments[a.id] for a in found if a.id in assignments):
-                raise BadInputError(f"{path}: the id {twin.id} is already used in {twin.source}; rename one")
+                raise BadInputError(f"{path}: the id {twin.id} is already used in {twin.source}", "rename one")
         except (BadInputError, OSError) as error:
             if path != paths.assignments and _is_absent(path) and path.parent.is_dir():  # released since the listing
                 continue
@@ -118,14 +118,14 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
     """The assignments and, for the main file, who gets the GPUs that they do not name."""
     document = parse_document(data, path)
     if document is None:
-        raise BadInputError(f"{path} is empty, so nothing changes; to release all, write `assignments: []`")
+        raise BadInputError(f"{path} is empty, so nothing changes", "to release all, write `assignments: []`")
     top = fields_of(document, _TOP_KEYS if main else tuple(set(_TOP_KEYS) - {"unassigned"}), path)
     word_of(top, "version", ("v1",), path)
     listed = top.get("assignments")
     if not isinstance(listed, list):
-        raise BadInputError(f"{path}: assignments must be a list; to release all, write `assignments: []`")
+        raise BadInputError(f"{path}: assignments must be a list", "to release all, write `assignments: []`")
     if len(listed) > MAX_ASSIGNMENTS:
-        raise BadInputError(f"{path} has more than {MAX_ASSIGNMENTS} assignments; check that it is the right file")
+        raise BadInputError(f"{path} has more than {MAX_ASSIGNMENTS} assignments", "check that it is the right file")
     unassigned = text_of(top, "unassigned", path) and word_of(top, "unassigned", (*KUBELET_PLUGINS, Owner.NOBODY), path)
     origin = {
         "generation": text_of(top, "generation", path),
@@ -133,12 +133,12 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
         "digest": hashlib.sha256(data).hexdigest()[:16],
     }
     if len(origin["generation"]) > MAX_TEXT_BYTES:  # each assignment, even a refused one, is stored with a copy
-        raise BadInputError(f"{path}: generation is larger than {MAX_TEXT_BYTES >> 10} KiB; shorten it")
+        raise BadInputError(f"{path}: generation is larger than {MAX_TEXT_BYTES >> 10} KiB", "shorten it")
     assignments: dict[str, Assignment] = {}
     for number, entry in enumerate(listed):
         assignment = _assignment(entry, f"{path}: assignments[{number}]", origin)
         if assignments.setdefault(assignment.id, assignment) is not assignment:
-            raise BadInputError(f"{path}: the id {assignment.id!r:.80} is used twice; rename one")
+            raise BadInputError(f"{path}: the id {assignment.id!r:.80} is used twice", "rename one")
     if b"!" in data or any("" in assignment.env.values() for assignment in assignments.values()):
         refuse_cut_values(data, path)  # a second reading, so only where a tag or a comma can have cut one
     return list(assignments.values()), unassigned if main else None
@@ -147,7 +147,7 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
 def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
     fields = fields_of(entry, _KEYS, where)
     if not text_of(fields, "id", where):
-        raise BadInputError(f"{where} has no id; add one")
+        raise BadInputError(f"{where} has no id", "add one")
     devices, env = fields.get("devices") or [], fields.get("env") or {}
     devices = devices.split(",") if isinstance(devices, str) else devices
     if not isinstance(devices, list) or len(devices) > MAX_DEVICES or not all(isinstance(d, str) for d in devices):
@@ -155,11 +155,11 @@ def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
     if not isinstance(env, dict) or not all(isinstance(value, str | None) for value in env.values()):
         raise BadInputError(f"{where}: env must be a mapping of `NAME: value`")
     if len({name.strip() for name in env}) < len(env):
-        raise BadInputError(f"{where}: env has a name twice; keep one")
+        raise BadInputError(f"{where}: env has a name twice", "keep one")
     try:
         force = BOOLEAN.parse(text_of(fields, "force", where))
     except ValueError:
-        raise BadInputError(f"{where}: force is {fields['force']!r:.80}; allowed: {BOOLEAN.allowed}") from None
+        raise BadInputError(f"{where}: force is {fields['force']!r:.80}", f"allowed: {BOOLEAN.allowed}") from None
     try:
         limits = parse_limits(fields.get("limits"))
     except ValueError as error:

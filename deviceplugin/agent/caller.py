@@ -20,7 +20,7 @@ def identity(user: str | None) -> tuple[list[Callable[[], None]], dict[str, str]
     try:
         account = pwd.getpwuid(int(name)) if name.isdecimal() else pwd.getpwnam(name)
     except (KeyError, OverflowError):
-        raise BadInputError(f"this host has no user {name!r}; name one with --user") from None
+        raise BadInputError(f"this host has no user {name!r}", "name one with --user") from None
     variables |= {"HOME": account.pw_dir, "USER": account.pw_name, "LOGNAME": account.pw_name}
     # For any other user, the caller's variables would be a way around sudo's rules.
     if str(account.pw_uid) == caller:
@@ -29,7 +29,7 @@ def identity(user: str | None) -> tuple[list[Callable[[], None]], dict[str, str]
     if account.pw_uid == os.geteuid():
         return [], variables
     if os.geteuid() != 0:
-        raise BadInputError("only root can run a command as another user; use sudo")
+        raise BadInputError("only root can run a command as another user", "use sudo")
     groups = os.getgrouplist(account.pw_name, account.pw_gid)
     return [
         lambda: os.setgroups(groups),

@@ -40,7 +40,7 @@ def _seconds(_context: click.Context, _parameter: click.Parameter, text: str | N
     try:
         return None if text is None else float(SECONDS.parse(text))
     except ValueError:
-        raise BadInputError(f"--timeout is {text!r}; allowed: {SECONDS.allowed}") from None
+        raise BadInputError(f"--timeout is {text!r}", f"allowed: {SECONDS.allowed}") from None
 
 
 timeout_option = click.option("--timeout", metavar="SECONDS", callback=_seconds, help="Stop waiting after this long.")
@@ -72,7 +72,7 @@ def request_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         pairs = [pair.partition("=")[::2] for text in hugepages for pair in text.split(",")]
         if len(pages := dict(pairs)) < len(pairs) or not all(pages.values()):
-            raise BadInputError(f"--hugepages is {','.join(hugepages)!r:.80}; write SIZE=COUNT once for each size")
+            raise BadInputError(f"--hugepages is {','.join(hugepages)!r:.80}", "write SIZE=COUNT once for each size")
         fields = {"cpus": cpus, "cpuMillis": cpu_millis, "memory": memory, "mems": mems, "hugepages": pages}
         try:
             limits = parse_limits(fields)
@@ -134,7 +134,7 @@ def new_request(
     limits: Limits | None = None,
 ) -> Assignment:
     for pair in (pair for pair in env if "=" not in pair):
-        raise BadInputError(f"--env is {pair!r}; write NAME=VALUE")
+        raise BadInputError(f"--env is {pair!r}", "write NAME=VALUE")
     variables = dict(pair.split("=", 1) for pair in env)
     # A generation of its own tells the agent's answer to this request from an earlier one's.
     request = Assignment(
@@ -161,7 +161,7 @@ def check_file_is_its_own(allocation_id: str, status: Status, path: Path) -> Non
     """Writing or removing one hold's file must not end another hold."""
     others = [a for a in status.assignments if a.id != allocation_id and a.state != "refused"]
     if sharing := [a.id for a in others if a.source == str(path)]:
-        raise GpuplugError(f"{path} also has {', '.join(sharing)}, so gpuplug leaves it alone; edit it yourself")
+        raise GpuplugError(f"{path} also has {', '.join(sharing)}, so gpuplug leaves it alone", "edit it yourself")
 
 
 def check_id_is_free(request: Assignment, status: Status, path: Path) -> None:
@@ -169,15 +169,16 @@ def check_id_is_free(request: Assignment, status: Status, path: Path) -> None:
     orphans = [a.id for a in status.assignments if Path(a.source).parent == path.parent and a.state != "refused"]
     if orphans and not path.parent.exists():
         raise GpuplugError(
-            f"{path.parent} is missing, and making it would release {', '.join(orphans)}; restore it, or make it empty"
+            f"{path.parent} is missing, and making it would release {', '.join(orphans)}",
+            "restore it, or make it empty",
         )
     if not path.exists() and len(drop_ins(path.parent)) >= MAX_DROP_INS:
-        raise GpuplugError(f"{path.parent} has {MAX_DROP_INS} files, and the agent reads no more; release some")
+        raise GpuplugError(f"{path.parent} has {MAX_DROP_INS} files, and the agent reads no more", "release some")
     for other in (a for a in status.assignments if a.id == request.id):
         if other.source != str(path):
-            raise GpuplugError(f"the id {request.id} is already used in {other.source}; choose another")
+            raise GpuplugError(f"the id {request.id} is already used in {other.source}", "choose another")
         if other.state != "refused" and set(other.atoms) != set(request.devices):
-            raise GpuplugError(f"{request.id} already holds {', '.join(other.atoms)}; release it first")
+            raise GpuplugError(f"{request.id} already holds {', '.join(other.atoms)}", "release it first")
 
 
 def overlapping(atoms: Sequence[str], others: Sequence[str]) -> bool:

@@ -39,8 +39,8 @@ def try_evictions(paths: Paths, pods: Sequence[str], seconds: float) -> dict[str
             if request.path.name in answers.refusals:
                 return answers.refusals[request.path.name]
             if time.monotonic() > end:
-                raise GpuplugError(f"the agent has not answered after {seconds:g} s; read `gpuplug status`")
+                raise GpuplugError(f"the agent has not answered after {seconds:g} s", "read `gpuplug status`")
             time.sleep(_POLL_SECONDS)
     finally:
         request.remove()
-    raise GpuplugError("the agent takes no dry runs; upgrade it, or read `gpuplug status`")
+    raise GpuplugError("the agent takes no dry runs", "upgrade it, or read `gpuplug status`")

@@ -143,11 +143,11 @@ class Agent:
         except OSError as error:
             if isinstance(error, PermissionError) and self._settings.helper_socket:  # with a helper it could bind
                 raise GpuplugError(
-                    f"--no-kubernetes is refused, because {checkpoint} is closed to the agent and may show a kubelet; "
-                    "drop the flag, or remove the kubelet's folder"
+                    f"--no-kubernetes is refused, because {checkpoint} is closed to the agent and may show a kubelet",
+                    "drop the flag, or remove the kubelet's folder",
                 ) from None
             return
-        raise GpuplugError(f"--no-kubernetes is refused, because {checkpoint} shows a kubelet; drop the flag")
+        raise GpuplugError(f"--no-kubernetes is refused, because {checkpoint} shows a kubelet", "drop the flag")
 
     def _pass(self, scan: Scan) -> float:
         """Returns the seconds until the next one is due."""

@@ -75,7 +75,7 @@ class SystemdSlices:
         self._limit_hugepages(self._parent / name, limits)
         wanted = {"cpuset.cpus": limits.cpus or limits.mems, "cpu.max": limits.cpu_millis, "memory.max": limits.memory}
         for file in (file for file, value in wanted.items() if value and not (self._parent / name / file).exists()):
-            raise GpuplugError(f"{name} has no {file}: the kernel lacks that cgroup controller; enable it")
+            raise GpuplugError(f"{name} has no {file}: the kernel lacks that cgroup controller", "enable it")
 
     def remove(self, allocation_id: str) -> bool:
         name = slice_name(allocation_id)
@@ -91,7 +91,7 @@ class SystemdSlices:
         for name, wanted in (("cpus", limits.cpus), ("mems", limits.mems)):
             file = self._cgroups / f"cpuset.{name}.effective"
             if wanted and file.exists() and not indexes(wanted) <= indexes(present := file.read_text().strip()):
-                raise GpuplugError(f"limits.{name} is {wanted}, and the host has {present}; correct it")
+                raise GpuplugError(f"limits.{name} is {wanted}, and the host has {present}", "correct it")
 
     def _limit_hugepages(self, cgroup: Path, limits: Limits) -> None:
         """systemd has no setting for these, and leaves their controller alone."""

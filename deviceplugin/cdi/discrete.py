@@ -55,8 +55,9 @@ def discrete_requirements(view: HostView, inventory: Inventory, settings: Settin
     libraries = _libraries(driver, folders, version, explicit)
     if not has_cuda(libraries):
         raise SpecError(
-            f"no libcuda.so.{version} under {driver.folder}; install the compute libraries of the loaded "
-            "driver, reboot to finish an upgrade, or set NVIDIA_DRIVER_ROOT to where the driver is"
+            f"no libcuda.so.{version} under {driver.folder}",
+            "install the compute libraries of the loaded "
+            "driver, reboot to finish an upgrade, or set NVIDIA_DRIVER_ROOT to where the driver is",
         )
     steps = (
         Step("enable-cuda-compat", (f"--host-driver-version={version}",)),
@@ -90,9 +91,9 @@ def control_nodes(view: HostView) -> Requirements:
 
 def own_nodes(view: HostView, gpu: Gpu, instance: MigInstance | None = None) -> Requirements:
     if gpu.node is None:
-        raise SpecError(f"the driver does not tell the minor number of {gpu.id}; check `nvidia-smi -q`")
+        raise SpecError(f"the driver does not tell the minor number of {gpu.id}", "check `nvidia-smi -q`")
     if instance and len(instance.capability_nodes) != 2:
-        raise SpecError(f"/proc/driver/nvidia-caps/mig-minors lacks {instance.uuid}; check --kernel-root")
+        raise SpecError(f"/proc/driver/nvidia-caps/mig-minors lacks {instance.uuid}", "check --kernel-root")
     paths = (gpu.node, *(instance.capability_nodes if instance else ()))
     for path in paths:
         _require(view, path, "run `nvidia-smi` on the host")
@@ -102,7 +103,7 @@ def own_nodes(view: HostView, gpu: Gpu, instance: MigInstance | None = None) -> 
 
 def _require(view: HostView, path: str, fix: str) -> None:
     if not view.dev.is_node(path):
-        raise SpecError(f"the device node {view.dev.host_path(path)} does not exist yet; {fix}")
+        raise SpecError(f"the device node {view.dev.host_path(path)} does not exist yet", fix)
 
 
 def drm_nodes(view: HostView, gpu: Gpu) -> Requirements:

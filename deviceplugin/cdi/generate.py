@@ -53,7 +53,7 @@ def class_spec(view: HostView, kind: str, device: str, style: Style) -> Rendered
     name = kind.rpartition("/")[2]
     needs = class_requirements(view, name)
     if not needs.nodes:
-        raise SpecError(f"nothing matches {' or '.join(CLASS_NODES[name])}; {_CLASS_FIXES[name]}")
+        raise SpecError(f"nothing matches {' or '.join(CLASS_NODES[name])}", f"{_CLASS_FIXES[name]}")
     return render(kind, Requirements(), {device: needs}, style, ())
 
 
@@ -62,16 +62,16 @@ def check_target(spec: Spec, target: Path, settings: Settings) -> None:
     if target.exists() and target.stat().st_size:
         existing, advice = read_spec(target).spec, "remove it, or choose another --output"
         if not (existing and existing.is_ours):
-            raise SpecError(f"{target} was not written by gpuplug and is left alone; {advice}")
+            raise SpecError(f"{target} was not written by gpuplug and is left alone", advice)
         if existing.kind != spec.kind:  # such as the plugin's spec, or a hold's
-            raise SpecError(f"{target} defines {existing.kind} and is left alone; {advice}")
+            raise SpecError(f"{target} defines {existing.kind} and is left alone", advice)
     if target.suffix not in SUFFIXES:
         return
     cdi_folders = map(os.path.realpath, (settings.cdi_dir, settings.cdi_static_dir))
     installed = os.path.realpath(target.parent) in cdi_folders
     for conflict in conflicts(spec, target, installed_paths(settings) if installed else spec_paths(target.parent)):
         raise SpecError(
-            f"{conflict}, and runtimes cannot use a name defined twice; remove it, or choose another --kind"
+            f"{conflict}, and runtimes cannot use a name defined twice", "remove it, or choose another --kind"
         )
 
 

@@ -33,8 +33,8 @@ def require_host_folder(view: HostView, settings: Settings) -> None:
     in_container = any(mount.point in signs for mount in mounts)
     if in_container and _is_private(_real(settings.cdi_dir), _real(view.host.folder), mounts):
         raise SpecError(
-            f"{settings.cdi_dir} is not mounted from the host, so the runtime would never read a spec there; add a "
-            f"hostPath volume for {settings.cdi_dir} to this pod, and mount it writable at that path"
+            f"{settings.cdi_dir} is not mounted from the host, so the runtime would never read a spec there",
+            f"add a hostPath volume for {settings.cdi_dir} to this pod, and mount it writable at that path",
         )
 
 

@@ -61,8 +61,8 @@ class Style(Struct, frozen=True):
     def choose(cls, settings: Settings, toolkit: Toolkit | None, default_cap: str = "0.5.0") -> "Style":
         if settings.cdi_hooks == "toolkit" and toolkit is None:
             raise SpecError(
-                f"--cdi-hooks is toolkit, but the host has no {settings.hook_path or 'container toolkit'}; "
-                "set --nvidia-cdi-hook-path, or use --cdi-hooks none"
+                f"--cdi-hooks is toolkit, but the host has no {settings.hook_path or 'container toolkit'}",
+                "set --nvidia-cdi-hook-path, or use --cdi-hooks none",
             )
         return cls(
             toolkit if settings.allows_hooks else None,
@@ -93,7 +93,7 @@ def render(
         lack = f"CDI {style.cap} has no device names like {numbered[0]!r}"
         devices = {name: needs for name, needs in devices.items() if name not in numbered}
         if not devices:
-            raise SpecError(f"{lack}; raise --cdi-max-version to 0.5.0")
+            raise SpecError(f"{lack}", "raise --cdi-max-version to 0.5.0")
         warnings.append(f"{lack}, so they are left out")
     if style.additional_gids and not allows(style.cap, "0.7.0"):
         gids = sorted({gid for needs in (common, *devices.values()) for gid in _gids(needs)})

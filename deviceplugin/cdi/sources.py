@@ -19,7 +19,7 @@ _CLASS_FILES = {"gds": ("/run/udev", "/etc/cufile.json")}
 def find_requirements(view: HostView, inventory: Inventory, settings: Settings) -> HostRequirements:
     if not view.driver_visible:
         raise SpecError(
-            f"the driver root {settings.driver_root} cannot be seen; mount it at {settings.container_driver_root}"
+            f"the driver root {settings.driver_root} cannot be seen", f"mount it at {settings.container_driver_root}"
         )
     vendor, reports = (
         (None, []) if settings.cdi_source == "discover" else vendor_requirements(view, inventory, settings)

@@ -133,4 +133,4 @@ def encode(spec: Spec, form: str = "json") -> bytes:
             return b"---\n" + msgspec.yaml.encode(spec)
         return msgspec.json.format(msgspec.json.encode(spec), indent=1) + b"\n"
     except UnicodeEncodeError as error:
-        raise SpecError(f"{error.object!r} is not UTF-8, so no spec can name it; rename the file") from None
+        raise SpecError(f"{error.object!r} is not UTF-8, so no spec can name it", "rename the file") from None

@@ -23,7 +23,7 @@ def wsl_requirements(view: HostView, _inventory: Inventory, _settings: Settings)
 
     candidates = driver.glob(_STORES)
     if not candidates:
-        raise SpecError(f"nothing matches {driver.host_path(_STORES)}; install NVIDIA's driver in Windows")
+        raise SpecError(f"nothing matches {driver.host_path(_STORES)}", "install NVIDIA's driver in Windows")
     store = posixpath.dirname(max(candidates, key=age))  # Windows keeps the stores of earlier drivers
     patterns = (f"{glob.escape(store)}/{name}" for name in ("nvidia-smi", "*.so*", "*.bin", "*.dll"))
     paths = (DXCORE, *(path for pattern in patterns for path in driver.glob(pattern)))

@@ -59,7 +59,7 @@ def borrow(
     atoms = find_atoms(gpus, status)
     in_slice = limits is not None and status.slice_manager == SYSTEMD
     if in_slice and "devices.limits" in status.capabilities and not can_join_slices():
-        raise GpuplugError("a command can be put into a slice only on the host itself; run `gpuplug borrow` there")
+        raise GpuplugError("a command can be put into a slice only on the host itself", "run `gpuplug borrow` there")
     request = client.new_request(f"borrow-{os.urandom(4).hex()}", atoms, if_busy, env, reservation, limits=limits)
     become_user, variables = identity(user)
     if shutil.which(command[0], path=(variables | request.env).get("PATH")) is None:  # before any pod is evicted

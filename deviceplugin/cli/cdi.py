@@ -45,7 +45,7 @@ def generate_command(resolver: Resolver, output: Path | None, form: str | None, 
       docker run --device nvidia.com/gpu=0 debian nvidia-smi
     """
     if not is_kind(kind):
-        raise BadInputError(f"--kind is {kind!r}; allowed: vendor/class, such as {VENDOR_KIND}")
+        raise BadInputError(f"--kind is {kind!r}", f"allowed: vendor/class, such as {VENDOR_KIND}")
     settings = load(resolver)
     view, discovery = HostView(settings), discovery_for(settings)
     inventory = discovery.scan(view, settings)
@@ -59,7 +59,7 @@ def generate_command(resolver: Resolver, output: Path | None, form: str | None, 
         click.echo(data, nl=False)
         return
     if output.is_symlink() or (output.exists() and not output.is_file()):
-        raise BadInputError(f"--output {output} is a link or a device, which would be replaced; name a plain file")
+        raise BadInputError(f"--output {output} is a link or a device, which would be replaced", "name a plain file")
     check_target(rendered.spec, output, settings)
     _warn(clash_warnings(rendered.spec, settings))
     if output.suffix not in SUFFIXES:

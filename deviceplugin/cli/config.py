@@ -51,7 +51,7 @@ def check(file: str, host: str | None) -> None:
       gpuplug config check config.yaml
     """
     if not file.strip():
-        raise BadInputError("FILE is empty; name a config file")
+        raise BadInputError("FILE is empty", "name a config file")
     resolved = resolve(get_args(Group), {"config_file": [file]}, {})
     if resolved.file.mistakes:
         raise BadInputError("\n".join(resolved.file.mistakes))

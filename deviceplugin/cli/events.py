@@ -38,7 +38,9 @@ def events(resolver: Resolver, follow: bool, output: str) -> None:
     if name := context.invoked_subcommand:
         for option in context.command.params:  # passed over, --state-dir would have another journal verified
             if context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE:
-                raise BadInputError(f"{option.opts[0]} stands before `{name}`; write `gpuplug events {name} OPTIONS`")
+                raise BadInputError(
+                    f"{option.opts[0]} stands before `{name}`", f"write `gpuplug events {name} OPTIONS`"
+                )
         return
     paths = Paths(resolver().settings)
     path = paths.journal
@@ -71,17 +73,17 @@ def verify(resolver: Resolver, file: Path | None, key: Path, first: int | None) 
     try:
         public = signing.read_public_key(key)
     except (FileNotFoundError, IsADirectoryError) as error:
-        raise BadInputError(f"--key {describe(error)}; name the node.pub from the agent's state folder") from None
+        raise BadInputError(f"--key {describe(error)}", "name the node.pub from the agent's state folder") from None
     try:
         with open_file(file or paths.journal) as journal:
             lines = [line for line in journal if line.strip()]
     except FileNotFoundError as error:
-        raise GpuplugError(f"{describe(error)}; name a journal, or the agent's --state-dir") from None
+        raise GpuplugError(f"{describe(error)}", "name a journal, or the agent's --state-dir") from None
     found = list(signing.numbered_events(lines))
     if unread := len(lines) - len(found):
         click.echo(f"lines that are torn or no event, and were passed over: {unread}", err=True)
     if not found:
-        raise GpuplugError(f"{file or paths.journal} has no event; name a journal")
+        raise GpuplugError(f"{file or paths.journal} has no event", "name a journal")
     first = first or (1 if file else read_marks(paths.journal_marks).trimmed + 1)
     if problems := list(signing.violations(found, public, first)):
         raise GpuplugError("\n  ".join(["the events do not verify:", *problems]))

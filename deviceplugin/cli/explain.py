@@ -43,10 +43,10 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
     name = pod.removeprefix("pod/")
     if not _NAME.fullmatch(name):
         raise BadInputError(
-            f"{pod!r:.80} is not a pod's name; give it as `kubectl get pods` does, and use -n NAMESPACE"
+            f"{pod!r:.80} is not a pod's name", "give it as `kubectl get pods` does, and use -n NAMESPACE"
         )
     if namespace is not None and not _NAME.fullmatch(namespace):
-        raise BadInputError(f"{namespace!r:.80} is not a namespace's name; see `kubectl get namespaces`")
+        raise BadInputError(f"{namespace!r:.80} is not a namespace's name", "see `kubectl get namespaces`")
     client = Client(resolver().settings.kubeconfig, "set KUBECONFIG or --kubeconfig")
     try:
         explanation = walk(observe(Reader(client), namespace or client.namespace, name, datetime.now(timezone.utc)))

@@ -48,7 +48,7 @@ def gpu_check(resolver: Resolver, no_isolation: bool, record: Path | None) -> No
     """
     settings = replace(load(resolver), cdi_hooks="none")
     if record and (record.is_symlink() or (record.exists() and not record.is_file()) or not record.parent.is_dir()):
-        raise BadInputError(f"--record {record} is a link, a device or in no folder; name a plain file")
+        raise BadInputError(f"--record {record} is a link, a device or in no folder", "name a plain file")
     recorder = Recorder()
     view, discovery = HostView(settings), Discovery(recorder.watch(loader_for(settings)))
     system = f"Python {platform.python_version()}, Linux {platform.release()} on {platform.machine()}"

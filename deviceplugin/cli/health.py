@@ -51,7 +51,7 @@ def clear(resolver: Resolver, gpu: str) -> None:
     views = [{gpu.id: gpu.index for gpu in _agent_gpus(settings)}, *(report.gpus for report in _reports(settings))]
     if not any(views):
         raise GpuplugError(
-            f"no plugin or agent with GPUs shares {settings.run_dir}; run this on the node or in the plugin's pod"
+            f"no plugin or agent with GPUs shares {settings.run_dir}", "run this on the node or in the plugin's pod"
         )
     gpu_id = find_gpu(gpu, *views)
     token = request_clear(settings, [gpu_id])
@@ -97,7 +97,8 @@ def _forget(settings: Settings, gpu_id: str) -> None:
         if time.monotonic() > end:
             raise GpuplugError(
                 f"{gpu_id} is still listed after {_SECONDS} s. Each process follows at its next scan, if it can write "
-                f"{settings.state_dir}; a fabric's GPU stays until it is detached"
+                f"{settings.state_dir}",
+                "a fabric's GPU stays until it is detached",
             )
         time.sleep(_POLL_SECONDS)
 
@@ -110,4 +111,4 @@ def _wait_until_applied(settings: Settings, kubelet_plugin: Owner, gpu_id: str, 
             return
         time.sleep(_POLL_SECONDS)
     who = "the plugin" if kubelet_plugin == Owner.KUBERNETES else "the DRA driver"
-    raise GpuplugError(f"{who} has not applied it after {_SECONDS} s; check that it shares {settings.state_dir}")
+    raise GpuplugError(f"{who} has not applied it after {_SECONDS} s", f"check that it shares {settings.state_dir}")

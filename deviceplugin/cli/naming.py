@@ -24,7 +24,7 @@ def find_atoms(words: Sequence[str], status: Status) -> tuple[str, ...]:
         parsed = Atom.parse(known.get(head.lower(), head) + slash + rest)
         if parsed is None:
             indexes = ", ".join(gpu.index for gpu in status.gpus)
-            raise BadInputError(f"--gpu is {word!r}; allowed: an index ({indexes}), a UUID or an atom like 0/slot1")
+            raise BadInputError(f"--gpu is {word!r}", f"allowed: an index ({indexes}), a UUID or an atom like 0/slot1")
         atoms.append(str(parsed))
     return tuple(dict.fromkeys(atoms))
 
@@ -39,7 +39,7 @@ def find_gpu(word: str, *views: Mapping[str, str]) -> str:
         if word.strip().lower() in (gpu_id.lower(), index):
             return gpu_id
     allowed = ", ".join(dict.fromkeys(indexes.values()))
-    raise BadInputError(f"GPU is {word!r}; allowed: the index ({allowed}) or UUID of one whole GPU")
+    raise BadInputError(f"GPU is {word!r}", f"allowed: the index ({allowed}) or UUID of one whole GPU")
 
 
 def _refuse_shifted(word: str, indexes: Mapping[str, str]) -> None:
@@ -48,5 +48,6 @@ def _refuse_shifted(word: str, indexes: Mapping[str, str]) -> None:
     if shared and (asked := _INDEX.fullmatch(word)) and int(asked[1]) >= min(shared):
         raise BadInputError(
             f"a GPU has vanished, so the indexes from {min(shared)} on have shifted, and {word} may not be the one "
-            "you mean; name the GPU by its UUID, which `gpuplug status` shows"
+            "you mean",
+            "name the GPU by its UUID, which `gpuplug status` shows",
         )

@@ -33,7 +33,7 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
     if problem := id_problem(allocation_id):
         raise BadInputError(problem)
     if force and no_wait:
-        raise BadInputError("--force holds only while the command runs; leave out --no-wait")
+        raise BadInputError("--force holds only while the command runs", "leave out --no-wait")
     paths = Paths(resolver().settings)
     status = client.require_agent(paths)
     is_leaving = any(release.allocation == allocation_id for release in status.releases)
@@ -52,7 +52,7 @@ def release(resolver: Resolver, allocation_id: str, timeout: float | None, no_wa
                 request.write(b"")
             has_left = _wait(paths, allocation_id, timeout, force=force, earlier_only=earlier_only)
     except client.InterruptedWaitError as error:
-        raise GpuplugError(f"{error}\nThe release goes on; `gpuplug status` shows it.") from error
+        raise GpuplugError(f"{error}\nThe release goes on", "`gpuplug status` shows it.") from error
     finally:
         request.remove()
     if earlier_only and any(assignment.id == allocation_id for assignment in status.assignments):
@@ -71,7 +71,7 @@ def _end(paths: Paths, status: Status, allocation_id: str) -> None:
     client.check_file_is_its_own(allocation_id, status, path)
     known = {a.id for a in status.assignments} | {r.allocation for r in status.releases}
     if not files.remove(path) and allocation_id not in known and not status.stale:
-        raise GpuplugError(f"there is no hold {allocation_id}; `gpuplug status` lists them")
+        raise GpuplugError(f"there is no hold {allocation_id}", "`gpuplug status` lists them")
 
 
 def _wait(paths: Paths, allocation_id: str, timeout: float | None, *, force: bool, earlier_only: bool) -> bool:

@@ -49,10 +49,10 @@ def reset(resolver: Resolver, gpu: str, if_busy: str, timeout: float | None) -> 
         raise GpuplugError("\n".join(["the agent knows no GPU yet", *status.problems]))
     gpu_id = find_gpu(gpu, {known.id: known.index for known in status.gpus})
     if gpu_id in (TEGRA, WSL):
-        raise BadInputError(f"only a discrete GPU can be reset, not {gpu_id}; reboot, or use `gpuplug health clear`")
+        raise BadInputError(f"only a discrete GPU can be reset, not {gpu_id}", "reboot, or use `gpuplug health clear`")
     atoms = (gpu_id,)
     for other in (a for a in status.assignments if a.state != "refused" and client.overlapping(atoms, a.atoms)):
-        raise GpuplugError(f"{other.binding} {other.id} names {gpu_id}; release it first")
+        raise GpuplugError(f"{other.binding} {other.id} names {gpu_id}", "release it first")
 
     request = client.new_request(f"reset-{os.urandom(4).hex()}", atoms, if_busy, (), "")
     wish = client.borrow_file(paths, request)

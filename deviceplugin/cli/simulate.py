@@ -82,13 +82,13 @@ _USUAL = Options()
 def _system(text: str) -> System:
     node, _, root = text.partition("=")
     if not node or text.endswith("="):
-        raise BadInputError(f"--system is {text!r}; write NODE=ROOT, or NODE for a system with no host behind it")
+        raise BadInputError(f"--system is {text!r}", "write NODE=ROOT, or NODE for a system with no host behind it")
     return System(node, Path(root).expanduser() if root else None)
 
 
 def _zone(text: str) -> tuple[str, list[str]]:
     if not (match := re.fullmatch(r"([\w-]+)=(.+)", text, re.ASCII)):
-        raise BadInputError(f"--zone is {text!r}; write NAME=NODE,NODE, with letters, digits and - in the name")
+        raise BadInputError(f"--zone is {text!r}", "write NAME=NODE,NODE, with letters, digits and - in the name")
     return match[1], match[2].split(",")
 
 

@@ -65,5 +65,7 @@ def _listen(address: str) -> socket.socket:
             listener.listen(_BACKLOG)
             on_failure.pop_all()
     except (OSError, OverflowError) as error:
-        raise GpuplugError(f"cannot listen on {address}: {describe(error)}; choose another --metrics-address") from None
+        raise GpuplugError(
+            f"cannot listen on {address}: {describe(error)}", "choose another --metrics-address"
+        ) from None
     return listener

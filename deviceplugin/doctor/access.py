@@ -10,7 +10,7 @@ AS_ROOT = "run this as root"
 
 class ClosedError(GpuplugError):
     def __init__(self, path: str | Path) -> None:
-        super().__init__(f"{path} is closed to this user; {AS_ROOT}")
+        super().__init__(f"{path} is closed to this user", AS_ROOT)
 
 
 def is_closed(path: str | Path, mode: int = os.R_OK) -> bool:

@@ -127,8 +127,8 @@ def configured_runtime(host: Root) -> Runtime:
     version = program_version(host, install.programs)
     if not present and not version:  # it also runs without a config file
         raise GpuplugError(
-            f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s) is under {host.folder}; "
-            "in a pod, mount the host's / and set --host-root"
+            f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s) is under {host.folder}",
+            "in a pod, mount the host's / and set --host-root",
         )
     return read_containerd(host, install, version)
 

@@ -101,7 +101,7 @@ class Hardware:
         end = time.monotonic() + _MPS_SECONDS
         while not daemon.answers():
             if time.monotonic() > end:
-                raise GpuplugError(f"the MPS daemon does not answer; read {wanted.target}/log")
+                raise GpuplugError("the MPS daemon does not answer", f"read {wanted.target}/log")
             time.sleep(0.05)
         try:
             daemon.apply(wanted.commands)
@@ -159,7 +159,7 @@ class Hardware:
 
     def _partition(self, device: PreparedDevice, placement: Placement, note: Note) -> PreparedDevice:
         if any(not placement.slices.isdisjoint(p.placement.slices) for p in mig.partitions(self._nvml, device.gpu)):
-            raise GpuplugError(f"a MIG instance is in the way of {device.name}; `nvidia-smi mig -lgi` lists them")
+            raise GpuplugError(f"a MIG instance is in the way of {device.name}", "`nvidia-smi mig -lgi` lists them")
         change = MigPartition(f"{device.gpu}@{placement.start}", device.gpu, placement)
         note(change)
         gi = mig.create_gpu_instance(self._nvml, device.gpu, placement)

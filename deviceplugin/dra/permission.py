@@ -21,10 +21,10 @@ def require_leave(
     wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod.
     """
     if ledger is None:
-        raise NotYetError("there is no ledger, so DRA has no GPU; run `gpuplug agent` on this node")
+        raise NotYetError("there is no ledger, so DRA has no GPU", "run `gpuplug agent` on this node")
     owners = ledger.view(Owner.DRA)
     for device in (device for device in record.devices if not owners.may_inject(atom(device.atom))):
-        raise NotYetError(f"{device.name} is not DRA's now, as `gpuplug status` shows; delete the pod")
+        raise NotYetError(f"{device.name} is not DRA's now, as `gpuplug status` shows", "delete the pod")
     listed = frozenset(map(atom, ledger.units))
     leaving = owners.leaving & {unit for device in record.owned for unit in units_of(atom(device.atom), listed)}
     if not leaving:
@@ -33,4 +33,4 @@ def require_leave(
     pods = claim.pods if claim and has_allocation(record, claim) else ()
     awaited = {atom(r.atoms[0]) for r in releases if r.source == Owner.DRA and any(h.uid in pods for h in r.holders)}
     if refused := sorted(map(str, leaving - awaited)):
-        raise NotYetError(f"{refused[0]} is leaving DRA, as `gpuplug status` shows; delete the pod")
+        raise NotYetError(f"{refused[0]} is leaving DRA, as `gpuplug status` shows", "delete the pod")

@@ -37,10 +37,10 @@ class Sockets:
         self._workers = ThreadPoolExecutor(_WORKERS)
         for path in (self.service, self.registration):
             if len(bytes(path)) > MAX_SOCKET_PATH:
-                raise BadInputError(f"{path} is too long for a Unix socket; give the kubelet a shorter folder")
+                raise BadInputError(f"{path} is too long for a Unix socket", "give the kubelet a shorter folder")
         # NVIDIA's driver adds its pod's UID to the name during a rolling update.
         for path in (path for path in self.service.parent.glob("dra*.sock") if listener_pid(str(path)) is not None):
-            raise GpuplugError(f"another driver for {DRIVER} listens on {path}; stop it")
+            raise GpuplugError(f"another driver for {DRIVER} listens on {path}", "stop it")
 
     def keep_open(self) -> None:
         """A kubelet that restarts finds the sockets by itself, so they are made anew only if one is gone."""
@@ -68,7 +68,7 @@ class Sockets:
         try:
             server.add_insecure_port(address(str(path)))
         except RuntimeError as error:
-            raise GpuplugError(f"cannot make the socket {path}; run as root, with that folder mounted") from error
+            raise GpuplugError(f"cannot make the socket {path}", "run as root, with that folder mounted") from error
         os.chmod(path, 0o600)
         server.start()
         self._servers.append(server)

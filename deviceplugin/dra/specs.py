@@ -79,7 +79,9 @@ def _render(record: PreparedClaim, scan: Scan) -> bytes:
     require_host_folder(scan.view, scan.settings)
     style = Style.choose(scan.settings, scan.inventory.toolkit if scan.inventory else None)
     if not allows(style.cap, "0.5.0"):
-        raise SpecError(f"a claim's UID can start with a digit, which CDI {style.cap} forbids; raise --cdi-max-version")
+        raise SpecError(
+            f"a claim's UID can start with a digit, which CDI {style.cap} forbids", "raise --cdi-max-version"
+        )
     own = {device: _needs(record, device, scan) for device in record.devices}
     common = catalogue(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files

@@ -21,7 +21,7 @@ def observe(reader: Reader, namespace: str, name: str, now: datetime) -> Snapsho
         pod = reader.one("pods", Pod, name, namespace)
     except ApiError as error:
         advice = "ask for the right to get pods there" if error.code == 403 else "check the kubeconfig and its context"
-        raise GpuplugError(f"cannot read pod {namespace}/{name}: {error}; {advice}") from error
+        raise GpuplugError(f"cannot read pod {namespace}/{name}: {error}", advice) from error
     events = _events(reader, namespace, name, pod)
     if pod is None:
         claims = _all(reader, "resourceclaims", Claim, namespace, optional=True)

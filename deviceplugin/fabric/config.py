@@ -28,7 +28,7 @@ def read_config(path: str) -> FabricConfig:
     try:
         return parse_config(read_file(path, MAX_BYTES), path)
     except OSError as error:
-        raise BadInputError(f"cannot read {describe(error)}; write it, or set --fabric-file") from None
+        raise BadInputError(f"cannot read {describe(error)}", "write it, or set --fabric-file") from None
 
 
 def parse_config(data: bytes, path: str) -> FabricConfig:
@@ -45,7 +45,7 @@ def parse_config(data: bytes, path: str) -> FabricConfig:
     for number, entry in enumerate(listed):
         pool = _pool(entry, f"{path}: pools[{number}]")
         if pools.setdefault(pool.name, pool) is not pool:
-            raise BadInputError(f"{path}: the pool {pool.name} is there twice; rename one")
+            raise BadInputError(f"{path}: the pool {pool.name} is there twice", "rename one")
     uuids = {key: _uuid(text, f"{path}: uuids") for key, text in _texts(top, "uuids", path).items()}
     backend = _redfish(top["redfish"], f"{path}: redfish") if top.get("redfish") else _command(top["command"], path)
     return FabricConfig(backend, tuple(pools.values()), uuids)
@@ -55,7 +55,7 @@ def _checked(kind: kinds.Kind, text: str, where: str) -> Any:
     try:
         return kind.parse(text)
     except ValueError:
-        raise BadInputError(f"{where} is {text!r:.80}; allowed: {kind.allowed}") from None
+        raise BadInputError(f"{where} is {text!r:.80}", f"allowed: {kind.allowed}") from None
 
 
 def _texts(fields: dict[str, Any], key: str, where: str) -> dict[str, str]:
@@ -67,13 +67,13 @@ def _texts(fields: dict[str, Any], key: str, where: str) -> dict[str, str]:
 
 def _uuid(text: str, where: str) -> str:
     if not re.fullmatch(r"(gpu-)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", text.lower()):
-        raise BadInputError(f"{where} has {text!r:.80}; allowed: a UUID as `nvidia-smi -L` prints it")
+        raise BadInputError(f"{where} has {text!r:.80}", "allowed: a UUID as `nvidia-smi -L` prints it")
     return "GPU-" + text.lower().removeprefix("gpu-")
 
 
 def _command(words: Any, path: str) -> tuple[str, ...]:
     if not (isinstance(words, list) and all(isinstance(word, str) and "\0" not in word for word in words)):
-        raise BadInputError(f"{path}: command must be a list of the program and its arguments; no shell reads it")
+        raise BadInputError(f"{path}: command must be a list of the program and its arguments", "no shell reads it")
     return tuple(words)
 
 
@@ -100,7 +100,7 @@ def _pool(entry: Any, where: str) -> Pool:
         for key, value in _texts(fields, "nodeSelector", where).items()
     }
     if not labels:
-        raise BadInputError(f"{where} has no nodeSelector; give it the labels of the nodes that the fabric reaches")
+        raise BadInputError(f"{where} has no nodeSelector", "give it the labels of the nodes that the fabric reaches")
     attributes = fields_of(_texts(fields, "attributes", where), _ATTRIBUTES, f"{where}: attributes")
     memory = text_of(fields, "memory", where)
     return Pool(

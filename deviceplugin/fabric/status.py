@@ -38,7 +38,7 @@ class FabricOverview(Record, frozen=True):
 def whereabouts(settings: Settings) -> FabricOverview:
     client = Client(settings.kubeconfig)
     if not lease_exists(client, namespace := settings.fabric_namespace, LEASE):  # no records would read as "all free"
-        raise GpuplugError(f"no fabric controller has run in the namespace {namespace}; set --fabric-namespace")
+        raise GpuplugError(f"no fabric controller has run in the namespace {namespace}", "set --fabric-namespace")
     store = Attachments(client, namespace)
     store.load()
     nodes = Mailboxes(client).all()[0] if store.records else {}

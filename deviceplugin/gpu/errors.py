@@ -19,8 +19,8 @@ START_ADVICE = {
 
 
 class NvmlError(GpuplugError):
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, remedy: str = "", *, code: int | None = None) -> None:
+        super().__init__(problem, remedy)
         self.code = code
 
     @property
@@ -48,7 +48,7 @@ def translating() -> Iterator[None]:
     try:
         yield
     except pynvml.NVMLError as error:
-        raise NvmlError(f"{error} (NVML error {error.value})", error.value) from error
+        raise NvmlError(f"{error} (NVML error {error.value})", code=error.value) from error
     except UnicodeDecodeError as error:
         raise NvmlError("the driver answers with bytes that are no text") from error
     except TimeoutError as error:

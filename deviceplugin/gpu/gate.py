@@ -50,7 +50,7 @@ class NvmlGate:
                     fcntl.flock(self._descriptor(), fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 if time.monotonic() > end:
-                    raise GpuplugError(f"a gpuplug process has not closed NVML after {seconds:g} s; restart it")
+                    raise GpuplugError(f"a gpuplug process has not closed NVML after {seconds:g} s", "restart it")
                 time.sleep(0.1)
             yield
         finally:

@@ -41,7 +41,7 @@ def forget(settings: Settings, gpu_id: str) -> None:
         try:
             known = _read(path)
         except ValueError as error:
-            raise GpuplugError(f"{error}; remove it, which forgets every missing GPU") from None
+            raise GpuplugError(f"{error}", "remove it, which forgets every missing GPU") from None
         _write(path, replace(known, gpus=tuple(gpu for gpu in known.gpus if gpu.id != gpu_id)))
 
 

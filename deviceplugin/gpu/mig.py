@@ -113,7 +113,7 @@ def ensure_nodes(view: HostView, instance: MigInstance) -> None:
             continue
         major = re.search(r"^ *(\d+) nvidia-caps$", view.kernel_text("/proc/devices"), re.MULTILINE)
         if major is None:
-            raise GpuplugError(f"cannot make {node}: /proc/devices lacks nvidia-caps; check --kernel-root")
+            raise GpuplugError(f"cannot make {node}: /proc/devices lacks nvidia-caps", "check --kernel-root")
         path, minor = _writable_path(view, node), int(node.rpartition("nvidia-cap")[2])
         try:
             make_folder(path.parent)
@@ -122,7 +122,7 @@ def ensure_nodes(view: HostView, instance: MigInstance) -> None:
             path.chmod(_ACCESS_MODE)
         except OSError as error:
             advice = f"run privileged, with the host's {view.dev.host_path('/dev')} mounted writable at /dev"
-            raise GpuplugError(f"cannot make {node}: {describe(error)}; {advice}") from error
+            raise GpuplugError(f"cannot make {node}: {describe(error)}", advice) from error
 
 
 def _writable_path(view: HostView, node: str) -> Path:
@@ -143,4 +143,4 @@ def _do(nvml: Nvml, gpu_id: str, step: str, action: Callable[[Any], T]) -> T:
         return nvml.ask(gpu_id, action, _SECONDS)
     except NvmlError as error:
         advice = _ADVICE.get(error.code, "check `nvidia-smi` on the host")
-        raise NvmlError(f"cannot {step} on {gpu_id}: {error}; {advice}", error.code) from error
+        raise NvmlError(f"cannot {step} on {gpu_id}: {error}", advice, code=error.code) from error

@@ -88,7 +88,7 @@ def _make(view: HostView, missing: Missing) -> None:
             said = done.stderr.decode(errors="replace").strip()
             failed.append(f"`{' '.join((_MODPROBE, *arguments))}` made no {node}{f' ({said:.200})' if said else ''}")
     if failed:
-        raise GpuplugError(f"{failed[0]}; it needs root, a privileged pod, and ModifyDeviceFiles left at 1")
+        raise GpuplugError(f"{failed[0]}", "it needs root, a privileged pod, and ModifyDeviceFiles left at 1")
 
 
 def _command(view: HostView) -> Sequence[str]:
@@ -97,7 +97,7 @@ def _command(view: HostView) -> Sequence[str]:
     if program is None and view.dev.on_host == "/" and (in_driver := program_in(view.driver, _MODPROBE)):
         program = view.driver.host_path(in_driver)
     if program is None:
-        raise GpuplugError(f"{_MODPROBE} is not under {view.driver.on_host}; install it, or make them by a udev rule")
+        raise GpuplugError(f"{_MODPROBE} is not under {view.driver.on_host}", "install it, or make them by a udev rule")
     if view.dev.folder == "/":
         return [program]
     return [shutil.which("chroot", path=":".join(SYSTEM_PATH)) or "chroot", view.dev.folder, program]

@@ -104,7 +104,7 @@ class Nvml:
         except NvmlError as error:
             if not error.hung:
                 self.close()
-            raise NvmlError(f"NVML cannot count the GPUs: {error}", error.code) from error
+            raise NvmlError(f"NVML cannot count the GPUs: {error}", code=error.code) from error
         self._ensure_listener()
         probes, unreadable = self._probe_all(view, count)
         current = [probe for probe in probes if probe.session == self._poller.session]
@@ -224,7 +224,7 @@ class Nvml:
                 "NVML is closed while a GPU is reset or changes its driver", pynvml.NVML_ERROR_UNINITIALIZED
             )
         if (handle := self._handles.get(gpu_id)) is None:
-            raise NvmlError(f"NVML does not list {gpu_id}", pynvml.NVML_ERROR_GPU_IS_LOST)
+            raise NvmlError(f"NVML does not list {gpu_id}", code=pynvml.NVML_ERROR_GPU_IS_LOST)
         return handle
 
     def close(self) -> None:
@@ -267,7 +267,7 @@ class Nvml:
                 library = path.rpartition(".so.")[2]
                 advice = f"the library is {library} and the kernel module {module or 'another version'}; "
                 advice += "reload the module or reboot"
-            raise NvmlError(f"NVML ({path}) does not start: {error}; {advice}", error.code) from error
+            raise NvmlError(f"NVML ({path}) does not start: {error}", advice, code=error.code) from error
 
     def _init(self) -> None:
         pynvml.nvmlInit()

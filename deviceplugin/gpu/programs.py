@@ -30,7 +30,7 @@ def find_program(view: HostView, name: str) -> str:
     for root in roots:
         if real := program_in(root, name):
             return root.local(real)
-    raise GpuplugError(f"{name} is not under {view.driver.folder}; install the driver's utilities")
+    raise GpuplugError(f"{name} is not under {view.driver.folder}", "install the driver's utilities")
 
 
 def program_in(root: Root, name: str) -> str | None:

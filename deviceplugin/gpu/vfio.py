@@ -35,16 +35,16 @@ _moves = Deadlines()
 def check(view: HostView, gpu: Gpu) -> None:
     """Raises unless the GPU can be passed through."""
     if gpu.pci is None:
-        raise GpuplugError(f"{gpu.id} is no PCI device, so it cannot be passed through; claim it as a GPU")
+        raise GpuplugError(f"{gpu.id} is no PCI device, so it cannot be passed through", "claim it as a GPU")
     if iommu_group(view, gpu.pci) is None:
         raise GpuplugError(f"{gpu.pci} {_NO_GROUP}")
     if "bind" not in names_in(view, f"{DRIVERS}/{VFIO}"):
-        raise GpuplugError("the kernel module vfio_pci is not loaded; run `modprobe vfio_pci` on the host")
+        raise GpuplugError("the kernel module vfio_pci is not loaded", "run `modprobe vfio_pci` on the host")
     functions = f"{DEVICES}/{gpu.pci}/sriov_numvfs"
     if (count := view.kernel_text(functions)) not in ("", "0"):
-        raise GpuplugError(f"{gpu.pci} has {count} SR-IOV virtual function(s); write 0 to {functions}")
+        raise GpuplugError(f"{gpu.pci} has {count} SR-IOV virtual function(s)", f"write 0 to {functions}")
     if gpu.instances or gpu.attributes.partitions:
-        raise GpuplugError(f"{gpu.pci} has MIG instances; destroy them, or claim another GPU")
+        raise GpuplugError(f"{gpu.pci} has MIG instances", "destroy them, or claim another GPU")
     _own_driver(view, gpu.pci)
 
 
@@ -74,7 +74,7 @@ def unbind(view: HostView, pci: str) -> None:
 def nodes(view: HostView, pci: str, *, iommufd: bool, api_device: bool) -> tuple[str, ...]:
     """Of a GPU on vfio-pci, spelled like `Gpu.node`. A kernel without IOMMUFD gives the legacy ones."""
     if not is_vfio(driver_of(view, pci)):
-        raise GpuplugError(f"{pci} is not bound to {VFIO}, so it has no VFIO nodes; start the pod anew")
+        raise GpuplugError(f"{pci} is not bound to {VFIO}, so it has no VFIO nodes", "start the pod anew")
     if iommufd and _exists(view, "/dev/iommu"):
         for name in names_in(view, f"{DEVICES}/{pci}/vfio-dev"):
             if _exists(view, node := f"/dev/vfio/devices/{name}"):
@@ -92,7 +92,7 @@ def _exists(view: HostView, node: str) -> bool:
 def _own_driver(view: HostView, pci: str) -> str | None:
     driver = driver_of(view, pci)
     if driver not in (None, NVIDIA) and not is_vfio(driver):
-        raise GpuplugError(f"{pci} is bound to {driver}, which gpuplug leaves alone; bind it to {NVIDIA}")
+        raise GpuplugError(f"{pci} is bound to {driver}, which gpuplug leaves alone", f"bind it to {NVIDIA}")
     return driver
 
 
@@ -101,10 +101,10 @@ def _move_in_time(view: HostView, pci: str, target: str | None) -> None:
     try:
         _moves.call((view.kernel.folder, pci), _SECONDS, partial(_move, view, pci, target))
     except TimeoutError as error:
-        raise GpuplugError(f"{failure}: the kernel has not answered in {_SECONDS:g} s; {_END_USERS}") from error
+        raise GpuplugError(f"{failure}: the kernel has not answered in {_SECONDS:g} s", f"{_END_USERS}") from error
     except OSError as error:
         advice = _ADVICE.get(error.errno, "`dmesg` on the host has the kernel's reason")
-        raise GpuplugError(f"{failure}: {describe(error)}; {advice}") from error
+        raise GpuplugError(f"{failure}: {describe(error)}", advice) from error
 
 
 def _move(view: HostView, pci: str, target: str | None) -> None:

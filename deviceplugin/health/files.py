@@ -40,7 +40,7 @@ def request_clear(settings: Settings, gpu_ids: Iterable[str], cause: Literal["op
             write_if_changed(folder / "cleared.json", stored.encode(Cleared(1, requests)))
     except OSError as error:
         raise GpuplugError(
-            f"cannot clear faults, because the state folder {folder} cannot be written ({describe(error)}); "
-            "run this as root, with the plugin's --state-dir, and in a pod mount that folder writable"
+            f"cannot clear faults, because the state folder {folder} cannot be written ({describe(error)})",
+            "run this as root, with the plugin's --state-dir, and in a pod mount that folder writable",
         ) from error
     return token

@@ -1,7 +1,23 @@
-"""Waits that differ from node to node, so that thousands which fail together do not return together."""
+"""How long to wait before trying again."""
 
 import random
 
 
 def jittered(seconds: float) -> float:
+    """Waits differ from node to node, so that thousands of nodes that fail together do not return together."""
     return seconds * random.uniform(0.5, 1.5)
+
+
+class Backoff:
+    """Delays that double with each failure, up to a limit. Use `jitter` for a server that other nodes share."""
+
+    def __init__(self, first: float, longest: float, *, jitter: bool = False) -> None:
+        self._first, self._longest, self._jitter = first, longest, jitter
+        self._delay = first
+
+    def next_delay(self) -> float:
+        delay, self._delay = self._delay, min(self._delay * 2, self._longest)
+        return jittered(delay) if self._jitter else delay
+
+    def reset(self) -> None:
+        self._delay = self._first

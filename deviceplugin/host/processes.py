@@ -141,5 +141,5 @@ def wait_until_unused(proc_root: str, node: str, seconds: float) -> None:
     while pids := openers(proc_root, [node]):
         if time.monotonic() > end:
             names = (f"{pid} ({command_of(proc_root, pid)})" for pid in pids)
-            raise GpuplugError(f"{node} is kept open by {', '.join(names)}; stop them, and try again")
+            raise GpuplugError(f"{node} is kept open by {', '.join(names)}", "stop them, and try again")
         time.sleep(0.25)

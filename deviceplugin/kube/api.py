@@ -144,4 +144,4 @@ def _create(client: Client, path: str, body: object, done: tuple[int, ...]) -> N
         client.request("POST", path, object, json=body)
     except ApiError as error:
         if error.code not in done:
-            raise ApiError(one_line(str(error)), error.code) from error  # an admission webhook can say anything
+            raise ApiError(one_line(str(error)), code=error.code) from error  # an admission webhook can say anything

@@ -26,8 +26,8 @@ _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,appl
 
 
 class ApiError(GpuplugError):
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
+    def __init__(self, problem: str, remedy: str = "", *, code: int | None = None) -> None:
+        super().__init__(problem, remedy)
         self.code = code
 
 
@@ -61,7 +61,7 @@ class Client:
         try:
             self._connection = Connection(kubeconfig)
         except Exception as error:  # the parsers of YAML, certificates and URLs each have their own
-            raise BadInputError(f"no way to the API server ({describe(error)}); {advice}") from error
+            raise BadInputError(f"no way to the API server ({describe(error)})", advice) from error
         self.namespace = self._connection.target.namespace
         # By method and path, since a disruption budget also answers 429, about one pod alone.
         self._pauses: dict[tuple[str, str], tuple[float, str, int]] = {}
@@ -84,7 +84,7 @@ class Client:
         """Repeats the server's refusal until its Retry-After is over, however often a caller tries."""
         until, message, code = self._pauses.get((method, path), (0, "", 0))
         if time.monotonic() < until:
-            raise ApiError(message, code)
+            raise ApiError(message, code=code)
         return self._connection.http()
 
     def _refusal(self, method: str, path: str, response: httpx2.Response, message: str) -> ApiError:
@@ -93,7 +93,7 @@ class Client:
             running = {key: pause for key, pause in self._pauses.items() if pause[0] > now}
             until = now + seconds * random.uniform(1, 1.5)
             self._pauses = running | {(method, path): (until, message, response.status_code)}
-        return ApiError(message, response.status_code)
+        return ApiError(message, code=response.status_code)
 
     def find(self, path: str, reply: type[T]) -> T | None:
         try:
@@ -151,7 +151,7 @@ class Client:
             for line in _lines(response.iter_bytes()):
                 change = msgspec.json.decode(line, type=_Change)
                 if change.type == "ERROR":
-                    raise ApiError("the watch has expired", 410)
+                    raise ApiError("the watch has expired", code=410)
                 position = msgspec.json.decode(change.object, type=_Positioned).metadata
                 yield change.type, msgspec.json.decode(change.object, type=kind), position.resource_version
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from deviceplugin.model.claims import DRIVER, Json
-from deviceplugin.model.limits import quantity
+from deviceplugin.parsing.quantities import parse_size
 
 DIGEST = "gpuplug.dev/digest"
 _MAX_PREFIX = 160
@@ -44,7 +44,9 @@ def is_kept(sent: object, found: object) -> bool:
     if isinstance(sent, list):
         return isinstance(found, list) and len(sent) == len(found) and all(map(is_kept, sent, found))
     try:
-        return sent == found or (isinstance(sent, str) and isinstance(found, str) and quantity(sent) == quantity(found))
+        return sent == found or (
+            isinstance(sent, str) and isinstance(found, str) and parse_size(sent) == parse_size(found)
+        )
     except ValueError:
         return False
 

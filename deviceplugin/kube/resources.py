@@ -144,7 +144,9 @@ class ResourceSlices:
             found, version = self._client.items(self._PATH, Slice, self._selector)
         except ApiError as error:
             if error.code == 404:
-                raise ApiError("the cluster has no resource.k8s.io/v1; DRA needs Kubernetes 1.34", 404) from error
+                raise ApiError(
+                    "the cluster has no resource.k8s.io/v1", "DRA needs Kubernetes 1.34", code=404
+                ) from error
             raise
         return {one.uid: one for one in found}, version
 

@@ -1,15 +1,14 @@
 """The CPU and memory that go with a hold, and the slice that enforces them."""
 
 import re
-from decimal import Decimal
 from typing import Any
 
 from msgspec import Struct
 
 from deviceplugin.parsing.documents import match_key
+from deviceplugin.parsing.quantities import parse_size
 
 SLICE_VARIABLE = "GPUPLUG_CGROUP_PARENT"
-_UNITS = {"": 1, **{u: 1000**n for n, u in enumerate("kmgt", 1)}, **{f"{u}i": 1024**n for n, u in enumerate("kmgt", 1)}}
 _KEYS = ("cpus", "cpuMillis", "memory", "mems", "hugepages")
 _SLICE = r"gpuplug-alloc-((?:[A-Za-z0-9_.]|\\x2d)+)\.slice"
 _MAX_INDEX = 8191
@@ -62,19 +61,6 @@ def _ranges(text: str, name: str) -> list[tuple[int, int]]:
     return ranges
 
 
-def quantity(text: str, name: str = "the size") -> int:
-    """Kubernetes' spelling. Its `m` means a thousandth, so it is refused, not taken for mega."""
-    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([kKMGT]|[kKmMgGtT][iI])?B?", text.strip())
-    if not match:
-        raise ValueError(f"{name} is {text!r:.80}; allowed: bytes, or a number with Ki, Mi, Gi, Ti, k, M, G or T")
-    return int(Decimal(match[1]) * _UNITS[(match[2] or "").lower()])
-
-
-def size_text(size: int) -> str:
-    unit = next((unit for unit in ("Ti", "Gi", "Mi", "Ki") if size >= _UNITS[unit.lower()]), "")
-    return f"{round(size / _UNITS[unit.lower()], 2):g}{unit}"
-
-
 def parse_limits(document: Any) -> Limits | None:
     """From the text of a file or of flags. Raises ValueError with the cause."""
     if not document:
@@ -108,9 +94,9 @@ def parse_limits(document: Any) -> Limits | None:
     limits = Limits(
         cpus=listed("cpus"),
         cpu_millis=whole(fields["cpuMillis"], "cpuMillis") if "cpuMillis" in fields else None,
-        memory=quantity(fields["memory"], "memory") if "memory" in fields else None,
+        memory=parse_size(fields["memory"], "memory") if "memory" in fields else None,
         mems=listed("mems"),
-        hugepages=tuple(sorted((quantity(s, "a page size"), whole(n, "a count of pages")) for s, n in pages.items())),
+        hugepages=tuple(sorted((parse_size(s, "a page size"), whole(n, "a count of pages")) for s, n in pages.items())),
     )
     return None if limits == Limits() else limits
 

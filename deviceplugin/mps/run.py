@@ -46,7 +46,7 @@ class Supervisor:
             self._records = dict((stored.load(self._memory_file, MpsMemory) or MpsMemory(1)).gpus)
         except stored.DamagedError as error:
             raise GpuplugError(
-                f"{error}; set each GPU's compute mode back with `nvidia-smi -c`, then remove it"
+                f"{error}", "set each GPU's compute mode back with `nvidia-smi -c`, then remove it"
             ) from None
         self._waker = Waker()
         self._signals = Signals(self._waker)
@@ -75,7 +75,7 @@ class Supervisor:
         if (scan := self._scanner.latest) and (
             failures := list(filter(None, [self._attempt(gpu_id, None, scan) for gpu_id in list(self._records)]))
         ):
-            raise GpuplugError(f"{'; '.join(failures)}; the next start tries again")
+            raise GpuplugError(f"{'; '.join(failures)}", "the next start tries again")
 
     def _pass(self, scan: Scan) -> list[str]:
         if scan.driver_replaced:

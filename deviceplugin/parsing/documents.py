@@ -42,24 +42,24 @@ def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> An
     except yaml.YAMLError as error:
         raise BadInputError(f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}") from None
     if len(documents) > 1:
-        raise BadInputError(f"{origin} holds {len(documents)} documents; keep one, and remove the `---`")
+        raise BadInputError(f"{origin} holds {len(documents)} documents", "keep one, and remove the `---`")
     return documents[0] if documents else None
 
 
 def _yaml_text(data: bytes, origin: str) -> str:
     if len(data) > MAX_BYTES:
-        raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB; check that it is the right file")
+        raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB", "check that it is the right file")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if not utf16 and b"\0" in data[:2]:
-        raise BadInputError(f"{origin}:1: not UTF-8 text; save the file as UTF-8")
+        raise BadInputError(f"{origin}:1: not UTF-8 text", "save the file as UTF-8")
     try:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise BadInputError(f"{origin}:{line}: not UTF-8 text; save the file as UTF-8") from None
+        raise BadInputError(f"{origin}:{line}: not UTF-8 text", "save the file as UTF-8") from None
     if indent := re.search("^ *\N{NO-BREAK SPACE}+ *[^\\s#]", text, re.MULTILINE):  # valid YAML, with another meaning
         line = text.count("\n", 0, indent.start()) + 1
-        raise BadInputError(f"{origin}:{line}: indented with no-break spaces; replace them with plain ones")
+        raise BadInputError(f"{origin}:{line}: indented with no-break spaces", "replace them with plain ones")
     if text.lstrip().startswith("{"):  # JSON spells an emoji as two escapes, which YAML refuses
         text = re.sub(_ESCAPES, lambda pair: f"\\U{_joined(pair[1], pair[2]):08x}" if pair[1] else pair[0], text)
     return text
@@ -78,7 +78,7 @@ def refuse_cut_values(data: bytes, origin: str) -> None:
     for token in tokens:
         kind, where = type(token).__name__, f"{origin}:{token.start_mark.line + 1}"
         if kind == "TagToken" and token.value[0] != "!!":
-            raise BadInputError(f"{where}: YAML drops a word that starts with `!`; put the whole value in quotes")
+            raise BadInputError(f"{where}: YAML drops a word that starts with `!`", "put the whole value in quotes")
         if kind in ("FlowMappingStartToken", "FlowSequenceStartToken"):
             brackets.append(kind)
         elif kind in ("FlowMappingEndToken", "FlowSequenceEndToken"):
@@ -87,8 +87,8 @@ def refuse_cut_values(data: bytes, origin: str) -> None:
         is_bare_key = (last, kind) == ("FlowEntryToken", "ScalarToken") and brackets[-1] == "FlowMappingStartToken"
         if is_bare_key and before_last in ("ScalarToken", "ValueToken"):
             raise BadInputError(
-                f"{where}: inside {{ }} a comma ends the value, so {token.value!r:.80} is cut off; "
-                "put the whole value in quotes"
+                f"{where}: inside {{ }} a comma ends the value, so {token.value!r:.80} is cut off",
+                "put the whole value in quotes",
             )
         before_last, last = last, kind
 
@@ -124,9 +124,9 @@ def fields_of(value: Any, known: Collection[str], where: str) -> dict[str, Any]:
             )
             if item is None and fields and not close:
                 hint += ". If a comma inside { } has cut it off a value, put that value in quotes"
-            raise BadInputError(f"{where}: unknown key {key!r:.80}; {hint}")
+            raise BadInputError(f"{where}: unknown key {key!r:.80}", hint)
         if name in fields:
-            raise BadInputError(f"{where}: {name} is set twice; keep one")
+            raise BadInputError(f"{where}: {name} is set twice", "keep one")
         fields[name] = item
     return fields
 
@@ -142,7 +142,7 @@ def word_of(fields: dict[str, Any], key: str, allowed: tuple[str, ...], where: s
     """The first allowed word is the default."""
     word = match_key(text_of(fields, key, where) or allowed[0], allowed)
     if word is None:
-        raise BadInputError(f"{where}: {key} is {fields[key]!r:.80}; allowed: {', '.join(allowed)}")
+        raise BadInputError(f"{where}: {key} is {fields[key]!r:.80}", f"allowed: {', '.join(allowed)}")
     return word
 
 

@@ -1,17 +1,17 @@
-"""Kubernetes quantities as exact numbers."""
+"""Kubernetes quantities, such as `64Gi` and `500m`, as exact numbers."""
 
 import re
 from fractions import Fraction
 
 _BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", 1)}
 _EXPONENTS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
-_QUANTITY = re.compile(
-    r"([+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}))([KMGTPE]i|[numkMGTPE]?|[eE][+-]?[0-9]{1,3})"
-)
+_QUANTITY = r"([+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}))([KMGTPE]i|[numkMGTPE]?|[eE][+-]?[0-9]{1,3})"
+_TYPED_SIZE = r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([kKMGT]|[kKmMgGtT][iI]|)B?"
 
 
 def parse(text: str) -> Fraction | None:
-    if not (match := _QUANTITY.fullmatch(text)):
+    """As strictly as the API server does."""
+    if not (match := re.fullmatch(_QUANTITY, text)):
         return None
     number, suffix = Fraction(match[1]), match[2]
     if suffix in _BINARY:
@@ -20,10 +20,27 @@ def parse(text: str) -> Fraction | None:
 
 
 def amount(text: str) -> Fraction:
-    """Of a field that the API server has validated."""
+    """The value of a field that the API server has validated."""
     return parse(text) or Fraction(0)
 
 
-def spell(value: Fraction) -> str:
+def parse_size(text: str, name: str = "the size") -> int:
+    """Bytes as a person types them, so `64 GiB` is `64Gi`. The suffix `m` means a thousandth, so it is refused."""
+    if not (match := re.fullmatch(_TYPED_SIZE, text.strip())):
+        raise ValueError(f"{name} is {text!r:.80}; allowed: bytes, or a number with Ki, Mi, Gi, Ti, k, M, G or T")
+    suffix = "k" if match[2] in ("k", "K") else match[2].capitalize()
+    return int(amount(match[1] + suffix))
+
+
+def spell(value: Fraction | int) -> str:
+    """Exactly, in the largest binary unit that divides it."""
+    if value.denominator != 1:
+        return f"{float(value):g}"
     unit = next((unit for unit in reversed(_BINARY) if value and value % _BINARY[unit] == 0), "")
-    return f"{value / _BINARY.get(unit, 1)}{unit}" if value.denominator == 1 else f"{float(value):g}"
+    return f"{value // _BINARY.get(unit, 1)}{unit}"
+
+
+def size_text(size: int) -> str:
+    """Rounded, for people."""
+    unit = next((unit for unit in ("Ti", "Gi", "Mi", "Ki") if size >= _BINARY[unit]), "")
+    return f"{round(size / _BINARY.get(unit, 1), 2):g}{unit}"

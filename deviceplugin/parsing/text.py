@@ -1,10 +1,24 @@
-"""Making text that came from outside safe to show and to store."""
+"""Text that came from outside: decoding it, and making it safe to show and to store."""
 
+import codecs
 import zlib
 
 MAX_LABEL = 255  # an id, a device's name or the like
 MAX_MESSAGE = 1000
 MAX_LINE = 16_000  # of a log or a terminal; our own longest is the list of settings
+
+
+def file_text(data: bytes) -> str:
+    """The text of a file that a person saved. Raises UnicodeDecodeError.
+
+    It is UTF-8, or UTF-16 with a byte order mark, which PowerShell's `>` writes and the first release accepted.
+    """
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def output_text(data: bytes) -> str:
+    """What a program or the kernel printed, for a message. It can be any bytes."""
+    return data.decode(errors="replace").strip()
 
 
 def escaped(text: str) -> str:

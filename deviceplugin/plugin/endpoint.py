@@ -53,7 +53,7 @@ class Endpoint:
         short_name = resource.name.rpartition("/")[2][:32]
         self._path = self._folder / f"gpuplug-{instance}-{short_name}-{next(_NUMBERS)}.sock"
         if len(bytes(self._path)) + _SPARE_DIGITS > MAX_SOCKET_PATH:
-            raise BadInputError(f"{self._folder} is too long for a Unix socket; set a shorter --kubelet-socket")
+            raise BadInputError(f"{self._folder} is too long for a Unix socket", "set a shorter --kubelet-socket")
         self._service: Service | None = None
         self._lock = threading.Lock()
         self._poked = threading.Event()
@@ -117,7 +117,7 @@ class Endpoint:
 
     def _attempt(self, kubelet: FileIdentity | None) -> None:
         if not os.access(self._folder, os.W_OK):
-            raise GpuplugError(f"cannot make a socket in {self._folder}; run as root, with that folder mounted")
+            raise GpuplugError(f"cannot make a socket in {self._folder}", "run as root, with that folder mounted")
         self._clear_dead_sockets()
         # gRPC unlinks what it bound, at a moment of its own. Under our real name, that could hit the next attempt's
         # socket, or one that a starting kubelet is about to delete.

@@ -251,7 +251,7 @@ def _publish(path: Path, rendered: Rendered | None, view: HostView, settings: Se
         return removed
     require_host_folder(view, settings)
     for conflict in conflicts(rendered.spec, path, installed_paths(settings)):
-        raise SpecError(f"{conflict}; remove that file")
+        raise SpecError(f"{conflict}", "remove that file")
     if written := files.write_if_changed(path, encode(rendered.spec)):
         log.info("wrote %s: CDI %s, %d devices", path, rendered.spec.cdi_version, len(rendered.spec.devices))
     return written

@@ -25,7 +25,7 @@ def stored_choice(settings: Settings) -> str:
     except FileNotFoundError:
         return ""
     except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
-        raise BadInputError(f"cannot read {choice_file(settings)} ({describe(error)}); remove it") from None
+        raise BadInputError(f"cannot read {choice_file(settings)} ({describe(error)})", "remove it") from None
 
 
 def chosen_file(settings: Settings, label: str) -> str:
@@ -47,5 +47,5 @@ def chosen_file(settings: Settings, label: str) -> str:
         if (strategy == "named" and "default" in names) or (strategy == "single" and len(names) == 1):
             return os.path.join(folder, "default" if strategy == "named" else names[0])
     raise BadInputError(
-        f"no config is chosen, and {available}; label the node {settings.config_label}, or set a default"
+        f"no config is chosen, and {available}", f"label the node {settings.config_label}, or set a default"
     )

@@ -42,14 +42,14 @@ def read_config_file(path: str) -> ConfigFile:
     mistakes: list[str] = []
     for key, value in _flatten(document, "", path):
         if key in values:
-            raise BadInputError(f"{path}: {key} is set twice; keep one")
+            raise BadInputError(f"{path}: {key} is set twice", "keep one")
         if key not in _LEAVES:
             hint = _likely_place(key) if len(mistakes) < _MAX_HINTS else ""
             mistakes.append(f"{path}: unknown key {key}{hint}")
         elif value is not None:
             values[key] = value
     if str(values.get("version", "v1")).strip().lower() not in ("v1", ""):
-        raise BadInputError(f"version in {path} is {values['version']!r:.80}; allowed: v1")
+        raise BadInputError(f"version in {path} is {values['version']!r:.80}", "allowed: v1")
     return ConfigFile(values, tuple(mistakes))
 
 

@@ -18,7 +18,7 @@ def _parse(text: str) -> str:
     if gate is None:
         raise ValueError(text)
     if on and gate in _LACKING:
-        raise BadInputError(f"gpuplug does not have the feature gate {gate}; remove it, or set it to false")
+        raise BadInputError(f"gpuplug does not have the feature gate {gate}", "remove it, or set it to false")
     return f"{gate}={str(on).lower()}"
 
 
@@ -32,10 +32,11 @@ def enabled_gates(pairs: Iterable[str], shares: str) -> frozenset[str]:
     if shares in ("", "disabled"):
         return gates - {SHARES}
     if SHARES not in gates:
-        raise BadInputError(f"consumable-shares is {shares}, but its gate is off; add --feature-gates {SHARES}=true")
+        raise BadInputError(f"consumable-shares is {shares}, but its gate is off", f"add --feature-gates {SHARES}=true")
     for other in sorted(gates & {DYNAMIC_MIG, PASSTHROUGH}):
         raise BadInputError(
             f"consumable-shares cannot go with {other}: the scheduler does not charge a shared device's counters, "
-            "so it would hand out overlapping devices; turn one off"
+            "so it would hand out overlapping devices",
+            "turn one off",
         )
     return gates

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from deviceplugin.model.inventory import PCI_ADDRESS, TEGRA, pci_address
-from deviceplugin.model.limits import quantity
 from deviceplugin.parsing.documents import BOOLEANS, match_key
+from deviceplugin.parsing.quantities import parse_size
 
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 
@@ -76,7 +76,7 @@ def list_of(kind: Kind, *, may_be_empty: bool = True) -> Kind:
     )
 
 
-SIZE = Kind("bytes, or a size like 2Gi", quantity, "SIZE")
+SIZE = Kind("bytes, or a size like 2Gi", parse_size, "SIZE")
 BOOLEAN = Kind("true, false", _boolean, "BOOL", words=("true", "false"))
 PATH = Kind("a path", _path, "PATH", may_be_empty=False)
 OPTIONAL_PATH = Kind("a path, or nothing", _path, "PATH")

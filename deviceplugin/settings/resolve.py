@@ -45,7 +45,7 @@ def resolve(groups: Collection[Group], flags: Mapping[str, Sequence[str]], envir
     reader = SharingReader(file.values, path, per_device=settings.per_device_config)
     settings = replace(settings, sharing=reader.read())
     if settings.sharing.mode == "mps" and settings.mig_strategy == "mixed":
-        raise BadInputError(f"sharing.mps in {path} cannot go with mig-strategy mixed; use timeSlicing")
+        raise BadInputError(f"sharing.mps in {path} cannot go with mig-strategy mixed", "use timeSlicing")
     file = replace(file, mistakes=(*file.mistakes, *reader.mistakes), notes=tuple(reader.notes))
     return Resolved(settings, origins, file)
 
@@ -91,7 +91,9 @@ def _parse(setting: Setting, raw: Any, origin: str) -> Any:
     kind = setting.kind
 
     def refusal(verb: str, wrong: Any) -> BadInputError:
-        return BadInputError(f"{setting.flags[0][2:]} (from {origin}) {verb} {wrong!r:.200}; allowed: {kind.allowed}")
+        return BadInputError(
+            f"{setting.flags[0][2:]} (from {origin}) {verb} {wrong!r:.200}", f"allowed: {kind.allowed}"
+        )
 
     def parsed(text: str) -> Any:
         try:

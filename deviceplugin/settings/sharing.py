@@ -42,7 +42,7 @@ class SharingReader:
 
     def _wrong(self, key: str, value: Any, allowed: str) -> BadInputError:
         found = "is missing" if value is None else f"is {value!r:.200}"
-        return BadInputError(f"{key} in {self._path} {found}; allowed: {allowed}")
+        return BadInputError(f"{key} in {self._path} {found}", f"allowed: {allowed}")
 
     def _opted_in(self, key: str, value: Any, otherwise: Any) -> Any:
         if value and not self._per_device:

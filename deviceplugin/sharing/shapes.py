@@ -109,10 +109,10 @@ def _replicated(part: _Part, rule: Replication, settings: Settings) -> Share:
     sharing, gpu = settings.sharing, part.gpu
     resource = sharing.shared_name(rule)
     if not is_resource_name(resource):
-        raise BadInputError(f"{resource} is longer than 63 characters; choose a shorter name")
+        raise BadInputError(f"{resource} is longer than 63 characters", "choose a shorter name")
     if sharing.mode == "mps" and not gpu.remembered:  # the config may be newer than what is known of such a GPU
         if gpu.mig_enabled:
-            raise BadInputError(f"sharing.mps cannot share GPU {gpu.index}, which has MIG on; use timeSlicing")
+            raise BadInputError(f"sharing.mps cannot share GPU {gpu.index}, which has MIG on", "use timeSlicing")
         most = 48 if (gpu.compute_capability or (7, 0)) >= (7, 0) else 16
         if rule.replicas > most:
             raise BadInputError(f"sharing.mps has {rule.replicas} replicas, and GPU {gpu.index} allows {most}")
@@ -124,9 +124,9 @@ def _replicated(part: _Part, rule: Replication, settings: Settings) -> Share:
 def _check_uniform(gpus: list[Gpu]) -> None:
     advice = "make them alike, or use mig-strategy mixed"
     if len({gpu.mig_enabled for gpu in gpus}) > 1:
-        raise GpuplugError(f"mig-strategy is single, but only some GPUs have MIG on; {advice}")
+        raise GpuplugError("mig-strategy is single, but only some GPUs have MIG on", advice)
     if len(profiles := sorted({instance.profile for gpu in gpus for instance in gpu.instances})) > 1:
-        raise GpuplugError(f"mig-strategy is single, but the instances differ ({', '.join(profiles)}); {advice}")
+        raise GpuplugError(f"mig-strategy is single, but the instances differ ({', '.join(profiles)})", advice)
 
 
 def _check_list_sizes(shares: Collection[Share]) -> None:
@@ -137,5 +137,6 @@ def _check_list_sizes(shares: Collection[Share]) -> None:
     for resource in (resource for resource, size in sizes.items() if size > _MAX_LIST_BYTES):
         raise BadInputError(
             f"{resource} would have {counts[resource]} replicas, a list of {sizes[resource] / (1 << 20):.1f} MiB, "
-            "and the kubelet receives at most 4 MiB; use fewer replicas"
+            "and the kubelet receives at most 4 MiB",
+            "use fewer replicas",
         )

@@ -33,7 +33,7 @@ def _mend(card: Card) -> None:
 
 def _support(card: Card, function: str) -> None:
     if not is_gpu_query(function):
-        raise BadInputError(f"{function} is no query that the simulation answers; name one like nvmlDeviceGetName")
+        raise BadInputError(f"{function} is no query that the simulation answers", "name one like nvmlDeviceGetName")
     card.unsupported = [name for name in card.unsupported if unversioned(name) != unversioned(function)]
 
 
@@ -113,7 +113,7 @@ def _join(card: Card) -> None:
 
 def _trouble(machine: Machine, call: str, how: Literal["before", "after"] | int | None) -> None:
     if call.startswith("nvml") and not is_function(call):
-        raise BadInputError(f"{call} is no function that the simulation has; name one like nvmlGpuInstanceDestroy")
+        raise BadInputError(f"{call} is no function that the simulation has", "name one like nvmlGpuInstanceDestroy")
     if how is None:
         machine.troubled_calls.pop(unversioned(call), None)
         machine.slow_calls.pop(unversioned(call), None)
@@ -185,11 +185,13 @@ def inject(machine: Machine, name: str, arguments: tuple[str, ...]) -> None:
         re.fullmatch(_FORMS[parameter], text) for parameter, text in zip(fault.parameters, arguments, strict=True)
     ):
         call = ", where CALL is an NVML function or a file such as nvidia/unbind" * ("CALL" in fault.parameters)
-        raise BadInputError(f"wrong arguments for {name}; write `{fault.usage(name)}`{call}")
+        raise BadInputError(f"wrong arguments for {name}", f"write `{fault.usage(name)}`{call}")
     if fault.parameters[:1] != ("GPU",):
         fault.apply(machine, *arguments)
         return
     cards = {key: card for n, card in enumerate(machine.gpus) for key in (str(n), card.uuid)}
     if arguments[0] not in cards:
-        raise BadInputError(f"the host has no GPU {arguments[0]!r}; name a UUID or an index below {len(machine.gpus)}")
+        raise BadInputError(
+            f"the host has no GPU {arguments[0]!r}", f"name a UUID or an index below {len(machine.gpus)}"
+        )
     fault.apply(cards[arguments[0]], *arguments[1:])

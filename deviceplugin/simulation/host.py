@@ -31,7 +31,7 @@ class SimulatedHost:
         if not self.state.path.exists():
             self._create(description, laid_out)
         elif laid_out.exists() and laid_out.read_bytes() != description:
-            raise BadInputError(f"{self.root} was laid out for another host than {host}; remove that folder")
+            raise BadInputError(f"{self.root} was laid out for another host than {host}", "remove that folder")
         elif (self.root / _MPS_CONTROL).exists() and not (self.root / _MPS_SERVER).exists():
             (self.root / _MPS_SERVER).touch()  # a folder that an earlier release laid out has none
         sysfs.attach(str(self.root), self._write_to_kernel)
@@ -59,7 +59,7 @@ class SimulatedHost:
             machine, tree = Machine(described.description, recorded=True), tree_of(described)
         make_folder(self.root)
         if not (self.root / ".lock").exists() and any(path.name != ".lock" for path in self.root.iterdir()):
-            raise BadInputError(f"simulate-root {self.root} is not empty; choose a new or an empty folder")
+            raise BadInputError(f"simulate-root {self.root} is not empty", "choose a new or an empty folder")
         with self.state.locked():
             if not self.state.path.exists():
                 lay_out(self.root, tree)

@@ -128,7 +128,7 @@ def host_file(host: str) -> Path:
     path = HOSTS / f"{host}.yaml" if host in host_names() else Path(host)
     if not path.is_file():
         raise BadInputError(
-            f"simulate is {host!r}; allowed: {', '.join(host_names())}, or the path of a host file or a recording"
+            f"simulate is {host!r}", f"allowed: {', '.join(host_names())}, or the path of a host file or a recording"
         )
     return path
 
@@ -218,7 +218,7 @@ class SharedState:
         try:
             return msgspec.json.decode(read_file(self.path, MAX_STORED_BYTES), type=Machine)
         except msgspec.MsgspecError as error:
-            raise BadInputError(f"{self.path} is damaged ({error}); remove {self.root} to start afresh") from None
+            raise BadInputError(f"{self.path} is damaged ({error})", f"remove {self.root} to start afresh") from None
 
     def write(self, machine: Machine) -> None:
         write_if_changed(self.path, msgspec.json.encode(machine))

@@ -58,7 +58,7 @@ def changing(state: SharedState) -> Iterator[Machine]:
     with state.locked():
         machine = state.read_anew()
         if machine.recorded:
-            raise BadInputError("a recording only replays, and cannot be changed; use a host file for faults")
+            raise BadInputError("a recording only replays, and cannot be changed", "use a host file for faults")
         before = files_of(machine)
         yield machine
         lay_out(state.root, files_of(machine), before)

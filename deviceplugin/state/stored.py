@@ -38,7 +38,7 @@ def encode(value: object) -> bytes:
 def decode(data: bytes, kind: type[T], path: Path) -> T:
     try:
         if (version := msgspec.json.decode(data, type=_Versioned).version) > 1:
-            raise NewerFormatError(f"{path} has format {version}, from a newer gpuplug; run that version")
+            raise NewerFormatError(f"{path} has format {version}, from a newer gpuplug", "run that version")
         return msgspec.json.decode(data, type=kind)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise DamagedError(f"{path} is damaged: {error}") from error

@@ -121,7 +121,7 @@ def test_a_passing_failure_of_the_api_server_is_waited_out(node, monkeypatch, co
 
     def fail_once(_name):
         node.api.get = node.claims.get
-        raise ApiError("trouble", code)
+        raise ApiError("trouble", code=code)
 
     node.api.get = fail_once
     assert node.ask(node.allocate("a", 0)) == [error]

@@ -111,7 +111,7 @@ class DirectClient(Client):
         assert method == "GET"
         code, body = self._cluster.answer(f"/{path}?{urlencode(params or {})}")
         if code != 200:
-            raise ApiError(body["message"], code)
+            raise ApiError(body["message"], code=code)
         return msgspec.convert(body, reply)
 
 

@@ -89,7 +89,7 @@ def test_a_watch_lists_anew_and_backs_off_at_its_own_pace(monkeypatch):
         return {}, "1"
 
     def changes(_version):
-        raise ApiError("expired", 410)
+        raise ApiError("expired", code=410)
 
     def sleep(seconds):
         waits.append(seconds)

@@ -32,9 +32,10 @@ from deviceplugin.model.atoms import Atom
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION, AttachRequests
 from deviceplugin.model.claims import Claim, Opaque
 from deviceplugin.model.ledger import Allocation, Event
-from deviceplugin.model.limits import Limits, indexes, quantity
+from deviceplugin.model.limits import Limits, indexes
 from deviceplugin.parsing import quantities
 from deviceplugin.parsing.documents import parse_document
+from deviceplugin.parsing.quantities import parse_size
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Group
 from deviceplugin.simulation.machine import describe_host
@@ -265,7 +266,7 @@ def test_nearby(lists, sought):
 @given(strung("0", "1", "8191", "9", ".", ",", "-", " ", "Gi", "k", "M", "m", "e", "B", "²", "\n"))
 def test_numbers(text):
     """Where a size is accepted, it is what Kubernetes reads; an index list has its ends, and nothing beyond."""
-    size, exact = answer(lambda: quantity(text), ValueError), quantities.parse(text)
+    size, exact = answer(lambda: parse_size(text), ValueError), quantities.parse(text)
     assert size is None or exact is None or size == int(exact) or size > 1 << 60
     if found := answer(lambda: indexes(text), ValueError):
         named = set(map(int, re.findall("[0-9]+", text)))

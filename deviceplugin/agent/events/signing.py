@@ -49,7 +49,7 @@ class Signer:
         except (ValueError, TypeError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, Ed25519PrivateKey):  # never replaced unasked: others trust its public half
-            raise GpuplugError(f"{path} is no Ed25519 key; restore it, or remove it to get a new one")
+            raise GpuplugError(f"{path} is no Ed25519 key", "restore it, or remove it to get a new one")
         public = key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
         write_if_changed(path.with_suffix(".pub"), public)
         return key
@@ -61,7 +61,7 @@ def read_public_key(path: Path) -> Ed25519PublicKey:
     except (ValueError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PublicKey):
-        raise BadInputError(f"{path} is no Ed25519 public key in PEM; use the node's node.pub")
+        raise BadInputError(f"{path} is no Ed25519 public key in PEM", "use the node's node.pub")
     return key
 
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from deviceplugin.model.limits import HostMemory, Limits, indexes, size_text
+from deviceplugin.model.limits import HostMemory, Limits, indexes
+from deviceplugin.parsing.quantities import size_text
 
 
 class Promised:

@@ -116,7 +116,7 @@ class HoldFiles:
             raise SpecError("its GPU's MPS daemon has not started yet")  # a workload reads its env file only once
         try:
             if self._is_foreign(allocation.id):
-                raise SpecError(f"{path} is another spec, and is left alone; remove it, or choose another id")
+                raise SpecError(f"{path} is another spec, and is left alone", "remove it, or choose another id")
             spec, data = self._spec(allocation, scan)
         except SpecError:
             self.withdraw(allocation.id)

@@ -114,5 +114,5 @@ def receive(connection: socket.socket, limit: int, seconds: float) -> bytes:
 
     (size,) = struct.unpack(">I", exactly(4))
     if size > limit:
-        raise GpuplugError(f"the message has {size} bytes; allowed: {limit}")
+        raise GpuplugError(f"the message has {size} bytes", f"allowed: {limit}")
     return exactly(size)

@@ -77,7 +77,7 @@ class Helper:
     def _reply(self, connection: socket.socket) -> Reply:
         try:
             if (uid := protocol.peer_uid(connection)) != self._agent_uid:
-                raise GpuplugError(f"user {uid} is not the agent's; check --agent-user")
+                raise GpuplugError(f"user {uid} is not the agent's", "check --agent-user")
             data = protocol.receive(connection, protocol.MAX_REQUEST_BYTES, _REQUEST_SECONDS)
             connection.settimeout(_REQUEST_SECONDS)
             return self._serve(protocol.decode_request(data))
@@ -156,7 +156,7 @@ class Helper:
 
 def _require_ours(folder: Path, status: os.stat_result) -> None:
     if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise GpuplugError(f"{folder} can be written by others; give it to root, with mode 0755")
+        raise GpuplugError(f"{folder} can be written by others", "give it to root, with mode 0755")
 
 
 def _checked(allocation: Allocation, scan: Scan) -> Allocation:
@@ -164,7 +164,7 @@ def _checked(allocation: Allocation, scan: Scan) -> Allocation:
         raise GpuplugError(problem)
     if allocation.assignment.binding not in (Owner.HOLD, *KUBELET_PLUGINS):
         raise GpuplugError(
-            f"binding is {allocation.assignment.binding!r:.80}; allowed: {Owner.HOLD}, {', '.join(KUBELET_PLUGINS)}"
+            f"binding is {allocation.assignment.binding!r:.80}", f"allowed: {Owner.HOLD}, {', '.join(KUBELET_PLUGINS)}"
         )
     visible = visible_names(allocation.parsed, scan.inventory) or ()
     return replace(allocation, atoms=tuple(map(str, allocation.parsed)), visible=visible)

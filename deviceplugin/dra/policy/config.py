@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.claims import Claim, DeviceConfig, DeviceType, MpsConfig, Opaque
-from deviceplugin.model.limits import quantity
+from deviceplugin.parsing.quantities import parse_size
 from deviceplugin.settings.gates import MPS, TIME_SLICING
 
 _KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
@@ -129,7 +129,7 @@ def _meaning(parsed: _Parsed, gates: Collection[str]) -> DeviceConfig:
 
 def _mps(found: _Mps) -> MpsConfig:
     def memory(limit: str | int) -> int:
-        if (size := quantity(str(limit), "a pinned memory limit")) < _LEAST_MEMORY:
+        if (size := parse_size(str(limit), "a pinned memory limit")) < _LEAST_MEMORY:
             raise ValueError(f"a pinned memory limit is {limit}; allowed: 1Mi or more")
         return size
 

@@ -22,22 +22,22 @@ def resolve(
     found: list[PreparedDevice] = []
     for result in claim.results:
         if result.address not in devices:
-            raise NotYetError(f"this node has no device {result.address}; delete the pod, to have it scheduled anew")
+            raise NotYetError(f"this node has no device {result.address}", "delete the pod, to have it scheduled anew")
         new = _device(claim, result, devices[result.address], others, gates)
         for twin in (old for old in found if _clash(new, old)):
-            raise GpuplugError(f"the claim was given both {twin.name} and {new.name}, which overlap; ask for one")
+            raise GpuplugError(f"the claim was given both {twin.name} and {new.name}, which overlap", "ask for one")
         found.append(new)
     for other in others:
         for new, old in ((new, old) for new in found for old in other.devices if _clash(new, old)):
             held = f"{new.name} is still held by claim {other.name}, which has {old.name} prepared"
-            raise NotYetError(f"{held}; it is free once that claim's pods have ended")
+            raise NotYetError(f"{held}", "it is free once that claim's pods have ended")
     shared = [(claim.name, old) for old in found] + [(other.name, old) for other in others for old in other.owned]
     for new in (new for new in found if new.share and not new.admin):
         for name in (
             name for name, old in shared if old.name == new.name and not old.admin and old.config != new.config
         ):
             raise NotYetError(
-                f"claim {name} shares {new.name} with another config; claims on one device need equal ones"
+                f"claim {name} shares {new.name} with another config", "claims on one device need equal ones"
             )
     return PreparedClaim(claim.uid, claim.name, claim.pods, tuple(found))
 
@@ -51,14 +51,14 @@ def _device(
         group, config = config_for(claim, result.request, device.type, gates)
         if config.mps and result.share:
             raise GpuplugError(
-                "MPS cannot go with consumable shares: a daemon serves one claim; share one claim instead"
+                "MPS cannot go with consumable shares: a daemon serves one claim", "share one claim instead"
             )
         return replace(plain, config=config, group=group, placement=device.placement)
     if device.uuid:
         return plain
     for made in (old for other in others for old in other.owned if old.name == device.name and old.uuid):
         return replace(plain, atom=made.atom, uuid=made.uuid)
-    raise GpuplugError(f"admin access changes no hardware, and {device.name} would have to be made; select a GPU")
+    raise GpuplugError(f"admin access changes no hardware, and {device.name} would have to be made", "select a GPU")
 
 
 def _clash(new: PreparedDevice, old: PreparedDevice) -> bool:
@@ -98,7 +98,9 @@ def mps_daemons(record: PreparedClaim, mps_root: str) -> Iterator[MpsDaemon]:
         names = {str(index): uuid for index, uuid in enumerate(uuids)} | {uuid: uuid for uuid in uuids}
         for key, limit in config.memory_by_device:
             if key not in names:
-                raise GpuplugError(f"defaultPerDevicePinnedMemoryLimit names {key!r:.80}; allowed: {', '.join(names)}")
+                raise GpuplugError(
+                    f"defaultPerDevicePinnedMemoryLimit names {key!r:.80}", f"allowed: {', '.join(names)}"
+                )
             limits[names[key]] = limit
         commands = [
             f"set_default_device_pinned_mem_limit {uuid} {size >> 20}M" for uuid, size in limits.items() if size

@@ -7,20 +7,14 @@ from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.taints import Unfit, unfitness
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import Json
+from deviceplugin.parsing.quantities import spell
 
 _PER_SLICE = 64  # the limit for devices with taints or counters
 _STEP = 1 << 20
 
 
-def quantity_text(number: int) -> str:
-    for power, unit in ((40, "Ti"), (30, "Gi"), (20, "Mi"), (10, "Ki")):
-        if number and number % (1 << power) == 0:
-            return f"{number >> power}{unit}"
-    return str(number)
-
-
 def quantities(numbers: Mapping[str, int]) -> Json:
-    return {name: {"value": quantity_text(number)} for name, number in numbers.items()}
+    return {name: {"value": spell(number)} for name, number in numbers.items()}
 
 
 def chunks(entries: list[Json]) -> dict[str, Json]:
@@ -53,9 +47,9 @@ def node_slices(devices: Iterable[Device], unfit: Mapping[Atom, Unfit], features
 
 
 def _policy(value: int, default: int, least: int, step: int) -> Json:
-    limits = {"min": quantity_text(least), "max": quantity_text(value)}
-    limits |= {"step": quantity_text(step)} if least + step <= value else {}
-    return {"value": quantity_text(value), "requestPolicy": {"default": quantity_text(default), "validRange": limits}}
+    limits = {"min": spell(least), "max": spell(value)}
+    limits |= {"step": spell(step)} if least + step <= value else {}
+    return {"value": spell(value), "requestPolicy": {"default": spell(default), "validRange": limits}}
 
 
 def _shared(entry: Json, device: Device, mode: str) -> Json:

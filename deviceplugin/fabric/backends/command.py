@@ -48,7 +48,7 @@ class Command:
     def __init__(self, argv: tuple[str, ...], *, move_seconds: float = 300, list_seconds: float = 120) -> None:
         if not argv or shutil.which(argv[0]) is None:
             fix = "write it as a list of words, such as [/opt/fabric/ctl, --rack, '7'], and make the first executable"
-            raise BadInputError(f"command names no program that can be run ({(*argv, '')[0]!r:.100}); {fix}")
+            raise BadInputError(f"command names no program that can be run ({(*argv, '')[0]!r:.100})", fix)
         self._argv = argv
         self._move_seconds, self._list_seconds = move_seconds, list_seconds
         self._closed = threading.Event()
@@ -61,7 +61,7 @@ class Command:
             listing = msgspec.json.decode(output, type=_Listing)
         except (msgspec.MsgspecError, ValueError, RecursionError) as error:
             fix = 'it must print {"version": 1, "gpus": [{"id": ..., "state": ...}]} and nothing else on stdout'
-            raise FabricError(f"the output of {self._title('list')} is wrong: {error!s:.300}; {fix}") from None
+            raise FabricError(f"the output of {self._title('list')} is wrong: {error!s:.300}", fix) from None
         return tuple(
             FabricGpu(
                 gpu.id,

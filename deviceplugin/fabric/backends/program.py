@@ -34,7 +34,7 @@ def run(argv: Sequence[str], title: str, seconds: float, stop: threading.Event) 
         )
     except (OSError, ValueError) as error:
         fix = "the first word of `command` must be an executable, and a script needs a #! line and Unix line ends"
-        raise FabricError(f"{title} did not start: {describe(error)}; {fix}") from None
+        raise FabricError(f"{title} did not start: {describe(error)}", fix) from None
     with process:
         try:
             stdout, stderr = _collect(process, title, seconds, stop)
@@ -65,11 +65,11 @@ def _collect(
                     pipes.unregister(key.fileobj)
             del stderr[:-_STDERR_BYTES_KEPT]
             if len(stdout) > MAX_OUTPUT_BYTES:
-                raise FabricError(f"{title} printed more than {MAX_OUTPUT_BYTES >> 20} MiB; send logs to stderr")
+                raise FabricError(f"{title} printed more than {MAX_OUTPUT_BYTES >> 20} MiB", "send logs to stderr")
             if stop.is_set():
                 raise FabricError(f"{title} was ended, because gpuplug is stopping")
             if time.monotonic() > end:
-                raise FabricError(f"{title} was ended after {seconds:g} s; run it by hand to see what it waits for")
+                raise FabricError(f"{title} was ended after {seconds:g} s", "run it by hand to see what it waits for")
 
 
 def _has_exited(pid: int) -> bool:

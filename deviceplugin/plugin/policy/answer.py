@@ -39,7 +39,9 @@ def answer(resource: Resource, ids: Sequence[str], response_id: str) -> Answer:
         raise NotOfferedError(f"{resource.name} does not offer {', '.join(unknown)}: unknown, or withdrawn")
     devices = [resource.devices[device_id] for device_id in ids]
     if len(devices) > 1 and any(device.one_at_a_time for device in devices):
-        raise NotOfferedError(f"{len(devices)} of {resource.name} were asked for; failRequestsGreaterThanOne allows 1")
+        raise NotOfferedError(
+            f"{len(devices)} of {resource.name} were asked for", "failRequestsGreaterThanOne allows 1"
+        )
     on_mps = {device.atom.gpu for device in devices if device.mode == "mps"}
     if on_mps and len({device.id for device in devices}) > 1:
         raise NotOfferedError(

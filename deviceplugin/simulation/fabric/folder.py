@@ -57,7 +57,7 @@ class FabricFolder:
             return msgspec.json.decode(self._description.read_bytes(), type=Description)
         except (FileNotFoundError, msgspec.MsgspecError):
             raise BadInputError(
-                f"{self.folder} holds no fabric; name the folder of `gpuplug simulate fabric`"
+                f"{self.folder} holds no fabric", "name the folder of `gpuplug simulate fabric`"
             ) from None
 
     @property
@@ -71,9 +71,9 @@ class FabricFolder:
 
     def inject(self, fault: str, gpu: str) -> None:
         if fault not in FABRIC_FAULTS:
-            raise BadInputError(f"there is no fault {fault!r}; allowed: {', '.join(FABRIC_FAULTS)}")
+            raise BadInputError(f"there is no fault {fault!r}", f"allowed: {', '.join(FABRIC_FAULTS)}")
         if gpu not in (known := self.uuids):
-            raise BadInputError(f"the fabric has no GPU {gpu!r}; its {len(known)} are named gpu-0, gpu-1 and so on")
+            raise BadInputError(f"the fabric has no GPU {gpu!r}", f"its {len(known)} are named gpu-0, gpu-1 and so on")
         if fault == "mend":
             for name in FABRIC_FAULTS:
                 Path(self._flag(name, gpu)).unlink(missing_ok=True)

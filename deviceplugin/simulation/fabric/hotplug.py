@@ -25,7 +25,7 @@ class System(Struct, frozen=True):
             return []
         if not (state := SharedState(self.root)).path.exists():
             fix = f"run `gpuplug simulate create --simulate empty --simulate-root {self.root}`"
-            raise BadInputError(f"{self.root} holds no simulated host; {fix}")
+            raise BadInputError(f"{self.root} holds no simulated host", fix)
         return [card.uuid for card in state.read().gpus]
 
     def plug(self, card: Card) -> None:

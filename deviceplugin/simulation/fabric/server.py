@@ -36,7 +36,7 @@ class SimulatedFabric(FabricFolder):
         try:
             self._server = _Server(chosen.port, self._answer)
         except OSError as error:
-            raise GpuplugError(f"cannot listen on port {chosen.port}: {describe(error)}; choose another") from error
+            raise GpuplugError(f"cannot listen on port {chosen.port}: {describe(error)}", "choose another") from error
         credentials, ca_file = self.folder / "credentials", self.folder / "tls.crt"
         write_if_changed(credentials / "username", _USERNAME.encode(), 0o600)
         write_if_changed(credentials / "password", password.encode(), 0o600)

@@ -66,11 +66,11 @@ class Switch:
         self.lock = threading.Lock()
         self.systems = {system.node: system for system in systems}
         if len(self.systems) < len(systems):
-            raise BadInputError("two systems have the same node name; give each its own")
+            raise BadInputError("two systems have the same node name", "give each its own")
         self.zones = options.zones or {"zone-0": tuple(self.systems)}
         for zone, nodes in self.zones.items():
             if unknown := sorted(set(nodes) - self.systems.keys()):
-                raise BadInputError(f"zone {zone} names the node {unknown[0]!r}, which is no system; add it as one")
+                raise BadInputError(f"zone {zone} names the node {unknown[0]!r}, which is no system", "add it as one")
         names = list(self.zones)
         self.blocks = {f"gpu-{n}": Block(f"gpu-{n}", names[n % len(names)]) for n in range(options.gpus)}
         left_attached = {card: system.node for system in systems for card in system.uuids()}

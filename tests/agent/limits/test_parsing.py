@@ -10,7 +10,8 @@ from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.limits import HostMemory, Limits, indexes, quantity, slice_name, slice_owner
+from deviceplugin.model.limits import HostMemory, Limits, indexes, slice_name, slice_owner
+from deviceplugin.parsing.quantities import parse_size
 
 UNITS = {"": 1, "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 RANGES = st.lists(st.tuples(st.integers(0, 500), st.integers(0, 9)), min_size=1, max_size=5)
@@ -25,8 +26,8 @@ def limits_of(text):
 @given(st.integers(0, 10**6), st.sampled_from(sorted(UNITS)))
 def test_quantities(number, unit):
     """Binary and decimal units, and fractions, mean what they do in Kubernetes."""
-    assert quantity(f"{number}{unit}") == number * UNITS[unit]
-    assert quantity(f"{number}.5{unit}") == (2 * number + 1) * UNITS[unit] // 2
+    assert parse_size(f"{number}{unit}") == number * UNITS[unit]
+    assert parse_size(f"{number}.5{unit}") == (2 * number + 1) * UNITS[unit] // 2
 
 
 @few

@@ -50,15 +50,15 @@ class Redfish:
         if (block := self._settled(gpu_id, deadline)) is None:
             raise FabricRefusedError(f"the fabric has no block {gpu_id}")
         if block.fault:
-            raise FabricRefusedError(f"the fabric says that {gpu_id} is {block.fault}; repair it there")
+            raise FabricRefusedError(f"the fabric says that {gpu_id} is {block.fault}", "repair it there")
         system = self._systems.of(node, deadline)
         if _holds(system, block):
             return None
         if block.state != "Unused" or block.composition_status.reserved:
             holder = block.holders[0].path if block.holders else "another client"
-            raise FabricRefusedError(f"{gpu_id} is taken by {holder}; release it there")
+            raise FabricRefusedError(f"{gpu_id} is taken by {holder}", "release it there")
         if not self._blocks.is_one_gpu(block, deadline):
-            raise FabricRefusedError(f"the block {gpu_id} is not a single GPU; split it in the fabric's manager")
+            raise FabricRefusedError(f"the block {gpu_id} is not a single GPU", "split it in the fabric's manager")
         return block, system
 
     def _needs_detach(self, gpu_id: str, node: str, deadline: Deadline) -> tuple[Block, System] | None:
@@ -140,7 +140,7 @@ class Redfish:
         end = time.monotonic() + _LAG_SECONDS
         while needed():
             if last.status == 403:
-                raise FabricError(f"{self._session.complaint(last)}; give the account the right to compose systems")
+                raise FabricError(f"{self._session.complaint(last)}", "give the account the right to compose systems")
             if failed:
                 final = first.status < 500 and first.status != 408
                 raise (FabricRefusedError if final else FabricError)(self._session.complaint(last))

@@ -33,7 +33,7 @@ class Blocks:
     def _locate(self, deadline: Deadline) -> str:
         if not self._path:
             if (service := self._session.root(deadline).composition_service) is None:
-                raise FabricError("the Redfish service has no CompositionService; use the back end `command`")
+                raise FabricError("the Redfish service has no CompositionService", "use the back end `command`")
             self._path = self._session.read(service.path, Composition, deadline).resource_blocks.path
         return self._path
 

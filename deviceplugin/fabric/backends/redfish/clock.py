@@ -22,7 +22,7 @@ class Deadline:
         if self._closed.is_set():
             raise FabricError(f"{self._task} was given up, because gpuplug is stopping")
         if (left := self._start + self._seconds - time.monotonic()) <= 0:
-            raise FabricError(f"{self._task} has not ended in {self._seconds:g} s; look at the fabric's tasks")
+            raise FabricError(f"{self._task} has not ended in {self._seconds:g} s", "look at the fabric's tasks")
         return left
 
     def pause(self, asked: float | None = None) -> None:

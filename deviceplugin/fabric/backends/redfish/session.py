@@ -60,7 +60,7 @@ class Session:
             reply = self._transport.send(method, link, deadline, {**(headers or {}), "X-Auth-Token": token}, body)
             if reply.status != 401:
                 return reply
-        raise LoginError(f"{self.complaint(reply)}, even after a new login; check the account's role")
+        raise LoginError(f"{self.complaint(reply)}, even after a new login", "check the account's role")
 
     def read(self, link: str, kind: type[T], deadline: Deadline, *, wait_if_busy: bool = True) -> T:
         """Unless `patient`, it does not wait for an overloaded service."""
@@ -78,7 +78,7 @@ class Session:
         following: str | None = link
         while following:
             if following in seen or len(seen) >= _MAX_PAGES:
-                raise FabricError(f"the pages of {link} never end; the service's Members@odata.nextLink is wrong")
+                raise FabricError(f"the pages of {link} never end", "the service's Members@odata.nextLink is wrong")
             seen.add(following)
             page = self.read(following, Page[msgspec.Raw], deadline)
             yield from page.members
@@ -103,7 +103,7 @@ class Session:
 
     def _token_other_than(self, expired: str, deadline: Deadline) -> str:
         if not self._logging_in.acquire(timeout=deadline.left()):
-            raise LoginError(f"{self._transport.origin} does not answer the login; check that the service is up")
+            raise LoginError(f"{self._transport.origin} does not answer the login", "check that the service is up")
         try:
             if self._token in ("", expired):
                 self._token = ""
@@ -119,7 +119,7 @@ class Session:
         if self._rejected[0] == login and time.monotonic() < self._rejected[1]:
             raise LoginError(wrong)
         if (sessions := self.root(deadline).links.sessions) is None:
-            raise LoginError(f"{self._transport.origin}{_ROOT} has no Links.Sessions; check redfish.url")
+            raise LoginError(f"{self._transport.origin}{_ROOT} has no Links.Sessions", "check redfish.url")
         reply = self._transport.send("POST", sessions.path, deadline, {}, login)
         if reply.status in (400, 401, 403):
             self._rejected = login, time.monotonic() + _LOCKOUT_SECONDS
@@ -152,9 +152,9 @@ def _credential(path: Path) -> str:
             data = file.read(_MAX_CREDENTIAL_BYTES + 1)
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").rstrip("\r\n")
     except OSError as error:
-        raise LoginError(f"{describe(error)}; {fix}") from None
+        raise LoginError(f"{describe(error)}", fix) from None
     except UnicodeDecodeError:
         text = ""
     if not text or "\n" in text or len(data) > _MAX_CREDENTIAL_BYTES:
-        raise LoginError(f"{path} is not one line of UTF-8 text; {fix}")
+        raise LoginError(f"{path} is not one line of UTF-8 text", fix)
     return text

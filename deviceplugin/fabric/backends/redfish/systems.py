@@ -16,14 +16,14 @@ class Systems:
         self._session, self._configured = session, configured
         self._nodes = {system: node for node, system in configured.items()}
         for node in (node for node, system in configured.items() if self._nodes[system] != node):
-            raise BadInputError(f"redfish.systems gives {configured[node]} to {node} and another node; keep one")
+            raise BadInputError(f"redfish.systems gives {configured[node]} to {node} and another node", "keep one")
         self._collection = Collection(session, System, self._locate)
         self._met: dict[str, str] = {}  # by path, the node as which it was asked for
         self._unclaimed: list[System] | None = None  # by the configuration
 
     def _locate(self, deadline: Deadline) -> str:
         if (systems := self._session.root(deadline).systems) is None:
-            raise FabricError("the Redfish service has no Systems; make redfish.url the fabric manager's")
+            raise FabricError("the Redfish service has no Systems", "make redfish.url the fabric manager's")
         return systems.path
 
     def of(self, node: str, deadline: Deadline) -> System:
@@ -31,7 +31,7 @@ class Systems:
         if node in self._configured:
             if system := self._collection.get(self._configured[node], deadline):
                 return system
-            raise FabricRefusedError(f"the fabric has no system {self._configured[node]}; correct redfish.systems")
+            raise FabricRefusedError(f"the fabric has no system {self._configured[node]}", "correct redfish.systems")
         if path := next((one.path for one in self._named(node)), None):
             with contextlib.suppress(MissingError):
                 system = self._session.read(path, System, deadline)
@@ -44,9 +44,9 @@ class Systems:
                 self._met[canonical(only.path)] = node
                 return self._session.read(only.path, System, deadline)
             case [one, other, *_]:
-                raise FabricRefusedError(f"the systems {one.id} and {other.id} are both {node}; {fix}")
+                raise FabricRefusedError(f"the systems {one.id} and {other.id} are both {node}", fix)
         raise_if_unread(members)
-        raise FabricRefusedError(f"no system of the fabric has the Id, HostName or Name {node}; {fix}")
+        raise FabricRefusedError(f"no system of the fabric has the Id, HostName or Name {node}", fix)
 
     def prepare(self, deadline: Deadline) -> None:
         """So that the first attach need not look through the systems."""

@@ -58,7 +58,7 @@ class Transport:
             if reply.status not in followed or "location" not in reply.headers:
                 return reply
             url = self._resolve(url, reply.headers["location"])
-        raise FabricError(f"{reply.request} is redirected in a circle; check redfish.url")
+        raise FabricError(f"{reply.request} is redirected in a circle", "check redfish.url")
 
     def _resolve(self, base: httpx2.URL, link: str) -> httpx2.URL:
         try:
@@ -68,7 +68,7 @@ class Transport:
         if (url.scheme, url.netloc, url.userinfo) != (base.scheme, base.netloc, b""):
             other = f"{url.scheme}://{url.netloc.decode():.100}"
             raise FabricError(
-                f"{self.origin} points to {other}, which gets no credentials; if it should, make it redfish.url"
+                f"{self.origin} points to {other}, which gets no credentials", "if it should, make it redfish.url"
             )
         return url
 
@@ -113,7 +113,7 @@ def _advice(error: httpx2.HTTPError) -> str:
 
 def _base_url(text: str) -> httpx2.URL:
     if "@" in text:
-        raise BadInputError("redfish.url has a user name in it; put that in the folder redfish.credentials instead")
+        raise BadInputError("redfish.url has a user name in it", "put that in the folder redfish.credentials instead")
     try:
         url = httpx2.URL(text.strip())
         url.raw_host.decode().encode("idna")
@@ -121,9 +121,9 @@ def _base_url(text: str) -> httpx2.URL:
         url = httpx2.URL()
     plain = url.path.rstrip("/") in ("", "/redfish", "/redfish/v1") and not url.query
     if url.scheme not in ("http", "https") or not url.host or not plain or not 0 < (url.port or 1) < 65536:
-        raise BadInputError(f"redfish.url is {text!r:.100}; write it as https://HOST or https://HOST:PORT")
+        raise BadInputError(f"redfish.url is {text!r:.100}", "write it as https://HOST or https://HOST:PORT")
     if url.scheme == "http" and not _is_loopback(url.host):
-        raise BadInputError(f"redfish.url is {text!r:.100}, which would send the password in the clear; use https")
+        raise BadInputError(f"redfish.url is {text!r:.100}, which would send the password in the clear", "use https")
     return url
 
 
@@ -136,10 +136,10 @@ def _is_loopback(host: str) -> bool:
 
 def _tls(config: RedfishConfig, url: httpx2.URL) -> ssl.SSLContext | bool:
     if config.insecure and config.ca_file:
-        raise BadInputError("redfish.insecure would leave redfish.caFile unused; remove one of them")
+        raise BadInputError("redfish.insecure would leave redfish.caFile unused", "remove one of them")
     if config.insecure or url.scheme == "http":
         return False
     try:
         return ssl.create_default_context(cafile=config.ca_file or None)
     except (OSError, ValueError) as error:
-        raise BadInputError(f"redfish.caFile {config.ca_file}: {describe(error)}; name a PEM certificate") from None
+        raise BadInputError(f"redfish.caFile {config.ca_file}: {describe(error)}", "name a PEM certificate") from None

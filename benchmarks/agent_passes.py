@@ -35,7 +35,7 @@ class _Agent:
         settings = SimulatedHost.of(settings).apply(settings)
         discovery, view, slices = discovery_for(settings), HostView(settings), slices_for(settings)
         self._size, self._paths = size, Paths(settings)
-        self._scan = Scan(settings, view, discovery.scan(view, settings))
+        self._scan = Scan(settings=settings, view=view, inventory=discovery.scan(view, settings))
         root = LocalOperations(settings, self._paths, slices)
         signer = Signer(self._paths.node_key, "node", "boot")
         journal_writer = JournalWriter(self._paths, signer, settings.journal_size, delivering=False)

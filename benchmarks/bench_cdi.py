@@ -23,7 +23,7 @@ from deviceplugin.simulation.tree import Regular, Special, Symlink, Tree, lay_ou
 ROUNDS = 15
 # About what JetPack 6 lists for an Orin: 304 entries.
 NODES, LINKED_LIBRARIES, OTHER_LIBRARIES, DATA_FILES = 40, 44, 116, 60
-INVENTORY = Inventory("tegra", (Gpu(TEGRA, "0", name="Orin (nvgpu)"),), cuda_version="12.6")
+INVENTORY = Inventory(platform="tegra", gpus=(Gpu(id=TEGRA, index="0", name="Orin (nvgpu)"),), cuda_version="12.6")
 
 
 def _tree(scale: int) -> Tree:

@@ -48,7 +48,7 @@ def _assignment(number: int) -> dict[str, object]:
 
 def _allocation(number: int, slots: int = 1) -> Allocation:
     atoms = tuple(f"{_uuid(number)}/slot{slot}" for slot in range(slots))
-    return Allocation(Assignment(f"job{number}", atoms), atoms, (_uuid(number),))
+    return Allocation(Assignment(id=f"job{number}", devices=atoms), atoms, (_uuid(number),))
 
 
 def config_file(folder: Path, size: int) -> Job:
@@ -115,12 +115,17 @@ def kubelet_checkpoint(folder: Path, size: int) -> Job:
 
 def ledger(folder: Path, size: int) -> Job:
     allocations = {one.id: one for one in map(_allocation, range(size))}
-    (folder / "owners.json").write_bytes(stored.encode(Ledger(1, "epoch", 1, {}, allocations)))
+    (folder / "owners.json").write_bytes(
+        stored.encode(Ledger(version=1, epoch="epoch", sequence=1, units={}, allocations=allocations))
+    )
     return lambda: stored.load(folder / "owners.json", Ledger)
 
 
 def event_journal(folder: Path, size: int) -> Job:
-    journal.append(folder / "events.jsonl", (Event(1, n, 0, "AllocationBound", "is bound") for n in range(size)))
+    journal.append(
+        folder / "events.jsonl",
+        (Event(version=1, sequence=n, time=0, type="AllocationBound", message="is bound") for n in range(size)),
+    )
     return lambda: list(journal.parse_lines((folder / "events.jsonl").read_bytes()))
 
 

@@ -138,7 +138,15 @@ def new_request(
     variables = dict(pair.split("=", 1) for pair in env)
     # A generation of its own tells the agent's answer to this request from an earlier one's.
     request = Assignment(
-        allocation_id, atoms, "hold", reservation, if_busy, variables, force, limits, generation=str(time.time_ns())
+        id=allocation_id,
+        devices=atoms,
+        binding="hold",
+        reservation=reservation,
+        if_busy=if_busy,
+        env=variables,
+        force=force,
+        limits=limits,
+        generation=str(time.time_ns()),
     )
     if problem := text_problem(request):
         raise BadInputError(problem)

@@ -182,7 +182,10 @@ class NodeReconciler:
             return
         for where, why in health_news(self._faults, report).items():
             kind, text = ("GpuUnhealthy", f"is unhealthy: {why}") if why else ("GpuHealthy", "is healthy again")
-            self._api.post_event(Event(1, next(self._numbers), time.time(), kind, f"{where} {text}"), warning=bool(why))
+            self._api.post_event(
+                Event(version=1, sequence=next(self._numbers), time=time.time(), type=kind, message=f"{where} {text}"),
+                warning=bool(why),
+            )
             if why:
                 self._faults[where] = why
             else:

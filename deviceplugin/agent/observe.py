@@ -185,7 +185,7 @@ class Observer:
     def _round(
         self, began: float, ledger: Ledger, offers: tuple[Offer, ...] | Unknown, pods: Pods, marker: bool
     ) -> tuple[UsageSnapshot, Pods]:
-        look = UsageSnapshot(began, began, _NO_KUBERNETES, _NO_KUBERNETES)
+        look = UsageSnapshot(began=began, ended=began, pod_resources=_NO_KUBERNETES, allocatable=_NO_KUBERNETES)
         if self._cluster is None:
             return look, pods
         api = self._cluster[0]
@@ -229,15 +229,15 @@ class Observer:
         )
         lacking = self._root.lacking()
         return Capabilities(
-            not settings.no_kubernetes,
-            lacking,
-            no_specs,
-            own_pod,
-            settings.stuck_after,
-            self._slices.slices.unavailable(),
-            settings.memory_reserve,
-            Owner.KUBERNETES if lacking else settings.unassigned,
-            self._cluster[0].node if self._cluster else "",
+            kubernetes=not settings.no_kubernetes,
+            unprivileged=lacking,
+            no_specs=no_specs,
+            own_pod=own_pod,
+            stuck_after=settings.stuck_after,
+            no_slices=self._slices.slices.unavailable(),
+            memory_reserve=settings.memory_reserve,
+            unassigned=Owner.KUBERNETES if lacking else settings.unassigned,
+            node=self._cluster[0].node if self._cluster else "",
         )
 
 

@@ -96,7 +96,7 @@ class Agent:
         self._observer = Observer(settings, discovery.nvml, root, self._slices, journal_writer, cluster)
         self._actor = Actor(paths, root, self._slices, journal_writer, api)
         self._dry_runs = DryRuns(paths, api) if api else None
-        self._status = Status(1)
+        self._status = Status(version=1)
         self._status_file = StatusFile(paths.status)
         self.heartbeat = time.monotonic()
         self._timers = Timers()
@@ -152,7 +152,7 @@ class Agent:
     def _pass(self, scan: Scan) -> float:
         """Returns the seconds until the next one is due."""
         if scan.driver_replaced:
-            raise DriverReplacedError(scan.problem)
+            raise DriverReplacedError(str(scan.problem))
         self._check_kubelet()
         if scan.inventory:
             self._found.log(summarize(scan.view, scan.inventory, scan.settings))

@@ -25,7 +25,7 @@ class StatusFile:
         return None
 
     def _write_only(self, problem: str) -> None:
-        brief = stored.encode(Status(1, problems=(problem,), stale=True))
+        brief = stored.encode(Status(version=1, problems=(problem,), stale=True))
         if self._try(brief):
             return
         # An empty file needs no room, and still shows that we live. Either way the old file's room comes free.
@@ -52,7 +52,7 @@ def read_status(path: Path) -> Status | None:
     if data is None:
         return None
     if not data:
-        return Status(1, problems=(_no_room(path, f"{path}: no space is left"),), stale=True)
+        return Status(version=1, problems=(_no_room(path, f"{path}: no space is left"),), stale=True)
     return stored.decode(data, Status, path)
 
 

@@ -192,7 +192,7 @@ def _places_without_cache(library: str, style: Style) -> list[str]:
 
 def _node(node: Node, style: Style) -> DeviceNode:
     """Leaves the numbers to the runtime, which reads them at each start, unless the version cannot."""
-    plain = DeviceNode(node.path, file_mode=node.mode, gid=node.gid or None)
+    plain = DeviceNode(path=node.path, file_mode=node.mode, gid=node.gid or None)
     if node.host_path == node.path:
         return plain
     if allows(style.cap, "0.5.0"):

@@ -12,7 +12,7 @@ from deviceplugin.host.view import Tree
 _NODE_TYPES = {stat.S_IFCHR: "c", stat.S_IFBLK: "b", stat.S_IFIFO: "p"}
 
 
-class Node(Struct, frozen=True, order=True):
+class Node(Struct, frozen=True, order=True, kw_only=True):
     path: str
     host_path: str
     type: str
@@ -78,9 +78,15 @@ def node_at(tree: Tree, path: str, inside: str | None = None) -> Node | None:
     real, status = tree.resolve(path), tree.stat(path)
     if not (real and status and tree.is_node(path)):
         return None
-    numbers = os.major(status.st_rdev), os.minor(status.st_rdev)
-    kind = _NODE_TYPES[stat.S_IFMT(status.st_mode)]
-    return Node(inside or path, tree.host_path(real), kind, *numbers, status.st_mode & 0o777, status.st_gid)
+    return Node(
+        path=inside or path,
+        host_path=tree.host_path(real),
+        type=_NODE_TYPES[stat.S_IFMT(status.st_mode)],
+        major=os.major(status.st_rdev),
+        minor=os.minor(status.st_rdev),
+        mode=status.st_mode & 0o777,
+        gid=status.st_gid,
+    )
 
 
 def nodes_at(tree: Tree, *patterns: str) -> Requirements:

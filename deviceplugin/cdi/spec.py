@@ -26,7 +26,7 @@ class _Object(Struct, frozen=True, rename="camel", omit_defaults=True):
     pass
 
 
-class DeviceNode(_Object, frozen=True):
+class DeviceNode(_Object, frozen=True, kw_only=True):
     path: str
     host_path: str | None = None
     type: str | None = None

@@ -43,5 +43,5 @@ def _serve_metrics(settings: Settings, heartbeat: Callable[[], float]) -> None:
     from deviceplugin.state.paths import Paths
 
     paths = Paths(settings)
-    registry = agent_registry(lambda: agent_status(paths) or Status(1))
+    registry = agent_registry(lambda: agent_status(paths) or Status(version=1))
     serve_http(settings.metrics_address, registry, heartbeat, lambda: None if agent_status(paths) else "starting")

@@ -45,7 +45,13 @@ class NodeFacts:
     def plugin(self) -> PluginReport:
         """How the running plugin answers; without one, how it would under our own settings."""
         own = self.settings
-        assumed = PluginReport(1, "", own.device_list_strategy, own.device_id_strategy, own.pass_device_specs)
+        assumed = PluginReport(
+            version=1,
+            instance="",
+            list_strategies=own.device_list_strategy,
+            id_strategy=own.device_id_strategy,
+            pass_device_specs=own.pass_device_specs,
+        )
         return next((report for report in self.reports if report.list_strategies), assumed)
 
     @property

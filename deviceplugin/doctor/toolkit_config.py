@@ -73,7 +73,7 @@ ACCEPTS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 ACCEPTS_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
 
 
-class ToolkitConfig(_Table, frozen=True):
+class ToolkitConfig(_Table, frozen=True, kw_only=True):
     accepts_variable: bool = field(default=True, name=ACCEPTS_VARIABLE)
     accepts_mounts: bool = field(default=False, name=ACCEPTS_MOUNTS)
     supported_driver_capabilities: str = "all"

@@ -38,7 +38,7 @@ def fabric_devices(scan: Scan, owners: Owners) -> dict[str, Device]:
     """By pool/name. The controller publishes them, and each name stands for one UUID for ever."""
     here = {gpu.id for gpu in (scan.inventory.gpus if scan.inventory else ())}
     return {
-        wish.address: Device(wish.device, "gpu", Atom(uuid), uuid, {}, {})
+        wish.address: Device(name=wish.device, type="gpu", atom=Atom(uuid), uuid=uuid, attributes={}, capacity={})
         for uuid, wish in sorted(owners.fabric)
         if uuid in here
     }

@@ -209,7 +209,7 @@ class Preparer:
             raise GpuplugError(self.damage)
         scan, others = self._scan(), tuple(self.records.values())
         if scan.inventory is None:
-            raise NotYetError(scan.problem)
+            raise NotYetError(str(scan.problem))
         owners = ledger.view(Owner.DRA) if (ledger := self._ledger_client.ledger()) else NOTHING
         devices = {
             f"{self.node}/{device.name}": device for device in allocatable.devices(scan, owners, self.possible, others)

@@ -62,7 +62,7 @@ class Driver:
         if try_lock(lock := Path(settings.state_dir, "dra.lock")) is None:
             raise GpuplugError(f"another `gpuplug dra` is running: it holds {lock}")
         self.heartbeat = time.monotonic()
-        self.report = PluginReport(1, f"dra-{os.urandom(4).hex()}", node=node)
+        self.report = PluginReport(version=1, instance=f"dra-{os.urandom(4).hex()}", node=node)
         self._settings = settings
         self._features = Features(gates, settings.consumable_shares)
         self._probed_at = -1  # the publisher's connection
@@ -116,7 +116,7 @@ class Driver:
             if (scan := self._scanner.latest) is None:
                 return
             if scan.driver_replaced:
-                raise DriverReplacedError(scan.problem)
+                raise DriverReplacedError(str(scan.problem))
             owners = self._ledger_client.owners()
             warnings = list(self._preparer.tend(scan, owners))
             self._scanner.expect_removal(dict(owners.unplugging))
@@ -215,8 +215,8 @@ class Driver:
         resource = ResourceReport(DRIVER, len(listed) - unhealthy, unhealthy, self.sockets.problem is None)
         not_ready = failure or self.sockets.problem or (None if scan.no_driver else scan.problem)
         self.report = PluginReport(
-            1,
-            self.report.instance,
+            version=1,
+            instance=self.report.instance,
             resources=(resource,),
             warnings=self._warnings.current,
             not_ready=not_ready,

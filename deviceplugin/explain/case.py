@@ -18,7 +18,7 @@ from deviceplugin.parsing.quantities import amount
 Want = tuple[Option, ...]
 
 
-class Case(Struct, frozen=True):
+class Case(Struct, frozen=True, kw_only=True):
     seen: Snapshot
     pod: Pod
     claims: tuple[tuple[Entry, Claim], ...]  # those that exist and could be read
@@ -68,7 +68,18 @@ def build(seen: Snapshot, pod: Pod) -> Case:
         for options in (() if pod.ended else _open_requests(pod, claims, through_dra))
     )
     usage = Usage(pools, known(seen.other_claims))
-    return Case(seen, pod, claims, counted, through_dra, nodes, pools, reachable, wants, usage)
+    return Case(
+        seen=seen,
+        pod=pod,
+        claims=claims,
+        counted=counted,
+        through_dra=through_dra,
+        nodes=nodes,
+        pools=pools,
+        reachable=reachable,
+        wants=wants,
+        usage=usage,
+    )
 
 
 def _served_by_dra(seen: Snapshot, pod: Pod, nodes: dict[str, Node]) -> Iterator[tuple[str, str]]:
@@ -94,4 +105,4 @@ def _open_requests(
             ]
     if not pod.status.extended_resource_claim_status.resource_claim_name:
         for resource, name in through_dra.items():
-            yield [(resource, ExactRequest(name, count=demand.counted(pod)[resource]))]
+            yield [(resource, ExactRequest(device_class_name=name, count=demand.counted(pod)[resource]))]

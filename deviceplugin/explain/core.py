@@ -7,7 +7,7 @@ from deviceplugin.model.assignments import Record
 LONG_AGO = datetime.fromtimestamp(0, timezone.utc)
 
 
-class Metadata(Record, frozen=True):
+class Metadata(Record, frozen=True, kw_only=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -89,7 +89,7 @@ class PodClaim(Record, frozen=True):
     resource_claim_template_name: str | None = None
 
 
-class PodSpec(Record, frozen=True):
+class PodSpec(Record, frozen=True, kw_only=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     resource_claims: tuple[PodClaim, ...] = ()
@@ -132,7 +132,7 @@ class ExtendedClaim(Record, frozen=True):
     request_mappings: tuple[RequestMapping, ...] = ()
 
 
-class PodStatus(Record, frozen=True):
+class PodStatus(Record, frozen=True, kw_only=True):
     phase: str = "Pending"
     reason: str = ""
     message: str = ""

@@ -13,7 +13,7 @@ from deviceplugin.model.claims import DRIVER
 OUR_CLASSES = (DRIVER, "mig.nvidia.com", f"vfio.{DRIVER}")
 
 
-class Option(Struct, frozen=True):
+class Option(Struct, frozen=True, kw_only=True):
     """One way to meet a request. With firstAvailable there are several."""
 
     label: str
@@ -31,7 +31,7 @@ def match(label: str, request: ExactRequest, device_class: DeviceClass | None, d
     name = request.device_class_name
     driver = DRIVER if name in OUR_CLASSES else None
     if device_class is None:
-        return Option(label, request, None, driver)
+        return Option(label=label, request=request, device_class=None, driver=driver)
     selectors = [(f"DeviceClass {name}", one.cel.expression) for one in device_class.spec.selectors]
     selectors += [("the request", one.cel.expression) for one in request.selectors]
     driver = next(filter(None, (cel.required_driver(expression) for _, expression in selectors)), driver)
@@ -52,6 +52,24 @@ def match(label: str, request: ExactRequest, device_class: DeviceClass | None, d
                 doubts[f"{selector} is not evaluated here, because of {error}"] = None
                 passed.append(found)
         if not passed:
-            return Option(label, request, device_class, driver, (), tuple(errors.values()), (), selector, left)
+            return Option(
+                label=label,
+                request=request,
+                device_class=device_class,
+                driver=driver,
+                devices=(),
+                errors=tuple(errors.values()),
+                doubts=(),
+                last_selector=selector,
+                last_devices=left,
+            )
         left = tuple(passed)
-    return Option(label, request, device_class, driver, left, tuple(errors.values()), tuple(doubts))
+    return Option(
+        label=label,
+        request=request,
+        device_class=device_class,
+        driver=driver,
+        devices=left,
+        errors=tuple(errors.values()),
+        doubts=tuple(doubts),
+    )

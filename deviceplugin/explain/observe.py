@@ -25,18 +25,18 @@ def observe(reader: Reader, namespace: str, name: str, now: datetime) -> Snapsho
     events = _events(reader, namespace, name, pod)
     if pod is None:
         claims = _all(reader, "resourceclaims", Claim, namespace, optional=True)
-        return Snapshot(namespace, name, now, None, events, other_claims=claims)
+        return Snapshot(namespace=namespace, name=name, now=now, pod=None, events=events, other_claims=claims)
     entries, counted, node = demand.entries(pod), demand.counted(pod), pod.spec.node_name
     if not (entries or counted):
-        return Snapshot(namespace, name, now, pod)
+        return Snapshot(namespace=namespace, name=name, now=now, pod=pod)
     may_use_dra = bool(entries) or not node
     optional = not entries  # a counted resource needs no DRA
     return Snapshot(
-        namespace,
-        name,
-        now,
-        pod,
-        events,
+        namespace=namespace,
+        name=name,
+        now=now,
+        pod=pod,
+        events=events,
         claims={e.claim: _one(reader, "resourceclaims", Claim, e.claim, namespace) for e in entries if e.claim},
         templates={
             e.template: _one(reader, "resourceclaimtemplates", Template, e.template, namespace)

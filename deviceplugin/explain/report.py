@@ -78,7 +78,7 @@ def _text(lines: Iterable[str]) -> str:
     return "\n".join(" ".join(line.split()) for line in lines if line)
 
 
-class AllocatedDevice(Record, frozen=True):
+class AllocatedDevice(Record, frozen=True, kw_only=True):
     name: str
     pool: str
     driver: str
@@ -92,7 +92,7 @@ class AllocatedDevice(Record, frozen=True):
     containers: tuple[str, ...]
 
 
-class Explanation(Record, frozen=True):
+class Explanation(Record, frozen=True, kw_only=True):
     version: Literal[1]
     pod: str
     status: str

@@ -37,7 +37,7 @@ class CapacityRequests(Record, frozen=True):
     requests: dict[str, str] = {}
 
 
-class ExactRequest(Record, frozen=True):
+class ExactRequest(Record, frozen=True, kw_only=True):
     device_class_name: str
     name: str = ""  # within firstAvailable
     selectors: tuple[Selector, ...] = ()
@@ -82,7 +82,7 @@ class OfDevice(Record, frozen=True):
         return self.driver, self.pool, self.device
 
 
-class Result(OfDevice, frozen=True):
+class Result(OfDevice, frozen=True, kw_only=True):
     request: str
     admin_access: bool | None = None
     consumed_capacity: dict[str, str] = {}
@@ -167,7 +167,7 @@ class Taint(Record, frozen=True):
     value: str = ""
 
 
-class Device(Record, frozen=True):
+class Device(Record, frozen=True, kw_only=True):
     name: str
     attributes: dict[str, dict[str, Any]] = {}  # each as {type: value}
     capacity: dict[str, Amount] = {}

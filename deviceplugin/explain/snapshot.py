@@ -20,7 +20,7 @@ def known(listed: tuple[T, ...] | Unknown) -> tuple[T, ...]:
     return () if isinstance(listed, Unknown) else listed
 
 
-class Snapshot(Struct, frozen=True):
+class Snapshot(Struct, frozen=True, kw_only=True):
     namespace: str
     name: str
     now: datetime

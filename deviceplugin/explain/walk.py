@@ -64,4 +64,12 @@ def _explanation(
     seen: Snapshot, status: str, boundaries: list[Boundary], allocated: tuple[AllocatedDevice, ...] = ()
 ) -> Explanation:
     first = next((one.name for one in boundaries if one.state == "broken"), None)
-    return Explanation(1, f"{seen.namespace}/{seen.name}", status, first, tuple(boundaries), allocated, seen.unread)
+    return Explanation(
+        version=1,
+        pod=f"{seen.namespace}/{seen.name}",
+        status=status,
+        first_broken=first,
+        boundaries=tuple(boundaries),
+        devices=allocated,
+        unread=seen.unread,
+    )

@@ -34,9 +34,19 @@ def _demanding(found: ClaimObject) -> Demanding:
             if c.get("type") in (READY, FAILED)
         ]
         when = allocation.allocation_timestamp
-        known = found.name, found.metadata.uid, allocation.node or "", when.timestamp() if when else None
         condition = max(ours, key=lambda c: (c.status, c.type == FAILED), default=None)
-        demands.append(Demand(*known, result.pool, result.device, bool(result.admin_access), condition))
+        demands.append(
+            Demand(
+                claim=found.name,
+                uid=found.metadata.uid,
+                node=allocation.node or "",
+                allocated_at=when.timestamp() if when else None,
+                pool=result.pool,
+                device=result.device,
+                admin=bool(result.admin_access),
+                condition=condition,
+            )
+        )
     return Demanding(found.metadata.uid, tuple(demand for demand in demands if demand.node))
 
 

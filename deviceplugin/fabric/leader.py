@@ -122,16 +122,16 @@ class Leader:
             echo = nodes[node].echoes.get(uuid) if node in nodes else None
             outcome = self._calls.outcome(record) if record else None
             seen = Sight(
-                time.time(),
-                self._patience,
-                self._since,
-                os.urandom(8).hex(),
-                record,
-                listed,
-                listed_at,
-                demands,
-                echo,
-                outcome,
+                now=time.time(),
+                patience=self._patience,
+                leading_since=self._since,
+                fresh_token=os.urandom(8).hex(),
+                record=record,
+                listed=listed,
+                listed_at=listed_at,
+                demands=demands,
+                echo=echo,
+                outcome=outcome,
             )
             if (after := next_record(seen)) == record:
                 return seen
@@ -147,7 +147,13 @@ class Leader:
             log.info("%s on %s: %s", record.uuid, record.node, after.phase if after else "free")
         for kind, text in news(before, after):
             self._counts[kind] += 1
-            event = Event(1, self._counts.total(), time.time(), kind, f"{record.uuid} of pool {record.pool} {text}")
+            event = Event(
+                version=1,
+                sequence=self._counts.total(),
+                time=time.time(),
+                type=kind,
+                message=f"{record.uuid} of pool {record.pool} {text}",
+            )
             self._events.append((record.node, event))
 
     def _post_wishes(self, nodes: dict[str, Mailbox]) -> None:

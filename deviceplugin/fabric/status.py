@@ -16,7 +16,7 @@ from deviceplugin.settings.table import Settings
 _NOTHING = "no fabric GPU is published; the log of `gpuplug fabric` says why"
 
 
-class Place(Record, frozen=True):
+class Place(Record, frozen=True, kw_only=True):
     id: str
     pool: str
     device: str
@@ -44,7 +44,10 @@ def whereabouts(settings: Settings) -> FabricOverview:
     nodes = Mailboxes(client).all()[0] if store.records else {}
     slices = ResourceSlices(client, FABRIC_SELECTOR).all()[0].values()
     pools = {name: one.spec["pool"]["name"] for one in slices for name in one.devices}
-    places = {name: Place(f"GPU-{name.removeprefix('gpu-')}", pool, name, "free", True) for name, pool in pools.items()}
+    places = {
+        name: Place(id=f"GPU-{name.removeprefix('gpu-')}", pool=pool, device=name, state="free", offered=True)
+        for name, pool in pools.items()
+    }
     for name, record in store.records.items():
         echo = nodes[record.node].echoes.get(record.uuid) if record.node in nodes else None
         places[name] = _place(record, echo if echo and echo.token == record.token else None, offered=name in pools)
@@ -55,6 +58,15 @@ def whereabouts(settings: Settings) -> FabricOverview:
 
 def _place(record: Attachment, echo: AttachStatus | None, *, offered: bool) -> Place:
     claim = record.claim if record.claim and record.state not in ("idle", "releasing", "detaching", "resting") else None
-    where = None if record.phase == "resting" else record.node, claim, record.idle_since or record.since
-    known = record.uuid, record.pool, record.device, record.state, offered
-    return Place(*known, *where, waits_for(record, echo), record.failure)
+    return Place(
+        id=record.uuid,
+        pool=record.pool,
+        device=record.device,
+        state=record.state,
+        offered=offered,
+        node=None if record.phase == "resting" else record.node,
+        claim=claim,
+        since=record.idle_since or record.since,
+        waiting_for=waits_for(record, echo),
+        failure=record.failure,
+    )

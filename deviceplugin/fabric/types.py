@@ -10,7 +10,7 @@ from deviceplugin.model.assignments import Record
 READY, FAILED = "FabricDeviceReady", "FabricDeviceFailed"
 
 
-class FabricGpu(Struct, frozen=True):
+class FabricGpu(Struct, frozen=True, kw_only=True):
     id: str  # the fabric's own name for it
     uuid: str | None  # as NVML spells it: GPU-…, in lower case
     model: str = ""
@@ -68,7 +68,7 @@ class FabricConfig(Struct, frozen=True):
 Phase = Literal["announcing", "attaching", "arriving", "attached", "releasing", "detaching", "resting"]
 
 
-class Attachment(Record, frozen=True):
+class Attachment(Record, frozen=True, kw_only=True):
     """The controller's record of one GPU, from before its attach until after its detach."""
 
     version: Literal[1]
@@ -97,7 +97,7 @@ class Condition(Struct, frozen=True):
     message: str
 
 
-class Demand(Struct, frozen=True):
+class Demand(Struct, frozen=True, kw_only=True):
     """One allocation of one fabric GPU."""
 
     claim: str  # namespace/name
@@ -118,7 +118,7 @@ class Demand(Struct, frozen=True):
         return self.condition is not None and (self.condition.type, self.condition.status) == (FAILED, True)
 
 
-class FabricReport(Struct, frozen=True):
+class FabricReport(Struct, frozen=True, kw_only=True):
     """What a controller says of itself."""
 
     leads: bool = False

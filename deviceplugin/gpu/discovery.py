@@ -91,7 +91,7 @@ class Discovery:
             gpus[gpu.id] = without_stale_numbers(gpu, others, self._bindings, bindings)
 
         listed = tuple(sorted(gpus.values(), key=lambda gpu: (len(gpu.index), gpu.index)))
-        inventory = replace(found or last or Inventory(known.platform, ()), gpus=listed)
+        inventory = replace(found or last or Inventory(platform=known.platform, gpus=()), gpus=listed)
         if failure:
             inventory = replace(inventory, warnings=(str(failure),) if any(gpu.fault for gpu in listed) else ())
         self._last, self._bindings = inventory if listed else None, bindings
@@ -107,7 +107,7 @@ class Discovery:
         reading, failure = _NOTHING_READ, NvmlError("NVML lists no GPU")
         if settings.discovery_strategy != "tegra" and view.driver.is_file(DXCORE) and view.dev.resolve("/dev/dxg"):
             platform = "wsl"
-            found: tuple[Gpu, ...] = (Gpu(WSL, WSL, name="WSL2 GPUs"),)
+            found: tuple[Gpu, ...] = (Gpu(id=WSL, index=WSL, name="WSL2 GPUs"),)
         else:
             try:
                 reading = self.nvml.read(view)
@@ -125,10 +125,10 @@ class Discovery:
         if not found:
             raise _no_gpu(view, settings, platform, failure, unreadable, driver_started=reading is not _NOTHING_READ)
         inventory = Inventory(
-            platform,
-            found,
-            reading.driver_version,
-            reading.cuda_version,
+            platform=platform,
+            gpus=found,
+            driver_version=reading.driver_version,
+            cuda_version=reading.cuda_version,
             control_nodes=tuple(filter(view.dev.resolve, CONTROL_NODES)),
             classes=frozenset(
                 name
@@ -193,7 +193,7 @@ def _dropped(
 
 def _recall(known: KnownGpus, view: HostView, bindings: dict[str, str]) -> Inventory | None:
     gpus = tuple(gpu.recalled(bindings.get(gpu.pci or "")) for gpu in known.gpus)
-    return Inventory(known.platform, gpus, boot_id=view.boot_id()) if gpus else None
+    return Inventory(platform=known.platform, gpus=gpus, boot_id=view.boot_id()) if gpus else None
 
 
 def _is_jetson(view: HostView, settings: Settings, reading: Reading, identified: Platform | None = None) -> bool:

@@ -54,7 +54,7 @@ def set_mode(nvml: Nvml, gpu_id: str, on: bool) -> None:
         raise NvmlError(
             f"cannot {step} for {gpu_id} without a reset (NVML error {activation}); "
             f"run `nvidia-smi -i {gpu_id} -mig {int(on)}`, then `gpuplug reset {gpu_id}`",
-            activation,
+            code=activation,
         )
 
 

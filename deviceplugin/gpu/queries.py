@@ -190,7 +190,17 @@ def _instances(
             profile = profile_name(*slices, found.memorySizeMB, memory_bytes) + profile_suffix(name)
         else:  # only a privileged process may ask for the parent's memory
             profile = name.partition("MIG ")[2]
-        instances.append(MigInstance(mig_uuid, f"{index}:{slot}", gi, ci, profile, nodes, attributes))
+        instances.append(
+            MigInstance(
+                uuid=mig_uuid,
+                index=f"{index}:{slot}",
+                gi=gi,
+                ci=ci,
+                profile=profile,
+                capability_nodes=nodes,
+                attributes=attributes,
+            )
+        )
     return tuple(instances)
 
 

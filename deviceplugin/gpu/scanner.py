@@ -29,7 +29,7 @@ _KEEP_SCAN_SECONDS = 60
 _BREATH_SECONDS = 0.2
 
 
-class Scan(Struct, frozen=True):
+class Scan(Struct, frozen=True, kw_only=True):
     settings: Settings
     view: HostView  # the same object for as long as the files are the same
     inventory: Inventory | None
@@ -160,7 +160,7 @@ class Scanner:
         problem = f"cannot look for GPUs: {describe(error)}"
         self._problems.log([problem])
         if time.monotonic() - self._looked_at > _KEEP_SCAN_SECONDS and self.latest.problem != problem:
-            self.latest = Scan(settings, self.latest.view, None, problem)
+            self.latest = Scan(settings=settings, view=self.latest.view, inventory=None, problem=problem)
             self._on_change()
 
     def _wait_for_gate(self, gate: NvmlGate) -> None:
@@ -184,20 +184,29 @@ class Scanner:
             pinned = self._pin(inventory, settings) if self._pin else settings
             names = zip(pinned.exclude_devices, settings.exclude_devices, strict=True)
             scan = Scan(
-                pinned, view, inventory, excluded_as=tuple((now, given) for now, given in names if now != given)
+                settings=pinned,
+                view=view,
+                inventory=inventory,
+                excluded_as=tuple((now, given) for now, given in names if now != given),
             )
             if failure := self._discovery.start_failure:
                 return replace(scan, problem=str(failure), no_driver=_is_ordinary(failure, settings))
             return scan
         except NoGpuError as error:
-            return Scan(settings, view, None, str(error), no_driver=_is_ordinary(error, settings))
+            return Scan(
+                settings=settings,
+                view=view,
+                inventory=None,
+                problem=str(error),
+                no_driver=_is_ordinary(error, settings),
+            )
         except CannotLookError:
             raise
         except DriverReplacedError as error:
-            return Scan(settings, view, None, str(error), driver_replaced=True)
+            return Scan(settings=settings, view=view, inventory=None, problem=str(error), driver_replaced=True)
         except Exception as error:  # a dead thread would leave the last inventory in force for ever
             log.debug("discovery failed", exc_info=True)
-            return Scan(settings, view, None, f"discovery failed: {error!r}")
+            return Scan(settings=settings, view=view, inventory=None, problem=f"discovery failed: {error!r}")
 
 
 def _is_ordinary(error: NoGpuError, settings: Settings) -> bool:

@@ -29,7 +29,7 @@ def jetson_gpus(view: HostView, from_nvml: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
     """The integrated GPU, as `tegra`, and any discrete one beside it; nothing without a GPU node."""
     if not any(view.dev.resolve(node) for node in GPU_NODES):
         return ()
-    integrated = next(filter(is_integrated, from_nvml), Gpu(TEGRA, "0", name="NVIDIA Tegra"))
+    integrated = next(filter(is_integrated, from_nvml), Gpu(id=TEGRA, index="0", name="NVIDIA Tegra"))
     discrete = [gpu for gpu in from_nvml if gpu is not integrated]
     if integrated.uuid is None:  # NVML's indexes do not count a GPU that it does not know
         discrete = [replace(gpu, index=str(index)) for index, gpu in enumerate(discrete, 1)]

@@ -164,12 +164,12 @@ def _fault_of(event: GpuEvent, gpu: Gpu, settings: Settings, now: float) -> Faul
     if _is_ignored(xid, settings):
         return None
     if xid is None:
-        return Fault(event.atom, "a double-bit ECC error", "reset", at=now)
+        return Fault(atom=event.atom, reason="a double-bit ECC error", kind="reset", at=now)
     if xid in _NEEDS_RESET:
-        return Fault(event.atom, f"Xid {xid}", "reset", xid=xid, at=now)
+        return Fault(atom=event.atom, reason=f"Xid {xid}", kind="reset", xid=xid, at=now)
     # For the others the driver's recovery action decides, where it tells one: the event starts a probe.
     if _is_insisted(xid, settings) or (xid not in _APPLICATION | _HARMLESS and gpu.health.recovery_action is None):
-        return Fault(event.atom, f"Xid {xid}", "passing", xid=xid)
+        return Fault(atom=event.atom, reason=f"Xid {xid}", kind="passing", xid=xid)
     return None
 
 
@@ -216,7 +216,7 @@ def _with_faults(history: History, gpu: Gpu, events: list[GpuEvent], settings: S
     faults = {(fault.atom, fault.kind, fault.xid): fault for fault in history.faults if _is_checked(fault, settings)}
     new = [fault for event in events if (fault := _fault_of(event, gpu, settings, now))]
     if gpu.fault and not gpu.remembered:  # a driver that starts later than we do earns no quiet period
-        new.append(Fault(gpu.id, gpu.fault, "passing", timed_out=gpu.timed_out))
+        new.append(Fault(atom=gpu.id, reason=gpu.fault, kind="passing", timed_out=gpu.timed_out))
     if _has_error(new) and not _has_error(faults.values()):
         relapse = history.last_fault > 0 and now - history.last_fault < _RELAPSE_SECONDS
         history = replace(history, flaps=history.flaps + 1 if relapse else 0)

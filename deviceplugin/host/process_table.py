@@ -74,7 +74,7 @@ class ProcessTable:
     def recall(self, members: Iterable[Member]) -> None:
         """One counts only if a process with its PID and start time is found."""
         for member in members:
-            process = Process(member.pid, marks=frozenset(member.marks))
+            process = Process(pid=member.pid, marks=frozenset(member.marks))
             self._entries[member.pid] = _Entry(0, member.started, young=True, process=process)
 
     def _pods_around(self) -> list[str]:
@@ -155,7 +155,9 @@ class ProcessTable:
                 command = command_in(folder)
                 sees = _seen_gpus(folder, nodes) if pod and query.has_ended(pod) else frozenset()
                 bystander = bool(carried or in_slice) and marks.is_bystander(folder, command)
-                entry.process = Process(pid, command, pod, carried, sees, in_slice, bystander)
+                entry.process = Process(
+                    pid=pid, command=command, pod_uid=pod, marks=carried, sees=sees, slice=in_slice, bystander=bystander
+                )
         except (FileNotFoundError, ProcessLookupError):
             return None
         return entry

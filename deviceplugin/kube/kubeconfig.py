@@ -14,7 +14,7 @@ _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "toke
 _Entries = dict[tuple[str, str], dict[str, Any]]  # by kind and name
 
 
-class Target(Struct, frozen=True):
+class Target(Struct, frozen=True, kw_only=True):
     context: str
     namespace: str
     cluster: Cluster
@@ -38,7 +38,9 @@ def find_target(kubeconfig: str, context: str | None = None) -> Target:
             kubeconfig = "~/.kube/config"
         else:
             assert account and account.user
-            return Target(account.context_name, account.namespace, account.cluster, account.user)
+            return Target(
+                context=account.context_name, namespace=account.namespace, cluster=account.cluster, user=account.user
+            )
     paths = [kubeconfig] if os.path.exists(kubeconfig) else filter(None, kubeconfig.split(os.pathsep))
     return _merged(tuple(os.path.abspath(os.path.expanduser(path)) for path in paths), context)
 
@@ -62,13 +64,13 @@ def _merged(paths: tuple[str, ...], context: str | None) -> Target:
     if not cluster.get("server"):
         raise ValueError(f"the cluster of {context} has no server")
     return Target(
-        context,
-        chosen.get("namespace") or "default",
-        msgspec.convert(cluster, Cluster),
-        msgspec.convert(_entry(entries, "user", chosen["user"]) if chosen.get("user") else {}, User),
-        paths,
-        cluster.get("proxy-url"),
-        cluster.get("tls-server-name"),
+        context=context,
+        namespace=chosen.get("namespace") or "default",
+        cluster=msgspec.convert(cluster, Cluster),
+        user=msgspec.convert(_entry(entries, "user", chosen["user"]) if chosen.get("user") else {}, User),
+        kubeconfigs=paths,
+        proxy=cluster.get("proxy-url"),
+        server_name=cluster.get("tls-server-name"),
     )
 
 

@@ -36,7 +36,7 @@ class Slice(Record, frozen=True):
         return [device["name"] for device in self.spec.get("devices") or ()]
 
 
-class _Result(Record, frozen=True):
+class _Result(Record, frozen=True, kw_only=True):
     request: str
     driver: str
     pool: str

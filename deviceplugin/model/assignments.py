@@ -21,7 +21,7 @@ class Record(Struct, frozen=True, rename="camel"):
     """Base of everything that is stored or printed as JSON."""
 
 
-class Assignment(Record, frozen=True):
+class Assignment(Record, frozen=True, kw_only=True):
     id: str
     devices: tuple[str, ...]
     binding: str = "hold"

@@ -31,7 +31,7 @@ class Partition(Struct, frozen=True):
     uuids: tuple[str, ...] = ()  # of its compute instances
 
 
-class GpuAttributes(Struct, frozen=True):
+class GpuAttributes(Struct, frozen=True, kw_only=True):
     brand: str | None = None
     architecture: str | None = None
     addressing_mode: str | None = None

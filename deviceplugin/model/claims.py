@@ -101,7 +101,7 @@ class VfioBinding(_Change, frozen=True, tag="vfio"):
 Change = MigMode | MigPartition | ComputeMode | TimeSlice | MpsDaemon | VfioBinding
 
 
-class PreparedDevice(Record, frozen=True):
+class PreparedDevice(Record, frozen=True, kw_only=True):
     name: str
     pool: str
     request: str
@@ -123,7 +123,7 @@ class PreparedDevice(Record, frozen=True):
         return atom(self.atom).gpu
 
 
-class PreparedClaim(Record, frozen=True):
+class PreparedClaim(Record, frozen=True, kw_only=True):
     uid: str
     name: str
     pods: tuple[str, ...]

@@ -45,7 +45,7 @@ class Pod(Struct, frozen=True):
         return self.phase in ("Succeeded", "Failed")
 
 
-class Process(Struct, frozen=True):
+class Process(Struct, frozen=True, kw_only=True):
     pid: int
     command: str = ""
     pod_uid: str | None = None
@@ -78,7 +78,7 @@ class ProcessQuery(Struct, frozen=True):
         return self.active is not None and pod_uid not in self.active
 
 
-class UsageSnapshot(Struct, frozen=True):
+class UsageSnapshot(Struct, frozen=True, kw_only=True):
     """One fresh look at the costly sources, taken only while a GPU is about to change hands."""
 
     began: float

@@ -13,7 +13,7 @@ class GpuEvent(Struct, frozen=True):
     xid: int | None  # None: a double-bit ECC error
 
 
-class Fault(Record, frozen=True):
+class Fault(Record, frozen=True, kw_only=True):
     atom: str
     reason: str
     kind: Literal["passing", "reset"]
@@ -26,7 +26,7 @@ class Fault(Record, frozen=True):
         atom(self.atom)
 
 
-class History(Record, frozen=True):
+class History(Record, frozen=True, kw_only=True):
     faults: tuple[Fault, ...] = ()
     flaps: int = 0
     last_fault: float = 0

@@ -23,7 +23,7 @@ CLASS_NODES = {
 PCI_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECASE)
 
 
-class MigInstance(Struct, frozen=True):
+class MigInstance(Struct, frozen=True, kw_only=True):
     uuid: str
     index: str
     gi: int
@@ -40,7 +40,7 @@ class HealthReadings(Struct, frozen=True):
     fabric_problem: str | None = None
 
 
-class Gpu(Struct, frozen=True):
+class Gpu(Struct, frozen=True, kw_only=True):
     """One GPU. A field is None where the driver does not tell."""
 
     id: str  # the UUID; TEGRA or WSL for those platforms' single device
@@ -85,7 +85,7 @@ class Toolkit(Struct, frozen=True):
     version: tuple[int, ...] | None
 
 
-class Inventory(Struct, frozen=True):
+class Inventory(Struct, frozen=True, kw_only=True):
     platform: Platform
     gpus: tuple[Gpu, ...]
     driver_version: str | None = None

@@ -21,7 +21,7 @@ class KnownInstance(Record, frozen=True):
         atom(f"GPU-0/gi{self.gi}/ci{self.ci}")
 
 
-class KnownGpu(Record, frozen=True):
+class KnownGpu(Record, frozen=True, kw_only=True):
     """Enough of a GPU to list it under its IDs while it is missing."""
 
     id: str
@@ -45,8 +45,8 @@ class KnownGpu(Record, frozen=True):
     @classmethod
     def of(cls, gpu: Gpu, binding: str | None) -> "KnownGpu":
         return cls(
-            gpu.id,
-            gpu.index,
+            id=gpu.id,
+            index=gpu.index,
             name=gpu.name,
             uuid=gpu.uuid,
             pci=gpu.pci,
@@ -63,8 +63,8 @@ class KnownGpu(Record, frozen=True):
     def recalled(self, binding: str | None) -> Gpu:
         """`binding` is the one that the GPU's PCI address has now."""
         return Gpu(
-            self.id,
-            self.index,
+            id=self.id,
+            index=self.index,
             name=self.name,
             uuid=self.uuid,
             pci=self.pci,
@@ -73,7 +73,8 @@ class KnownGpu(Record, frozen=True):
             compute_capability=self.compute_capability,
             mig_enabled=self.mig_enabled,
             instances=tuple(
-                MigInstance(i.uuid, i.index, i.gi, i.ci, i.profile, attributes=i.attributes) for i in self.instances
+                MigInstance(uuid=i.uuid, index=i.index, gi=i.gi, ci=i.ci, profile=i.profile, attributes=i.attributes)
+                for i in self.instances
             ),
             mig_capable=self.mig_enabled,
             pci_class=self.pci_class,

@@ -12,7 +12,7 @@ from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, Owners
 from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
 
 
-class Event(Record, frozen=True, omit_defaults=True):
+class Event(Record, frozen=True, omit_defaults=True, kw_only=True):
     version: Literal[1]
     sequence: int
     time: float
@@ -117,7 +117,7 @@ class Refusal(Record, frozen=True):
     message: str
 
 
-class Ledger(Record, frozen=True):
+class Ledger(Record, frozen=True, kw_only=True):
     version: Literal[1]
     epoch: str  # differs when a lost ledger is rebuilt, so that old acknowledgements do not count
     sequence: int
@@ -161,7 +161,7 @@ class Holder(Record, frozen=True):
     devices: tuple[str, ...] = ()  # the kubelet's IDs, or a claim's atoms, by which it holds the unit
 
 
-class Release(Record, frozen=True, rename={"source": "from", "if_busy": "ifBusy"}):
+class Release(Record, frozen=True, rename={"source": "from", "if_busy": "ifBusy"}, kw_only=True):
     """A move that has begun and not ended."""
 
     atoms: tuple[str, ...]
@@ -192,7 +192,7 @@ class OfferedDevice(Record, frozen=True):
     fault: str | None = None
 
 
-class Offer(Record, frozen=True):
+class Offer(Record, frozen=True, kw_only=True):
     """What one front end serves now."""
 
     version: Literal[1]

@@ -12,7 +12,7 @@ class ResourceReport(Record, frozen=True):
     registered: bool
 
 
-class PluginReport(Record, frozen=True):
+class PluginReport(Record, frozen=True, kw_only=True):
     version: Literal[1]
     instance: str
     list_strategies: tuple[str, ...] = ()

@@ -30,7 +30,7 @@ class Sharing(Struct, frozen=True):
         return rule.rename or (f"{rule.resource}.shared" if self.rename_by_default else rule.resource)
 
 
-class Share(Record, frozen=True):
+class Share(Record, frozen=True, kw_only=True):
     """One GPU or MIG instance as the kubelet knows it."""
 
     atom: str

@@ -43,7 +43,7 @@ class InstanceStatus(Record, frozen=True):
         return cls(str(own), instance.uuid, instance.index, instance.profile, fault, processes)
 
 
-class GpuStatus(Record, frozen=True):
+class GpuStatus(Record, frozen=True, kw_only=True):
     id: str
     index: str
     name: str | None
@@ -66,7 +66,7 @@ class GpuStatus(Record, frozen=True):
         return EXCLUDED if self.excluded and owner != Owner.HOLD else owner
 
 
-class AssignmentStatus(Record, frozen=True):
+class AssignmentStatus(Record, frozen=True, kw_only=True):
     id: str
     binding: str
     generation: str
@@ -97,7 +97,7 @@ class FabricStatus(Record, frozen=True):
     waiting_for: str = ""
 
 
-class Status(Record, frozen=True):
+class Status(Record, frozen=True, kw_only=True):
     version: Literal[1]
     gpus: tuple[GpuStatus, ...] = ()
     assignments: tuple[AssignmentStatus, ...] = ()

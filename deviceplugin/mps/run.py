@@ -79,7 +79,7 @@ class Supervisor:
 
     def _pass(self, scan: Scan) -> list[str]:
         if scan.driver_replaced:
-            raise DriverReplacedError(scan.problem)
+            raise DriverReplacedError(str(scan.problem))
         if scan.inventory is None:
             return [scan.problem or ""]
         problems: list[str | None] = []

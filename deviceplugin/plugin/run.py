@@ -49,7 +49,7 @@ class Plugin:
         settings = config.settings
         instance = os.urandom(4).hex()
         self.heartbeat = time.monotonic()
-        self.report = PluginReport(1, instance, node=settings.own_node)
+        self.report = PluginReport(version=1, instance=instance, node=settings.own_node)
         self._waker = Waker()
         self.endpoints = Endpoints(instance, self._waker.wake)
         self._signals = Signals(self._waker)
@@ -114,7 +114,7 @@ class Plugin:
 
     def _pass(self, scan: Scan) -> None:
         if scan.driver_replaced:
-            raise DriverReplacedError(scan.problem)
+            raise DriverReplacedError(str(scan.problem))
         owners = self._ledger_client.owners()
         self._scanner.expect_removal(owners.fabric_gpus)
         scan = scan.without(owners.fabric_gpus)
@@ -122,7 +122,7 @@ class Plugin:
         try:
             if scan.inventory is None or (scan.problem and must_exit):
                 self._specs.drop_broken(scan.view, scan.settings)
-                raise GpuplugError(scan.problem)
+                raise GpuplugError(str(scan.problem))
             try:
                 self._fit = fit(scan.inventory, scan.settings, self._fit, dict(scan.excluded_as))
             except GpuplugError:  # containers still restart, so the names that they were given have to stay true

@@ -86,7 +86,7 @@ def _ours(group: Group, name: str, kind: Kind, help: str) -> Setting:
 
 
 # fmt: off
-class Settings(Struct, frozen=True):
+class Settings(Struct, frozen=True, kw_only=True):
     config_file: Annotated[str, _named(
         "general", "--config-file CONFIG_FILE", OPTIONAL_PATH,
         "The config file, YAML or JSON.")] = ""

@@ -50,7 +50,20 @@ class ShapeReconciler:
         blind = ended.why if isinstance(ended, Unknown) else None
         stale = frozenset(() if isinstance(ended, Unknown) else ended) | _given_away(blocking, settings)
         devices = frozenset(name for gpu in inventory.gpus for name in (gpu.id, *(i.uuid for i in gpu.instances)))
-        self.decision = decide(wanted, last, Sight(clock, owners, devices, held, doubt, stale, blind, rivals))
+        self.decision = decide(
+            wanted,
+            last,
+            Sight(
+                clock=clock,
+                owners=owners,
+                devices=devices,
+                held=held,
+                doubt=doubt,
+                ended=stale,
+                blind=blind,
+                rivals=rivals,
+            ),
+        )
         self.waiting |= bool(self.decision.withdrawn)
         self._file.keep(self.decision.memory, matters=False)
         return self.decision.offered

@@ -31,7 +31,7 @@ class Held(Struct, frozen=True):
         return f"{self.atom.gpu} {self.pod} {self.resource} {self.id} {self.mode}"
 
 
-class Sight(Struct, frozen=True):
+class Sight(Struct, frozen=True, kw_only=True):
     """What one pass has seen."""
 
     clock: float
@@ -119,8 +119,15 @@ def _old_shape(current: Shape, held: list[Held]) -> Shape:
         key = str(entry.atom), entry.id.partition("::")[0], entry.resource, entry.mode
         groups.setdefault(key, set()).add(entry.id)
     return tuple(
-        Share(*key, max(int(i.partition("::")[2] or -1) + 1 for i in ids), only=tuple(sorted(ids)))
-        for key, ids in sorted(groups.items())
+        Share(
+            atom=where,
+            device=device,
+            resource=resource,
+            mode=mode,
+            replicas=max(int(i.partition("::")[2] or -1) + 1 for i in ids),
+            only=tuple(sorted(ids)),
+        )
+        for (where, device, resource, mode), ids in sorted(groups.items())
     )
 
 

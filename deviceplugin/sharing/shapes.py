@@ -88,14 +88,22 @@ def wanted_shapes(inventory: Inventory, settings: Settings) -> tuple[Shapes, lis
 def _parts(gpu: Gpu, settings: Settings) -> Iterator[_Part]:
     sharing = settings.sharing
     if settings.mig_strategy == "none" or not gpu.mig_enabled:
-        yield _Part(gpu, None, Share(gpu.id, gpu.id, _renamed(gpu.name, sharing.gpu_names) or settings.resource_name))
+        yield _Part(
+            gpu,
+            None,
+            Share(atom=gpu.id, device=gpu.id, resource=_renamed(gpu.name, sharing.gpu_names) or settings.resource_name),
+        )
         return
     for instance in gpu.instances:
         by_profile = f"{DOMAIN}mig-{instance.profile.replace('+', '.')}"
         resource = settings.resource_name if settings.mig_strategy == "single" else by_profile
         resource = _renamed(instance.profile, sharing.mig_names) or resource
         if is_resource_name(resource):  # not while the driver withholds the profile
-            yield _Part(gpu, instance, Share(str(Atom(gpu.id, instance.gi, instance.ci)), instance.uuid, resource))
+            yield _Part(
+                gpu,
+                instance,
+                Share(atom=str(Atom(gpu.id, instance.gi, instance.ci)), device=instance.uuid, resource=resource),
+            )
 
 
 def _renamed(model: str | None, rules: tuple[tuple[str, str], ...]) -> str | None:

@@ -22,7 +22,7 @@ from deviceplugin.simulation.kubelet import SimulatedKubelet
 from deviceplugin.simulation.proc import SimulatedProc
 
 
-class SimulatedPod(Struct):
+class SimulatedPod(Struct, kw_only=True):
     name: str
     uid: str
     resource: str
@@ -71,7 +71,7 @@ class SimulatedCluster(SimulatedKubelet):
     def run_pod(self, name: str, ids: list[str], resource: str = "nvidia.com/gpu") -> SimulatedPod:
         response, uid = self.plugin(resource).allocate(ids), str(uuid.uuid4())
         pid = self.proc.spawn("python", f"/kubepods/besteffort/pod{uid}/main")
-        pod = self.pods[uid] = SimulatedPod(name, uid, resource, ids, response, pid)
+        pod = self.pods[uid] = SimulatedPod(name=name, uid=uid, resource=resource, ids=ids, response=response, pid=pid)
         self.on_list()
         self.api.record("ADDED", _manifest(pod))
         return pod

@@ -104,7 +104,7 @@ def _split(card: Card, count: str) -> None:
     instances = range(7, 7 + int(count))
     memory = (card.memory_mib or 0) * 19 // 160
     card.bare_mig, card.mig_pending = [], False
-    card.mig = [Instance(f"MIG-{uuid.uuid4()}", gi, slices=1, memory_mib=memory) for gi in instances]
+    card.mig = [Instance(uuid=f"MIG-{uuid.uuid4()}", gi=gi, slices=1, memory_mib=memory) for gi in instances]
 
 
 def _join(card: Card) -> None:

@@ -56,7 +56,7 @@ class SimulatedHost:
         if isinstance(described, Machine):
             machine, tree = described, files_of(described)
         else:
-            machine, tree = Machine(described.description, recorded=True), tree_of(described)
+            machine, tree = Machine(description=described.description, recorded=True), tree_of(described)
         make_folder(self.root)
         if not (self.root / ".lock").exists() and any(path.name != ".lock" for path in self.root.iterdir()):
             raise BadInputError(f"simulate-root {self.root} is not empty", "choose a new or an empty folder")

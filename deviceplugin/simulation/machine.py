@@ -36,7 +36,7 @@ class _Record(Struct, rename="camel", forbid_unknown_fields=True):
     pass
 
 
-class Instance(_Record):
+class Instance(_Record, kw_only=True):
     uuid: str
     gi: int
     slices: int
@@ -61,7 +61,7 @@ class Incident(_Record):
     ci: int | None = None
 
 
-class Card(_Record):
+class Card(_Record, kw_only=True):
     uuid: str
     name: str
     minor: int | None = None
@@ -93,7 +93,7 @@ class Card(_Record):
     hot_plug: int = 0  # which of the host's hot-plugs brought it; 0: it is built in
 
 
-class Machine(_Record):
+class Machine(_Record, kw_only=True):
     description: str
     platform: Literal["discrete", "jetson", "wsl"] = "discrete"
     version: Literal[1] = 1
@@ -135,7 +135,7 @@ def host_file(host: str) -> Path:
 
 def describe_host(host: str) -> Machine:
     described = read_host(host)
-    return described if isinstance(described, Machine) else Machine(described.description, recorded=True)
+    return described if isinstance(described, Machine) else Machine(description=described.description, recorded=True)
 
 
 def read_host(host: str) -> "Machine | Recording":

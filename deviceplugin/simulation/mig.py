@@ -121,7 +121,16 @@ def create_gpu_instance(card: Card, profile: Profile, start: int, size: int) -> 
     media_taken = profile.suffix and any(other.suffix == profile.suffix for other in others.values())
     if gi in others or media_taken or taken.intersection(range(start, start + size)):
         raise StatusError(Status.INSUFFICIENT_RESOURCES)
-    card.bare_mig.append(Instance("", gi, profile.slices, memory_mib(card, profile), suffix=profile.suffix, made=True))
+    card.bare_mig.append(
+        Instance(
+            uuid="",
+            gi=gi,
+            slices=profile.slices,
+            memory_mib=memory_mib(card, profile),
+            suffix=profile.suffix,
+            made=True,
+        )
+    )
     return gi
 
 

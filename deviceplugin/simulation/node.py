@@ -80,7 +80,7 @@ class SimulatedNode:
     def status(self) -> Status:
         path = self.folder / "run/gpuplug/status.json"
         data = read_live(path)
-        return stored.decode(data, Status, path) if data else Status(1)
+        return stored.decode(data, Status, path) if data else Status(version=1)
 
     def log(self, command: str) -> str:
         return (self.folder / f"{command}.log").read_text()

@@ -82,7 +82,17 @@ class LedgerClient:
         places: dict[str, str] | None = None,
     ) -> None:
         """Call once the handlers answer by the last `owners()`, and once before the first."""
-        offer = Offer(1, self._instance, *self._applied, resources, reshape, self._kubelet_plugin, places or {})
+        epoch, sequence = self._applied
+        offer = Offer(
+            version=1,
+            instance=self._instance,
+            epoch=epoch,
+            sequence=sequence,
+            resources=resources,
+            reshape=reshape,
+            kubelet_plugin=self._kubelet_plugin,
+            places=places or {},
+        )
         try:
             self._file.write(stored.encode(offer))
         except OSError as error:

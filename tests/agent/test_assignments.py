@@ -46,8 +46,18 @@ def test_values(encoding, newline):
     assert unassigned == "none"
     env = {"CITY": "Zürich", "FLAG": "no", "EMPTY": ""}
     origin = {"generation": "042", "source": "f", "digest": train.digest}
-    assert train == Assignment("train", ("GPU-5f1c", "GPU-9a2e/gi1/ci0"), "hold", "rsv-17", "wait", env, **origin)
-    assert pods == Assignment("7", ("GPU-1", "GPU-2"), "kubernetes", force=True, limits=Limits(cpus="0-7"), **origin)
+    assert train == Assignment(
+        id="train",
+        devices=("GPU-5f1c", "GPU-9a2e/gi1/ci0"),
+        binding="hold",
+        reservation="rsv-17",
+        if_busy="wait",
+        env=env,
+        **origin,
+    )
+    assert pods == Assignment(
+        id="7", devices=("GPU-1", "GPU-2"), binding="kubernetes", force=True, limits=Limits(cpus="0-7"), **origin
+    )
 
 
 def test_any_change_is_a_generation():

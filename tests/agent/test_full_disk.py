@@ -37,7 +37,7 @@ def test_failed_writes_wake_nobody(tmp_path, little_room):
     with pytest.raises(OSError, match="too large"):
         write_if_changed(tmp_path / "owners.json", TOO_MUCH.encode())
     with pytest.raises(OSError, match="too large"):
-        journal.append(events, [Event(1, 1, 0, "AllocationBound", TOO_MUCH)])
+        journal.append(events, [Event(version=1, sequence=1, time=0, type="AllocationBound", message=TOO_MUCH)])
     write_if_changed(tmp_path / "last.json", b"{}")
     wait_for(lambda: str(tmp_path / "last.json") in woken_by)
     watch.follow([])

@@ -93,7 +93,7 @@ def test_routine_steps_are_not_shown(monkeypatch, capsys):
     seconds = [[quick], [quick, pod], [slow], [slow], [slow], [slow], None]
     clock = itertools.count()
     monkeypatch.setattr(requests, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
-    monkeypatch.setattr(requests, "agent_status", lambda _: Status(1))
+    monkeypatch.setattr(requests, "agent_status", lambda _: Status(version=1))
     requests.follow(None, None, lambda _: seconds.pop(0))
     assert capsys.readouterr().err == "waiting: pod\nwaiting: slow\n"
 

@@ -23,7 +23,7 @@ from deviceplugin.simulation.tree import Regular, Special, Symlink, lay_out
 LIB = f"/usr/lib/{TRIPLET}"
 DRIVER = "570.124.06"
 FILE = Regular(b"x")
-JETSON = Inventory("tegra", (Gpu(TEGRA, "0"),))
+JETSON = Inventory(platform="tegra", gpus=(Gpu(id=TEGRA, index="0"),))
 
 
 class Rig:

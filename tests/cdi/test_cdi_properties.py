@@ -23,7 +23,11 @@ from tests.support import effort
 
 CUDA = f"{LIB}/libcuda.so.570.1"
 HOOK = "/usr/bin/nvidia-cdi-hook"
-DISCRETE = Inventory("nvml", (Gpu("GPU-a", "0", minor=0), Gpu("GPU-b", "1", minor=1)), "570.1")
+DISCRETE = Inventory(
+    platform="nvml",
+    gpus=(Gpu(id="GPU-a", index="0", minor=0), Gpu(id="GPU-b", index="1", minor=1)),
+    driver_version="570.1",
+)
 BASE = dict.fromkeys(["/dev/nvidia0", "/dev/nvidiactl", "/dev/nvidia-uvm"], Special(1)) | {CUDA: FILE, HOOK: FILE}
 PATHS = [
     *(f"{LIB}/{name}" for name in ("libcuda.so", "libcuda.so.1", "libcuda.so.570.1", "libx.so.570.1", "libx.so")),

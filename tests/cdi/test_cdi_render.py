@@ -68,7 +68,9 @@ def test_no_toolkit(make_rig):
 
 
 def rendered(names=("a",), host_path="/dev/n", gid=0, mode=0o660, kind="v.com/gpu", **settings):
-    needs = Requirements(nodes=frozenset({Node("/dev/n", host_path, "c", 60, 1, mode, gid)}))
+    needs = Requirements(
+        nodes=frozenset({Node(path="/dev/n", host_path=host_path, type="c", major=60, minor=1, mode=mode, gid=gid)})
+    )
     return render(kind, Requirements(), dict.fromkeys(names, needs), Style.choose(Settings(**settings), None), ())
 
 
@@ -104,7 +106,7 @@ def test_default_cap():
 def test_old_cap():
     """Below 0.5.0, numbered names go with a warning, and a moved node is given by its numbers."""
     result = rendered(["0", "a"], "/d/dev/n", cdi_max_version="0.4.0")
-    node = DeviceNode("/dev/n", type="c", major=60, minor=1, file_mode=0o660)
+    node = DeviceNode(path="/dev/n", type="c", major=60, minor=1, file_mode=0o660)
     assert result.spec.devices == (Device("a", Edits(device_nodes=(node,))),)
     assert "'0'" in result.warnings[0]
 

@@ -17,17 +17,20 @@ from tests.cdi.rig import DRIVER, FILE, JETSON, LIB, Container, host_paths, item
 HOOK = "/usr/bin/nvidia-cdi-hook"
 CUDA = f"{LIB}/libcuda.so.{DRIVER}"
 CAPS = "/dev/nvidia-caps/nvidia-cap"
-INSTANCE = MigInstance("MIG-a", "0:0", 0, 0, capability_nodes=(f"{CAPS}3", f"{CAPS}4"))
+INSTANCE = MigInstance(uuid="MIG-a", index="0:0", gi=0, ci=0, capability_nodes=(f"{CAPS}3", f"{CAPS}4"))
 SAMPLES = {
     "jp5-jetson-orin-nano.yaml": JETSON,
     "jp5-jetson-xavier-nx.yaml": JETSON,
     "jp6-jetson-orin.yaml": JETSON,
     "jp7-jetson-thor.yaml": JETSON,
-    "wsl2.yaml": Inventory("wsl", (Gpu(WSL, WSL),)),
+    "wsl2.yaml": Inventory(platform="wsl", gpus=(Gpu(id=WSL, index=WSL),)),
     "dgpu-mig-2022.yaml": Inventory(
-        "nvml",
-        (Gpu("GPU-a", "0", minor=0, mig_enabled=True, instances=(INSTANCE,)), Gpu("GPU-b", "1", minor=1)),
-        "460.91.03",
+        platform="nvml",
+        gpus=(
+            Gpu(id="GPU-a", index="0", minor=0, mig_enabled=True, instances=(INSTANCE,)),
+            Gpu(id="GPU-b", index="1", minor=1),
+        ),
+        driver_version="460.91.03",
     ),
 }
 
@@ -203,7 +206,9 @@ def test_lost_gpu(make_rig):
     rig = make_rig("t4")
     install(rig, vendor_spec(device("0", "/dev/nvidia0"), device("1", "/dev/nvidia1")))
     inventory = rig.inventory()
-    spec, _ = rig.generate(replace(inventory, gpus=(*inventory.gpus, Gpu("GPU-b", "1", minor=1, fault="lost"))))
+    spec, _ = rig.generate(
+        replace(inventory, gpus=(*inventory.gpus, Gpu(id="GPU-b", index="1", minor=1, fault="lost")))
+    )
     assert from_vendor(spec)
     assert "1" not in names(spec)
 

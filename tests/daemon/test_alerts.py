@@ -17,15 +17,24 @@ from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, Rele
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 
 RULES = Path(__file__).parents[2] / "manifests/alerts.yaml"
-HELD = GpuStatus("GPU-a", "0", "Tesla T4", None, {"GPU-a": "hold"}, ("train",), (), ())
+HELD = GpuStatus(
+    id="GPU-a",
+    index="0",
+    name="Tesla T4",
+    fault=None,
+    owners={"GPU-a": "hold"},
+    holds=("train",),
+    pods=(),
+    processes=(),
+)
 
 
 def plugin(**fields):
-    return PluginMetrics(lambda: PluginReport(1, "plugin", node="gpu-7", **fields)).registry
+    return PluginMetrics(lambda: PluginReport(version=1, instance="plugin", node="gpu-7", **fields)).registry
 
 
 def agent(**fields):
-    return agent_registry(lambda: Status(1, node="gpu-7", **fields))
+    return agent_registry(lambda: Status(version=1, node="gpu-7", **fields))
 
 
 def scraped(registry, instance, first=0, last=20):
@@ -69,7 +78,9 @@ def test_a_held_gpu_has_one_alert_that_outlasts_an_upgrade_and_a_rising_count(ch
 
 def test_the_agents_alerts_name_the_node_the_gpu_and_the_cause(check):
     release = ReleaseStatus(("GPU-a",), "hold", "kubernetes", time.time() - 400, (Blocker("WorkloadRunning", ""),))
-    refusal = AssignmentStatus("typo", "hold", "", "", ("GPU-b",), "refused", "device-missing")
+    refusal = AssignmentStatus(
+        id="typo", binding="hold", generation="", source="", atoms=("GPU-b",), state="refused", reason="device-missing"
+    )
     registry = agent(gpus=(HELD,), releases=(release,), assignments=(refusal,), problems=("the disk is full",))
     target = {"job": "gpuplug", "instance": "pod:9411", "node": "gpu-7"}
     stuck = alert(

@@ -112,9 +112,14 @@ def test_agent_metrics(busy):
 
 def served_families(busy):
     """Of the plugin, the agent, a plugin with an unhealthy GPU, and a fabric controller with one GPU in each phase."""
-    records = tuple(Attachment(1, "pool", "device", "0", "GPU-a", "node", "", phase, 0) for phase in get_args(Phase))
+    records = tuple(
+        Attachment(
+            version=1, pool="pool", device="device", gpu="0", uuid="GPU-a", node="node", token="", phase=phase, since=0
+        )
+        for phase in get_args(Phase)
+    )
     registry = fabric_registry(lambda: FabricReport(leads=True, records=records))
-    faulty = PluginMetrics(lambda: PluginReport(1, "plugin", faults={"GPU-a": "Xid 79"})).registry
+    faulty = PluginMetrics(lambda: PluginReport(version=1, instance="plugin", faults={"GPU-a": "Xid 79"})).registry
     return [*busy[1].families(), *busy[2].families(), *registry.collect(), *faulty.collect()]
 
 

@@ -42,7 +42,18 @@ def reporting(clinic, healthy=1, not_ready=None, warnings=()):
     """A plugin's report, without the plugin."""
     file = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "b")
     resources = (ResourceReport("nvidia.com/gpu", healthy, 0, True),)
-    file.write(PluginReport(1, "b", ("cdi-cri",), "uuid", False, resources, warnings, not_ready))
+    file.write(
+        PluginReport(
+            version=1,
+            instance="b",
+            list_strategies=("cdi-cri",),
+            id_strategy="uuid",
+            pass_device_specs=False,
+            resources=resources,
+            warnings=warnings,
+            not_ready=not_ready,
+        )
+    )
     with contextlib.closing(file):
         yield
 
@@ -280,9 +291,9 @@ def test_agent_settings(clinic):
     status = LiveFile(clinic.node.folder / "run/gpuplug/status.json")
     status.write(b'{"version": 1}')
     assert clinic.doctor(DEVICE_ID_STRATEGY="index").faults("holds") == {"warning index-answers"}
-    gpu = GpuStatus("GPU-a", "0", None, None, {}, (), (), ())
+    gpu = GpuStatus(id="GPU-a", index="0", name=None, fault=None, owners={}, holds=(), pods=(), processes=())
     for capabilities, faults in (((), {"warning gpu-binding"}), (("cdi",), set())):
-        status.write(stored.encode(Status(1, (gpu,), capabilities=capabilities)))
+        status.write(stored.encode(Status(version=1, gpus=(gpu,), capabilities=capabilities)))
         assert clinic.doctor().faults("holds") == faults
     status.remove()
 
@@ -327,21 +338,58 @@ def test_dra(clinic):
     """GPUs that DRA owns need its driver, and do not count against the plugin's capacity."""
     run_dir = clinic.node.env["GPUPLUG_RUN_DIR"]
     status = LiveFile(Path(run_dir, "status.json"))
-    status.write(stored.encode(Status(1, (GpuStatus("GPU-a", "0", None, None, {"GPU-a": "dra"}, (), (), ()),))))
+    status.write(
+        stored.encode(
+            Status(
+                version=1,
+                gpus=(
+                    GpuStatus(
+                        id="GPU-a",
+                        index="0",
+                        name=None,
+                        fault=None,
+                        owners={"GPU-a": "dra"},
+                        holds=(),
+                        pods=(),
+                        processes=(),
+                    ),
+                ),
+            )
+        )
+    )
     assert clinic.doctor().faults("DRA", "capacity") == {"failure dra-not-running"}
     report = ReportFile(Settings(run_dir=run_dir), "d", "dra")
-    report.write(PluginReport(1, "d", warnings=("a gate is off",), not_ready="cannot publish"))
+    report.write(PluginReport(version=1, instance="d", warnings=("a gate is off",), not_ready="cannot publish"))
     assert clinic.doctor().faults("DRA", "capacity") == {"failure dra-not-ready", "warning dra-warning"}
     report.close()
     status.remove()
 
 
 def test_a_missing_gpu_does_not_hide_the_free_one_that_has_its_index(tmp_path):
-    free = GpuStatus("GPU-free", "0", None, None, {"GPU-free": "kubernetes"}, (), (), ())
-    gone = GpuStatus("GPU-gone", "0", None, "gone", {"GPU-gone": "kubernetes"}, (), (), (), missing=True)
+    free = GpuStatus(
+        id="GPU-free",
+        index="0",
+        name=None,
+        fault=None,
+        owners={"GPU-free": "kubernetes"},
+        holds=(),
+        pods=(),
+        processes=(),
+    )
+    gone = GpuStatus(
+        id="GPU-gone",
+        index="0",
+        name=None,
+        fault="gone",
+        owners={"GPU-gone": "kubernetes"},
+        holds=(),
+        pods=(),
+        processes=(),
+        missing=True,
+    )
     facts = SimpleNamespace(
         status=SimpleNamespace(gpus=(free, gone)),
-        plugin=PluginReport(1, "a", resources=(ResourceReport("nvidia.com/gpu", 1, 1, True),)),
+        plugin=PluginReport(version=1, instance="a", resources=(ResourceReport("nvidia.com/gpu", 1, 1, True),)),
         settings=Settings(kubelet_socket=str(tmp_path / "kubelet.sock")),
     )
     assert [finding.evidence for finding in check_capacity(facts)] == ["1 of 2 are free"]

@@ -24,7 +24,16 @@ OK, UNCHECKED = "ok ok", "unchecked unchecked"
 def answering(clinic, strategies, *, kubelet_plugin="kubernetes", **fields):
     file = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "a", kubelet_plugin)
     resources = (ResourceReport("nvidia.com/gpu", 1, 0, True),)
-    file.write(PluginReport(1, "a", tuple(strategies.split(",")), resources=resources, not_ready=None, **fields))
+    file.write(
+        PluginReport(
+            version=1,
+            instance="a",
+            list_strategies=tuple(strategies.split(",")),
+            resources=resources,
+            not_ready=None,
+            **fields,
+        )
+    )
     with contextlib.closing(file):
         yield
 

@@ -32,7 +32,7 @@ def examine(clinic):
     report = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "a")
 
     def examine(strategies, files=None):
-        report.write(PluginReport(1, "a", tuple(strategies.split(","))))
+        report.write(PluginReport(version=1, instance="a", list_strategies=tuple(strategies.split(","))))
         clinic.toolkit("1.17.8")
         for path, text in (files or {}).items():
             clinic.write(path, text)

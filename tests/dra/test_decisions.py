@@ -22,12 +22,34 @@ PROFILES = (
     MigProfile(9, "3g.20gb+me", (("memory", 20 * GI), ("copyEngines", 3), ("jpegEngines", 0)), (LEFT, RIGHT)),
     MigProfile(0, "7g.40gb", (("memory", 40 * GI), ("copyEngines", 7), ("jpegEngines", 1)), (WHOLE,)),
 )
-FACTS = GpuAttributes("Nvidia", "Hopper", None, "pci0000:64", "0x2330", 1, iommu=True, profiles=PROFILES)
-GPU = Gpu("GPU-a", "0", "H100", "GPU-a", 3, "0000:65:00.0", 0, 40 * GI + 512, (9, 0), attributes=FACTS)
+FACTS = GpuAttributes(
+    brand="Nvidia",
+    architecture="Hopper",
+    addressing_mode=None,
+    pcie_root="pci0000:64",
+    pci_device_id="0x2330",
+    bus_index=1,
+    iommu=True,
+    profiles=PROFILES,
+)
+GPU = Gpu(
+    id="GPU-a",
+    index="0",
+    name="H100",
+    uuid="GPU-a",
+    minor=3,
+    pci="0000:65:00.0",
+    numa=0,
+    memory_bytes=40 * GI + 512,
+    compute_capability=(9, 0),
+    attributes=FACTS,
+)
 SPLIT = replace(
     GPU,
     mig_enabled=True,
-    instances=(MigInstance("MIG-1", "0:0", 1, 0, "3g.20gb+me", attributes=(("memory", 20480),)),),
+    instances=(
+        MigInstance(uuid="MIG-1", index="0:0", gi=1, ci=0, profile="3g.20gb+me", attributes=(("memory", 20480),)),
+    ),
     attributes=replace(FACTS, partitions=(Partition(1, LEFT, ("MIG-1",)),)),
 )
 GATES = frozenset({gates.DYNAMIC_MIG, gates.PASSTHROUGH, gates.MPS, gates.TIME_SLICING})
@@ -36,7 +58,15 @@ LEFT_NAME, RIGHT_NAME, WHOLE_NAME = "gpu-3-mig-3g20gb-me-9-0", "gpu-3-mig-3g20gb
 
 
 def devices(gpu=GPU, features=ALL, changes=()):
-    return {d.name: d for d in devices_of(gpu, Inventory("nvml", (gpu,), "535.104.05", "12.2"), features, changes)}
+    return {
+        d.name: d
+        for d in devices_of(
+            gpu,
+            Inventory(platform="nvml", gpus=(gpu,), driver_version="535.104.05", cuda_version="12.2"),
+            features,
+            changes,
+        )
+    }
 
 
 def entry(kind="GpuConfig", *requests, from_claim=True, **fields):

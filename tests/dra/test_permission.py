@@ -8,15 +8,22 @@ from deviceplugin.dra.policy.preparation import NotYetError
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.ledger import Holder, Ledger, OwnerRecord, Release
 
-LEDGER = Ledger(1, "epoch", 2, {"GPU-a": OwnerRecord("dra", 2), "GPU-a/gi1": OwnerRecord("dra", 2)})
-DEVICE = PreparedDevice("mig", "node", "r", "mig", "GPU-a/gi1/ci0", "MIG-1")
+LEDGER = Ledger(
+    version=1, epoch="epoch", sequence=2, units={"GPU-a": OwnerRecord("dra", 2), "GPU-a/gi1": OwnerRecord("dra", 2)}
+)
+DEVICE = PreparedDevice(name="mig", pool="node", request="r", type="mig", atom="GPU-a/gi1/ci0", uuid="MIG-1")
 CLAIM = Claim("uid", "ml/c", (Result("r", "node", "mig"),), pods=("pod",))
-RELEASE = Release(("GPU-a/gi1",), "", 0, "dra", "hold", (Holder("pod"),))
+RELEASE = Release(atoms=("GPU-a/gi1",), generation="", time=0, source="dra", to="hold", holders=(Holder("pod"),))
 
 
 def has_leave(device=DEVICE, release=RELEASE, claim=CLAIM):
     try:
-        require_leave(PreparedClaim("uid", "ml/c", ("pod",), (device,)), LEDGER, lambda: (release,), lambda _: claim)
+        require_leave(
+            PreparedClaim(uid="uid", name="ml/c", pods=("pod",), devices=(device,)),
+            LEDGER,
+            lambda: (release,),
+            lambda _: claim,
+        )
     except NotYetError:
         return False
     return True

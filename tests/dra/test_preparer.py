@@ -36,7 +36,10 @@ class Inside:
         settings = resolve(("driver", "cdi", "kubelet", "files", "dra", "service"), {}, rig.env).settings
         self.settings = settings = replace(SimulatedHost.of(settings).apply(settings), host_root=str(rig.host.root))
         discovery, view = discovery_for(settings), HostView(settings)
-        self.nvml, self.scan = discovery.nvml, Scan(settings, view, discovery.scan(view, settings))
+        self.nvml, self.scan = (
+            discovery.nvml,
+            Scan(settings=settings, view=view, inventory=discovery.scan(view, settings)),
+        )
         self.api = SimpleNamespace(get=self.claims.get)
         scanner, ledger_client = SimpleNamespace(latest=self.scan), LedgerClient(settings, "dra", Owner.DRA)
         self.preparer = preparing.Preparer(settings, "node", frozenset(), self.nvml, scanner, self.api, ledger_client)
@@ -180,7 +183,7 @@ def test_a_context_or_any_doubt_counts_as_use(node):
     records = node.preparer.records
     assert [is_used(record, node.scan, node.nvml) for record in records.values()] == [True, True, False]
     blind = replace(node.settings, proc_root=str(Path(node.rig.folder, "absent")), host_root="/absent")
-    assert is_used(records["c"], Scan(blind, HostView(blind), None), node.nvml)
+    assert is_used(records["c"], Scan(settings=blind, view=HostView(blind), inventory=None), node.nvml)
 
 
 def test_claims_can_end_on_a_full_disk(node, monkeypatch):

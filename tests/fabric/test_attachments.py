@@ -27,7 +27,14 @@ class World:
 
     def allocate(self):
         if self.published and not self.demand:
-            self.demand = Demand("ml/c", str(self.now), self.chance.choice("xy"), self.now, "fabric.rack", "gpu-a")
+            self.demand = Demand(
+                claim="ml/c",
+                uid=str(self.now),
+                node=self.chance.choice("xy"),
+                allocated_at=self.now,
+                pool="fabric.rack",
+                device="gpu-a",
+            )
 
     def free_claim(self):
         self.demand = None
@@ -50,7 +57,7 @@ class World:
     def list_gpus(self):
         self.now += 0.01
         state = "busy" if self.task else "attached" if self.place else "free"
-        self.listed = Listed(POOL, UUID, FabricGpu("0", UUID, state=state, node=self.place)), self.now
+        self.listed = Listed(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state, node=self.place)), self.now
 
     def answer(self):
         node = self.chance.choice("xy")
@@ -69,7 +76,16 @@ class World:
         outcome = self.outcomes.get((record.token, record.phase)) if record else None
         demands = (self.demand,) if self.demand else ()
         return Sight(
-            self.now, PATIENCE, self.leading_since, str(self.now), record, *self.listed, demands, echo, outcome
+            now=self.now,
+            patience=PATIENCE,
+            leading_since=self.leading_since,
+            fresh_token=str(self.now),
+            record=record,
+            listed=self.listed[0],
+            listed_at=self.listed[1],
+            demands=demands,
+            echo=echo,
+            outcome=outcome,
         )
 
     def decide(self):
@@ -175,11 +191,32 @@ def test_a_silent_node_keeps_its_gpu_until_an_operator_has_detached_it():
 
 
 def test_an_attach_that_timed_out_is_given_up_only_once_the_fabric_shows_no_task():
-    record = Attachment(1, "fabric.rack", "gpu-a", "0", UUID, "x", "t", "attaching", 5)
+    record = Attachment(
+        version=1,
+        pool="fabric.rack",
+        device="gpu-a",
+        gpu="0",
+        uuid=UUID,
+        node="x",
+        token="t",
+        phase="attaching",
+        since=5,
+    )
 
     def phase(state, listed_at):
-        listed = Listed(POOL, UUID, FabricGpu("0", UUID, state=state))
-        return next_record(Sight(9, PATIENCE, 0, "", record, listed, listed_at, outcome=Outcome("failed", "", 7))).phase
+        listed = Listed(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state))
+        return next_record(
+            Sight(
+                now=9,
+                patience=PATIENCE,
+                leading_since=0,
+                fresh_token="",
+                record=record,
+                listed=listed,
+                listed_at=listed_at,
+                outcome=Outcome("failed", "", 7),
+            )
+        ).phase
 
     assert [phase("free", 6), phase("busy", 8), phase("attached", 8)] == ["attaching"] * 3
     assert phase("free", 8) == "releasing"
@@ -204,8 +241,30 @@ def test_a_lost_record_is_rebuilt_only_for_a_gpu_that_its_node_knows():
 
 
 def test_an_echo_of_an_earlier_attach_confirms_nothing():
-    record = Attachment(1, "fabric.rack", "gpu-a", "0", UUID, "x", "new", "releasing", 5)
-    assert next_record(Sight(6, PATIENCE, 0, "", record, echo=AttachStatus("old", "released"))) == record
+    record = Attachment(
+        version=1,
+        pool="fabric.rack",
+        device="gpu-a",
+        gpu="0",
+        uuid=UUID,
+        node="x",
+        token="new",
+        phase="releasing",
+        since=5,
+    )
+    assert (
+        next_record(
+            Sight(
+                now=6,
+                patience=PATIENCE,
+                leading_since=0,
+                fresh_token="",
+                record=record,
+                echo=AttachStatus("old", "released"),
+            )
+        )
+        == record
+    )
 
 
 def test_the_time_without_a_controller_does_not_count_against_the_gpu():
@@ -219,8 +278,14 @@ def test_the_time_without_a_controller_does_not_count_against_the_gpu():
 
 
 def test_pools_take_their_gpus_and_a_withdrawal_changes_one_slice():
-    gpus = [FabricGpu(str(n), f"GPU-{n:04}", "H100 PCIe", 80 << 30, ("z",)) for n in range(130)]
-    gpus += [FabricGpu("a", None), FabricGpu("b", "GPU-0000"), FabricGpu("c", None, "Other", zones=("z",))]
+    gpus = [
+        FabricGpu(id=str(n), uuid=f"GPU-{n:04}", model="H100 PCIe", memory=80 << 30, zones=("z",)) for n in range(130)
+    ]
+    gpus += [
+        FabricGpu(id="a", uuid=None),
+        FabricGpu(id="b", uuid="GPU-0000"),
+        FabricGpu(id="c", uuid=None, model="Other", zones=("z",)),
+    ]
     pools = (
         Pool("h", {"k": "v"}, "z", "H100 PCIe", {"productName": "NVIDIA H100 PCIe"}),
         Pool("none", {"k": "v"}, "y"),

@@ -12,7 +12,17 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 
 UUID = "GPU-5f1c0000-0000-4000-8000-00000000000a"
-ATTACHING = Attachment(1, "fabric.rack", UUID.lower(), "0", UUID, "node", "t", "attaching", 0)
+ATTACHING = Attachment(
+    version=1,
+    pool="fabric.rack",
+    device=UUID.lower(),
+    gpu="0",
+    uuid=UUID,
+    node="node",
+    token="t",
+    phase="attaching",
+    since=0,
+)
 NEVER = 86400
 
 
@@ -21,7 +31,7 @@ class Fabric:
         self.state, self.node, self.times_out = "free", None, False
 
     def list(self):
-        return (FabricGpu("0", UUID, state=self.state, node=self.node),)
+        return (FabricGpu(id="0", uuid=UUID, state=self.state, node=self.node),)
 
     def attach(self, _gpu, node):
         if self.times_out:

@@ -23,14 +23,18 @@ class Slot:
 
     def bind(self, *named_by_nvml):
         self.driver.symlink_to("nvidia")
-        self._gpus = tuple(Gpu(uuid, "0", pci=PCI) for uuid in named_by_nvml)
+        self._gpus = tuple(Gpu(id=uuid, index="0", pci=PCI) for uuid in named_by_nvml)
 
     def unplug(self, *_):
         self.driver.unlink()
         self._gpus = ()
 
     def rescan(self):
-        return Scan(self._settings, HostView(self._settings), Inventory("nvml", self._gpus))
+        return Scan(
+            settings=self._settings,
+            view=HostView(self._settings),
+            inventory=Inventory(platform="nvml", gpus=self._gpus),
+        )
 
 
 def test_a_new_gpu_at_the_old_address_keeps_its_driver_even_before_nvml_names_it(tmp_path):

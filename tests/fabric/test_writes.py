@@ -63,7 +63,20 @@ def test_records_open_and_a_deposed_leader_cannot_write_them(api):
     old, new = Attachments(api.client, "ns"), Attachments(api.client, "ns")
     old.load()
     new.load()
-    record = Attachment(1, "fabric.rack", "gpu-a", "B1", "GPU-a", "x", "t", "attached", 5, "ml/c", "u", 7)
+    record = Attachment(
+        version=1,
+        pool="fabric.rack",
+        device="gpu-a",
+        gpu="B1",
+        uuid="GPU-a",
+        node="x",
+        token="t",
+        phase="attached",
+        since=5,
+        claim="ml/c",
+        claim_uid="u",
+        idle_since=7,
+    )
     assert (new.records, list(new.unreadable)) == ({"gpu-a": record}, ["gpu-b"])
     for device in ("gpu-a", "gpu-c"):
         new.save(device, record)

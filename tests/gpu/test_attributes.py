@@ -25,7 +25,14 @@ def test_plain_gpu(make_rig):
     rig = with_attributes(make_rig())
     with rig.host.changing() as machine:
         machine.iommu = machine.iommufd = False
-    assert rig.scan().gpus[0].attributes == GpuAttributes("Nvidia", "Ada Lovelace", None, "pci0000:17", "0x26b9", 0)
+    assert rig.scan().gpus[0].attributes == GpuAttributes(
+        brand="Nvidia",
+        architecture="Ada Lovelace",
+        addressing_mode=None,
+        pcie_root="pci0000:17",
+        pci_device_id="0x26b9",
+        bus_index=0,
+    )
 
 
 def test_profiles_and_partitions(make_rig):

@@ -32,15 +32,15 @@ def test_server(make_rig):
     inventory = make_rig().scan()
     uuid = "GPU-8e81973e-0bec-47b0-b898-d190f9ebdacc"
     assert inventory.gpus[2] == Gpu(
-        uuid,
-        "2",
-        "NVIDIA L40S",
-        uuid,
-        0,
-        "0000:9a:00.0",
-        1,
-        46068 << 20,
-        (8, 9),
+        id=uuid,
+        index="2",
+        name="NVIDIA L40S",
+        uuid=uuid,
+        minor=0,
+        pci="0000:9a:00.0",
+        numa=1,
+        memory_bytes=46068 << 20,
+        compute_capability=(8, 9),
         health=HealthReadings(0, False, 0),
         pci_class="0x030200",
     )

@@ -31,7 +31,7 @@ class Node:
 
     def __init__(self, **env):
         self.configure(**env)
-        self.gpu = Gpu("GPU-a", "0", uuid="GPU-a", health=HealthReadings(0, False, 0))
+        self.gpu = Gpu(id="GPU-a", index="0", uuid="GPU-a", health=HealthReadings(0, False, 0))
         self.memory, self.requests, self.now, self.boot = HealthMemory(1), {}, 1e9, "first"
 
     def configure(self, **env):
@@ -45,7 +45,7 @@ class Node:
         self.now += after
         fault = "lost" if lost or hung else None
         self.gpu = replace(self.gpu, fault=fault, timed_out=hung, health=replace(self.gpu.health, **health))
-        inventory = Inventory("nvml", (self.gpu,), boot_id=self.boot)
+        inventory = Inventory(platform="nvml", gpus=(self.gpu,), boot_id=self.boot)
         events = [GpuEvent("GPU-a", xid) for xid in xids]
         memory = health.assess(self.memory, inventory, events, self.requests, self.settings, self.now)
         self.memory = stored.decode(stored.encode(memory), HealthMemory, Path())
@@ -126,13 +126,15 @@ def test_xid_109_leaves_it_to_the_recovery_action():
 
 def test_a_stored_xid_109_is_dropped():
     node = Node()
-    node.memory = HealthMemory(1, node.boot, {"GPU-a": History((Fault("GPU-a", "Xid 109", "reset", xid=109),))})
+    node.memory = HealthMemory(
+        1, node.boot, {"GPU-a": History(faults=(Fault(atom="GPU-a", reason="Xid 109", kind="reset", xid=109),))}
+    )
     assert not node.step()
 
 
 @pytest.mark.parametrize("named", ["GPU-a/gi0", "GPU-a/gi0/ci0"])
 def test_an_instance_that_does_not_exist_is_the_whole_gpu(named):
-    inventory, settings = Inventory("nvml", (Gpu("GPU-a", "0"),)), Settings()
+    inventory, settings = Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)), Settings()
     memory = health.assess(HealthMemory(1), inventory, [GpuEvent(named, 119)], {}, settings, 1e9)
     assert list(health.reasons(memory, inventory, settings)) == [Atom("GPU-a")]
 
@@ -263,8 +265,10 @@ def test_event_before_the_inventory(tmp_path):
     settings = Settings(state_dir=str(tmp_path))
     keeper = Health(faults_file(settings))
     keeper.events.append(GpuEvent("GPU-b", 119))
-    assert not keeper.faults(Inventory("nvml", (Gpu("GPU-a", "0"),)), settings)
-    assert list(keeper.faults(Inventory("nvml", (Gpu("GPU-b", "0"),)), settings)) == [Atom("GPU-b")]
+    assert not keeper.faults(Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)), settings)
+    assert list(keeper.faults(Inventory(platform="nvml", gpus=(Gpu(id="GPU-b", index="0"),)), settings)) == [
+        Atom("GPU-b")
+    ]
 
 
 @pytest.mark.parametrize(("name", "kind"), [("faults.json", HealthMemory), ("cleared.json", Cleared)])
@@ -281,14 +285,19 @@ def test_damaged_files(tmp_path):
     settings = Settings(state_dir=str(tmp_path))
     (tmp_path / "faults.json").write_text((FORMATS / "faults.json").read_text().replace("/gi2", "/junk"))
     (tmp_path / "cleared.json").write_text("{")
-    assert not Health(faults_file(settings)).faults(Inventory("nvml", (Gpu("GPU-a", "0"),), boot_id="boot"), settings)
+    assert not Health(faults_file(settings)).faults(
+        Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),), boot_id="boot"), settings
+    )
     assert len(list(tmp_path.glob("faults.json.unreadable-*"))) == 1
     assert request_clear(settings, ["GPU-a"]) == read_cleared(settings)["GPU-a"].token
 
 
 def test_unwritable_faults(tmp_path):
     """A fault that cannot be stored still counts, with a warning, and is stored as soon as it can be."""
-    settings, inventory = Settings(state_dir=str(tmp_path / "state")), Inventory("nvml", (Gpu("GPU-a", "0"),))
+    settings, inventory = (
+        Settings(state_dir=str(tmp_path / "state")),
+        Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)),
+    )
     keeper = Health(faults_file(settings))
     (tmp_path / "state/faults.json/in-the-way").mkdir(parents=True)
     keeper.events.append(GpuEvent("GPU-a", 119))

@@ -15,7 +15,9 @@ from deviceplugin.simulation.machine import Process
 from deviceplugin.state import stored
 from tests.support.agent import Rig
 
-IDLE = GpuStatus("GPU-a", "0", "Tesla T4", None, {"GPU-a": "none"}, (), (), ())
+IDLE = GpuStatus(
+    id="GPU-a", index="0", name="Tesla T4", fault=None, owners={"GPU-a": "none"}, holds=(), pods=(), processes=()
+)
 
 
 @pytest.fixture
@@ -52,13 +54,13 @@ def test_a_gpu_that_a_process_computes_on_is_not_free():
 
 def test_unknown_processes_are_not_free_except_where_there_never_is_a_list(showing):
     jetson = replace(IDLE, id="tegra", index="1", owners={"tegra": "none"}, processes=None)
-    cli = showing(Status(1, (replace(IDLE, processes=None), jetson)))
+    cli = showing(Status(version=1, gpus=(replace(IDLE, processes=None), jetson)))
     assert "its processes cannot be listed" in cli("status", "--check-free", "GPU-a", code=1).stderr
     cli("status", "--check-free", "tegra")
 
 
 def test_blind_spots_are_shown_and_leave_an_idle_gpu_free(showing):
-    cli = showing(Status(1, (IDLE,), blind_spots=("the host's processes",)))
+    cli = showing(Status(version=1, gpus=(IDLE,), blind_spots=("the host's processes",)))
     assert "\ncannot see: the host's processes\n" in cli("status").stdout
     cli("status", "--check-free", "0")
 
@@ -70,6 +72,6 @@ def test_no_other_user_can_open_the_lock_that_a_clear_waits_for(tmp_path):
 
 def test_a_clock_that_was_set_back_is_named(showing):
     release = ReleaseStatus(("GPU-a",), "kubernetes", "hold", time.time() + 3600, ())
-    said = showing(Status(1, (IDLE,), releases=(release,)))("status").stdout
+    said = showing(Status(version=1, gpus=(IDLE,), releases=(release,)))("status").stdout
     assert "for an unknown time, because the clock was set back" in said
     assert "for -" not in said

@@ -11,7 +11,10 @@ from tests.support.agent import settings_in
 def test_gpu_left_in_exclusive_mode_is_unhealthy(tmp_path):
     """After `gpuplug mps` was killed, a GPU that it had changed is not offered to time-sliced pods."""
     settings = settings_in(tmp_path)
-    shapes = {gpu: (Share(gpu, gpu, "nvidia.com/gpu", "time-slicing", 2),) for gpu in ("GPU-a", "GPU-b")}
+    shapes = {
+        gpu: (Share(atom=gpu, device=gpu, resource="nvidia.com/gpu", mode="time-slicing", replicas=2),)
+        for gpu in ("GPU-a", "GPU-b")
+    }
     assert mps_faults(shapes, settings, EVERYTHING) == {}
     write_if_changed(mps_memory_file(settings), stored.encode(MpsMemory(1, {"GPU-a": MpsRecord(0, 2, "/mps")})))
     faults = mps_faults(shapes, settings, EVERYTHING)

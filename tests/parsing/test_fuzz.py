@@ -273,7 +273,7 @@ def test_numbers(text):
         assert named <= found <= set(range(min(named), max(named) + 1))
 
 
-EVENT = Event(1, 7, 1.5, "AllocationBound", "bound", atoms=("GPU-a",))
+EVENT = Event(version=1, sequence=7, time=1.5, type="AllocationBound", message="bound", atoms=("GPU-a",))
 
 
 @fuzz
@@ -286,7 +286,7 @@ def test_journal(data):
     assert (events[0], events[-1], len(events) >= 2) == (EVENT, EVENT, True)
 
 
-WISH = Assignment("a", ("GPU-a",), env={"A": "b"}, limits=Limits("0-3", 100, 1 << 30, "0", ((1 << 30, 1),)))
+WISH = Assignment(id="a", devices=("GPU-a",), env={"A": "b"}, limits=Limits("0-3", 100, 1 << 30, "0", ((1 << 30, 1),)))
 
 
 @fuzz

@@ -96,7 +96,7 @@ def test_nothing_unreadable_is_stored(monkeypatch):
     """A ledger that could not be read back is never written."""
     monkeypatch.setattr(stored, "MAX_STORED_BYTES", 1024)
     with pytest.raises(OSError, match="would be larger than 1 KiB"):
-        stored.encode(Ledger(1, "e" * 1024, 1, {}))
+        stored.encode(Ledger(version=1, epoch="e" * 1024, sequence=1, units={}))
 
 
 def chain(length):
@@ -147,9 +147,9 @@ def test_many_drop_ins(tmp_path, monkeypatch):
     for name in "ab":
         write_if_changed(paths.holds / f"{name}.yaml", b"assignments: [{id: %s}]" % name.encode())
     assert len(assignments.read_desired_state(paths).assignments) == 2
-    check_id_is_free(Assignment("b", ()), Status(1), paths.holds / "b.yaml")
+    check_id_is_free(Assignment(id="b", devices=()), Status(version=1), paths.holds / "b.yaml")
     with pytest.raises(GpuplugError, match="has 2 files"):
-        check_id_is_free(Assignment("c", ()), Status(1), paths.holds / "c.yaml")
+        check_id_is_free(Assignment(id="c", devices=()), Status(version=1), paths.holds / "c.yaml")
     (paths.holds / "c.yaml").touch()
     wanted = assignments.read_desired_state(paths)
     assert not wanted.assignments
@@ -186,4 +186,4 @@ def test_list_limits(text, entries, cause):
 def test_slow_pattern():
     """A match that could take hours is not tried."""
     with pytest.raises(UnsupportedError, match="more than 64 characters"):
-        cel.selects(f"'{'a' * 65}'.matches('a*a*a*a*b')", "d", Device("gpu-0"))
+        cel.selects(f"'{'a' * 65}'.matches('a*a*a*a*b')", "d", Device(name="gpu-0"))

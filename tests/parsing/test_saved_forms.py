@@ -24,7 +24,7 @@ SPEC = {
 def test_spec_keys_in_another_case(tmp_path, start):
     """An optional key in another letter case is read, not dropped."""
     (tmp_path / "spec.json").write_text(start + json.dumps(SPEC), encoding="utf-8")
-    device = Device("0", Edits(device_nodes=(DeviceNode("/dev/a", "/b/a"),)))
+    device = Device("0", Edits(device_nodes=(DeviceNode(path="/dev/a", host_path="/b/a"),)))
     wanted = Spec("0.5.0", "nvidia.com/gpu", (device,), Edits(mounts=(Mount("/c", "/c"),)))
     assert read_spec(tmp_path / "spec.json").spec == wanted
 
@@ -44,8 +44,8 @@ def test_host_file(tmp_path):
         extraNodes:
         gpus: [{UUID: GPU-a, name: T4, memoryMiB: " 512 ", boundTo: null, condition: LOST}]
     """
-    card = Card("GPU-a", "T4", memory_mib=512, bound_to=None, condition="lost")
-    assert host(tmp_path, text) == Machine("One", "jetson", uvm=False, gpus=[card])
+    card = Card(uuid="GPU-a", name="T4", memory_mib=512, bound_to=None, condition="lost")
+    assert host(tmp_path, text) == Machine(description="One", platform="jetson", uvm=False, gpus=[card])
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ from deviceplugin.settings.table import Settings
 
 VENDOR = "k8s.device-plugin.nvidia.com"
 MOUNTS = "/var/run/nvidia-container-devices"
-GPUS = tuple(Gpu(f"GPU-{n}", str(n), minor=3 - n, pci=f"0000:0{n}:00.0") for n in range(4))
+GPUS = tuple(Gpu(id=f"GPU-{n}", index=str(n), minor=3 - n, pci=f"0000:0{n}:00.0") for n in range(4))
 RECORDINGS = "default index volume-mounts cdi-annotations cdi-cri envvar-and-cdi device-specs jetson time-slicing"
 
 
 def resource(classes=CLASS_NODES, owners=EVERYTHING, gpus=GPUS, **settings):
-    inventory = Inventory("nvml", gpus, control_nodes=("/dev/nvidiactl",), classes=frozenset(classes))
+    inventory = Inventory(platform="nvml", gpus=gpus, control_nodes=("/dev/nvidiactl",), classes=frozenset(classes))
     return offer(inventory, Settings(**settings), owners)[0]
 
 

@@ -14,11 +14,13 @@ from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import SimulatedKubelet, wait_for
 
-A, B = Gpu("GPU-a", "0", numa=0), Gpu("GPU-b", "1")
+A, B = Gpu(id="GPU-a", index="0", numa=0), Gpu(id="GPU-b", index="1")
 
 
 def resource(kubelet, gpus=(A, B), **settings):
-    return offer(Inventory("nvml", gpus), Settings(kubelet_socket=str(kubelet.socket), **settings), EVERYTHING)[0]
+    return offer(
+        Inventory(platform="nvml", gpus=gpus), Settings(kubelet_socket=str(kubelet.socket), **settings), EVERYTHING
+    )[0]
 
 
 @pytest.fixture

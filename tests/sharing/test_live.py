@@ -136,7 +136,9 @@ def test_stale_entries(make_node, monkeypatch, case):
     node = make_node("t4")
     kubelet, uid = node.kubelet, "bf52b2cd-b611-4e79-86b1-280b283185c3"
     kubelet.start()
-    kubelet.pods[uid] = SimulatedPod("ml/old", uid, WHOLE, ["GPU-a"], ContainerAllocateResponse(), 0)
+    kubelet.pods[uid] = SimulatedPod(
+        name="ml/old", uid=uid, resource=WHOLE, ids=["GPU-a"], response=ContainerAllocateResponse(), pid=0
+    )
     kubelet.pods[uid].active = case in ("listed", "bad checksum", "held", "forced")
     kubelet.proc.spawn("python", f"/kubepods/pod{uid}/init" if case == "running" else "/system.slice")
     kubelet.on_list()
@@ -156,10 +158,15 @@ def test_stale_entries(make_node, monkeypatch, case):
         host_root=str(node.host.root),
     )
     if case in ("held", "forced"):
-        ledger = Ledger(1, "epoch", 1, {"GPU-a": OwnerRecord("hold", forced=case == "forced")})
+        ledger = Ledger(
+            version=1, epoch="epoch", sequence=1, units={"GPU-a": OwnerRecord("hold", forced=case == "forced")}
+        )
         write_if_changed(Paths(settings).ledger, stored.encode(ledger))
-    wanted = {"GPU-a": (Share("GPU-a", "GPU-a", SHARED, "time-slicing", 2),)}
-    keeper, inventory = shapes.ShapeReconciler(settings, "test"), Inventory("nvml", (Gpu("GPU-a", "0"),))
+    wanted = {"GPU-a": (Share(atom="GPU-a", device="GPU-a", resource=SHARED, mode="time-slicing", replicas=2),)}
+    keeper, inventory = (
+        shapes.ShapeReconciler(settings, "test"),
+        Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)),
+    )
     (share,) = keeper.in_force(wanted, inventory, settings, EVERYTHING, HostView(settings))["GPU-a"]
     assert share.resource == (SHARED if case in ("ended", "held") else WHOLE)
     assert ("--pod-resources-socket" in str(keeper.decision.kept)) == (case == "no pod-resources")

@@ -18,11 +18,14 @@ NEW = Decision(ShapeMemory(1))
 
 
 def whole(name="gpu", mode="none", replicas=0):
-    return (Share(GPU, GPU, name, mode, replicas),)
+    return (Share(atom=GPU, device=GPU, resource=name, mode=mode, replicas=replicas),)
 
 
-def parts(*arguments):
-    return tuple(Share(where, device, *arguments) for device, where in PARTS.items())
+def parts(resource, mode="none", replicas=0):
+    return tuple(
+        Share(atom=where, device=device, resource=resource, mode=mode, replicas=replicas)
+        for device, where in PARTS.items()
+    )
 
 
 def held(pod, share, number=0):
@@ -30,7 +33,7 @@ def held(pod, share, number=0):
 
 
 def step(last, shape, clock=0, *entries, **seen):
-    return decide({GPU: shape}, last, Sight(clock, EVERYTHING, DEVICES, entries, **seen))
+    return decide({GPU: shape}, last, Sight(clock=clock, owners=EVERYTHING, devices=DEVICES, held=entries, **seen))
 
 
 SHAPES = [

@@ -18,12 +18,18 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.machine import Instance
 
-PLAIN = Inventory("nvml", tuple(Gpu(f"GPU-{n}", str(n), "Tesla T4" if n else "NVIDIA A100") for n in range(3)))
+PLAIN = Inventory(
+    platform="nvml",
+    gpus=tuple(Gpu(id=f"GPU-{n}", index=str(n), name="Tesla T4" if n else "NVIDIA A100") for n in range(3)),
+)
 
 
 def split(number, *profiles):
-    parts = (MigInstance(f"MIG-{number}{n}", f"{number}:{n}", n, 0, profile) for n, profile in enumerate(profiles))
-    return Gpu(f"GPU-{number}", str(number), mig_enabled=True, instances=tuple(parts))
+    parts = (
+        MigInstance(uuid=f"MIG-{number}{n}", index=f"{number}:{n}", gi=n, ci=0, profile=profile)
+        for n, profile in enumerate(profiles)
+    )
+    return Gpu(id=f"GPU-{number}", index=str(number), mig_enabled=True, instances=tuple(parts))
 
 
 def sliced(*entries, options=""):
@@ -70,7 +76,7 @@ def discover(tmp_path, monkeypatch):
         ("none", (split(0, "1g.5gb", "1g.5gb"), PLAIN.gpus[1]), {"gpu": 2}),
         ("single", PLAIN.gpus, {"gpu": 3}),
         ("single", (split(0, "1g.5gb", "1g.5gb"), split(1, "1g.5gb"), split(2)), {"gpu": 3}),
-        ("single", (split(0, "1g.5gb"), Gpu("GPU-1", "1", fault="lost")), {"gpu": 2}),
+        ("single", (split(0, "1g.5gb"), Gpu(id="GPU-1", index="1", fault="lost")), {"gpu": 2}),
         (
             "mixed",
             (split(0, "1g.5gb", "3g.20gb"), split(2), PLAIN.gpus[1]),
@@ -80,13 +86,13 @@ def discover(tmp_path, monkeypatch):
 )
 def test_strategies(strategy, gpus, expected):
     """Each strategy gives NVIDIA's names, and neither an empty nor a lost GPU stops the others."""
-    assert counts(Inventory("nvml", gpus), Settings(mig_strategy=strategy)) == expected
+    assert counts(Inventory(platform="nvml", gpus=gpus), Settings(mig_strategy=strategy)) == expected
 
 
 @pytest.mark.parametrize("other", [PLAIN.gpus[1], split(1, "2g.10gb")])
 def test_single_needs_like_devices(other):
     """`single` refuses unlike devices and names the remedy, unless they are excluded."""
-    inventory = Inventory("nvml", (split(0, "1g.5gb"), other))
+    inventory = Inventory(platform="nvml", gpus=(split(0, "1g.5gb"), other))
     with pytest.raises(GpuplugError, match="use mig-strategy mixed"):
         fit(inventory, Settings(mig_strategy="single"))
     assert counts(inventory, Settings(mig_strategy="single", exclude_devices=("1",))) == {"gpu": 1}
@@ -94,8 +100,8 @@ def test_single_needs_like_devices(other):
 
 def test_subdivided_and_media_instances(discover):
     """Compute instances and `+me` profiles get names of their own, and the nodes of their own instance."""
-    halves = [Instance(f"MIG-c{ci}", 2, 3, 20096, ci=ci, compute_slices=1) for ci in (0, 1)]
-    inventory = discover("mig", [*halves, Instance("MIG-e", 9, 1, 4864, suffix="+me")])
+    halves = [Instance(uuid=f"MIG-c{ci}", gi=2, slices=3, memory_mib=20096, ci=ci, compute_slices=1) for ci in (0, 1)]
+    inventory = discover("mig", [*halves, Instance(uuid="MIG-e", gi=9, slices=1, memory_mib=4864, suffix="+me")])
     settings = Settings(mig_strategy="mixed", device_id_strategy="index", pass_device_specs=True)
     assert counts(inventory, settings) == {"mig-1c.3g.20gb": 2, "mig-1g.5gb.me": 1, "gpu": 1}
     first, second = (answer(offer(inventory, settings, EVERYTHING)[0], [i.uuid], "") for i in halves)
@@ -175,4 +181,4 @@ def test_list_size(config, discover):
 def test_another_resource_name_leaves_the_usual_one_unregistered():
     settings = Settings(resource_name="nvidia.com/gpu-plugin")
     assert counts(PLAIN, settings) == {"gpu-plugin": 3}
-    assert counts(Inventory("nvml", ()), settings) == {"gpu-plugin": 0}
+    assert counts(Inventory(platform="nvml", gpus=()), settings) == {"gpu-plugin": 0}

@@ -32,10 +32,11 @@ class DraRig(Rig):
 
     def own(self, owner="dra", *positions, leaving=None):
         """Stands in for the agent."""
-        ledger = stored.load(self.paths.ledger, Ledger) or Ledger(1, "epoch", 0, {})
+        ledger = stored.load(self.paths.ledger, Ledger) or Ledger(version=1, epoch="epoch", sequence=0, units={})
         changed = {self.gpus[p]: OwnerRecord(owner, leaving) for p in positions or range(len(self.gpus))}
         write_if_changed(
-            self.paths.ledger, stored.encode(Ledger(1, "epoch", ledger.sequence + 1, ledger.units | changed))
+            self.paths.ledger,
+            stored.encode(Ledger(version=1, epoch="epoch", sequence=ledger.sequence + 1, units=ledger.units | changed)),
         )
 
     def follows_ledger(self):

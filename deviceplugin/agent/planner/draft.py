@@ -41,7 +41,9 @@ class Draft:
         self, kind: str, message: str, about: Assignment | None, atoms: tuple[str, ...], reason: str | None = None
     ) -> Event:
         sequence = max(self.before.last_event, self.seen.journaled) + len(self.events) + 1
-        event = Event(1, sequence, self.seen.now, kind, message, atoms=atoms, reason=reason)
+        event = Event(
+            version=1, sequence=sequence, time=self.seen.now, type=kind, message=message, atoms=atoms, reason=reason
+        )
         if about:
             known = {"reservation": about.reservation or None, "generation": about.generation or None}
             event = replace(event, allocation=about.id, **known)

@@ -99,7 +99,13 @@ def advance_terminating(draft: Draft, records: tuple[Release, ...]) -> None:
             time = began.get((old.id, old.assignment.digest), draft.seen.now)
             reported = departure.files_removed and old.id not in unsent
             record = Release(
-                old.atoms, old.assignment.generation, time, Owner.HOLD, to, allocation=old, reported=reported
+                atoms=old.atoms,
+                generation=old.assignment.generation,
+                time=time,
+                source=Owner.HOLD,
+                to=to,
+                allocation=old,
+                reported=reported,
             )
             draft.pending.append((record, blockers))
             remaining.append(replace(departure, files_removed=gone))
@@ -117,7 +123,7 @@ def forget_released(draft: Draft) -> None:
                 kept.append(old)
         elif late:
             message = f"released by force despite: {summary(late)}"
-            draft.emit("ReleaseForced", message, Assignment(old.id, old.atoms), old.atoms)
+            draft.emit("ReleaseForced", message, Assignment(id=old.id, devices=old.atoms), old.atoms)
     draft.released = kept
 
 

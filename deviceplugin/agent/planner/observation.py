@@ -16,7 +16,7 @@ from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Blocker
 
 
-class Capabilities(Struct, frozen=True):
+class Capabilities(Struct, frozen=True, kw_only=True):
     kubernetes: bool = True
     unprivileged: str | None = None  # what the agent may not do
     no_specs: str | None = None  # why no hold can have a spec
@@ -28,7 +28,7 @@ class Capabilities(Struct, frozen=True):
     node: str = ""
 
 
-class Timers(Struct, frozen=True):
+class Timers(Struct, frozen=True, kw_only=True):
     """Kept between passes, in memory only: losing them only makes a move wait again."""
 
     clean: dict[str, tuple[float, str]] = {}  # since when a move has looked free, and under which kubelet
@@ -40,7 +40,7 @@ class Timers(Struct, frozen=True):
     afresh_from: float = math.inf  # from when a round can confirm that a hold has left, and must read every process
 
 
-class Observation(Struct, frozen=True):
+class Observation(Struct, frozen=True, kw_only=True):
     now: float  # Unix time, for records
     clock: float  # monotonic, for waits
     fresh_epoch: str
@@ -124,7 +124,7 @@ Step = SetReleasesAside | RemoveMarker | SaveReleases | SaveLedger
 Errand = Journal | RemoveFiles | RemoveSlice | WriteFiles | Evict
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, kw_only=True):
     steps: tuple[Step, ...] = ()
     errands: tuple[Errand, ...] = ()
     ledger: Ledger | None = None  # once the steps are done

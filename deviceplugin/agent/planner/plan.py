@@ -31,12 +31,14 @@ from deviceplugin.model.ledger import Ledger, Release
 def plan(seen: Observation) -> Plan:
     records = seen.releases
     if isinstance(records, Unknown):
-        return Plan((SetReleasesAside(),), ledger=seen.ledger)
+        return Plan(steps=(SetReleasesAside(),), ledger=seen.ledger)
     if seen.ledger is None and seen.inventory is None and (isinstance(seen.wishes, Unknown) or not seen.wishes):
         return Plan()
     if seen.ledger is None and doubt_about_claims(seen):
         return Plan(again_in=1)
-    before = seen.ledger or Ledger(1, seen.fresh_epoch, 0, {}, terminating=holds.recall(records, seen.described))
+    before = seen.ledger or Ledger(
+        version=1, epoch=seen.fresh_epoch, sequence=0, units={}, terminating=holds.recall(records, seen.described)
+    )
     draft = Draft(before, seen)
 
     for path, problem in silent_sources(seen.wanted, draft.before).items():
@@ -63,7 +65,13 @@ def plan(seen: Observation) -> Plan:
     ledger = draft.ledger()
     steps = _steps(draft, ledger, records) + (RemoveMarker(),) * unmark
     return Plan(
-        steps, _errands(draft, ledger), ledger, tuple(draft.pending), draft.waiting, draft.timers, draft.again_in
+        steps=steps,
+        errands=_errands(draft, ledger),
+        ledger=ledger,
+        pending=tuple(draft.pending),
+        waiting=draft.waiting,
+        timers=draft.timers,
+        again_in=draft.again_in,
     )
 
 

@@ -33,7 +33,9 @@ def report(
     ledger = plan.ledger
     if ledger is None:
         doubt = doubt_about_claims(seen)
-        return Status(1, problems=(*([f"the ledger cannot be rebuilt yet: {doubt}"] if doubt else []), *problems))
+        return Status(
+            version=1, problems=(*([f"the ledger cannot be rebuilt yet: {doubt}"] if doubt else []), *problems)
+        )
     # Events are the record of a bind, so it shows only when the journal has its event.
     unsent = {
         event.allocation
@@ -46,12 +48,12 @@ def report(
         errors = (Blocker("FilesNotWritten", file_errors[key]),) if key in file_errors else ()
         assignments.append(
             AssignmentStatus(
-                key,
-                wish.binding,
-                wish.generation,
-                wish.source,
-                allocation.atoms,
-                "bound" if bound else "waiting",
+                id=key,
+                binding=wish.binding,
+                generation=wish.generation,
+                source=wish.source,
+                atoms=allocation.atoms,
+                state="bound" if bound else "waiting",
                 waiting_for=plan.waiting.get(key, ()) + errors,
                 env_file=env_file(key) if bound else None,
                 cgroup_parent=allocation.slice if bound else None,
@@ -59,13 +61,31 @@ def report(
         )
     for key, refusal in ledger.refusals.items():
         wish = refusal.assignment
-        state = (key, wish.binding, wish.generation, wish.source, wish.devices)
-        assignments.append(AssignmentStatus(*state, "refused", refusal.reason, refusal.message))
+        assignments.append(
+            AssignmentStatus(
+                id=key,
+                binding=wish.binding,
+                generation=wish.generation,
+                source=wish.source,
+                atoms=wish.devices,
+                state="refused",
+                reason=refusal.reason,
+                message=refusal.message,
+            )
+        )
     for wish in (a for a in seen.wanted.assignments if a.id not in ledger.allocations and a.id not in ledger.refusals):
         why = _JOURNAL_FULL if seen.journal_full else _NO_DRIVER
         atoms = tuple(map(str, filter(None, map(Atom.parse, wish.devices))))
         assignments.append(
-            AssignmentStatus(wish.id, wish.binding, wish.generation, wish.source, atoms, "waiting", waiting_for=(why,))
+            AssignmentStatus(
+                id=wish.id,
+                binding=wish.binding,
+                generation=wish.generation,
+                source=wish.source,
+                atoms=atoms,
+                state="waiting",
+                waiting_for=(why,),
+            )
         )
     releases = tuple(
         ReleaseStatus(r.atoms, r.source, r.to, r.time, blockers, r.allocation.id if r.allocation else None)
@@ -78,12 +98,12 @@ def report(
         FabricStatus(uuid, w.pool, w.device, said[uuid].state, said[uuid].why) for uuid, w in ledger.fabric.items()
     )
     return Status(
-        1,
-        gpus,
-        tuple(assignments),
-        releases,
-        (*alarms, *problems),
-        _capabilities(seen.capabilities),
+        version=1,
+        gpus=gpus,
+        assignments=tuple(assignments),
+        releases=releases,
+        problems=(*alarms, *problems),
+        capabilities=_capabilities(seen.capabilities),
         fabric=fabric,
         node=seen.capabilities.node,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], ledger.holds_in_use, seen))),
@@ -111,10 +131,10 @@ def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
     if gpu.fault:  # where no front end runs, the agent's own scan is all that is known
         faults.setdefault(gpu.id, gpu.fault)
     return GpuStatus(
-        gpu.id,
-        gpu.index,
-        gpu.name,
-        faults.get(gpu.id),
+        id=gpu.id,
+        index=gpu.index,
+        name=gpu.name,
+        fault=faults.get(gpu.id),
         owners={name: unit.owner for name, unit in ledger.units.items() if atom(name).gpu == gpu.id},
         holds=tuple(
             key

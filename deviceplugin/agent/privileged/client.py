@@ -96,7 +96,9 @@ class HelperClient:
                     protocol.send(connection, request)
                 return msgspec.json.decode(protocol.receive(connection, protocol.MAX_REPLY_BYTES, _SECONDS), type=Reply)
         except (OSError, GpuplugError, ValueError, msgspec.MsgspecError, RecursionError) as error:
-            return Reply(f"the helper on {self._path} does not serve us ({describe(error)}); check `gpuplug helper`")
+            return Reply(
+                error=f"the helper on {self._path} does not serve us ({describe(error)}); check `gpuplug helper`"
+            )
 
 
 def _unknown(reply: Reply) -> Unknown:

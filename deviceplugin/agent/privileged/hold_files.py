@@ -158,7 +158,7 @@ class HoldFiles:
 
     def _spec(self, allocation: Allocation, scan: Scan) -> tuple[Spec, bytes]:
         if scan.inventory is None:
-            raise SpecError(scan.problem)
+            raise SpecError(str(scan.problem))
         if self._catalogue is None or self._catalogue[0] is not scan:
             self._catalogue, self._specs = (scan, find_requirements(scan.view, scan.inventory, scan.settings)), {}
         allocation = replace(allocation, state="bound")

@@ -70,7 +70,7 @@ Request = (
 )
 
 
-class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     error: str | None = None
     done: bool = False
     checkpoint: CheckpointView | None = None

@@ -85,7 +85,7 @@ class Helper:
             raise
         except (GpuplugError, OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             log.warning("refused a request: %.500r", describe(error))
-            return Reply(describe(error))
+            return Reply(error=describe(error))
 
     def _serve(self, request: Request) -> Reply:
         root = self._root
@@ -112,17 +112,17 @@ class Helper:
                 return Reply(done=root.remove_slice(allocation_id))
             case protocol.ReadCheckpoint():
                 checkpoint = root.checkpoint()
-                return Reply(checkpoint.why) if isinstance(checkpoint, Unknown) else Reply(checkpoint=checkpoint)
+                return Reply(error=checkpoint.why) if isinstance(checkpoint, Unknown) else Reply(checkpoint=checkpoint)
             case protocol.ReadPodResources(instances=instances, own_dra=own_dra):
                 listing, others = root.pod_resources(instances, own_dra=own_dra)
-                known = Reply(listing.why) if isinstance(listing, Unknown) else Reply(pod_resources=listing)
+                known = Reply(error=listing.why) if isinstance(listing, Unknown) else Reply(pod_resources=listing)
                 return replace(known, foreign_plugins=others)
             case protocol.ReadProcesses(query=query):
                 running = root.processes(self._scan(), query)
-                return Reply(running.why) if isinstance(running, Unknown) else Reply(processes=running)
+                return Reply(error=running.why) if isinstance(running, Unknown) else Reply(processes=running)
             case protocol.ReadOpeners(gpu=gpu_id):
                 pids = root.openers(self._scan(), gpu_id)
-                return Reply(pids.why) if isinstance(pids, Unknown) else Reply(openers=pids)
+                return Reply(error=pids.why) if isinstance(pids, Unknown) else Reply(openers=pids)
         return Reply(done=True)
 
     def _scan(self, *, anew: bool = False) -> Scan:
@@ -134,7 +134,7 @@ class Helper:
             if not self._scanned.wait(end - time.monotonic()):
                 raise GpuplugError("the driver has not answered the helper yet")
         if scan.driver_replaced:
-            raise DriverReplacedError(scan.problem)
+            raise DriverReplacedError(str(scan.problem))
         return scan
 
     @contextlib.contextmanager

@@ -26,7 +26,7 @@ _INSTANCE_CAPACITIES = {
 }
 
 
-class Device(Struct, frozen=True):
+class Device(Struct, frozen=True, kw_only=True):
     name: str
     type: DeviceType
     atom: Atom  # of a MIG instance that is made on demand: its GPU
@@ -78,10 +78,25 @@ def _whole(name: str, gpu: Gpu, inventory: Inventory, features: Features) -> Ite
     def memory(key: str) -> dict[str, int]:
         return {key: gpu.memory_bytes} if gpu.memory_bytes else {}
 
-    yield Device(name, "gpu", Atom(gpu.id), gpu.id, attributes.of_gpu(gpu, inventory), memory("memory"))
+    yield Device(
+        name=name,
+        type="gpu",
+        atom=Atom(gpu.id),
+        uuid=gpu.id,
+        attributes=attributes.of_gpu(gpu, inventory),
+        capacity=memory("memory"),
+    )
     if features.passthrough and gpu.attributes.iommu and gpu.attributes.bus_index is not None and not gpu.virtual:
         sibling = f"gpu-vfio-{gpu.attributes.bus_index}"
-        yield Device(sibling, "vfio", Atom(gpu.id), None, attributes.of_vfio(gpu), memory("addressableMemory"), gpu.pci)
+        yield Device(
+            name=sibling,
+            type="vfio",
+            atom=Atom(gpu.id),
+            uuid=None,
+            attributes=attributes.of_vfio(gpu),
+            capacity=memory("addressableMemory"),
+            pci=gpu.pci,
+        )
 
 
 def _mig_name(parent: str, profile: str, place: str) -> str:
@@ -100,7 +115,14 @@ def _static(parent: str, gpu: Gpu, instance: MigInstance, inventory: Inventory) 
         place += f"-ci{instance.ci}"
     described = attributes.of_mig(gpu, inventory, instance.profile, instance.uuid)
     where = Atom(gpu.id, instance.gi, instance.ci)
-    return Device(_mig_name(parent, instance.profile, place), "mig", where, instance.uuid, described, capacity)
+    return Device(
+        name=_mig_name(parent, instance.profile, place),
+        type="mig",
+        atom=where,
+        uuid=instance.uuid,
+        attributes=described,
+        capacity=capacity,
+    )
 
 
 def _placements(parent: str, gpu: Gpu, inventory: Inventory) -> Iterator[Device]:
@@ -108,7 +130,14 @@ def _placements(parent: str, gpu: Gpu, inventory: Inventory) -> Iterator[Device]
         described = attributes.of_mig(gpu, inventory, profile.name, None)
         for placement in profile.placements:
             name = _mig_name(parent, profile.name, f"{profile.id}-{placement.start}")
-            device = Device(name, "mig", Atom(gpu.id), None, described, dict(profile.capacities))
+            device = Device(
+                name=name,
+                type="mig",
+                atom=Atom(gpu.id),
+                uuid=None,
+                attributes=described,
+                capacity=dict(profile.capacities),
+            )
             yield replace(device, placement=placement, consumes=dict(_consumed(profile, placement)))
 
 

@@ -39,13 +39,20 @@ def resolve(
             raise NotYetError(
                 f"claim {name} shares {new.name} with another config", "claims on one device need equal ones"
             )
-    return PreparedClaim(claim.uid, claim.name, claim.pods, tuple(found))
+    return PreparedClaim(uid=claim.uid, name=claim.name, pods=claim.pods, devices=tuple(found))
 
 
 def _device(
     claim: Claim, result: Result, device: Device, others: Collection[PreparedClaim], gates: Collection[str]
 ) -> PreparedDevice:
-    plain = PreparedDevice(result.device, result.pool, result.request, device.type, str(device.atom), device.uuid)
+    plain = PreparedDevice(
+        name=result.device,
+        pool=result.pool,
+        request=result.request,
+        type=device.type,
+        atom=str(device.atom),
+        uuid=device.uuid,
+    )
     plain = replace(plain, pci=device.pci, admin=result.admin, share=result.share)
     if not result.admin:
         group, config = config_for(claim, result.request, device.type, gates)

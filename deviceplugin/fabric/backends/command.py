@@ -18,7 +18,7 @@ from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError
 _REFUSED = 3  # shells and interpreters exit 1 or 2 for mistakes of their own
 
 
-class _Gpu(Struct, rename="camel", forbid_unknown_fields=True):
+class _Gpu(Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
     id: Annotated[str, Meta(pattern=r"\A[^\x00-\x1f]{1,253}\Z")]
     state: Literal["free", "attached", "busy", "failed"]
     uuid: str | None = None
@@ -64,13 +64,13 @@ class Command:
             raise FabricError(f"the output of {self._title('list')} is wrong: {error!s:.300}", fix) from None
         return tuple(
             FabricGpu(
-                gpu.id,
-                nvml_uuid(gpu.uuid),
-                gpu.model or "",
-                gpu.memory_mib and gpu.memory_mib << 20,
-                gpu.zones or (),
-                gpu.state,
-                gpu.node or None,
+                id=gpu.id,
+                uuid=nvml_uuid(gpu.uuid),
+                model=gpu.model or "",
+                memory=gpu.memory_mib and gpu.memory_mib << 20,
+                zones=gpu.zones or (),
+                state=gpu.state,
+                node=gpu.node or None,
             )
             for gpu in listing.gpus
         )

@@ -11,6 +11,7 @@ leader repeats the call of each phase, and no GPU is ever attached without a rec
 seen to its end even if nobody needs it any more: a node can release only a GPU that it knows.
 """
 
+import functools
 from typing import Literal
 
 from msgspec.structs import replace
@@ -62,13 +63,21 @@ def deadline(seen: Sight) -> float:
 def _begin(seen: Sight) -> Attachment | None:
     if (listed := seen.listed) is None:
         return None
-    known = pool_name(listed.pool), device_name(listed.uuid), listed.gpu.id, listed.uuid
+    new = functools.partial(
+        Attachment, version=1, device=device_name(listed.uuid), gpu=listed.gpu.id, uuid=listed.uuid, since=seen.now
+    )
     if listed.gpu.state == "attached" and listed.gpu.node and seen.echo:  # its record was lost, and its node remembers
         phase: Phase = "releasing" if seen.echo.state in ("releasing", "released") else "attached"
-        return Attachment(1, *known, listed.gpu.node, seen.echo.token, phase, seen.now)
+        return new(pool=pool_name(listed.pool), node=listed.gpu.node, token=seen.echo.token, phase=phase)
     if listed.gpu.state == "free" and (owner := seen.owner):
-        claimed = Attachment(1, *known, owner.node, seen.fresh_token, "announcing", seen.now, owner.claim, owner.uid)
-        return replace(claimed, pool=owner.pool)
+        return new(
+            pool=owner.pool,
+            node=owner.node,
+            token=seen.fresh_token,
+            phase="announcing",
+            claim=owner.claim,
+            claim_uid=owner.uid,
+        )
     return None
 
 

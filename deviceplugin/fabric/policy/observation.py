@@ -25,7 +25,7 @@ class Outcome(Struct, frozen=True):
     at: float = 0  # when it failed
 
 
-class Sight(Struct, frozen=True):
+class Sight(Struct, frozen=True, kw_only=True):
     now: float
     patience: Patience
     leading_since: float

@@ -15,7 +15,7 @@ from deviceplugin.sharing.shapes import is_named, wanted_shapes
 _REFUSES_TEGRA = (1, 19)
 
 
-class Device(Struct, frozen=True):
+class Device(Struct, frozen=True, kw_only=True):
     """A GPU or a MIG instance. Its replicas share this one value."""
 
     id: str
@@ -29,7 +29,7 @@ class Device(Struct, frozen=True):
     one_at_a_time: bool = False
 
 
-class Resource(Struct, frozen=True):
+class Resource(Struct, frozen=True, kw_only=True):
     """Everything that the handlers of one resource need."""
 
     name: str
@@ -64,7 +64,15 @@ def offer(
     control_nodes = inventory.control_nodes if inventory.platform == "nvml" else ()
     classes = settings.enabled_classes & inventory.classes
     return tuple(
-        Resource(name, listed, settings, control_nodes, classes, inventory.links, inventory.dev_root)
+        Resource(
+            name=name,
+            devices=listed,
+            settings=settings,
+            control_nodes=control_nodes,
+            classes=classes,
+            links=inventory.links,
+            dev_root=inventory.dev_root,
+        )
         for name, listed in (devices or {settings.resource_name: {}}).items()
     )
 
@@ -128,4 +136,14 @@ def _device(
     own = atom(share.atom)
     fault = next((reason for where, reason in faults.items() if where.overlaps(own)), gpu.fault)
     fault = fault or ("it is bound to vfio-pci" if gpu.passed_through else None)
-    return Device(share.device, own, name, runtime_name, nodes, gpu.numa, fault, share.mode, share.one_at_a_time)
+    return Device(
+        id=share.device,
+        atom=own,
+        cdi_name=name,
+        runtime_name=runtime_name,
+        nodes=nodes,
+        numa=gpu.numa,
+        fault=fault,
+        mode=share.mode,
+        one_at_a_time=share.one_at_a_time,
+    )

@@ -82,7 +82,9 @@ class Switch:
     def start(self, action: Action, block: Block, node: str) -> Task:
         started = time.time()
         if objection := self._objection(action, block, node):
-            self.folder.note(Move(action, block.id, node, "refused", started, started))
+            self.folder.note(
+                Move(action=action, gpu=block.id, node=node, outcome="refused", started=started, ended=started)
+            )
             raise ConflictError(f"{block.id} {objection}")
         block.composing = True
         task = Task(str(len(self.tasks) + 1), threading.Event())
@@ -124,7 +126,7 @@ class Switch:
             return found
         if not self.folder.has("no-show", block.id):
             told = block.wrong_uuid if self.folder.has("wrong-uuid", block.id) else block.uuid
-            system.plug(Card(told, MODEL, memory_mib=MEMORY_MIB, compute_capability=_COMPUTE_CAPABILITY))
+            system.plug(Card(uuid=told, name=MODEL, memory_mib=MEMORY_MIB, compute_capability=_COMPUTE_CAPABILITY))
         block.node = system.node
         return None, ()
 

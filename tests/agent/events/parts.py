@@ -15,7 +15,10 @@ def writer(paths, cap=1 << 20, *, delivering=False):
 
 
 def made(*numbers, kind="AllocationBound", message="job is bound"):
-    return [Event(1, number, 1798184202.25, kind, message, allocation="job") for number in numbers]
+    return [
+        Event(version=1, sequence=number, time=1798184202.25, type=kind, message=message, allocation="job")
+        for number in numbers
+    ]
 
 
 class Receiver:

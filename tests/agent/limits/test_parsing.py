@@ -37,7 +37,7 @@ def test_a_request_survives_its_file(ranges, millis, memory, pages):
     text = ",".join(f"{low}-{low + more}" if more else str(low) for low, more in ranges)
     assert indexes(text) == {low + step for low, more in ranges for step in range(more + 1)}
     limits = Limits(text, millis, memory, text, ((2 << 20, pages), (1 << 30, 1)))
-    request = Assignment("a", ("GPU-1",), limits=limits, generation="1")
+    request = Assignment(id="a", devices=("GPU-1",), limits=limits, generation="1")
     assert parse_assignments(file_text(request), "f")[0][0].limits == limits
 
 

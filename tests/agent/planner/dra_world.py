@@ -20,7 +20,7 @@ STEPS = 6  # from a scheduled pod to a running one
 
 
 def dra_binding(name, *devices, **fields):
-    return Assignment(name, devices, "dra", reservation="dra", **fields)
+    return Assignment(id=name, devices=devices, binding="dra", reservation="dra", **fields)
 
 
 @dataclass
@@ -126,8 +126,10 @@ class DraWorld(World):
         cell, pods = claim.cell, claim.stored().pods
         if cell is None or "api" in self.down:
             return
-        device = PreparedDevice(NAMES[cell], "node", "r", "gpu", cell, IDS[cell], admin=claim.admin)
-        record = PreparedClaim(claim.name, claim.name, pods, (device,))
+        device = PreparedDevice(
+            name=NAMES[cell], pool="node", request="r", type="gpu", atom=cell, uuid=IDS[cell], admin=claim.admin
+        )
+        record = PreparedClaim(uid=claim.name, name=claim.name, pods=pods, devices=(device,))
         if not has_leave():
             return
         yield
@@ -250,5 +252,14 @@ class DraWorld(World):
             return seen
         devices = tuple(OfferedDevice(NAMES[cell], cell) for cell in sorted(self.driver_serves))
         places = {f"node/{name}": cell for cell, name in NAMES.items()}
-        offer = Offer(1, "driver", *self.driver_applied, {"gpu.nvidia.com": devices}, (), "dra", places)
+        epoch, sequence = self.driver_applied
+        offer = Offer(
+            version=1,
+            instance="driver",
+            epoch=epoch,
+            sequence=sequence,
+            resources={"gpu.nvidia.com": devices},
+            kubelet_plugin="dra",
+            places=places,
+        )
         return replace(seen, offers=(*seen.offers, offer))

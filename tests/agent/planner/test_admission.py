@@ -17,9 +17,9 @@ def settled(*assignments, **capabilities):
 @pytest.mark.parametrize(
     ("assignment", "abilities", "reason"),
     [
-        (Assignment("../x", ("nonsense",), "vm"), {"unprivileged": "no"}, "invalid-assignment"),
+        (Assignment(id="../x", devices=("nonsense",), binding="vm"), {"unprivileged": "no"}, "invalid-assignment"),
         (hold("x", A, env={"K": "a\nb"}), {}, "invalid-assignment"),
-        (Assignment("x", ("nonsense",), "vm"), {"unprivileged": "no"}, "unsupported-binding"),
+        (Assignment(id="x", devices=("nonsense",), binding="vm"), {"unprivileged": "no"}, "unsupported-binding"),
         (hold("x", A), {"no_specs": "CDI is capped", "unprivileged": "no"}, "unsupported-binding"),
         (binding("x", A), {"kubernetes": False}, "unsupported-binding"),
         (hold("x", "nonsense"), {"unprivileged": "no"}, "node-unprivileged"),

@@ -81,9 +81,9 @@ class Host(RuleBasedStateMachine):
     def settle(self):
         view = HostView(self.settings)
         try:
-            scan = Scan(self.settings, view, self.discovery.scan(view, self.settings))
+            scan = Scan(settings=self.settings, view=view, inventory=self.discovery.scan(view, self.settings))
         except GpuplugError as error:
-            scan = Scan(self.settings, view, None, str(error))
+            scan = Scan(settings=self.settings, view=view, inventory=None, problem=str(error))
         for _ in range(12):
             seen = self.observer.observe(scan, self.timers, {}, Unknown("there is no Node"))
             self.ahead += 1  # no pass has to wait for the time between two rounds

@@ -26,9 +26,14 @@ from deviceplugin.model.workload import bind_mark
 A, B, M = "GPU-a", "GPU-b", "GPU-m"
 M1, M2 = f"{M}/gi1/ci0", f"{M}/gi2/ci0"
 IDS = {A: A, B: B, M1: "MIG-1", M2: "MIG-2"}  # the kubelet's ID of each cell
-INSTANCES = MigInstance("MIG-1", "2:0", 1, 0), MigInstance("MIG-2", "2:1", 2, 0)
+INSTANCES = MigInstance(uuid="MIG-1", index="2:0", gi=1, ci=0), MigInstance(uuid="MIG-2", index="2:1", gi=2, ci=0)
 INVENTORY = Inventory(
-    "nvml", (Gpu(A, "0", pci="0000:0a:00.0"), Gpu(B, "1"), Gpu(M, "2", mig_enabled=True, instances=INSTANCES))
+    platform="nvml",
+    gpus=(
+        Gpu(id=A, index="0", pci="0000:0a:00.0"),
+        Gpu(id=B, index="1"),
+        Gpu(id=M, index="2", mig_enabled=True, instances=INSTANCES),
+    ),
 )
 MAIN, FOLDER = "/etc/assignments.yaml", "/etc/assignments.d"
 SOURCES = ("api", "checkpoint", "pod-resources", "proc", "nvml", "inventory", "offers")
@@ -63,11 +68,11 @@ def takes(allocation):
 
 
 def hold(name, *devices, **fields):
-    return Assignment(name, devices, reservation="hold", **fields)
+    return Assignment(id=name, devices=devices, reservation="hold", **fields)
 
 
 def binding(name, *devices, **fields):
-    return Assignment(name, devices, "kubernetes", reservation="kubernetes", **fields)
+    return Assignment(id=name, devices=devices, binding="kubernetes", reservation="kubernetes", **fields)
 
 
 @dataclass
@@ -388,24 +393,44 @@ class World:
         grants = tuple(Grant(pod.name, IDS[pod.cell]) for pod in listed if pod.kind != "init" and not pod.claims)
         listing = PodResourcesView(grants, frozenset(pod.name for pod in listed), str(self.kubelet))
         allocatable = self.read("api", {"gpu": len(self.believed)})
-        return UsageSnapshot(self.clock, self.clock, self.read("pod-resources", listing), allocatable)
+        return UsageSnapshot(
+            began=self.clock,
+            ended=self.clock,
+            pod_resources=self.read("pod-resources", listing),
+            allocatable=allocatable,
+        )
 
     def processes(self):
-        processes = [Process(1, "desktop")]
+        processes = [Process(pid=1, command="desktop")]
         for pod in (pod for pod in self.pods if pod.running):
             visible = not (pod.active or pod.traceless or "api" in self.down)
-            processes.append(Process(pod.pid, "pod", pod.uid, sees=frozenset([pod.cell.partition("/")[0]] * visible)))
+            processes.append(
+                Process(
+                    pid=pod.pid, command="pod", pod_uid=pod.uid, sees=frozenset([pod.cell.partition("/")[0]] * visible)
+                )
+            )
         for w in self.workloads:
             marks, parent = frozenset([bind_mark(w.bind)] * w.labelled), w.owner if w.in_slice else None
-            processes.append(Process(w.pid, "job", None, marks, slice=parent))
+            processes.append(Process(pid=w.pid, command="job", pod_uid=None, marks=marks, slice=parent))
         # What every hold leaves behind, which must never keep a GPU.
         left = frozenset(bind_mark(bind) for spec in self.bound_once for bind in spec.binds)
-        return (*processes, Process(2, "tmux: server", None, left, bystander=True))
+        return (*processes, Process(pid=2, command="tmux: server", pod_uid=None, marks=left, bystander=True))
 
     def observe(self):
         devices = tuple(OfferedDevice(IDS[cell], cell) for cell in sorted(self.served))
         offers = (
-            () if self.plugin == "dead" else (Offer(1, "plugin", *self.applied, {"gpu": devices}, tuple(self.reshape)),)
+            ()
+            if self.plugin == "dead"
+            else (
+                Offer(
+                    version=1,
+                    instance="plugin",
+                    epoch=self.applied[0],
+                    sequence=self.applied[1],
+                    resources={"gpu": devices},
+                    reshape=tuple(self.reshape),
+                ),
+            )
         )
         grants = tuple(Grant(pod.uid, IDS[pod.cell]) for pod in self.pods if pod.in_checkpoint)
         listed = (p for p in self.pods if p.in_api)

@@ -97,12 +97,12 @@ def test_it_finds_the_devices_itself(rig):
     """The names that CUDA sees come from the helper's own look at the driver, taken anew when the agent's changes."""
     client, settings = HelperClient(str(rig.socket), rig.paths), settings_in(rig.folder)
     gpus = (rig.gpus[3],)
-    allocation = Allocation(Assignment("job", gpus), gpus, ("all",), "binding")
-    client.write_files(allocation, Scan(settings, "before", None))
+    allocation = Allocation(Assignment(id="job", devices=gpus), gpus, ("all",), "binding")
+    client.write_files(allocation, Scan(settings=settings, view="before", inventory=None))
     assert rig.variables("job")["CUDA_VISIBLE_DEVICES"] == rig.gpus[3]
     client.remove_files("job")
     rig.fault("remove", "3")
-    client.write_files(allocation, Scan(settings, "after", None))
+    client.write_files(allocation, Scan(settings=settings, view="after", inventory=None))
     assert "/dev/nvidia" not in rig.paths.spec("job").read_text()
     client.remove_files("job")
 

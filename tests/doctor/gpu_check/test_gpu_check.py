@@ -62,8 +62,23 @@ def test_differences_from_nvidia_smi_are_found():
       <fb_memory_usage><total>40960 MiB</total></fb_memory_usage>
     </gpu><gpu><uuid>GPU-b</uuid></gpu></nvidia_smi_log>"""
     listing = "GPU 0: A100 (UUID: GPU-a)\n  MIG 1g.5gb      Device  0: (UUID: MIG-1)\nGPU 1: A100 (UUID: GPU-b)"
-    instance = MigInstance("MIG-1", "0:0", 7, 0, "1g.6gb")
-    gpu = Gpu("GPU-a", "0", "A100", "GPU-a", 0, "0000:3b:00.0", None, 40 << 30, None, True, (instance,))
-    rows = compare(Inventory("nvml", (gpu,), "570.1"), lambda *words: listing if words == ("-L",) else report)
+    instance = MigInstance(uuid="MIG-1", index="0:0", gi=7, ci=0, profile="1g.6gb")
+    gpu = Gpu(
+        id="GPU-a",
+        index="0",
+        name="A100",
+        uuid="GPU-a",
+        minor=0,
+        pci="0000:3b:00.0",
+        numa=None,
+        memory_bytes=40 << 30,
+        compute_capability=None,
+        mig_enabled=True,
+        instances=(instance,),
+    )
+    rows = compare(
+        Inventory(platform="nvml", gpus=(gpu,), driver_version="570.1"),
+        lambda *words: listing if words == ("-L",) else report,
+    )
     differences = {row.field: row.theirs for row in rows if row.differs}
     assert differences == {"GPUs": "GPU-a GPU-b", "minor": "2", "MIG instances": "1g.5gb MIG-1"}

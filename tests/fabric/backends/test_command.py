@@ -33,8 +33,14 @@ def has_ended(pid_file):
 
 def test_documented_listing():
     assert printing("\ufeff" + example("json")).list() == (
-        FabricGpu("slot1", "GPU-0fd630f1-f29d-4da9-953f-48f1a09f76b5", "NVIDIA L40S", 46068 << 20, ("rack7",)),
-        FabricGpu("slot2", None, state="attached", node="worker-1"),
+        FabricGpu(
+            id="slot1",
+            uuid="GPU-0fd630f1-f29d-4da9-953f-48f1a09f76b5",
+            model="NVIDIA L40S",
+            memory=46068 << 20,
+            zones=("rack7",),
+        ),
+        FabricGpu(id="slot2", uuid=None, state="attached", node="worker-1"),
     )
 
 

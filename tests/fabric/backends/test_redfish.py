@@ -59,7 +59,15 @@ def test_list(make_fabric, connect, expand):
     fabric.inject("reserve", "gpu-3")
     client = connect(fabric)
     gpus = client.list()
-    assert gpus[1] == FabricGpu("gpu-1", fabric.uuids["gpu-1"], "NVIDIA L40S", 46068 << 20, ("right",), "attached", "b")
+    assert gpus[1] == FabricGpu(
+        id="gpu-1",
+        uuid=fabric.uuids["gpu-1"],
+        model="NVIDIA L40S",
+        memory=46068 << 20,
+        zones=("right",),
+        state="attached",
+        node="b",
+    )
     assert [gpu.state for gpu in gpus] == ["free", "attached", "failed", "busy", "free"]
     fabric.requests.clear()
     assert client.list() == gpus

@@ -17,12 +17,24 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import wanted_shapes
 
 VALID = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
-A100 = Gpu("", "", "NVIDIA A100 (PCIe)  40GB", memory_bytes=40 << 30, compute_capability=(8, 0), pci_class="0x030200")
+A100 = Gpu(
+    id="",
+    index="",
+    name="NVIDIA A100 (PCIe)  40GB",
+    memory_bytes=40 << 30,
+    compute_capability=(8, 0),
+    pci_class="0x030200",
+)
 NAME = "NVIDIA-A100-PCIe-40GB"
 
 
 def split(*profiles):
-    parts = (MigInstance(f"MIG-{n}", f"0:{n}", n, 0, p, (), (("memory", 4864),)) for n, p in enumerate(profiles))
+    parts = (
+        MigInstance(
+            uuid=f"MIG-{n}", index=f"0:{n}", gi=n, ci=0, profile=p, capability_nodes=(), attributes=(("memory", 4864),)
+        )
+        for n, p in enumerate(profiles)
+    )
     return replace(A100, mig_capable=True, mig_enabled=True, instances=tuple(parts))
 
 
@@ -33,7 +45,9 @@ def shared(mode, resource="gpu", **others):
 def labelled(*gpus, **settings):
     """Without the domain. As in the plugin, hardware that does not fit the config is labelled too."""
     gpus = tuple(replace(gpu, id=f"GPU-{n}", index=str(n)) for n, gpu in enumerate(gpus))
-    inventory = Inventory("nvml", gpus, "570.124.06", "12.8", machine="Super Server (X12)")
+    inventory = Inventory(
+        platform="nvml", gpus=gpus, driver_version="570.124.06", cuda_version="12.8", machine="Super Server (X12)"
+    )
     fits = settings.pop("fits", True)
     shapes = wanted_shapes(inventory, Settings(**settings))[0] if fits else {gpu.id: () for gpu in gpus}
     found = labels(inventory, shapes, Settings(**settings))
@@ -134,7 +148,7 @@ _TEXT = st.text("aZ9-_. +/é\n", max_size=80)
 def test_always_valid(text, profile, strategy):
     """Whatever the driver and the firmware say, every name and value is valid, or the API would refuse them all."""
     gpu = replace(split(profile), id="GPU-0", name=text, clique=text)
-    inventory = Inventory("nvml", (gpu,), text, "12.8", machine=text)
+    inventory = Inventory(platform="nvml", gpus=(gpu,), driver_version=text, cuda_version="12.8", machine=text)
     found = labels(inventory, {gpu.id: ()}, Settings(mig_strategy=strategy))
     assert found["nvidia.com/gpu.machine"]
     assert all(VALID.fullmatch(key.removeprefix("nvidia.com/")) for key in found)
@@ -152,7 +166,7 @@ def test_patch():
 def test_health_news():
     """A fault is news once, and its end only if a serving plugin still has the GPU."""
     gpu = "GPU-92276658-1e27-41c0-8a6a-63ec24ede6a4"
-    sound, faults = PluginReport(1, "", not_ready=None, gpus={gpu: "0"}), {f"{gpu}/gi1/ci0": "Xid 48"}
+    sound, faults = PluginReport(version=1, instance="", not_ready=None, gpus={gpu: "0"}), {f"{gpu}/gi1/ci0": "Xid 48"}
     assert health_news({}, replace(sound, faults=faults, not_ready="every GPU is lost")) == faults
     assert health_news(faults, replace(sound, faults=faults)) == {}
     assert health_news(faults, sound) == dict.fromkeys(faults)

@@ -21,13 +21,22 @@ POLICIES = ("distributed", "packed")
 
 def device(name, mode="none", replicas=0, fault=None, parent=None):
     atom = Atom(parent, 1, 0) if parent else Atom(name)
-    ids = Share(str(atom), name, "nvidia.com/gpu", mode, replicas).ids
-    return dict.fromkeys(ids, Device(name, atom, name, name, (), None, fault, mode))
+    ids = Share(atom=str(atom), device=name, resource="nvidia.com/gpu", mode=mode, replicas=replicas).ids
+    return dict.fromkeys(
+        ids, Device(id=name, atom=atom, cdi_name=name, runtime_name=name, nodes=(), numa=None, fault=fault, mode=mode)
+    )
 
 
 def resource(*devices, policy="distributed", links=()):
     listed = {key: value for one in devices for key, value in one.items()}
-    return Resource("nvidia.com/gpu", listed, Settings(shared_allocation_policy=policy), (), frozenset(), links)
+    return Resource(
+        name="nvidia.com/gpu",
+        devices=listed,
+        settings=Settings(shared_allocation_policy=policy),
+        control_nodes=(),
+        classes=frozenset(),
+        links=links,
+    )
 
 
 def shared(mode, policy, names="ABC"):

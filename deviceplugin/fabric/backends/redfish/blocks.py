@@ -81,7 +81,7 @@ class Blocks:
         return tuple(filter(None, self._listed.values()))
 
     def _unreadable(self, path: str, block: Block | FabricError) -> FabricGpu | None:
-        unknown = FabricGpu(block.id if isinstance(block, Block) else path.rpartition("/")[2], None)
+        unknown = FabricGpu(id=block.id if isinstance(block, Block) else path.rpartition("/")[2], uuid=None)
         last = self._listed.get(path, unknown)
         return last and replace(last, state="busy")
 
@@ -97,13 +97,13 @@ class Blocks:
         if holder and holder not in nodes:
             nodes[holder] = self._systems.node_at(block.holders[0].path, deadline)
         return FabricGpu(
-            block.id,
-            nvml_uuid(processor.uuid) or nvml_uuid(processor.serial_number),
-            (processor.model or "").strip(),
-            processor.memory,
-            tuple(self._zone(link, deadline) for link in block.links.zones or ()),
-            _state(block),
-            nodes[holder] if holder else None,
+            id=block.id,
+            uuid=nvml_uuid(processor.uuid) or nvml_uuid(processor.serial_number),
+            model=(processor.model or "").strip(),
+            memory=processor.memory,
+            zones=tuple(self._zone(link, deadline) for link in block.links.zones or ()),
+            state=_state(block),
+            node=nodes[holder] if holder else None,
         )
 
     def _zone(self, link: Link, deadline: Deadline) -> str:

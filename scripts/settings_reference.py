@@ -17,6 +17,7 @@ TITLES = {
     "devices": "Device plugin and DRA",
     "cluster": "API server",
     "dra": "DRA",
+    "mps": "MPS",
     "fabric": "Fabric controller",
     "records": "Fabric controller and `status`",
     "files": "gpuplug's own files",

@@ -1,4 +1,4 @@
-"""The agent's main loop."""
+"""The agent's reconciler: observe, plan, act."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -25,17 +26,16 @@ from deviceplugin.agent.planner.report import report
 from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.operations import LocalOperations, PrivilegedOperations
 from deviceplugin.agent.slice_cache import SliceCache
-from deviceplugin.agent.status_file import StatusFile
+from deviceplugin.agent.status_file import StatusFile, read_status
 from deviceplugin.agent.systemd import SliceManager
-from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import read_live, try_lock
-from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.processes import is_running, own_proc
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.api import Api
@@ -50,18 +50,24 @@ from deviceplugin.sharing.mps_files import mps_status_file
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import reports_folder
 
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
 log = logging.getLogger(__name__)
 
-_DRIFT_SECONDS = 600
+_RESYNC_SECONDS = 600
 _FIRST_RETRY_SECONDS = 1
 _RETRY_SECONDS = 30
-_GLANCE_SECONDS = 0.1  # for what no file event tells: a process or a lock that has ended
+_POLL_SECONDS = 0.1  # for what no file event tells: a process or a lock that has ended
 _MOST_WATCHED = 16
-_BREATH_SECONDS = 0.02  # bounds the rate of passes, whatever wakes them
 
 
-class Agent:
-    def __init__(self, settings: Settings, discovery: Discovery, slices: SliceManager) -> None:
+class Agent(Reconciler):
+    """Moves GPUs between owners. It is the only writer of the ledger."""
+
+    min_interval = 0.02
+
+    def __init__(self, settings: Settings, waker: Waker, discovery: Discovery, slices: SliceManager) -> None:
         self._settings = settings
         self._paths = paths = Paths(settings)
         self._check_kubelet()
@@ -70,17 +76,14 @@ class Agent:
             raise GpuplugError(f"another agent is running: it holds {paths.agent_lock}")
         for folder in (paths.borrows, paths.offers, paths.forced):
             make_folder(folder)
-        self._waker = Waker()
-        self._signals = Signals(self._waker)
-        self._scanner = Scanner(discovery, settings, self._waker.wake)
-        self._watch = FolderWatch(self._waker.wake)
+        self._scanner = Scanner(discovery, settings, waker.wake)
         node = settings.own_node
         api = cluster = None
         self._node: NodeReconciler | None = None
         if not settings.no_kubernetes:
             api = Api(settings.kubeconfig, node, "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes")
-            cluster = api, Watch(api.checked_pods, api.pod_changes, self._waker.wake)
-            self._node = NodeReconciler(settings, api, self._waker.wake)
+            cluster = api, Watch(api.checked_pods, api.pod_changes, waker.wake)
+            self._node = NodeReconciler(settings, api, waker.wake)
             cluster[1].tried.wait(10)  # else `ifBusy: refuse` would take stale checkpoint entries for pods
         helper = settings.helper_socket
         root: PrivilegedOperations = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
@@ -91,48 +94,37 @@ class Agent:
             except (GpuplugError, OSError) as error:
                 log.warning("no bind or release can be signed: %s", describe(error))
         journal_writer = JournalWriter(paths, signer, settings.journal_size, delivering=bool(settings.events_url))
-        self._webhook = WebhookSender(settings, node, journal_writer, self._waker.wake) if settings.events_url else None
+        self._webhook = WebhookSender(settings, node, journal_writer, waker.wake) if settings.events_url else None
         self._slices = SliceCache(slices, root)
         self._observer = Observer(settings, discovery.nvml, root, self._slices, journal_writer, cluster)
         self._actor = Actor(paths, root, self._slices, journal_writer, api)
         self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(version=1)
         self._status_file = StatusFile(paths.status)
-        self.heartbeat = time.monotonic()
         self._timers = Timers()
         self._seen: Observation | None = None
         self._own_proc = own_proc(settings.proc_root)
+        self._awaited_pids: set[int] = set()
         self._ended: set[int] = set()
+        self._borrows: set[Path] = set()
+        self._next_usage_check = 0.0
         self._failing_since: float | None = None
-        self._problems = ChangeLog(log)
-        self._progress = ChangeLog(log, logging.INFO)
-        self._found = ChangeLog(log, logging.INFO)
 
-    def run(self) -> None:
-        paths = self._paths
-        folders = [
-            paths.assignments.parent,
-            paths.holds,
-            paths.borrows,
-            paths.offers,
-            paths.forced,
-            paths.ledger.parent,
-        ]
-        folders += [
-            paths.dry_runs,
-            reports_folder(self._settings),
-            reports_folder(self._settings, Owner.DRA),
-            mps_status_file(self._settings).parent,
-        ]
-        if helper := self._settings.helper_socket:  # what failed is tried again as soon as the helper is back
-            folders.append(Path(helper).parent)
-        try:
-            while not self._signals.stop:
-                self._watch.follow([*folders, paths.specs, paths.env_files, self._settings.plugin_dir])
-                scan = self._scanner.latest
-                self._wait(self._pass(scan) if scan else _RETRY_SECONDS, scan)
-        finally:
-            self._status_file.remove()
+    def metrics(self) -> "CollectorRegistry":
+        from deviceplugin.agent.metrics import agent_registry
+
+        return agent_registry(lambda: read_status(self._paths.status) or Status(version=1))
+
+    def close(self, *, stopping: bool) -> None:
+        self._status_file.remove()
+
+    def watched_folders(self) -> Folders:
+        paths, settings = self._paths, self._settings
+        yield from (paths.assignments.parent, paths.holds, paths.borrows, paths.forced, paths.dry_runs)
+        yield from (paths.ledger.parent, paths.specs, paths.env_files, paths.offers, settings.plugin_dir)
+        yield from (reports_folder(settings), reports_folder(settings, Owner.DRA), mps_status_file(settings).parent)
+        if settings.helper_socket:  # What has failed is tried again as soon as the helper is back.
+            yield Path(settings.helper_socket).parent
 
     def _check_kubelet(self) -> None:
         checkpoint = os.path.join(self._settings.plugin_dir, FILE_NAME)
@@ -149,14 +141,11 @@ class Agent:
             return
         raise GpuplugError(f"--no-kubernetes is refused, because {checkpoint} shows a kubelet", "drop the flag")
 
-    def _pass(self, scan: Scan) -> float:
-        """Returns the seconds until the next one is due."""
-        if scan.driver_replaced:
-            raise DriverReplacedError(str(scan.problem))
+    def reconcile(self) -> Result:
+        if (scan := self._scanner.current()) is None:
+            return STARTING
         self._check_kubelet()
-        if scan.inventory:
-            self._found.log(summarize(scan.view, scan.inventory, scan.settings))
-        actor, due = self._actor, float(_DRIFT_SECONDS)
+        actor, due = self._actor, float(_RESYNC_SECONDS)
         problems = [scan.problem] if scan.problem and not (scan.no_driver and self._settings.fabric) else []
         try:
             for path in drop_ins(self._paths.borrows):
@@ -186,16 +175,28 @@ class Agent:
             self._scanner.expect(awaited(decided.ledger, seen))
             waits = [due, *([0] * changed), self._retry_in(failed=bool(actor.problems))]
             due = min(waits if decided.again_in is None else [*waits, decided.again_in])
-        if not self._publish(status, problems):
-            due = min(due, _FIRST_RETRY_SECONDS)  # no file event tells that there is room again
-        return due
+        self._status = status
+        if failure := self._status_file.write(status):
+            problems.append(failure)
+            due = min(due, _FIRST_RETRY_SECONDS)  # No file event tells that there is room again.
+        found = summarize(scan.view, scan.inventory, scan.settings) if scan.inventory else ()
+        progress = (f"{', '.join(r.atoms)} waits: {b.message}" for r in status.releases for b in r.waiting_for)
+        self._choose_what_to_poll()
+        polling = self._awaited_pids or self._borrows
+        return Result(
+            requeue_after=due,
+            notes=(*found, *progress),
+            warnings=tuple(problems),
+            not_ready="starting" if failure and not read_status(self._paths.status) else None,
+            poll_interval=min(self._settings.scan_interval, _POLL_SECONDS if polling else _RETRY_SECONDS),
+        )
 
     def _retry_in(self, *, failed: bool) -> float:
         """No file event tells that a disk has room again. The wait grows with the age of the trouble."""
         now = time.monotonic()
         self._failing_since = (self._failing_since or now) if failed else None
         if self._failing_since is None:
-            return _DRIFT_SECONDS
+            return _RESYNC_SECONDS
         return min(max((now - self._failing_since) / 2, _FIRST_RETRY_SECONDS), _RETRY_SECONDS)
 
     def _standing_problems(self, seen: Observation) -> Iterator[str]:
@@ -213,42 +214,27 @@ class Agent:
         if isinstance(seen.memory, Unknown) and any(limit.memory or limit.hugepages for limit in limits):
             yield f"holds are bound without a check of the host's memory: {seen.memory.why}"
 
-    def _publish(self, status: Status, problems: list[str]) -> bool:
-        self._status = status
-        if failure := self._status_file.write(status):
-            problems.append(failure)
-        self._problems.log(problems)
-        self._progress.log(f"{', '.join(r.atoms)} waits: {b.message}" for r in status.releases for b in r.waiting_for)
-        return failure is None
-
-    def _wait(self, seconds: float, scan: Scan | None) -> None:
-        now = time.monotonic()
-        end, next_look = now + seconds, now + self._settings.scan_interval
-        waits = [entry.waiting_for for entry in self._status.releases] + [
-            a.waiting_for for a in self._status.assignments
-        ]
+    def _choose_what_to_poll(self) -> None:
+        status = self._status
+        waits = [release.waiting_for for release in status.releases] + [a.waiting_for for a in status.assignments]
         # A move goes on only once all of its processes have ended, so it is enough to watch a few.
         pids = {pid for blockers in waits for blocker in blockers[:_MOST_WATCHED] for pid in blocker.pids}
         # NVML can go on listing a process that has ended, or that we cannot see. Its end is news only once.
         self._ended &= pids
-        pids -= self._ended
-        folder = self._paths.borrows
-        borrows = {path for a in self._status.assignments if (path := folder / os.path.basename(a.source)).exists()}
-        time.sleep(_BREATH_SECONDS)
-        self.heartbeat = now
-        while (now := time.monotonic()) < end:
-            self.heartbeat = now
-            glancing = pids or borrows
-            if self._waker.wait(min(end - now, next_look - now, _GLANCE_SECONDS if glancing else _RETRY_SECONDS)):
-                return
-            self._ended |= {pid for pid in pids if not is_running(self._own_proc, pid)}
-            if pids & self._ended or not all(map(read_live, borrows)):
-                return
-            if time.monotonic() >= next_look:  # keeps the processes in `status` true
-                next_look = time.monotonic() + self._settings.scan_interval
-                if scan and self._users_have_changed(scan):
-                    return
-        self._waker.wait(0)
+        self._awaited_pids = pids - self._ended
+        files = (self._paths.borrows / os.path.basename(assignment.source) for assignment in status.assignments)
+        self._borrows = {path for path in files if path.exists()}
+        self._next_usage_check = time.monotonic() + self._settings.scan_interval
+
+    def poll(self) -> bool:
+        ended = {pid for pid in self._awaited_pids if not is_running(self._own_proc, pid)}
+        self._ended |= ended
+        if ended or not all(map(read_live, self._borrows)):
+            return True
+        if time.monotonic() < self._next_usage_check or (scan := self._scanner.latest) is None:
+            return False
+        self._next_usage_check = time.monotonic() + self._settings.scan_interval
+        return self._users_have_changed(scan)  # This keeps the processes in `status` true.
 
     def _users_have_changed(self, scan: Scan) -> bool:
         if (seen := self._seen) is None:

@@ -2,7 +2,10 @@
 
 import click
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
+from deviceplugin.daemon.reconciler import Reconciler
+from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.wake import Waker
 
 
 @click.command(short_help="Run the DRA driver gpu.nvidia.com.")
@@ -14,21 +17,10 @@ def dra(resolver: Resolver) -> None:
     Example:
       sudo gpuplug dra --kubeconfig admin.conf --feature-gates DynamicMIG=true
     """
-    with starting():
-        settings = load(resolver, announce=True)
-        from deviceplugin.dra.run import Driver
-        from deviceplugin.gpu.nvml import DriverReplacedError
+    run_daemon(resolver, _build)
 
-        driver = Driver(settings, discovery_for(settings))
-        if settings.metrics_address:
-            from deviceplugin.daemon.metrics import PluginMetrics
-            from deviceplugin.daemon.probes import serve_http
 
-            driver.sockets.meter = metrics = PluginMetrics(lambda: driver.report)
-            serve_http(
-                settings.metrics_address, metrics.registry, lambda: driver.heartbeat, lambda: driver.report.not_ready
-            )
-    try:
-        driver.run()
-    except DriverReplacedError as error:
-        reexec(error)
+def _build(config: Reloader, waker: Waker) -> Reconciler:
+    from deviceplugin.dra.run import Driver
+
+    return Driver(config.settings, waker, discovery_for(config.settings))

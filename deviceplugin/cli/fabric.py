@@ -1,10 +1,11 @@
 """`gpuplug fabric`."""
 
-import contextlib
-
 import click
 
-from deviceplugin.cli.wiring import Resolver, load, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, run_daemon, with_settings
+from deviceplugin.daemon.reconciler import Reconciler
+from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.wake import Waker
 
 
 @click.command(short_help="Attach fabric GPUs to the nodes whose claims ask for them.")
@@ -18,28 +19,15 @@ def fabric(resolver: Resolver) -> None:
     Example:
       gpuplug fabric --fabric-file fabric.yaml --kubeconfig admin.conf
     """
-    with starting():
-        settings = load(resolver, announce=True)
-        from deviceplugin.fabric.backends.command import Command
-        from deviceplugin.fabric.backends.redfish import Redfish
-        from deviceplugin.fabric.config import read_config
-        from deviceplugin.fabric.run import Controller
+    run_daemon(resolver, _build)
 
-        config = read_config(settings.fabric_file)
-        backend: Command | Redfish = (
-            Command(config.backend) if isinstance(config.backend, tuple) else Redfish(config.backend)
-        )
-        controller = Controller(settings, config, backend)
-        if settings.metrics_address:
-            from deviceplugin.daemon.probes import serve_http
-            from deviceplugin.fabric.metrics import fabric_registry
 
-            registry = fabric_registry(lambda: controller.report)
-            serve_http(
-                settings.metrics_address,
-                registry,
-                lambda: controller.heartbeat,
-                lambda: "; ".join(controller.report.problems) or None,
-            )
-    with contextlib.closing(backend):
-        controller.run()
+def _build(config: Reloader, waker: Waker) -> Reconciler:
+    from deviceplugin.fabric.backends.command import Command
+    from deviceplugin.fabric.backends.redfish import Redfish
+    from deviceplugin.fabric.config import read_config
+    from deviceplugin.fabric.run import Controller
+
+    fabric = read_config(config.settings.fabric_file)
+    backend = Command(fabric.backend) if isinstance(fabric.backend, tuple) else Redfish(fabric.backend)
+    return Controller(config.settings, waker, fabric, backend)

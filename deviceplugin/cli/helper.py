@@ -5,7 +5,8 @@ import pwd
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, slices_for, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, load, slices_for, with_settings
+from deviceplugin.daemon.process import finish_start, prepare_process, reexec
 from deviceplugin.errors import BadInputError
 
 DEFAULT_SOCKET = "/run/gpuplug-helper/helper.sock"
@@ -27,13 +28,14 @@ def helper(resolver: Resolver, agent_user: str) -> None:
         raise BadInputError(f"--agent-user is {agent_user!r}, and this host has no such user") from None
     if uid >= 2**32 - 1:
         raise BadInputError(f"--agent-user is {agent_user}, which is too large for a uid")
-    with starting():
-        settings = load(resolver, announce=True)
-        settings = replace(settings, helper_socket=settings.helper_socket or DEFAULT_SOCKET)
-        from deviceplugin.agent.privileged.server import Helper
-        from deviceplugin.gpu.nvml import DriverReplacedError
+    prepare_process()
+    settings = load(resolver, announce=True)
+    settings = replace(settings, helper_socket=settings.helper_socket or DEFAULT_SOCKET)
+    from deviceplugin.agent.privileged.server import Helper
+    from deviceplugin.gpu.nvml import DriverReplacedError
 
-        server = Helper(settings, uid, discovery_for(settings), slices_for(settings))
+    server = Helper(settings, uid, discovery_for(settings), slices_for(settings))
+    finish_start()
     try:
         server.run()
     except DriverReplacedError as error:

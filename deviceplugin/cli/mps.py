@@ -2,12 +2,14 @@
 
 import click
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
+from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.wake import Waker
 
 
 @click.command(short_help="Run an MPS control daemon for each shared GPU.")
-@with_settings("driver", "plugin", "files")
+@with_settings("driver", "plugin", "files", "mps")
 def mps(resolver: Resolver) -> None:
     """Run an MPS control daemon for each GPU that `sharing.mps` shares.
 
@@ -15,14 +17,10 @@ def mps(resolver: Resolver) -> None:
     Example:
       sudo gpuplug mps --config-file config.yaml
     """
-    with starting():
-        config = Reloader(lambda: load(resolver, announce=True))
-        settings = config.settings
-        from deviceplugin.gpu.nvml import DriverReplacedError
-        from deviceplugin.mps.run import Supervisor
+    run_daemon(resolver, _build)
 
-        supervisor = Supervisor(config, discovery_for(settings))
-    try:
-        supervisor.run()
-    except DriverReplacedError as error:
-        reexec(error)
+
+def _build(config: Reloader, waker: Waker) -> Reconciler:
+    from deviceplugin.mps.run import Supervisor
+
+    return Supervisor(config.settings, waker, discovery_for(config.settings))

@@ -1,9 +1,13 @@
 """`gpuplug serve`."""
 
+import os
+
 import click
 
-from deviceplugin.cli.wiring import Resolver, discovery_for, load, reexec, starting, with_settings
+from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
+from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.wake import Waker
 
 
 @click.command()
@@ -17,21 +21,15 @@ def serve(resolver: Resolver) -> None:
     Example:
       gpuplug serve --device-list-strategy cdi-cri --exclude-devices 0
     """
-    with starting():
-        config = Reloader(lambda: load(resolver, announce=True))
-        settings = config.settings
-        from deviceplugin.gpu.nvml import DriverReplacedError
-        from deviceplugin.plugin.run import Plugin
+    run_daemon(resolver, _build)
 
-        plugin = Plugin(config, discovery_for(settings))
-        if settings.metrics_address:
-            from deviceplugin.daemon.metrics import PluginMetrics
-            from deviceplugin.daemon.probes import serve_http
 
-            plugin.endpoints.meter = metrics = PluginMetrics(lambda: plugin.report)
-            address = settings.metrics_address
-            serve_http(address, metrics.registry, lambda: plugin.heartbeat, lambda: plugin.report.not_ready)
-    try:
-        plugin.run()
-    except DriverReplacedError as error:
-        reexec(error)
+def _build(config: Reloader, waker: Waker) -> Reconciler:
+    from deviceplugin.daemon.gpus import GpuObserver
+    from deviceplugin.model.owners import Owner
+
+    # The scanner starts NVML on its own thread, which takes a real driver long, while this thread loads gRPC.
+    gpus = GpuObserver(config.settings, discovery_for(config.settings), waker, Owner.KUBERNETES, os.urandom(4).hex())
+    from deviceplugin.plugin.run import Plugin
+
+    return Plugin(config, waker, gpus)

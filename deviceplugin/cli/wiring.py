@@ -1,20 +1,17 @@
 """What the commands share: settings as flags, and the choice between real and simulated hardware."""
 
-import contextlib
-import ctypes
 import functools
-import gc
 import logging
 import os
-import signal
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from deviceplugin.cli.completion import complete_host, complete_value
+from deviceplugin.daemon.process import prepare_process
+from deviceplugin.daemon.reload import Reloader
+from deviceplugin.errors import BadInputError
 from deviceplugin.host import logs
 from deviceplugin.settings.kinds import BOOLEAN
 from deviceplugin.settings.resolve import Resolved, as_text, resolve
@@ -22,13 +19,14 @@ from deviceplugin.settings.table import DEFAULTS, SETTINGS, Group, Settings
 
 if TYPE_CHECKING:
     from deviceplugin.agent.systemd import SliceManager
+    from deviceplugin.daemon.reconciler import Reconciler
+    from deviceplugin.daemon.wake import Waker
     from deviceplugin.gpu.discovery import Discovery
 
 log = logging.getLogger(__name__)
 
 Resolver = Callable[[], Resolved]
 
-_M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 512 << 10
 
 output_option = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True, help="For whom to print."
@@ -66,8 +64,11 @@ def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..
     return decorate
 
 
-def load(resolver: Resolver, *, announce: bool = False) -> Settings:
+def load(resolver: Resolver, *, announce: bool = False, strict: bool = False) -> Settings:
+    """`strict` refuses to go on without a config file that was chosen and cannot be read."""
     resolved = resolver()
+    if strict and resolved.file.error:
+        raise BadInputError(resolved.file.error)
     settings = resolved.settings
     logs.configure(settings.log_level, settings.log_format)
     for warning in (*resolved.file.mistakes, *resolved.file.notes):
@@ -112,37 +113,10 @@ def slices_for(settings: Settings) -> "SliceManager":
     return RecordedSlices(SimulatedHost.of(settings).state, settings.proc_root)
 
 
-@contextlib.contextmanager
-def starting() -> Iterator[None]:
-    """For a long-running command's imports and set-up, until it has signal handlers of its own."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    threading.excepthook = _exit_with_thread
-    _give_large_blocks_back()
-    gc.disable()  # imports make no garbage, and looking for it is a tenth of the start
-    yield
-    gc.freeze()
-    gc.enable()
+def run_daemon(resolver: Resolver, build: "Callable[[Reloader, Waker], Reconciler]") -> None:
+    """Runs a long-running command. `build` does its own imports, so that it decides what is loaded first."""
+    prepare_process()
+    from deviceplugin.daemon.runner import Runner
 
-
-def _give_large_blocks_back() -> None:
-    """Python keeps rebuilding its 2 MiB table of interned names, and glibc would keep an old one for each thread."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl has none, and needs none
-        mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
-
-
-def _exit_with_thread(failure: "threading.ExceptHookArgs") -> None:
-    """Without its scanner or its gRPC loop a process would look alive and do nothing. A restart is safe."""
-    if not threading.main_thread().is_alive():  # we are exiting already
-        return
-    try:
-        name = failure.thread.name if failure.thread else "?"
-        log.error("the thread %s has failed, so gpuplug exits", name, exc_info=failure.exc_value)
-    finally:
-        os._exit(1)
-
-
-def reexec(reason: Exception) -> NoReturn:
-    log.warning("%s; starting anew, because NVML cannot be unloaded", reason)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # lasts through the exec
-    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+    config = Reloader(lambda: load(resolver, announce=True), lambda: load(resolver, announce=True, strict=True))
+    Runner(config, build, config.settings.metrics_address or config.settings.mps_metrics_address).run()

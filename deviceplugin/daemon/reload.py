@@ -16,11 +16,13 @@ _CLOCK_TICK_NANOSECONDS = 10_000_000  # by which a file's time can lag
 
 
 class Reloader:
-    def __init__(self, load: Callable[[], Settings]) -> None:
+    """Holds a daemon's last good settings, and loads them again when their files change."""
+
+    def __init__(self, load: Callable[[], Settings], reload: Callable[[], Settings] | None = None) -> None:
         began = time.time_ns() - _CLOCK_TICK_NANOSECONDS
         self.settings = load()
         self.problem: str | None = None
-        self._load = load
+        self._load = reload or load
         seen = self._identities()
         self._seen = [] if any(file and file[1] >= began for file in seen) else seen  # saved while it was read
 

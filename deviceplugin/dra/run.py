@@ -1,15 +1,16 @@
-"""The DRA driver's main loop: observe, decide, publish."""
+"""The DRA driver's reconciler: observe, decide, act."""
 
 import logging
 import os
-import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from deviceplugin.daemon.exclusions import Exclusions
-from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.daemon.gpus import GpuObserver, GpuSnapshot
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.wake import Waker
 from deviceplugin.dra import allocatable
 from deviceplugin.dra.cleanup import StaleClaimCleaner
 from deviceplugin.dra.hardware import Hardware
@@ -23,109 +24,95 @@ from deviceplugin.dra.sockets import Sockets
 from deviceplugin.dra.unplug import Unplugger
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.nvml import DriverReplacedError
-from deviceplugin.gpu.scanner import Scan, Scanner
+from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.summary import summarize
-from deviceplugin.health.files import faults_file
-from deviceplugin.health.monitor import Health
 from deviceplugin.health.policy import reasons
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock
-from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.publisher import Pools, Publisher
 from deviceplugin.kube.resources import Claims, ResourceSlices
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import DRIVER, PreparedClaim
-from deviceplugin.model.health import GpuEvent
 from deviceplugin.model.ledger import OfferedDevice
 from deviceplugin.model.owners import Owner, Owners
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import excluded
-from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.reports import ReportFile
+
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
 
 log = logging.getLogger(__name__)
 
-_BACKSTOP_SECONDS = 5
-_BREATH_SECONDS = 0.05
 _KUBELET_SECONDS = 3  # it looks for new drivers once a second
 
 
-class Driver:
-    def __init__(self, settings: Settings, discovery: Discovery) -> None:
+class Driver(Reconciler):
+    """Publishes the devices of the GPUs that the ledger gives to DRA, and keeps prepared claims true."""
+
+    min_interval = 0.05
+
+    def __init__(self, settings: Settings, waker: Waker, discovery: Discovery) -> None:
         gates, node = enabled_gates(settings.feature_gates, settings.consumable_shares), settings.own_node
         self._api = Api(settings.kubeconfig, node)
         make_folder(Path(settings.state_dir))
         if try_lock(lock := Path(settings.state_dir, "dra.lock")) is None:
             raise GpuplugError(f"another `gpuplug dra` is running: it holds {lock}")
-        self.heartbeat = time.monotonic()
         self.report = PluginReport(version=1, instance=f"dra-{os.urandom(4).hex()}", node=node)
         self._settings = settings
         self._features = Features(gates, settings.consumable_shares)
         self._probed_at = -1  # the publisher's connection
-        self._waker = Waker()
-        self._signals = Signals(self._waker)
-        self._health = Health(faults_file(settings, Owner.DRA), peer=faults_file(settings))
-        self._ledger_client = LedgerClient(settings, self.report.instance, Owner.DRA)
         self._report_file = ReportFile(settings, self.report.instance, Owner.DRA)
         discovery.nvml.with_attributes = True
-        discovery.nvml.listen(self._on_gpu_event)
-        self._scanner = Scanner(discovery, settings, self._waker.wake, Exclusions(settings, Owner.DRA).pinned)
+        self._gpus = GpuObserver(settings, discovery, waker, Owner.DRA, self.report.instance)
+        self._scanner, self._ledger_client = self._gpus.scanner, self._gpus.ledger
         claims, self._slices = Claims(self._api.client), ResourceSlices.of_node(self._api.client, node)
         self._preparer = Preparer(settings, node, gates, discovery.nvml, self._scanner, claims, self._ledger_client)
         self._cleaner = StaleClaimCleaner(self._preparer, discovery.nvml, claims.get)
         self._unplugger = Unplugger(Hardware(settings, discovery.nvml, self._scanner))
-        self.sockets = Sockets(settings, self._preparer, self._waker.wake)
-        self._publisher = Publisher(self._slices, self._waker.wake)
-        self._facts = ChangeLog(log, logging.INFO)
-        self._warnings = ChangeLog(log)
+        self.sockets = Sockets(settings, self._preparer, waker.wake)
+        self._publisher = Publisher(self._slices, waker.wake)
+        self._sockets_opened = False
+        self._ledger_client.acknowledge({})  # From now on, a move waits for us.
 
-    def run(self) -> None:
-        self._ledger_client.acknowledge({})  # from now on, a move waits for us
-        watch = FolderWatch(self._waker.wake)
-        folders = [self.sockets.service.parent, self.sockets.registration.parent, Path(self._settings.cdi_dir)]
-        try:
+    def metrics(self) -> "CollectorRegistry":
+        from deviceplugin.daemon.metrics import PluginMetrics
+
+        self.sockets.meter = metrics = PluginMetrics(lambda: self.report)
+        return metrics.registry
+
+    def close(self, *, stopping: bool) -> None:
+        self.sockets.close()
+        self._ledger_client.close()
+        self._report_file.close()
+
+    def watched_folders(self) -> Folders:
+        sockets = self.sockets.service.parent, self.sockets.registration.parent
+        return [*sockets, self._settings.cdi_dir, *self._ledger_client.folders()]
+
+    def reconcile(self) -> Result:
+        self.sockets.keep_open()
+        if not self._sockets_opened:
             # A pod that is placed before the kubelet knows the driver fails its Prepare, and waits a minute or more.
-            self.sockets.keep_open()
             self.sockets.noticed.wait(_KUBELET_SECONDS)
-            while not self._signals.stop:
-                self.heartbeat = time.monotonic()
-                self.sockets.keep_open()
-                watch.follow([*folders, *self._ledger_client.folders()])
-                self._pass()
-                time.sleep(_BREATH_SECONDS)
-                self._waker.wait(min(_BACKSTOP_SECONDS, self._health.seconds_to_next_return() or _BACKSTOP_SECONDS))
-        finally:
-            self.sockets.close()
-            self._ledger_client.close()
-            self._report_file.close()
-
-    def _on_gpu_event(self, event: GpuEvent | None) -> None:
-        if event:
-            self._health.events.append(event)
-            self._waker.wake()
-        if self.report.resources:
-            self._scanner.probe()
-
-    def _pass(self) -> None:
+            self._sockets_opened = True
         # Under the lock, the scan and the records agree on which MIG instances are ours.
         with self._preparer.lock:
-            if (scan := self._scanner.latest) is None:
-                return
-            if scan.driver_replaced:
-                raise DriverReplacedError(str(scan.problem))
-            owners = self._ledger_client.owners()
+            if (gpus := self._gpus.snapshot()) is None:
+                return STARTING
+            scan, owners = gpus.scan, gpus.owners
             warnings = list(self._preparer.tend(scan, owners))
             self._scanner.expect_removal(dict(owners.unplugging))
             stuck = self._unplugger.unplug(scan, owners)
             scan, prepared = self._scanner.latest or scan, tuple(self._preparer.records.values())
         here = {gpu.id for gpu in (scan.inventory.gpus if scan.inventory else ()) if gpu.answers}
         self._scanner.expect([uuid for uuid in owners.fabric_gpus - here if owners.may_offer(Atom(uuid))])
-        unhealthy = self._health.faults(scan.inventory, self._settings) if scan.inventory else {}
-        unfit = self._unfit(scan, owners, unhealthy)
+        if scan is not gpus.scan:
+            gpus = self._gpus.assess(scan, owners)
+        unhealthy, unfit = gpus.faults, self._unfit(gpus)
         listed, failure = self._offer(
             scan, replace(owners, offered=frozenset()) if self._preparer.damage else owners, prepared, unfit
         )
@@ -138,7 +125,7 @@ class Driver:
         # What only DRA has against a GPU, such as the lack of a spec, says nothing of a GPU that another owner has.
         ours = {where for where in unfit if where.gpu in owners.fabric_gpus or owners.may_offer(where)}
         faults = {str(where): why.why for where, why in unfit.items() if where in unhealthy or where in ours} | stuck
-        self._tell(scan, listed, failure or self._preparer.damage, warnings, faults)
+        return self._tell(scan, listed, failure or self._preparer.damage, warnings, faults)
 
     def _offer(
         self, scan: Scan, owners: Owners, prepared: tuple[PreparedClaim, ...], unfit: dict[Atom, Unfit]
@@ -175,10 +162,11 @@ class Driver:
             self._publisher.publish(pools(), {"ownerReferences": [owner]})
             self._probed_at = connection
 
-    def _unfit(self, scan: Scan, owners: Owners, faults: dict[Atom, str]) -> dict[Atom, Unfit]:
+    def _unfit(self, gpus: GpuSnapshot) -> dict[Atom, Unfit]:
+        scan, owners, faults = gpus.scan, gpus.owners, gpus.faults
         if scan.inventory is None:
             return {}
-        memory, unchecked = self._health.known, replace(self._settings, check_nvlink_fabric=False)
+        memory, unchecked = gpus.health, replace(self._settings, check_nvlink_fabric=False)
         only_fabric = faults.keys() - reasons(memory, scan.inventory, unchecked).keys()
         split = (gpu.id for gpu in scan.inventory.gpus if gpu.mig_enabled and gpu.id in owners.fabric_gpus)
         faults = {Atom(uuid): "MIG mode is on, and a fabric GPU is given whole; turn it off" for uuid in split} | faults
@@ -195,15 +183,16 @@ class Driver:
         failure: str | None,
         warnings: list[str],
         faults: dict[str, str],
-    ) -> None:
+    ) -> Result:
         unhealthy = sum(device.fault is not None for device in listed)
         advice = "; the agent gives DRA its GPUs, by `unassigned: dra` or `binding: dra`"
         found = summarize(scan.view, scan.inventory, scan.settings) if scan.inventory else ()
-        self._facts.log(
-            [*found, f"offering {len(listed) - unhealthy} devices{'' if listed or self._settings.fabric else advice}"]
+        notes = (
+            *found,
+            f"offering {len(listed) - unhealthy} devices{'' if listed or self._settings.fabric else advice}",
         )
         no_gpu = None if scan.no_driver and self._settings.fabric else scan.problem
-        warnings += filter(None, [failure, no_gpu, self._health.memory.problem, *self._ledger_client.problems.values()])
+        warnings += filter(None, [failure, no_gpu, *self._gpus.warnings()])
         if inventory := scan.inventory:
             warnings += [*inventory.warnings, *inventory.gpu_warnings]
             warnings += [
@@ -211,14 +200,15 @@ class Driver:
                 for gpu in inventory.gpus
                 if self._features.dynamic_mig and gpu.answers and gpu.mig_enabled and not gpu.attributes.profiles
             ]
-        self._warnings.log([*warnings, *(() if self._probed_at < 0 else self._features.shortfalls())])
+        if self._probed_at >= 0:
+            warnings += self._features.shortfalls()
         resource = ResourceReport(DRIVER, len(listed) - unhealthy, unhealthy, self.sockets.problem is None)
         not_ready = failure or self.sockets.problem or (None if scan.no_driver else scan.problem)
         self.report = PluginReport(
             version=1,
             instance=self.report.instance,
             resources=(resource,),
-            warnings=self._warnings.current,
+            warnings=tuple(dict.fromkeys(warnings)),
             not_ready=not_ready,
             gpus=scan.indexes,
             faults=faults,
@@ -227,3 +217,6 @@ class Driver:
             excluded=excluded(scan.inventory, scan.settings),
         )
         self._report_file.write(self.report)
+        return Result(
+            requeue_after=self._gpus.resync_after(), notes=notes, warnings=self.report.warnings, not_ready=not_ready
+        )

@@ -1,63 +1,65 @@
-"""The fabric controller's main loop: stand by, and lead once elected."""
+"""The fabric controller's reconciler: stand by, and lead once elected."""
 
-import logging
 import os
 import platform
-import time
+from typing import TYPE_CHECKING
 
-from deviceplugin.daemon.wake import Signals, Waker
+from deviceplugin.daemon.reconciler import Reconciler, Result
+from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.leader import Leader
 from deviceplugin.fabric.records import LEASE
 from deviceplugin.fabric.types import Backend, FabricConfig, FabricReport
-from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.lease import Election
 from deviceplugin.settings.table import Settings
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
 
 _STANDBY_SECONDS = 30
-_BREATH_SECONDS = 0.01
 
 
-class Controller:
-    def __init__(self, settings: Settings, config: FabricConfig, backend: Backend) -> None:
-        self.heartbeat = time.monotonic()
+class Controller(Reconciler):
+    """Takes part in the election, and runs the Leader while it holds the Lease."""
+
+    min_interval = 0.01
+
+    def __init__(self, settings: Settings, waker: Waker, config: FabricConfig, backend: Backend) -> None:
         self.report = FabricReport(problems=("starting",))
-        self._settings, self._config, self._backend = settings, config, backend
+        self._settings, self._waker, self._config, self._backend = settings, waker, config, backend
         self._client = Client(settings.kubeconfig)
-        self._waker = Waker()
-        self._signals = Signals(self._waker)
         identity = f"{platform.node()}-{os.urandom(4).hex()}"
         self._election = Election(
-            self._client, settings.fabric_namespace, LEASE, identity, settings.fabric_lease, self._waker.wake
+            self._client, settings.fabric_namespace, LEASE, identity, settings.fabric_lease, waker.wake
         )
-        self._facts, self._warnings = ChangeLog(log, logging.INFO), ChangeLog(log)
+        self._leader: Leader | None = None
 
-    def run(self) -> None:
-        election, leader = self._election, None
-        try:
-            while not self._signals.stop:
-                self.heartbeat = time.monotonic()
-                if leader and not election.leads:  # only an exit ends the calls that its threads have begun
-                    raise GpuplugError(f"no longer the leader: {election.problem or election.standing}")
-                if leader is None and election.leads:
-                    leader = Leader(
-                        self._settings,
-                        self._config,
-                        self._backend,
-                        self._client,
-                        lambda: election.leads,
-                        self._waker.wake,
-                    )
-                due = leader.one_pass() if leader else _STANDBY_SECONDS
-                self.report = (
-                    leader.report if leader else FabricReport(problems=tuple(filter(None, [election.problem])))
-                )
-                self._facts.log([election.standing])
-                self._warnings.log([*self.report.problems, *self.report.warnings])
-                time.sleep(_BREATH_SECONDS)
-                self._waker.wait(due)
-        finally:
-            election.resign()
+    def metrics(self) -> "CollectorRegistry":
+        from deviceplugin.fabric.metrics import fabric_registry
+
+        return fabric_registry(lambda: self.report)
+
+    def close(self, *, stopping: bool) -> None:
+        self._election.resign()
+        self._backend.close()
+
+    def reconcile(self) -> Result:
+        election = self._election
+        if self._leader and not election.leads:  # Only an exit ends the calls that its threads have begun.
+            raise GpuplugError(f"no longer the leader: {election.problem or election.standing}")
+        if self._leader is None and election.leads:
+            self._leader = Leader(
+                self._settings, self._config, self._backend, self._client, lambda: election.leads, self._waker.wake
+            )
+        if self._leader:
+            due, self.report = self._leader.one_pass(), self._leader.report
+        else:
+            due, self.report = _STANDBY_SECONDS, FabricReport(problems=tuple(filter(None, [election.problem])))
+        return Result(
+            requeue_after=due,
+            notes=(election.standing,),
+            warnings=(*self.report.problems, *self.report.warnings),
+            not_ready="; ".join(self.report.problems) or None,
+        )

@@ -39,6 +39,9 @@ class Backend(Protocol):
     def detach(self, gpu_id: str, node: str) -> None:
         """Returns once the GPU is not attached there, also if it never was. Never takes it from another host."""
 
+    def close(self) -> None:
+        """Ends the calls that are under way, and logs out."""
+
 
 class RedfishConfig(Struct, frozen=True):
     url: str

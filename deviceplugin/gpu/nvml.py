@@ -221,7 +221,7 @@ class Nvml:
     def _handle(self, gpu_id: str) -> Any:
         if self._paused:  # which says nothing about the GPU: it may be hard at work
             raise NvmlError(
-                "NVML is closed while a GPU is reset or changes its driver", pynvml.NVML_ERROR_UNINITIALIZED
+                "NVML is closed while a GPU is reset or changes its driver", code=pynvml.NVML_ERROR_UNINITIALIZED
             )
         if (handle := self._handles.get(gpu_id)) is None:
             raise NvmlError(f"NVML does not list {gpu_id}", code=pynvml.NVML_ERROR_GPU_IS_LOST)
@@ -283,7 +283,7 @@ class Nvml:
         raise NvmlError(
             f"no usable {NVML_LIBRARY} under {view.driver.folder} (in the usual library folders and "
             f"ld.so.cache) or by its plain name: {'; '.join(failures)}",
-            pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
+            code=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND,
         )
 
 

@@ -81,6 +81,12 @@ class Scanner:
         self._waiting: deque[threading.Event] = deque()
         threading.Thread(target=self._run, name="scanner", daemon=True).start()
 
+    def current(self) -> Scan | None:
+        """The latest scan, or None before the first. Raises DriverReplacedError if the process has to start again."""
+        if (scan := self.latest) and scan.driver_replaced:
+            raise DriverReplacedError(str(scan.problem))
+        return scan
+
     def rescan(self, settings: Settings) -> None:
         """Looks at everything anew."""
         self._settings, self._stale = settings, True

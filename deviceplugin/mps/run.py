@@ -1,20 +1,19 @@
-"""The main loop of `gpuplug mps`."""
+"""The reconciler of `gpuplug mps`."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from deviceplugin.daemon.reload import Reloader
-from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.files import make_folder, write_if_changed
 from deviceplugin.host.live import LiveFile, read_live, try_lock
-from deviceplugin.host.logs import ChangeLog
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger
 from deviceplugin.model.sharing import MpsMemory, MpsRecord, MpsStatus, ShapeMemory, mps_folder
@@ -29,13 +28,16 @@ from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.paths import Paths
 
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
 log = logging.getLogger(__name__)
 
 
-class Supervisor:
-    def __init__(self, config: Reloader, discovery: Discovery) -> None:
-        settings = config.settings
-        self.heartbeat = time.monotonic()
+class Supervisor(Reconciler):
+    """Keeps one MPS control daemon running for each GPU that is shared by MPS, and none for the others."""
+
+    def __init__(self, settings: Settings, waker: Waker, discovery: Discovery) -> None:
         self._paths = Paths(settings)
         self._memory_file = mps_memory_file(settings)
         self._status_file = LiveFile(mps_status_file(settings))
@@ -48,38 +50,40 @@ class Supervisor:
             raise GpuplugError(
                 f"{error}", "set each GPU's compute mode back with `nvidia-smi -c`, then remove it"
             ) from None
-        self._waker = Waker()
-        self._signals = Signals(self._waker)
-        self._config = config
         self._nvml = discovery.nvml
-        self._scanner = Scanner(discovery, settings, self._waker.wake)
-        self._watch = FolderWatch(self._waker.wake)
+        self._scanner = Scanner(discovery, settings, waker.wake)
         self._ledger_client = LedgerClient(settings, "mps")
         self._answered: dict[str, float] = {}  # the daemons with their limits set, and when they last answered
         self._pipes: dict[str, str] = {}
-        self._problems = ChangeLog(log)
+        self._stopping = False
 
-    def run(self) -> None:
-        try:
-            while not self._signals.stop:
-                self.heartbeat = time.monotonic()
-                self._watch.follow([self._paths.ledger.parent, self._paths.status.parent, *self._config.folders()])
-                forced, self._signals.reload = self._signals.reload, False
-                if self._config.reload_if_due(forced=forced):
-                    self._scanner.rescan(self._config.settings)
-                if scan := self._scanner.latest:
-                    self._problems.log(self._pass(scan))
-                self._waker.wait(self._config.settings.scan_interval)
-        finally:
-            self._status_file.remove()
-        if (scan := self._scanner.latest) and (
-            failures := list(filter(None, [self._attempt(gpu_id, None, scan) for gpu_id in list(self._records)]))
-        ):
-            raise GpuplugError(f"{'; '.join(failures)}", "the next start tries again")
+    def metrics(self) -> "CollectorRegistry":
+        from prometheus_client import CollectorRegistry
+
+        return CollectorRegistry()  # The plugin reports a daemon that is down, as a fault of its GPU.
+
+    def watched_folders(self) -> Folders:
+        return [self._paths.ledger.parent, self._paths.status.parent]
+
+    def reload(self, settings: Settings) -> bool:
+        self._scanner.rescan(settings)
+        return True
+
+    def close(self, *, stopping: bool) -> None:
+        """Only a stop ends the daemons. After a re-exec or a crash, the next process adopts them."""
+        self._stopping = stopping
+        self._status_file.remove()
+        if stopping and (scan := self._scanner.latest):
+            attempts = [self._attempt(gpu_id, None, scan) for gpu_id in list(self._records)]
+            if any(attempts):
+                raise GpuplugError("; ".join(filter(None, attempts)), "the next start tries again")
+
+    def reconcile(self) -> Result:
+        if (scan := self._scanner.current()) is None:
+            return STARTING
+        return Result(requeue_after=scan.settings.scan_interval, warnings=tuple(self._pass(scan)))
 
     def _pass(self, scan: Scan) -> list[str]:
-        if scan.driver_replaced:
-            raise DriverReplacedError(str(scan.problem))
         if scan.inventory is None:
             return [scan.problem or ""]
         problems: list[str | None] = []
@@ -157,7 +161,7 @@ class Supervisor:
         self._answered[gpu_id] = time.monotonic()
 
     def _stop(self, gpu_id: str, record: MpsRecord, scan: Scan) -> None:
-        if self._answered.pop(gpu_id, None) and not self._signals.stop:
+        if self._answered.pop(gpu_id, None) and not self._stopping:
             self._publish()
         Daemon(scan.view, scan.settings.run_dir, record.folder, gpu_id).stop()
         if record.earlier_mode is not None:

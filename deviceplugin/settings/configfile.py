@@ -31,6 +31,7 @@ class ConfigFile(Struct, frozen=True):
     values: dict[str, Any] = {}  # by dotted key, still text
     mistakes: tuple[str, ...] = ()  # unknown or misplaced keys
     notes: tuple[str, ...] = ()
+    error: str = ""  # why the chosen file was passed over
 
 
 def read_config_file(path: str) -> ConfigFile:

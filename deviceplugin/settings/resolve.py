@@ -56,10 +56,11 @@ def _file_in_force(outside: Settings, groups: Collection[Group]) -> tuple[str, C
     try:
         path = chosen_file(outside, stored_choice(outside))
         return path, read_config_file(path) if path else ConfigFile()
-    except BadInputError:
+    except BadInputError as error:
         if "plugin" in groups:
             raise
-        return "", ConfigFile()  # the agent has to run to store a better choice, and holds do not depend on it
+        # The agent has to run to store a better choice, and holds do not depend on the file.
+        return "", ConfigFile(error=str(error))
 
 
 def _values(

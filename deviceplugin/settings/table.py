@@ -28,6 +28,7 @@ Group = Literal[
     "fabric",
     "records",
     "service",
+    "mps",
     "helper",
 ]
 _SHARED_BY = {
@@ -109,6 +110,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     metrics_address: Annotated[str, _ours(
         "service", "metrics-address", kinds.ADDRESS,
         "Where `/healthz`, `/readyz` and `/metrics` are served. Unset: nowhere.")] = ""
+    # Its own name, because `mps` runs beside the plugin, with the same config file.
+    mps_metrics_address: Annotated[str, _ours(
+        "mps", "mps-metrics-address", kinds.ADDRESS,
+        "Where `gpuplug mps` serves `/healthz`, `/readyz` and `/metrics`. Unset: nowhere.")] = ""
 
     discovery_strategy: Annotated[str, _named(
         "driver", "--device-discovery-strategy DEVICE_DISCOVERY_STRATEGY flags.deviceDiscoveryStrategy",

@@ -12,15 +12,17 @@ DEAF_AGENT = """
 import sys
 from deviceplugin.agent import run
 from deviceplugin.cli import main
-run.FolderWatch.follow = lambda *_: None
+from deviceplugin.daemon.wake import FolderWatch
+FolderWatch.follow = lambda *_: None
+assert hasattr(run, sys.argv[1])
 setattr(run, sys.argv[1], 0.2)
 main(["agent", "--no-kubernetes", "--scan-interval", "600"])
 """
 
 
-@pytest.mark.parametrize("timer", ["_RETRY_SECONDS", "_DRIFT_SECONDS"])
+@pytest.mark.parametrize("timer", ["_RETRY_SECONDS", "_RESYNC_SECONDS"])
 def test_timers_repair(make_node, timer):
-    """A failed write is tried again by the retry timer, and a deleted spec comes back by the drift timer."""
+    """A failed write is tried again by the retry timer, and a deleted spec comes back by the resync timer."""
     node = make_node("t4")
     wish, spec = node.folder / "etc/gpuplug/assignments.yaml", node.folder / "etc/cdi/gpuplug-a.json"
     wish.parent.mkdir(parents=True)

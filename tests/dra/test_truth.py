@@ -19,6 +19,7 @@ from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state.ledger_client import LedgerClient
 from tests.dra.test_prepare import SMALL
 from tests.dra.test_preparer import FIRST, LATER
+from tests.dra.test_preparer import node as node
 from tests.support.dra import config
 
 

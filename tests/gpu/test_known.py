@@ -73,7 +73,9 @@ def test_a_running_process_gives_up_a_minor_that_may_be_anothers(make_node, cond
     rig.inject("remove", "0")
     assert missing(rig.scan()) == {rig.ids[0]: "/dev/nvidia1"}
     with rig.host.changing() as machine:
-        card = type(machine.gpus[0])("GPU-1234", "NVIDIA L4", 1, "0000:99:00.0", condition=condition)
+        card = type(machine.gpus[0])(
+            uuid="GPU-1234", name="NVIDIA L4", minor=1, pci="0000:99:00.0", condition=condition
+        )
         machine.gpus.append(card)
     gone = rig.scan().gpu(rig.ids[0])
     assert (gone.missing, gone.node, {i.capability_nodes for i in gone.instances}) == (True, None, {()})

@@ -40,11 +40,11 @@ class Node:
     def clear(self, cause="operator"):
         self.requests[self.gpu.id] = ClearRequest(f"token-{self.now}", self.now, cause)
 
-    def step(self, *xids, after=1, lost=False, hung=False, **health):
+    def step(self, *xids, after=1, lost=False, hung=False, **readings):
         """Why the GPU is out after these events and changes of its readings; empty if it is healthy."""
         self.now += after
         fault = "lost" if lost or hung else None
-        self.gpu = replace(self.gpu, fault=fault, timed_out=hung, health=replace(self.gpu.health, **health))
+        self.gpu = replace(self.gpu, fault=fault, timed_out=hung, health=replace(self.gpu.health, **readings))
         inventory = Inventory(platform="nvml", gpus=(self.gpu,), boot_id=self.boot)
         events = [GpuEvent("GPU-a", xid) for xid in xids]
         memory = health.assess(self.memory, inventory, events, self.requests, self.settings, self.now)

@@ -16,11 +16,11 @@ from deviceplugin.simulation.proc import SimulatedProc
 
 STARVED = """
 import threading
-from deviceplugin.cli.wiring import starting
+from deviceplugin.daemon.process import prepare_process
 def starve():
     raise OSError(24, "Too many open files")
-with starting():
-    threading.Thread(target=starve, name="scanner").start()
+prepare_process()
+threading.Thread(target=starve, name="scanner").start()
 threading.Event().wait(20)
 """
 

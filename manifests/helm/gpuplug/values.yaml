@@ -26,6 +26,7 @@ mps:
   root: /run/nvidia/mps
   enableHostPID: true # the agent needs hostPID whatever this says
   enabled: null # the MPS container. null: with config.name, or if config.map mentions mps
+  port: 9414
   resources:
     requests:
       cpu: 10m

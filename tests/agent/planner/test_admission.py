@@ -15,7 +15,7 @@ def settled(*assignments, **capabilities):
 
 
 @pytest.mark.parametrize(
-    ("assignment", "abilities", "reason"),
+    ("assignment", "capabilities", "reason"),
     [
         (Assignment(id="../x", devices=("nonsense",), binding="vm"), {"unprivileged": "no"}, "invalid-assignment"),
         (hold("x", A, env={"K": "a\nb"}), {}, "invalid-assignment"),

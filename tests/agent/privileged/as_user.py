@@ -6,7 +6,7 @@ import sys
 
 from deviceplugin.cli import main
 
-for name in ("cli.agent", "agent.run", "simulation.host", "simulation.slices", "simulation.tree"):
+for name in ("cli.agent", "agent.run", "daemon.runner", "simulation.host", "simulation.slices", "simulation.tree"):
     importlib.import_module(f"deviceplugin.{name}")
 for name in ("encodings.idna", "encodings.utf_8_sig", "pynvml"):
     importlib.import_module(name)

@@ -150,11 +150,12 @@ spec:
         {{- if include "gpuplug.mps" . }}
         - name: mps
           command: [gpuplug, mps]
-          image: {{ include "gpuplug.image" . }}
-          imagePullPolicy: {{ .Values.image.pullPolicy | quote }}
-          terminationMessagePolicy: FallbackToLogsOnError
+          {{- /* `helm upgrade --reuse-values` from a release without this value gives none. */}}
+          {{- $mpsPort := .Values.mps.port | default 9414 }}
+          {{- include "gpuplug.container" (list . "mps-metrics" $mpsPort) | nindent 10 }}
           env:
-            {{- include "gpuplug.env" (list . (dict "NVIDIA_VISIBLE_DEVICES" $visible)) | trim | nindent 12 }}
+            {{- $own := dict "GPUPLUG_MPS_METRICS_ADDRESS" (printf ":%d" (int $mpsPort)) "NVIDIA_VISIBLE_DEVICES" $visible }}
+            {{- include "gpuplug.env" (list . $own) | trim | nindent 12 }}
           # It opens /dev/nvidia*, and sets each shared GPU's compute mode.
           securityContext:
             privileged: true

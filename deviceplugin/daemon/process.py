@@ -1,0 +1,52 @@
+"""What a long-running process sets up for itself, and how it starts again."""
+
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import NoReturn
+
+log = logging.getLogger(__name__)
+
+_M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 512 << 10
+
+
+def prepare_process() -> None:
+    """Call before the daemon's imports and set-up, and `finish_start` after them."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    threading.excepthook = _exit_with_thread
+    _give_large_blocks_back()
+    gc.disable()  # Imports make no garbage, and looking for it would be a tenth of the start.
+
+
+def finish_start() -> None:
+    gc.freeze()
+    gc.enable()
+
+
+def _give_large_blocks_back() -> None:
+    """Python keeps rebuilding its 2 MiB table of interned names, and glibc would keep an old one for each thread."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl has none, and needs none
+        mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
+
+
+def _exit_with_thread(failure: "threading.ExceptHookArgs") -> None:
+    """Without its scanner or its gRPC loop a process would look alive and do nothing. A restart is safe."""
+    if not threading.main_thread().is_alive():  # we are exiting already
+        return
+    try:
+        name = failure.thread.name if failure.thread else "?"
+        log.error("the thread %s has failed, so gpuplug exits", name, exc_info=failure.exc_value)
+    finally:
+        os._exit(1)
+
+
+def reexec(reason: Exception) -> NoReturn:
+    """Replaces this process by a new one, which is the only way to unload NVML."""
+    log.warning("%s; restarting in place", reason)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # lasts through the exec
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

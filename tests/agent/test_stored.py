@@ -114,7 +114,7 @@ def test_lost_ledger(paths, make_ledger_client, claim):
 def test_first_ledger_is_awaited_in_silence(paths, make_ledger_client, monkeypatch):
     """A release that is recorded just before the first ledger is no problem, unless that ledger does not come."""
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(frontend, "time", clock, raising=False)
+    monkeypatch.setattr(frontend, "time", clock)
     ledger_client = make_ledger_client()
     place(paths.releases)
     assert (offered(ledger_client), ledger_client.problems) == ([], {})

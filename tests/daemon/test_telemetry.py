@@ -6,6 +6,7 @@ import re
 import shutil
 import socket
 import time
+import weakref
 from pathlib import Path
 from typing import get_args
 
@@ -30,8 +31,12 @@ JSON = {"GPUPLUG_LOG_FORMAT": "json"}
 
 class Endpoint:
     def __init__(self):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.address = f"127.0.0.1:{probe.getsockname()[1]}"
+        # Bound and not listening: gpuplug can listen on the port, and no other test is given it meanwhile.
+        reserved = socket.socket()
+        weakref.finalize(self, reserved.close)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{reserved.getsockname()[1]}"
         self.env = {"GPUPLUG_METRICS_ADDRESS": self.address}
 
     def get(self, path, method="GET"):

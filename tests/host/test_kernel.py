@@ -30,7 +30,7 @@ def test_a_folder_is_polled_when_inotify_is_used_up(tmp_path, monkeypatch, caplo
         raise OSError(errno.ENOSPC, "inotify watch limit reached")
 
     monkeypatch.setattr("watchdog.observers.api.BaseObserver.schedule", refuse)
-    monkeypatch.setattr(wake, "_POLL_SECONDS", 0.01, raising=False)
+    monkeypatch.setattr(wake, "_POLL_SECONDS", 0.01)
     changed = threading.Event()
     watch = wake.FolderWatch(changed.set)
     watch.follow([tmp_path])

@@ -18,7 +18,7 @@ from deviceplugin.model.evidence import Unknown
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0, monotonic=lambda: clock.now, slept=[])
     clock.sleep = clock.slept.append
-    monkeypatch.setattr(client_module, "time", clock, raising=False)
+    monkeypatch.setattr(client_module, "time", clock)
     return clock
 
 

@@ -19,7 +19,7 @@ def kubelet(make_node):
 
 @pytest.mark.parametrize("refusals", [3, 4])
 def test_pod_resources_is_asked_again_past_its_limiter(kubelet, monkeypatch, refusals):
-    monkeypatch.setattr(evidence, "_LIMITER_PAUSES", (0, 0, 0), raising=False)
+    monkeypatch.setattr(evidence, "_LIMITER_PAUSES", (0, 0, 0))
     left = [True] * refusals
 
     def limited(_request, context):

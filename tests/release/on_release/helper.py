@@ -7,10 +7,10 @@ import struct
 import sys
 
 import msgspec
+from deviceplugin.helper import protocol
 from shapes import shape
 from stage import UUIDS, staged
 
-from deviceplugin.helper import protocol
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits

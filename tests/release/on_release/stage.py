@@ -16,10 +16,11 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+from tests.dra.rig import ALL_GATES, config
+
 from deviceplugin.kubelet.channel import listener_pid
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.proc import SimulatedProc
-from tests.dra.rig import ALL_GATES, config
 from tests.fabric.rig import FabricRig
 
 RELEASE = os.environ["PYTHONPATH"]

@@ -93,6 +93,7 @@ class FullerProc(SimulatedProc):
 
 class Stage(FabricRig):
     def __init__(self, folder, tree):
+        os.chdir(folder)  # away from the release, since `python -m` looks here before PYTHONPATH
         super().__init__(folder, host_file(folder), gpus=2)
         self.fabric.close()  # it could not read a host that a later tree has changed, so each tree runs its own
         self.kubelet.proc = FullerProc(self.kubelet.proc.root)
@@ -240,7 +241,6 @@ class Stage(FabricRig):
 def staged(tree):
     """Shows the daemons' logs after a failure."""
     with tempfile.TemporaryDirectory(prefix="gp-") as folder, contextlib.closing(Stage(Path(folder), tree)) as stage:
-        os.chdir(folder)  # `python -m` looks here first
         try:
             yield stage
         except Exception:

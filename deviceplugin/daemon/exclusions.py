@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Exclusions:
+    """Pins each excluded index to the GPU that it first matched, so that a renumbering excludes no other GPU."""
+
     def __init__(self, settings: Settings, kubelet_plugin: Owner) -> None:
         self._path = file_about_gpus(settings, "exclusions")
         self._kubelet_plugin = kubelet_plugin
@@ -32,9 +34,10 @@ class Exclusions:
         problems, on_disk = [], None
         try:
             found = stored.load(self._path, Pins)
-            if found is None and self._is_stored:  # somebody has removed the file, to have the indexes matched anew
+            if found is None and self._is_stored:  # Somebody has removed the file, to match the indexes again.
                 self._pins = {}
-            on_disk, self._is_stored = found.indexes if found else {}, found is not None
+            on_disk = found.indexes if found else {}
+            self._is_stored = found is not None
         except (stored.DamagedError, OSError) as error:
             problems.append(f"{describe(error)}; writing it anew")
         # The file wins, so that two processes that matched an index at different moments come to agree.

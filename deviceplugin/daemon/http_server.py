@@ -58,6 +58,8 @@ class _Client:
 
 
 class Server:
+    """Answers GET and HEAD on a listening socket, for at most MAX_CLIENTS clients at a time."""
+
     def __init__(self, listener: socket.socket, answer: Callable[[str], Reply], slow_paths: Collection[str]) -> None:
         """`answer` takes a path and must not raise. Except for `slow_paths`, it must return at once."""
         self._listener, self._answer, self._slow_paths = listener, answer, slow_paths

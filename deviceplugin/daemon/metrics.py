@@ -1,4 +1,4 @@
-"""The metrics of each process, worked out when they are scraped."""
+"""The metrics of the kubelet plugins, and what all metrics share. Gauges are worked out when they are scraped."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,6 +16,8 @@ _MAX_LABEL = 200
 
 
 class Gauges(Collector):
+    """Calls a function at each scrape."""
+
     def __init__(self, gauges: Callable[[], Iterator[Metric]]) -> None:
         self._gauges = gauges
 
@@ -49,6 +51,8 @@ def label(text: str) -> str:
 
 
 class PluginMetrics:
+    """The registry of `serve` or `dra`, and the meter that its gRPC handlers report to."""
+
     def __init__(self, report: Callable[[], PluginReport]) -> None:
         self.registry = CollectorRegistry()
         self._report = report

@@ -13,7 +13,7 @@ from deviceplugin.sharing.shapes import is_named
 def follow_pins(
     pins: Mapping[str, Pin], inventory: Inventory, excluded: Collection[str], kubelet_plugin: Owner
 ) -> dict[str, Pin]:
-    """An index keeps the GPU that it first matched, for as long as any front end excludes it."""
+    """An index keeps the GPU that it first matched, for as long as any kubelet plugin excludes it."""
     wanted = [name for name in excluded if name.isdecimal()]
     followed = {}
     for index, pin in pins.items():
@@ -33,7 +33,7 @@ def follow_pins(
 
 def pin_exclusions(inventory: Inventory, wanted: Collection[str], pinned: dict[str, str]) -> dict[str, str]:
     """Each exclusion's GPU. Once found it is kept, because indexes shift when a GPU drops out."""
-    working_last = sorted(inventory.gpus, key=lambda gpu: gpu.answers)  # it has taken over a lost one's index
+    working_last = sorted(inventory.gpus, key=lambda gpu: gpu.answers)  # A working GPU may have a lost one's index.
     found = {name: gpu.id for name in wanted for gpu in working_last if is_named(gpu, (name,))}
     return {name: pinned.get(name) or found[name] for name in wanted if name in pinned or name in found}
 

@@ -13,7 +13,7 @@ from deviceplugin.errors import GpuplugError, describe
 
 log = logging.getLogger(__name__)
 
-_STALLED_SECONDS = 120  # far above the slowest pass, in which every source times out
+_STALLED_SECONDS = 120  # far above the slowest reconcile, in which every source times out
 _BACKLOG = 4096  # these cost us no descriptor, and a probe that finds the queue full loses a second
 
 

@@ -23,8 +23,9 @@ class Reloader:
         self.settings = load()
         self.problem: str | None = None
         self._load = reload or load
-        seen = self._identities()
-        self._seen = [] if any(file and file[1] >= began for file in seen) else seen  # saved while it was read
+        versions = self._file_versions()
+        # A file that was saved while it was being read is read again.
+        self._versions = [] if any(file and file[1] >= began for file in versions) else versions
 
     def folders(self) -> list[str]:
         settings = self.settings
@@ -32,12 +33,13 @@ class Reloader:
         return own + ([settings.config_choices, settings.state_dir] if settings.config_choices else [])
 
     def reload_if_due(self, *, forced: bool) -> bool:
-        """Whether it tried. A bad file leaves the last good settings in force."""
-        seen = self._identities()
+        """Returns whether it read the files again. A bad file leaves the last good settings in force."""
+        versions = self._file_versions()
         # An editor that saves in place leaves the file empty for a moment, and empty is valid.
-        if not forced and (seen == self._seen or (seen[0] and seen[0][2] == 0 and seen[1:] == self._seen[1:])):
+        being_saved = versions[0] is not None and versions[0][2] == 0 and versions[1:] == self._versions[1:]
+        if not forced and (versions == self._versions or being_saved):
             return False
-        self._seen = seen
+        self._versions = versions
         try:
             self.settings, self.problem = self._load(), None
         except GpuplugError as error:
@@ -45,7 +47,7 @@ class Reloader:
             log.error("%s", self.problem)
         return True
 
-    def _identities(self) -> list[tuple[int, int, int] | None]:
+    def _file_versions(self) -> list[tuple[int, int, int] | None]:
         settings = self.settings
         choices = [settings.config_choices, choice_file(settings)] if settings.config_choices else []
         return [identity(path) for path in (settings.config_file, *choices)]

@@ -1,4 +1,4 @@
-"""Ways to start a pass early. A timer always backs them up."""
+"""Ways to start a reconcile early. A timer always backs them up."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ class Waker:
 
 
 class Signals:
-    """Turns signals into flags that the main loop reads between passes."""
+    """Turns signals into flags that the main loop reads between reconciles."""
 
     def __init__(self, waker: Waker) -> None:
         self.stop = False
@@ -71,15 +71,15 @@ class FolderWatch:
         return observer
 
     def dispatch(self, event: Any) -> None:
-        """A write that fails, as on a full disk, must not start the pass that tries it again."""
+        """A write that fails, as on a full disk, must not start the reconcile that tries it again."""
         appended = event.event_type == "closed" and event.src_path.endswith(".jsonl")
         if not (appended or is_temporary(event.dest_path or event.src_path)):
             self._on_change()
 
     def follow(self, folders: Iterable[str | os.PathLike[str]]) -> None:
-        """Call on each pass, before reading: folders appear and are replaced."""
+        """Call before each reconcile, because folders appear and are replaced."""
         real = list(map(os.path.realpath, folders))
-        # Again afterwards: a folder that was made before the watch on its parent began has sent no event.
+        # Repeated, because a folder that was made before the watch on its parent began has sent no event.
         while (wanted := set(map(_nearest_existing, real))) != self._watches.keys():
             self._watch_only(wanted)
 

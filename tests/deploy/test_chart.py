@@ -171,6 +171,8 @@ def test_mps_container_comes_with_a_config_that_can_use_it():
     pod = pod_of(render(config=config, mps={"root": "/run/m"}, agent={"enabled": False}))
     mps = pod["containers"][1]
     assert (mps["command"], pod["hostPID"]) == (["gpuplug", "mps"], True)
+    assert env_of(mps)["GPUPLUG_MPS_METRICS_ADDRESS"] == f":{mps['ports'][0]['containerPort']}"
+    assert mps["livenessProbe"]["httpGet"] == {"path": "/healthz", "port": mps["ports"][0]["name"]}
     paths = [mounted(pod, mps, path)["hostPath"]["path"] for path in (env_of(mps)["MPS_ROOT"], "/dev/shm")]
     assert paths == ["/run/m", "/run/m/shm"]
 

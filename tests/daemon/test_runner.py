@@ -1,0 +1,62 @@
+"""What the runner gives every daemon, tried on each as a process."""
+
+import signal
+
+import pytest
+
+from deviceplugin.simulation.kubelet import wait_for
+from tests.daemon.test_telemetry import Endpoint
+from tests.fabric.rig import FabricRig
+
+RESTART = "the settings have changed; restarting in place"
+
+
+@pytest.fixture
+def rig():
+    with FabricRig.temporary("t4", gpus=1) as rig:
+        rig.kubelet.start()
+        yield rig
+
+
+@pytest.mark.parametrize("command", ["serve", "agent", "dra", "mps", "fabric"])
+def test_probes_reload_and_stop(rig, command):
+    """A daemon answers its probes, takes a changed config, outlasts a bad one and SIGHUP, and stops cleanly."""
+    config, endpoint = rig.folder / "config.yaml", Endpoint()
+    config.write_text("version: v1\n")
+    variable = "GPUPLUG_MPS_METRICS_ADDRESS" if command == "mps" else "GPUPLUG_METRICS_ADDRESS"
+    process = rig.start(command, CONFIG_FILE=str(config), **{variable: endpoint.address})
+
+    def wait_until_ready():
+        if command == "dra":
+            rig.register()
+        endpoint.wait_until_ready()
+
+    wait_until_ready()
+    assert (endpoint.get("/healthz"), endpoint.value("ready")) == ((200, "ok\n"), 1)
+
+    loads = rig.log(command).count("settings: ")
+    process.send_signal(signal.SIGHUP)
+    wait_for(lambda: rig.log(command).count("settings: ") > loads, "the reload")
+
+    config.write_text("version: [")
+    wait_for(lambda: "keeping the last good config" in rig.log(command), "the refusal")
+    assert endpoint.get("/readyz") == (200, "ok\n")
+    assert RESTART not in rig.log(command)
+
+    config.write_text("gpuplug: {logFormat: json}")
+    wait_for(lambda: '"message": "settings: ' in rig.log(command), "the new config")
+    if restarts := command not in ("serve", "mps"):
+        wait_for(lambda: '"message": "settings: ' in rig.log(command).partition(RESTART)[2], "the restart")
+    wait_until_ready()
+
+    process.terminate()
+    assert process.wait(20) == 0
+    assert rig.log(command).count(RESTART) == restarts
+
+
+def test_mps_leaves_the_plugins_address_alone(rig):
+    """The two share a config file and variables, so `mps` must not listen where the plugin does."""
+    plugin, mps = Endpoint(), Endpoint()
+    rig.start("mps", **plugin.env, GPUPLUG_MPS_METRICS_ADDRESS=mps.address)
+    mps.wait_until_ready()
+    assert plugin.get("/healthz") == (None, "")

@@ -36,7 +36,6 @@ def test_helper_messages(helper_facts):
     assert "10 ReadProcesses is served" in helper_facts
 
 
-@pytest.mark.xfail(strict=True, reason="the request now has `query` in place of `environments` and `active`")
 def test_helper_reads_processes_for_the_releases_agent(helper_facts):
     """The helper lists processes for an agent of the release."""
     assert helper_facts >= READ_PROCESSES

@@ -21,19 +21,22 @@ from deviceplugin.model.limits import Limits
 from deviceplugin.sharing.mps_files import mps_status
 from deviceplugin.state.paths import Paths
 
-_SECONDS = 45  # two calls to systemd
+_TIMEOUT_SECONDS = 45  # enough for two calls to systemd
 
 
 class HelperClient:
+    """Does the privileged operations by asking the helper."""
+
     def __init__(self, path: str, paths: Paths) -> None:
-        self._path, self._paths = path, paths
-        self._written: dict[str, object] = {}
-        # Each hold's grant files are listed once, after a write: listing the folder for each hold makes a pass slow.
+        self._path = path
+        self._paths = paths
+        self._written: dict[str, object] = {}  # by hold, the fingerprint after its last write
+        # Each hold's grant files are listed once, after a write, because a listing for each hold slows a reconcile.
         self._grants: dict[str, list[Path]] = {}
-        self._told: Scan | None = None  # the helper has looked at the driver since this one
+        self._rescanned_for: Scan | None = None  # The helper has scanned the driver since this scan of ours.
 
     def lacking(self) -> str | None:
-        return None  # a helper that is away is a failure to retry, not a refusal
+        return None  # A helper that is down is a failure to retry, and no reason to refuse a hold.
 
     def checkpoint(self) -> CheckpointView | Unknown:
         reply = self._ask(protocol.ReadCheckpoint())
@@ -54,13 +57,13 @@ class HelperClient:
         return _unknown(reply) if reply.openers is None else reply.openers
 
     def has_files(self, allocation: Allocation, scan: Scan) -> bool:
-        return self._written.get(allocation.id) == self._circumstances(allocation, scan)
+        return self._written.get(allocation.id) == self._fingerprint(allocation, scan)
 
     def write_files(self, allocation: Allocation, scan: Scan) -> None:
-        self._do(protocol.WriteFiles(allocation, rescan=scan != self._told))
-        self._told = scan
+        self._do(protocol.WriteFiles(allocation, rescan=scan != self._rescanned_for))
+        self._rescanned_for = scan
         self._grants[allocation.id] = grant_files(self._paths.env_files, allocation.id)
-        self._written[allocation.id] = self._circumstances(allocation, scan)
+        self._written[allocation.id] = self._fingerprint(allocation, scan)
 
     def remove_files(self, allocation_id: str) -> None:
         self._written.pop(allocation_id, None)
@@ -73,7 +76,7 @@ class HelperClient:
     def remove_slice(self, allocation_id: str) -> bool:
         return self._do(protocol.RemoveSlice(allocation_id))
 
-    def _circumstances(self, allocation: Allocation, scan: Scan) -> object:
+    def _fingerprint(self, allocation: Allocation, scan: Scan) -> object:
         """The files are right for as long as none of this changes."""
         paths = self._paths.spec(allocation.id), self._paths.env_file(allocation.id)
         files = list(map(identity, (*paths, *self._grants.get(allocation.id, ()))))
@@ -88,17 +91,17 @@ class HelperClient:
     def _ask(self, request: Request) -> Reply:
         try:
             with socket.socket(socket.AF_UNIX) as connection:
-                connection.settimeout(_SECONDS)
+                connection.settimeout(_TIMEOUT_SECONDS)
                 connection.connect(self._path)
-                if protocol.peer_uid(connection) not in (0, os.geteuid()):  # its word decides what is free
+                if protocol.peer_uid(connection) not in (0, os.geteuid()):  # Its replies decide what is free.
                     raise GpuplugError("it does not run as root")
-                with contextlib.suppress(BrokenPipeError):  # it refused unread, and its reply says why
+                with contextlib.suppress(BrokenPipeError):  # It has refused without reading, and its reply says why.
                     protocol.send(connection, request)
-                return msgspec.json.decode(protocol.receive(connection, protocol.MAX_REPLY_BYTES, _SECONDS), type=Reply)
+                data = protocol.receive(connection, protocol.MAX_REPLY_BYTES, _TIMEOUT_SECONDS)
+            return msgspec.json.decode(data, type=Reply)
         except (OSError, GpuplugError, ValueError, msgspec.MsgspecError, RecursionError) as error:
-            return Reply(
-                error=f"the helper on {self._path} does not serve us ({describe(error)}); check `gpuplug helper`"
-            )
+            problem = f"the helper on {self._path} does not serve us ({describe(error)})"
+            return Reply(error=f"{problem}; check `gpuplug helper`")
 
 
 def _unknown(reply: Reply) -> Unknown:

@@ -1,4 +1,4 @@
-"""An allocation's CDI spec, env file and grant file.
+"""Writes an allocation's CDI spec, env file and grant file.
 
 A spec names device nodes, and a node's number can pass to another GPU. So a spec that cannot be made true is
 *withdrawn*: it keeps its annotations, from which a lost ledger is rebuilt, and loses its devices.
@@ -41,8 +41,9 @@ _GRANT_OPTIONS = ("ro", "nosuid", "nodev", "noexec", "bind")
 
 def _mps_gpu(allocation: Allocation, mps: MpsStatus) -> str | None:
     """A process reaches one daemon, so only slots of one GPU can use MPS."""
-    gpus = {held.gpu if held.slot is not None else "" for held in allocation.parsed}
-    return gpus.pop() if len(gpus) == 1 and gpus <= mps.pipes.keys() else None
+    gpus = {held.gpu for held in allocation.parsed}
+    only_slots = all(held.slot is not None for held in allocation.parsed)
+    return gpus.pop() if only_slots and len(gpus) == 1 and gpus <= mps.pipes.keys() else None
 
 
 def _hold_variables(allocation: Allocation) -> dict[str, str]:
@@ -56,26 +57,26 @@ def grant_files(folder: Path, allocation_id: str) -> list[Path]:
 
 def env_text(allocation: Allocation, mps: MpsStatus) -> bytes:
     visible = ",".join(allocation.visible)
-    own = zip(OWN_VARIABLES, (allocation.id, allocation.assignment.reservation, visible, visible), strict=True)
-    gpu_id = _mps_gpu(allocation, mps)
-    shared = {"CUDA_MPS_PIPE_DIRECTORY": mps.pipes[gpu_id]} if gpu_id in mps.running and gpu_id else {}
-    return "".join(
-        f"{key}={value}\n"
-        for key, value in (dict(own) | _hold_variables(allocation) | shared | allocation.assignment.env).items()
-    ).encode()
+    values = allocation.id, allocation.assignment.reservation, visible, visible
+    variables = dict(zip(OWN_VARIABLES, values, strict=True)) | _hold_variables(allocation)
+    if (gpu_id := _mps_gpu(allocation, mps)) and gpu_id in mps.running:
+        variables["CUDA_MPS_PIPE_DIRECTORY"] = mps.pipes[gpu_id]
+    return "".join(f"{key}={value}\n" for key, value in (variables | allocation.assignment.env).items()).encode()
 
 
 class HoldFiles:
+    """Writes, checks and removes the holds' files. It keeps each rendered spec until the next scan."""
+
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._catalogue: tuple[Scan, HostRequirements] | None = None
-        self._grants_on_host = paths.env_files  # the helper swaps that path for a descriptor's while it writes
+        self._requirements: tuple[Scan, HostRequirements] | None = None
+        self._grants_on_host = paths.env_files  # The helper changes `paths.env_files` while it writes.
         self._specs: dict[str, tuple[Allocation, Spec, bytes]] = {}
-        # `read_spec` remembers too few for a node with many holds.
+        # The cache of `read_spec` is too small for a node with many holds.
         self._described: dict[tuple[Path, files.FileIdentity | None], Allocation | None] = {}
 
     def described(self) -> dict[str, Allocation]:
-        """What the specs say of themselves, from which a lost ledger is rebuilt."""
+        """The allocations in the specs' annotations, from which a lost ledger is rebuilt."""
         known = self._described
         listed = files.list_folder(self._paths.specs, self._paths.spec("*").name)
         versions = [(path, files.identity(path)) for path in listed]
@@ -93,6 +94,7 @@ class HoldFiles:
         return allocation if path == self._paths.spec(allocation.id) else None
 
     def present(self, known: set[str]) -> frozenset[str]:
+        """The holds that have any file. Specs are looked for only under the `known` ids."""
         with_env = {path.stem for path in files.list_folder(self._paths.env_files, "*.env")}
         with_env |= {path.name.partition("@")[0] for path in grant_files(self._paths.env_files, "*")}
         return frozenset(with_env | {key for key in known if self._paths.spec(key).exists()})
@@ -113,14 +115,14 @@ class HoldFiles:
         path, env_file = self._paths.spec(allocation.id), self._paths.env_file(allocation.id)
         mps = mps_status(scan.settings)
         if allocation.state != "bound" and _mps_gpu(allocation, mps) not in (None, *mps.running):
-            raise SpecError("its GPU's MPS daemon has not started yet")  # a workload reads its env file only once
+            raise SpecError("its GPU's MPS daemon has not started yet")  # A workload reads its env file only once.
         try:
             if self._is_foreign(allocation.id):
                 raise SpecError(f"{path} is another spec, and is left alone", "remove it, or choose another id")
             spec, data = self._spec(allocation, scan)
         except SpecError:
             self.withdraw(allocation.id)
-            if allocation.state == "bound":  # its env file names UUIDs, and so stays true
+            if allocation.state == "bound":  # Its env file names UUIDs, and so stays true.
                 files.write_if_changed(env_file, env_text(allocation, mps))
             raise
         grants = self._grants_of(spec)
@@ -159,47 +161,47 @@ class HoldFiles:
     def _spec(self, allocation: Allocation, scan: Scan) -> tuple[Spec, bytes]:
         if scan.inventory is None:
             raise SpecError(str(scan.problem))
-        if self._catalogue is None or self._catalogue[0] is not scan:
-            self._catalogue, self._specs = (scan, find_requirements(scan.view, scan.inventory, scan.settings)), {}
+        if self._requirements is None or self._requirements[0] is not scan:
+            self._requirements = scan, find_requirements(scan.view, scan.inventory, scan.settings)
+            self._specs.clear()
         allocation = replace(allocation, state="bound")
         if allocation.id not in self._specs or self._specs[allocation.id][0] != allocation:
-            catalogue = self._catalogue[1]
-            if any(_is_gone(held.gpu, catalogue, scan.inventory) for held in allocation.parsed):
+            host = self._requirements[1]
+            if any(_is_gone(held.gpu, host, scan.inventory) for held in allocation.parsed):
                 spec = _withdrawn(allocation)
             else:
                 style = Style.choose(scan.settings, scan.inventory.toolkit, HOLD_CDI_VERSION)
-                spec = _with_grant(
-                    _render(allocation, catalogue, scan.inventory, style), allocation, self._grants_on_host
-                )
+                spec = _render(allocation, host, scan.inventory, style)
+                spec = _with_grant(spec, allocation, self._grants_on_host)
             self._specs[allocation.id] = allocation, spec, encode(spec)
         return self._specs[allocation.id][1:]
 
 
-def _is_gone(gpu_id: str, catalogue: HostRequirements, inventory: Inventory) -> bool:
-    """A broken GPU is still granted, for its repair, while it has a node that no other GPU has taken."""
+def _is_gone(gpu_id: str, host: HostRequirements, inventory: Inventory) -> bool:
+    """A broken GPU is still granted, for its repair, while it has a device node that no other GPU has taken."""
     gpu = inventory.gpu(gpu_id)
     if gpu is None or gpu.answers:
         return gpu is None
-    return gpu_id not in catalogue.devices or any(other.answers and other.node == gpu.node for other in inventory.gpus)
+    return gpu_id not in host.devices or any(other.answers and other.node == gpu.node for other in inventory.gpus)
 
 
-def _needs(held: Atom, catalogue: HostRequirements, inventory: Inventory) -> Requirements:
+def _requirements_of(held: Atom, host: HostRequirements, inventory: Inventory) -> Requirements:
     gpu = inventory.gpu(held.gpu)
     parts = [i.uuid for i in gpu.instances if Atom(gpu.id, i.gi, i.ci).overlaps(held)] if gpu else []
     keys = [held.gpu, *parts] if held.gi is None else parts
     for key in keys or [str(held)]:
-        if key not in catalogue.devices:
-            raise SpecError(catalogue.unavailable.get(key, f"the driver does not show {held}"))
-    return merged(catalogue.devices[key] for key in keys)
+        if key not in host.devices:
+            raise SpecError(host.unavailable.get(key, f"the driver does not show {held}"))
+    return merged(host.devices[key] for key in keys)
 
 
-def _render(allocation: Allocation, catalogue: HostRequirements, inventory: Inventory, style: Style) -> Spec:
+def _render(allocation: Allocation, host: HostRequirements, inventory: Inventory, style: Style) -> Spec:
     atoms = {str(held).replace("/", "-"): held for held in allocation.parsed}
-    devices = {name: _needs(held, catalogue, inventory) for name, held in atoms.items()}
+    devices = {name: _requirements_of(held, host, inventory) for name, held in atoms.items()}
     devices[allocation.id] = merged(devices.values())
     variables = {"GPUPLUG_ALLOCATION_ID": allocation.id, "NVIDIA_VISIBLE_DEVICES": ",".join(allocation.visible)}
     env = tuple(map("=".join, (variables | _hold_variables(allocation)).items()))
-    spec = render(HOLD_KIND, catalogue.common, devices, style, env).spec
+    spec = render(HOLD_KIND, host.common, devices, style, env).spec
     real_ids = {name: str(held) for name, held in atoms.items()} | {allocation.id: ",".join(allocation.atoms)}
     described = replace(
         spec,
@@ -211,7 +213,7 @@ def _render(allocation: Allocation, catalogue: HostRequirements, inventory: Inve
 
 
 def _with_grant(spec: Spec, allocation: Allocation, folder: Path) -> Spec:
-    # A binding to a front end has no bind ID, and neither has a hold that an earlier release bound.
+    # A binding to a kubelet plugin has no bind ID, and neither has a hold that an earlier release bound.
     bind = allocation.binds[-1] if allocation.binds else "unnamed"
     nodes = sorted({node.path for device in spec.devices for node in device.container_edits.device_nodes})
     digest = hashlib.sha256(repr((bind, allocation.atoms, nodes)).encode()).hexdigest()[:12]
@@ -220,7 +222,7 @@ def _with_grant(spec: Spec, allocation: Allocation, folder: Path) -> Spec:
 
 
 def _withdrawn(allocation: Allocation) -> Spec:
-    """A spec must have a device with an edit. No id has a colon, so nobody asks for this one."""
+    """CDI requires a device with an edit. No id has a colon, so no container asks for this device."""
     device = Device(f"{allocation.id}:withdrawn", Edits(env=("NVIDIA_VISIBLE_DEVICES=void",)))
     return Spec(HOLD_CDI_VERSION, HOLD_KIND, (device,), Edits(env=(MARK,)), _annotations(allocation))
 

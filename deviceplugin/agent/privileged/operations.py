@@ -6,12 +6,12 @@ from typing import Protocol
 
 from deviceplugin.agent.privileged.all_processes import AllProcesses
 from deviceplugin.agent.privileged.hold_files import HoldFiles
-from deviceplugin.agent.privileged.members import load_members, save_members
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.errors import describe
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.tegra import GPU_NODES
 from deviceplugin.host import processes
+from deviceplugin.host.process_table import Nodes
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Processes, ProcessQuery, Unknown
@@ -23,22 +23,22 @@ from deviceplugin.state.paths import Paths
 
 
 class PrivilegedOperations(Protocol):
-    """Reads answer Unknown where they fail. Writes raise GpuplugError or OSError."""
+    """What the agent needs root for. A read that fails returns Unknown, and a write raises GpuplugError or OSError."""
 
     def lacking(self) -> str | None:
-        """Why holds cannot be made at all."""
+        """The missing privileges that keep the agent from making any hold, with the remedy."""
 
     def checkpoint(self) -> CheckpointView | Unknown: ...
 
     def pod_resources(
         self, instances: Collection[str], *, own_dra: bool
     ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
-        """Also the sockets of GPU plugins other than `instances`, and of a DRA driver unless it is our own."""
+        """Also returns the sockets of foreign plugins: those not in `instances`, and a DRA driver that is not ours."""
 
     def processes(self, scan: Scan, query: ProcessQuery) -> Processes: ...
 
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
-        """The CUDA programs that have the GPU's node open."""
+        """The CUDA programs that have the GPU's device node open."""
 
     def has_files(self, allocation: Allocation, scan: Scan) -> bool: ...
 
@@ -52,19 +52,19 @@ class PrivilegedOperations(Protocol):
 
 
 class LocalOperations:
+    """Does the privileged operations in this process, which is the helper or an agent that runs as root."""
+
     def __init__(self, settings: Settings, paths: Paths, slices: SliceManager) -> None:
-        self._settings, self._paths = settings, paths
-        self._files, self._slices = HoldFiles(paths), slices
+        self._settings = settings
+        self._paths = paths
+        self._slices = slices
+        self._files = HoldFiles(paths)
         self._processes = AllProcesses(settings.proc_root)
-        self._processes.recall(load_members(paths.members))
+        self._processes.load(paths.members)
 
     def lacking(self) -> str | None:
-        if os.geteuid() == 0:
-            return None
-        specs = next(folder for folder in (self._paths.specs, *self._paths.specs.parents) if folder.exists())
-        if os.access(specs, os.W_OK) and os.stat(self._settings.proc_root).st_uid == os.geteuid():
-            return None
-        return f"the agent must write {self._paths.specs} and read every process; run it as root, or with a helper"
+        problem = privilege_problem(self._settings)
+        return problem and f"{problem}; run it as root, or with a helper"
 
     def checkpoint(self) -> CheckpointView | Unknown:
         return evidence.checkpoint_view(self._settings.plugin_dir)
@@ -73,21 +73,16 @@ class LocalOperations:
         self, instances: Collection[str], *, own_dra: bool
     ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
         settings = self._settings
-        others = evidence.foreign_plugins(settings.plugin_dir, list(instances))
+        foreign = evidence.foreign_plugins(settings.plugin_dir, list(instances))
         if not own_dra:
             # A pod has only parts of the kubelet's folder mounted, and the rest under the host's root.
             kubelet_dir = os.path.dirname(os.path.dirname(settings.pod_resources_socket))
-            others += evidence.dra_drivers([kubelet_dir, HostView(settings).host.local(kubelet_dir)])[:1]
-        return evidence.pod_resources_view(settings.pod_resources_socket), others
+            foreign += evidence.dra_drivers([kubelet_dir, HostView(settings).host.local(kubelet_dir)])[:1]
+        return evidence.pod_resources_view(settings.pod_resources_socket), foreign
 
     def processes(self, scan: Scan, query: ProcessQuery) -> Processes:
-        settings = self._settings
-        hidden = None if settings.no_kubernetes else evidence.hidden_processes(settings.pod_resources_socket)
-        gpus = scan.inventory.gpus if scan.inventory else ()
-        # A missing GPU that has lost its minor has no node. Any other without one has a Jetson's.
-        nodes = {g.id: [g.node] if g.node else GPU_NODES for g in gpus if g.node or g.id == TEGRA or not g.missing}
-        found = hidden or self._processes.read(query, nodes)
-        save_members(self._paths.members, self._processes.members())
+        found = hidden_processes(self._settings) or self._processes.read(query, device_nodes(scan))
+        self._processes.save(self._paths.members)
         return found
 
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
@@ -116,3 +111,24 @@ class LocalOperations:
 
     def remove_slice(self, allocation_id: str) -> bool:
         return self._slices.remove(allocation_id)
+
+
+def privilege_problem(settings: Settings) -> str | None:
+    """Why this process cannot do the privileged operations itself."""
+    specs = Paths(settings).specs
+    if os.geteuid() == 0:
+        return None
+    nearest = next(folder for folder in (specs, *specs.parents) if folder.exists())
+    if os.access(nearest, os.W_OK) and os.stat(settings.proc_root).st_uid == os.geteuid():
+        return None
+    return f"the agent must write {specs} and read every process"
+
+
+def hidden_processes(settings: Settings) -> Unknown | None:
+    return None if settings.no_kubernetes else evidence.hidden_processes(settings.pod_resources_socket)
+
+
+def device_nodes(scan: Scan) -> Nodes:
+    """A missing GPU that has lost its minor number has no device node. Any other GPU without one has a Jetson's."""
+    gpus = scan.inventory.gpus if scan.inventory else ()
+    return {g.id: [g.node] if g.node else GPU_NODES for g in gpus if g.node or g.id == TEGRA or not g.missing}

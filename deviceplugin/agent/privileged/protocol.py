@@ -1,6 +1,9 @@
-"""One request and one reply for each connection: four bytes of length, then JSON.
+"""The messages between the agent and its helper.
 
-No request has a path, a mount or a hook. A CDI spec can do anything, so the helper builds it itself.
+A connection carries one request and one reply, each as four bytes of length and then JSON. An upgrade restarts the two
+processes one after the other, so tags and field names must not change.
+
+No request has a path, a mount or a hook. A CDI spec can do anything as root, so the helper builds each spec itself.
 """
 
 import socket
@@ -9,6 +12,7 @@ import time
 from typing import Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process, ProcessQuery
@@ -19,42 +23,46 @@ MAX_REQUEST_BYTES = 1 << 20
 MAX_REPLY_BYTES = 64 << 20
 
 
-class _Request(msgspec.Struct, frozen=True, tag=True, tag_field="do", forbid_unknown_fields=True, kw_only=True):
+class _Request(msgspec.Struct, frozen=True, tag_field="do", forbid_unknown_fields=True, kw_only=True):
     version: Literal[1] = 1
 
 
-class WriteFiles(_Request, frozen=True):
+class WriteFiles(_Request, frozen=True, tag="WriteFiles"):
     allocation: Allocation
-    rescan: bool = False  # the agent has seen the driver change, which the helper may not have yet
+    rescan: bool = False  # The agent has seen the driver change, and the helper may not have yet.
 
 
-class RemoveFiles(_Request, frozen=True):
+class RemoveFiles(_Request, frozen=True, tag="RemoveFiles"):
     id: str
 
 
-class ApplySlice(_Request, frozen=True):
+class ApplySlice(_Request, frozen=True, tag="ApplySlice"):
     id: str
     limits: Limits
 
 
-class RemoveSlice(_Request, frozen=True):
+class RemoveSlice(_Request, frozen=True, tag="RemoveSlice"):
     id: str
 
 
-class ReadCheckpoint(_Request, frozen=True):
+class ReadCheckpoint(_Request, frozen=True, tag="ReadCheckpoint"):
     pass
 
 
-class ReadPodResources(_Request, frozen=True):
+class ReadPodResources(_Request, frozen=True, tag="ReadPodResources"):
     instances: tuple[str, ...]
     own_dra: bool = False
 
 
-class ReadProcesses(_Request, frozen=True):
-    query: ProcessQuery
+class ReadProcesses(_Request, frozen=True, tag="ReadProcesses"):
+    """Has either `query`, or the two fields that an agent of the first release sends."""
+
+    query: ProcessQuery | UnsetType = UNSET
+    environments: bool | UnsetType = UNSET
+    active: frozenset[str] | UnsetType | None = UNSET
 
 
-class ReadOpeners(_Request, frozen=True):
+class ReadOpeners(_Request, frozen=True, tag="ReadOpeners"):
     gpu: str
 
 
@@ -71,6 +79,8 @@ Request = (
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """Has an error, or the fields that answer the request."""
+
     error: str | None = None
     done: bool = False
     checkpoint: CheckpointView | None = None
@@ -80,12 +90,27 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     openers: tuple[int, ...] | None = None
 
 
+class FirstReleaseProcess(msgspec.Struct, frozen=True):
+    """A process as an agent of the first release reads it."""
+
+    pid: int
+    command: str = ""
+    pod_uid: str | None = None
+    allocation: str | None = None  # its GPUPLUG_ALLOCATION_ID
+    sees: frozenset[str] = frozenset()
+    slice: str | None = None
+
+
+class FirstReleaseReply(msgspec.Struct, frozen=True):
+    processes: tuple[FirstReleaseProcess, ...]
+
+
 def decode_request(data: bytes) -> Request:
     request: Request = msgspec.json.decode(data, type=Request)
-    if isinstance(request, WriteFiles):  # stored records pass over unknown fields, and a request must not
+    if isinstance(request, WriteFiles):  # A stored record ignores unknown fields, and a request must not.
         sent, known = msgspec.json.decode(data)["allocation"], msgspec.to_builtins(request.allocation)
-        for name in (*sent.keys() - known.keys(), *sent["assignment"].keys() - known["assignment"].keys()):
-            raise GpuplugError(f"the allocation has the unknown field {name!r:.80}")
+        if unknown := [*sent.keys() - known.keys(), *sent["assignment"].keys() - known["assignment"].keys()]:
+            raise GpuplugError(f"the allocation has the unknown field {unknown[0]!r:.80}")
     return request
 
 
@@ -94,7 +119,7 @@ def peer_uid(connection: socket.socket) -> int:
     return int(struct.unpack("3I", credentials)[1])
 
 
-def send(connection: socket.socket, message: Request | Reply) -> None:
+def send(connection: socket.socket, message: msgspec.Struct) -> None:
     data = msgspec.json.encode(message)
     connection.sendall(struct.pack(">I", len(data)) + data)
 

@@ -15,9 +15,9 @@ import msgspec
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner.admission import visible_names
-from deviceplugin.agent.privileged import protocol
-from deviceplugin.agent.privileged.operations import LocalOperations
-from deviceplugin.agent.privileged.protocol import Reply, Request
+from deviceplugin.agent.privileged import first_release, protocol
+from deviceplugin.agent.privileged.operations import LocalOperations, device_nodes, hidden_processes, privilege_problem
+from deviceplugin.agent.privileged.protocol import FirstReleaseReply, Reply, Request
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
@@ -27,7 +27,7 @@ from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock
 from deviceplugin.model.assignments import id_problem, text_problem
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.evidence import ProcessQuery, Unknown
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.settings.table import Settings
@@ -40,14 +40,18 @@ _SCAN_SECONDS = 10
 
 
 class Helper:
+    """Serves the agent's requests as root, one at a time, and checks each as if it were hostile."""
+
     def __init__(self, settings: Settings, agent_uid: int, discovery: Discovery, slices: SliceManager) -> None:
+        if problem := privilege_problem(settings):
+            raise GpuplugError(f"the helper needs root: {problem}")
         self._socket = Path(settings.helper_socket)
-        self._settings, self._agent_uid, self._slices = settings, agent_uid, slices
+        self._settings = settings
+        self._agent_uid = agent_uid
+        self._slices = slices
         self._paths = Paths(settings)
         self._env_folder = self._paths.env_files
-        self._root = LocalOperations(settings, self._paths, slices)
-        if lacking := self._root.lacking():
-            raise GpuplugError(f"the helper needs root: {lacking.partition(';')[0]}")
+        self._operations = LocalOperations(settings, self._paths, slices)
         self._scanned = Waker()
         self._scanner = Scanner(discovery, settings, self._scanned.wake)
 
@@ -57,7 +61,8 @@ class Helper:
         if try_lock(self._socket.with_suffix(".lock")) is None:
             raise GpuplugError(f"another helper serves {self._socket}")
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
-        unready = self._socket.with_suffix(".new")  # its arrival wakes the agent, so it must listen by then
+        # The socket gets its name only once it listens, because that name wakes the agent.
+        unready = self._socket.with_suffix(".new")
         unready.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(unready))
@@ -74,7 +79,7 @@ class Helper:
                 unready.unlink(missing_ok=True)
                 self._socket.unlink(missing_ok=True)
 
-    def _reply(self, connection: socket.socket) -> Reply:
+    def _reply(self, connection: socket.socket) -> Reply | FirstReleaseReply:
         try:
             if (uid := protocol.peer_uid(connection)) != self._agent_uid:
                 raise GpuplugError(f"user {uid} is not the agent's", "check --agent-user")
@@ -87,46 +92,53 @@ class Helper:
             log.warning("refused a request: %.500r", describe(error))
             return Reply(error=describe(error))
 
-    def _serve(self, request: Request) -> Reply:
-        root = self._root
-        if problem := id_problem(getattr(request, "id", "none")):
+    def _serve(self, request: Request) -> Reply | FirstReleaseReply:
+        operations = self._operations
+        if hasattr(request, "id") and (problem := id_problem(request.id)):
             raise GpuplugError(problem)
         match request:
             case protocol.WriteFiles(allocation=allocation, rescan=rescan):
-                scan = self._scan(anew=rescan)
+                scan = self._scan(rescan=rescan)
                 checked = _checked(allocation, scan)
                 with self._own_env_folder():
                     if not checked.visible:
-                        root.withdraw_spec(checked.id)
+                        operations.withdraw_spec(checked.id)
                         atoms = ", ".join(checked.atoms) or "any atom"
                         raise GpuplugError(f"the helper does not find {atoms} on this host")
-                    root.write_files(checked, scan)
+                    operations.write_files(checked, scan)
             case protocol.RemoveFiles(id=allocation_id):
                 with self._own_env_folder():
-                    root.remove_files(allocation_id)
+                    operations.remove_files(allocation_id)
             case protocol.ApplySlice(id=allocation_id, limits=limits):
                 if reason := self._slices.unavailable():
                     raise GpuplugError(reason)
-                root.apply_slice(allocation_id, limits)
+                operations.apply_slice(allocation_id, limits)
             case protocol.RemoveSlice(id=allocation_id):
-                return Reply(done=root.remove_slice(allocation_id))
+                return Reply(done=operations.remove_slice(allocation_id))
             case protocol.ReadCheckpoint():
-                checkpoint = root.checkpoint()
+                checkpoint = operations.checkpoint()
                 return Reply(error=checkpoint.why) if isinstance(checkpoint, Unknown) else Reply(checkpoint=checkpoint)
             case protocol.ReadPodResources(instances=instances, own_dra=own_dra):
-                listing, others = root.pod_resources(instances, own_dra=own_dra)
+                listing, foreign = operations.pod_resources(instances, own_dra=own_dra)
                 known = Reply(error=listing.why) if isinstance(listing, Unknown) else Reply(pod_resources=listing)
-                return replace(known, foreign_plugins=others)
-            case protocol.ReadProcesses(query=query):
-                running = root.processes(self._scan(), query)
+                return replace(known, foreign_plugins=foreign)
+            case protocol.ReadProcesses(query=ProcessQuery() as query):
+                running = operations.processes(self._scan(), query)
                 return Reply(error=running.why) if isinstance(running, Unknown) else Reply(processes=running)
+            case protocol.ReadProcesses(environments=bool(environments), active=frozenset() | None as active):
+                if hidden := hidden_processes(self._settings):
+                    return Reply(error=hidden.why)
+                nodes = device_nodes(self._scan())
+                return first_release.list_processes(self._settings.proc_root, nodes, environments, active)
+            case protocol.ReadProcesses():
+                raise GpuplugError("the request has no query")
             case protocol.ReadOpeners(gpu=gpu_id):
-                pids = root.openers(self._scan(), gpu_id)
+                pids = operations.openers(self._scan(), gpu_id)
                 return Reply(error=pids.why) if isinstance(pids, Unknown) else Reply(openers=pids)
         return Reply(done=True)
 
-    def _scan(self, *, anew: bool = False) -> Scan:
-        old = self._scanner.latest if anew else None
+    def _scan(self, *, rescan: bool = False) -> Scan:
+        old = self._scanner.latest if rescan else None
         if old:
             self._scanner.rescan(self._settings)
         end = time.monotonic() + _SCAN_SECONDS
@@ -139,7 +151,10 @@ class Helper:
 
     @contextlib.contextmanager
     def _own_env_folder(self) -> Iterator[None]:
-        """The agent can write to the folder above, and might put a link in this one's place at any moment."""
+        """Makes the paths of env files go through a descriptor of their folder.
+
+        The agent can write to the folder above, and might put a link in this one's place at any moment.
+        """
         make_folder(self._env_folder.parent)
         with contextlib.suppress(FileExistsError):
             self._env_folder.mkdir()
@@ -160,11 +175,11 @@ def _require_ours(folder: Path, status: os.stat_result) -> None:
 
 
 def _checked(allocation: Allocation, scan: Scan) -> Allocation:
+    """The allocation with the device names that the helper itself finds for its atoms."""
     if problem := text_problem(allocation.assignment):
         raise GpuplugError(problem)
-    if allocation.assignment.binding not in (Owner.HOLD, *KUBELET_PLUGINS):
-        raise GpuplugError(
-            f"binding is {allocation.assignment.binding!r:.80}", f"allowed: {Owner.HOLD}, {', '.join(KUBELET_PLUGINS)}"
-        )
+    binding, allowed = allocation.assignment.binding, (Owner.HOLD, *KUBELET_PLUGINS)
+    if binding not in allowed:
+        raise GpuplugError(f"binding is {binding!r:.80}", f"allowed: {', '.join(allowed)}")
     visible = visible_names(allocation.parsed, scan.inventory) or ()
     return replace(allocation, atoms=tuple(map(str, allocation.parsed)), visible=visible)

@@ -78,6 +78,8 @@ def test_bad_requests(rig):
         (write(rig, env={"NVIDIA_VISIBLE_DEVICES": "all"}), "is set by gpuplug"),
         ({"do": "ApplySlice", "id": "job", "limits": {"cpus": "0 Delegate=yes"}}, "numbers and ranges"),
         ({"do": "ApplySlice", "id": "job", "limits": {"Delegate": "yes"}}, "unknown field"),
+        ({"do": "ReadProcesses"}, "has no query"),
+        ({"do": "ReadProcesses", "environments": True}, "has no query"),
         ({"do": "Run"}, "Invalid value 'Run'"),
         (REMOVE | {"version": 2}, "version"),
         (struct.pack(">I", (1 << 20) + 1), "allowed: 1048576"),
@@ -94,7 +96,7 @@ def test_bad_requests(rig):
 
 
 def test_it_finds_the_devices_itself(rig):
-    """The names that CUDA sees come from the helper's own look at the driver, taken anew when the agent's changes."""
+    """The names that CUDA sees come from the helper's own scan, which it repeats when the agent's scan changes."""
     client, settings = HelperClient(str(rig.socket), rig.paths), settings_in(rig.folder)
     gpus = (rig.gpus[3],)
     allocation = Allocation(Assignment(id="job", devices=gpus), gpus, ("all",), "binding")
@@ -105,6 +107,35 @@ def test_it_finds_the_devices_itself(rig):
     client.write_files(allocation, Scan(settings=settings, view="after", inventory=None))
     assert "/dev/nvidia" not in rig.paths.spec("job").read_text()
     client.remove_files("job")
+
+
+def test_processes_for_an_agent_of_the_first_release(rig):
+    """It gets every process, with the hold's name whoever set it, and an error in place of a partial list."""
+    proc, uid = rig.kubelet.proc, "11111111-2222-3333-4444-555555555555"
+    node = f"/dev/nvidia{rig.host.state.read().gpus[0].minor}"
+    pids = [
+        proc.spawn("Xorg"),
+        proc.spawn("python", GPUPLUG_ALLOCATION_ID="job", CUDA_VISIBLE_DEVICES="GPU-other"),
+        proc.spawn("sh", "/gpuplug-alloc-job.slice/run.scope"),
+        proc.spawn("train", f"/kubepods/pod{uid}/0123", (node,), GPUPLUG_ALLOCATION_ID="job"),
+    ]
+    request = {"do": "ReadProcesses", "environments": True, "active": []}
+
+    def listed(**changes):
+        found = {process["pid"]: process for process in ask(rig, request | changes)["processes"]}
+        return [tuple(found[pid][key] for key in ("command", "allocation", "slice", "pod_uid", "sees")) for pid in pids]
+
+    assert listed() == [
+        ("Xorg", None, None, None, []),
+        ("python", "job", None, None, []),
+        ("sh", None, "job", None, []),
+        ("train", "job", None, uid, [rig.gpus[0]]),
+    ]
+    assert listed(environments=False, active=None)[3] == ("train", None, None, uid, [])
+    (proc.root / "self").rename(rig.folder / "lost")  # as when the mount is gone
+    reply = ask(rig, request)
+    (rig.folder / "lost").rename(proc.root / "self")
+    assert list(reply) == ["error"] and "no /proc is mounted" in reply["error"]
 
 
 def test_links_for_files(rig, tmp_path):

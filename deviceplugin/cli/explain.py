@@ -1,4 +1,4 @@
-"""`gpuplug explain`."""
+"""`gpuplug explain`: its arguments, and the explanation as text."""
 
 import json
 import re
@@ -35,23 +35,23 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
     Example:
       gpuplug explain trainer-0 -n research
     """
+    from deviceplugin.explain.checks import explain_pod
     from deviceplugin.explain.observe import observe
-    from deviceplugin.explain.walk import walk
     from deviceplugin.kube.client import Client
     from deviceplugin.kube.inspect import Reader
 
     name = pod.removeprefix("pod/")
     if not _NAME.fullmatch(name):
-        raise BadInputError(
-            f"{pod!r:.80} is not a pod's name", "give it as `kubectl get pods` does, and use -n NAMESPACE"
-        )
+        remedy = "give it as `kubectl get pods` does, and use -n NAMESPACE"
+        raise BadInputError(f"{pod!r:.80} is not a pod's name", remedy)
     if namespace is not None and not _NAME.fullmatch(namespace):
         raise BadInputError(f"{namespace!r:.80} is not a namespace's name", "see `kubectl get namespaces`")
     client = Client(resolver().settings.kubeconfig, "set KUBECONFIG or --kubeconfig")
     try:
-        explanation = walk(observe(Reader(client), namespace or client.namespace, name, datetime.now(timezone.utc)))
+        snapshot = observe(Reader(client), namespace or client.namespace, name, datetime.now(timezone.utc))
+        explanation = explain_pod(snapshot)
     except GpuplugError as error:
-        raise GpuplugError(printable(str(error))) from error
+        raise GpuplugError(printable(error.problem), printable(error.remedy)) from error
     if output == "json":
         click.echo(json.dumps(msgspec.to_builtins(explanation), indent=2))  # ASCII, so it cannot drive a terminal
     else:

@@ -28,10 +28,10 @@ _TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
     "endsWith": str.endswith,
     "contains": operator.contains,
 }
-# What RE2 and Python read alike. No group repeats, so Python cannot backtrack for long.
+# RE2 and Python read these patterns alike. No group repeats, so Python cannot backtrack for long.
 _PLAIN_PATTERN = re.compile(r"(\(\?i\))?(([\w .,:/-]|\[\^?\w[\w-]*\])[*+?]?|[|^$()])*", re.ASCII)
 _MOST_CHOICES = 4
-_LONGEST_TEXT = 64  # as of an attribute; on a longer literal even those few choices take too long
+_LONGEST_TEXT = 64  # An attribute is no longer. On a longer literal, even those few choices take too long.
 
 
 class EvaluationError(Exception):
@@ -45,11 +45,13 @@ class _Version(Struct, frozen=True, order=True):
 
 
 class _Unreadable(Struct, frozen=True):
+    """A value that we cannot represent. Only a selector that uses it is unsupported."""
+
     what: str
 
 
 class _Domains(dict[str, Any]):
-    """A domain that the device lacks reads as empty."""
+    """A device's attributes or capacities by domain. A domain that the device lacks reads as empty."""
 
 
 def selects(expression: str, driver: str, device: Device) -> bool:
@@ -106,7 +108,7 @@ def _version(text: str) -> _Version | _Unreadable:
 
 
 def _evaluate(tree: Tree, scope: Scope) -> Any:
-    """First the forms that do not evaluate all their operands."""
+    """Handles the forms that do not evaluate all their operands, and leaves the others to `_apply`."""
     match tree:
         case Tree("literal", value, _):
             return value
@@ -121,7 +123,7 @@ def _evaluate(tree: Tree, scope: Scope) -> Any:
         case Tree("method", "bind", (Tree("name", "cel", _), Tree("name", name, _), bound, body)):
             try:
                 value = _evaluate(bound, scope)
-            except EvaluationError as error:  # which counts only if the body uses the name
+            except EvaluationError as error:  # The failure counts only if the body uses the name.
                 raise UnsupportedError(f"cel.bind of a value that fails ({error})") from None
             return _evaluate(body, scope | {name: value})
     if tree.kind == "method" and tree.value in ("all", "exists", "exists_one", "map", "filter"):

@@ -30,6 +30,8 @@ def parse(expression: str) -> Tree:
 
 
 class _Parser:
+    """A recursive-descent parser for one expression."""
+
     def __init__(self, expression: str) -> None:
         tokens, position = [], 0
         while position < len(expression):
@@ -37,7 +39,7 @@ class _Parser:
                 raise UnsupportedError(f"the text at {expression[position : position + 20]!r}")
             tokens.append(match["token"])
             position = match.end()
-        self._left = ["", *filter(None, reversed(tokens))]
+        self._tokens = ["", *filter(None, reversed(tokens))]  # a stack, on which "" marks the end
 
     def expression(self) -> Tree:
         test = self._binary(0)
@@ -48,15 +50,15 @@ class _Parser:
         return Tree("?", None, (test, chosen, self.expression()))
 
     def expect(self, token: str) -> None:
-        if self._left[-1] != token:
+        if self._tokens[-1] != token:
             raise self._unexpected()
-        self._left.pop()
+        self._tokens.pop()
 
     def _unexpected(self) -> UnsupportedError:
-        return UnsupportedError(f"the text at {self._left[-1]!r}" if self._left[-1] else "its end")
+        return UnsupportedError(f"the text at {self._tokens[-1]!r}" if self._tokens[-1] else "its end")
 
     def _take(self, *tokens: str) -> str:
-        return self._left.pop() if self._left[-1] in tokens else ""
+        return self._tokens.pop() if self._tokens[-1] in tokens else ""
 
     def _binary(self, level: int) -> Tree:
         if level == len(_LOOSEST_FIRST):
@@ -74,11 +76,9 @@ class _Parser:
             if opening == "[":
                 tree = Tree("index", None, (tree, self.expression()))
                 self.expect("]")
-            else:
-                name = self._name()
-                tree = (
-                    Tree("method", name, (tree, *self._until(")"))) if self._take("(") else Tree("field", name, (tree,))
-                )
+                continue
+            name = self._name()
+            tree = Tree("method", name, (tree, *self._until(")"))) if self._take("(") else Tree("field", name, (tree,))
         return tree
 
     def _primary(self) -> Tree:
@@ -90,17 +90,17 @@ class _Parser:
             return Tree("list", None, self._until("]"))
         if word := self._take("true", "false"):
             return Tree("literal", word == "true")
-        if self._left[-1].isdigit():
-            return Tree("literal", int(self._left.pop()))
-        if self._left[-1].startswith(("'", '"')):
-            return Tree("literal", self._left.pop()[1:-1])
+        if self._tokens[-1].isdigit():
+            return Tree("literal", int(self._tokens.pop()))
+        if self._tokens[-1].startswith(("'", '"')):
+            return Tree("literal", self._tokens.pop()[1:-1])
         name = self._name()
         return Tree("function", name, self._until(")")) if self._take("(") else Tree("name", name)
 
     def _name(self) -> str:
-        if not self._left[-1].isidentifier():
+        if not self._tokens[-1].isidentifier():
             raise self._unexpected()
-        return self._left.pop()
+        return self._tokens.pop()
 
     def _until(self, closing: str) -> tuple[Tree, ...]:
         items: list[Tree] = []

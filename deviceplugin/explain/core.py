@@ -1,13 +1,16 @@
-"""The parts of pods, nodes and events that an explanation needs."""
+"""The fields of the core API that an explanation needs: pods, nodes and events."""
 
 from datetime import datetime, timezone
 
 from deviceplugin.model.assignments import Record
+from deviceplugin.parsing.quantities import amount
 
 LONG_AGO = datetime.fromtimestamp(0, timezone.utc)
 
 
 class Metadata(Record, frozen=True, kw_only=True):
+    """An object's metadata. It also decodes whatever refers to an object by name and UID."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -15,11 +18,6 @@ class Metadata(Record, frozen=True, kw_only=True):
     finalizers: tuple[str, ...] = ()
     deletion_timestamp: datetime | None = None  # when the grace period ends
     deletion_grace_period_seconds: int = 0
-
-
-class Named(Record, frozen=True):
-    name: str = ""
-    uid: str = ""
 
 
 class Condition(Record, frozen=True):
@@ -42,6 +40,9 @@ class NodeStatus(Record, frozen=True):
 class Node(Record, frozen=True):
     metadata: Metadata
     status: NodeStatus = NodeStatus()
+
+    def allocatable(self, resource: str) -> int:
+        return int(amount(self.status.allocatable.get(resource, "0")))
 
 
 class Requirement(Record, frozen=True):
@@ -96,7 +97,7 @@ class PodSpec(Record, frozen=True, kw_only=True):
     node_name: str = ""
     node_selector: dict[str, str] = {}
     affinity: Affinity = Affinity()
-    scheduling_gates: tuple[Named, ...] = ()
+    scheduling_gates: tuple[Metadata, ...] = ()
     restart_policy: str = ""
 
 
@@ -126,7 +127,7 @@ class RequestMapping(Record, frozen=True):
 
 
 class ExtendedClaim(Record, frozen=True):
-    """The claim that the scheduler makes when DRA serves a counted resource."""
+    """The claim that the scheduler makes when DRA serves an extended resource."""
 
     resource_claim_name: str = ""
     request_mappings: tuple[RequestMapping, ...] = ()
@@ -161,7 +162,7 @@ class Pod(Record, frozen=True):
         return self.status.phase in ("Succeeded", "Failed")
 
     @property
-    def refusal(self) -> str:
+    def scheduler_message(self) -> str:
         """Why the scheduler last found no node, without its attempt at preemption."""
         scheduled = condition(self.status.conditions, "PodScheduled")
         refused = scheduled.status == "False" and not self.spec.node_name
@@ -173,16 +174,17 @@ class Series(Record, frozen=True):
 
 
 class Event(Record, frozen=True):
-    involved_object: Named = Named()
+    involved_object: Metadata = Metadata()
     reason: str = ""
     message: str = ""
-    last_timestamp: datetime | None = None  # the kubelet sets this, and the scheduler the other two
+    last_timestamp: datetime | None = None  # The kubelet sets this field, and the scheduler the next two.
     event_time: datetime | None = None
     series: Series | None = None
 
     @property
     def time(self) -> datetime:
-        return (self.series and self.series.last_observed_time) or self.last_timestamp or self.event_time or LONG_AGO
+        last_observed = self.series.last_observed_time if self.series else None
+        return last_observed or self.last_timestamp or self.event_time or LONG_AGO
 
     def __str__(self) -> str:
         return f"event {self.reason} at {self.time:%Y-%m-%dT%H:%M:%SZ}: {self.message}"

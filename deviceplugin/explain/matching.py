@@ -1,75 +1,65 @@
-"""Which published devices pass the selectors of a request and of its class."""
+"""Finds the published devices that pass the selectors of a request and of its class."""
 
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.explain import cel
 from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.pools import PublishedDevice
 from deviceplugin.explain.resource import DeviceClass, ExactRequest
-from deviceplugin.explain.supply import Published
 from deviceplugin.model.claims import DRIVER
 
 OUR_CLASSES = (DRIVER, "mig.nvidia.com", f"vfio.{DRIVER}")
 
 
 class Option(Struct, frozen=True, kw_only=True):
-    """One way to meet a request. With firstAvailable there are several."""
+    """One way to meet a request, with the devices that match it. A request with firstAvailable has several."""
 
     label: str
     request: ExactRequest
     device_class: DeviceClass | None
-    driver: str | None  # if the class says
-    devices: tuple[Published, ...] = ()  # those that match, or may
-    errors: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    last_selector: str = ""  # the one that left no device,
-    last_devices: tuple[Published, ...] = ()  # of these
+    driver: str | None  # None if the class does not name one
+    devices: Sequence[PublishedDevice] = ()  # those that match, or may
+    errors: tuple[str, ...] = ()  # the selectors on which the scheduler fails too
+    unevaluated: tuple[str, ...] = ()  # the selectors that our evaluator does not support
+    # If no device matches: the last selector that was tried (in words, and its CEL), and the devices that it rejected.
+    last_selector: str = ""
+    last_expression: str = ""
+    last_devices: Sequence[PublishedDevice] = ()
 
 
-def match(label: str, request: ExactRequest, device_class: DeviceClass | None, devices: Sequence[Published]) -> Option:
+def match(
+    label: str, request: ExactRequest, device_class: DeviceClass | None, devices: Sequence[PublishedDevice]
+) -> Option:
     name = request.device_class_name
     driver = DRIVER if name in OUR_CLASSES else None
+    option = Option(label=label, request=request, device_class=device_class, driver=driver)
     if device_class is None:
-        return Option(label=label, request=request, device_class=None, driver=driver)
+        return option
     selectors = [(f"DeviceClass {name}", one.cel.expression) for one in device_class.spec.selectors]
     selectors += [("the request", one.cel.expression) for one in request.selectors]
     driver = next(filter(None, (cel.required_driver(expression) for _, expression in selectors)), driver)
-    errors: dict[str, str] = {}
-    doubts: dict[str, None] = {}
-    left = tuple(devices)
-    for owner, expression in selectors:
-        selector, passed = f"the selector `{expression}` of {owner}", []
-        for found in left:
+    errors: dict[str, str] = {}  # for each distinct error, one example
+    unevaluated: dict[str, None] = {}
+    for source, expression in selectors:
+        selector, passed = f"the selector `{expression}` of {source}", []
+        for found in devices:
             try:
                 if cel.selects(expression, found.slice.driver, found.device):
                     passed.append(found)
             except cel.EvaluationError as error:
-                # A device that only may have passed an earlier selector proves nothing.
-                if not doubts:
+                # After an unevaluated selector, the scheduler may never have come as far as this device.
+                if not unevaluated:
                     errors.setdefault(str(error), f"{selector} fails on {found}: {error}")
             except UnsupportedError as error:
-                doubts[f"{selector} is not evaluated here, because of {error}"] = None
+                unevaluated[f"{selector} is not evaluated here, because of {error}"] = None
                 passed.append(found)
         if not passed:
-            return Option(
-                label=label,
-                request=request,
-                device_class=device_class,
-                driver=driver,
-                devices=(),
-                errors=tuple(errors.values()),
-                doubts=(),
-                last_selector=selector,
-                last_devices=left,
-            )
-        left = tuple(passed)
-    return Option(
-        label=label,
-        request=request,
-        device_class=device_class,
-        driver=driver,
-        devices=left,
-        errors=tuple(errors.values()),
-        doubts=tuple(doubts),
+            option = replace(option, driver=driver, errors=tuple(errors.values()))
+            return replace(option, last_selector=selector, last_expression=expression, last_devices=devices)
+        devices = passed
+    return replace(
+        option, driver=driver, devices=devices, errors=tuple(errors.values()), unevaluated=tuple(unevaluated)
     )

@@ -3,13 +3,16 @@
 from datetime import datetime
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from deviceplugin.errors import GpuplugError
-from deviceplugin.explain import requests as demand
+from deviceplugin.explain import requests
 from deviceplugin.explain.core import Event, Node, Pod
 from deviceplugin.explain.resource import Claim, DeviceClass, Slice, Template
-from deviceplugin.explain.snapshot import Snapshot, Unknown
+from deviceplugin.explain.snapshot import Snapshot
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.inspect import Reader
+from deviceplugin.model.evidence import Unknown
 
 T = TypeVar("T")
 
@@ -20,22 +23,21 @@ def observe(reader: Reader, namespace: str, name: str, now: datetime) -> Snapsho
     try:
         pod = reader.one("pods", Pod, name, namespace)
     except ApiError as error:
-        advice = "ask for the right to get pods there" if error.code == 403 else "check the kubeconfig and its context"
-        raise GpuplugError(f"cannot read pod {namespace}/{name}: {error}", advice) from error
+        remedy = "ask for the right to get pods there" if error.code == 403 else "check the kubeconfig and its context"
+        raise GpuplugError(f"cannot read pod {namespace}/{name}: {error}", remedy) from error
+    snapshot = Snapshot(namespace=namespace, name=name, now=now, pod=pod)
     events = _events(reader, namespace, name, pod)
     if pod is None:
         claims = _all(reader, "resourceclaims", Claim, namespace, optional=True)
-        return Snapshot(namespace=namespace, name=name, now=now, pod=None, events=events, other_claims=claims)
-    entries, counted, node = demand.entries(pod), demand.counted(pod), pod.spec.node_name
-    if not (entries or counted):
-        return Snapshot(namespace=namespace, name=name, now=now, pod=pod)
+        return replace(snapshot, events=events, other_claims=claims)
+    entries, extended = requests.claim_entries(pod), requests.extended_resources(pod)
+    if not (entries or extended):
+        return snapshot
+    node = pod.spec.node_name
     may_use_dra = bool(entries) or not node
-    optional = not entries  # a counted resource needs no DRA
-    return Snapshot(
-        namespace=namespace,
-        name=name,
-        now=now,
-        pod=pod,
+    optional = not entries  # An extended resource also works on a cluster without DRA.
+    return replace(
+        snapshot,
         events=events,
         claims={e.claim: _one(reader, "resourceclaims", Claim, e.claim, namespace) for e in entries if e.claim},
         templates={
@@ -47,12 +49,12 @@ def observe(reader: Reader, namespace: str, name: str, now: datetime) -> Snapsho
         slices=_all(reader, "resourceslices", Slice, optional=optional) if may_use_dra else (),
         nodes=_node(reader, node) if node else _all(reader, "nodes", Node),
         other_claims=() if node else _all(reader, "resourceclaims", Claim, optional=optional),
-        other_pods=_all(reader, "pods", Pod, fields=_UNFINISHED) if counted and not node else (),
+        other_pods=_all(reader, "pods", Pod, fields=_UNFINISHED) if extended and not node else (),
     )
 
 
 def _events(reader: Reader, namespace: str, name: str, pod: Pod | None) -> tuple[Event, ...] | Unknown:
-    """Without those of an earlier pod of the same name."""
+    """The pod's events, without those of an earlier pod of the same name."""
     found = _all(reader, "events", Event, namespace, f"involvedObject.kind=Pod,involvedObject.name={name}")
     if isinstance(found, Unknown) or not found:
         return found

@@ -1,4 +1,4 @@
-"""Which nodes a pod or a device can be on, going by names and labels."""
+"""Evaluates node selectors and node affinity, for pods and for devices."""
 
 from deviceplugin.explain.core import Node, NodeSelector, Pod, Requirement, Term
 
@@ -15,12 +15,12 @@ def selected(selector: NodeSelector | None, node: Node) -> bool:
 
 
 def _fits(term: Term, node: Node) -> bool:
-    tests = [_holds(one, node.metadata.labels.get(one.key)) for one in term.match_expressions]
-    tests += [_holds(one, node.metadata.name) for one in term.match_fields]
+    tests = [_meets(one, node.metadata.labels.get(one.key)) for one in term.match_expressions]
+    tests += [_meets(one, node.metadata.name) for one in term.match_fields]
     return bool(tests) and all(tests)
 
 
-def _holds(requirement: Requirement, value: str | None) -> bool:
+def _meets(requirement: Requirement, value: str | None) -> bool:
     if requirement.operator in ("In", "NotIn"):
         return (value in requirement.values) == (requirement.operator == "In")
     if requirement.operator in ("Exists", "DoesNotExist"):

@@ -1,12 +1,12 @@
-"""What an explanation says. `Explanation` is the JSON output."""
+"""The findings of the checks, and the `Explanation` that sums them up, which is the JSON output."""
 
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct, field
 
-from deviceplugin.explain.snapshot import Unknown
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.evidence import Unknown
 
 State = Literal["broken", "waiting", "unknown", "ok", "not reached"]
 
@@ -15,6 +15,8 @@ _MOST_ITEMS = 8
 
 
 class Finding(Struct, frozen=True):
+    """One result of a check: its evidence, a line each, and the next step for the user."""
+
     state: State
     evidence: tuple[str, ...]
     next: str = ""
@@ -37,19 +39,19 @@ def unknown(*evidence: str, next: str = "") -> Finding:
 
 
 def unread(part: Unknown) -> Finding:
-    return unknown(part.reason, next="run this again with a kubeconfig that can read it")
+    return unknown(part.why, next="run this again with a kubeconfig that can read it")
 
 
-def few(items: Iterable[str]) -> list[str]:
-    """A large cluster has thousands of devices."""
+def abridged(items: Iterable[str]) -> list[str]:
+    """The first few distinct items, since a large cluster has thousands of devices."""
     unique = list(dict.fromkeys(items))
-    return (
-        unique if len(unique) <= _MOST_ITEMS + 1 else [*unique[:_MOST_ITEMS], f"and {len(unique) - _MOST_ITEMS} more"]
-    )
+    if len(unique) <= _MOST_ITEMS + 1:
+        return unique
+    return [*unique[:_MOST_ITEMS], f"and {len(unique) - _MOST_ITEMS} more"]
 
 
 def listed(items: Iterable[str]) -> str:
-    return ", ".join(few(items))
+    return ", ".join(abridged(items))
 
 
 def plural(count: int, noun: str) -> str:
@@ -57,6 +59,8 @@ def plural(count: int, noun: str) -> str:
 
 
 class Boundary(Record, frozen=True):
+    """The result for one stage of a GPU's way to the pod, such as allocation."""
+
     name: str
     state: State = "not reached"
     evidence: str = ""  # one fact a line
@@ -64,7 +68,7 @@ class Boundary(Record, frozen=True):
 
 
 def boundary(name: str, findings: Sequence[Finding]) -> Boundary:
-    """The worst finding decides."""
+    """Sums up a boundary's findings. The worst one decides its state."""
     if not findings:
         return Boundary(name)
     ordered = sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.state))
@@ -99,4 +103,4 @@ class Explanation(Record, frozen=True, kw_only=True):
     first_broken: str | None
     boundaries: tuple[Boundary, ...]
     devices: tuple[AllocatedDevice, ...]
-    unread: tuple[str, ...]
+    unread: tuple[str, ...]  # why parts of the cluster could not be read

@@ -1,30 +1,30 @@
-"""What a pod asks for: claims, and counted resources such as nvidia.com/gpu."""
+"""What a pod asks for: claims, and extended resources such as nvidia.com/gpu."""
 
 from msgspec import Struct
 
 from deviceplugin.explain.core import Container, Pod
 from deviceplugin.parsing.quantities import amount
 
-# Every DeviceClass also answers to a counted resource of this form.
+# Every DeviceClass can also be requested as an extended resource with this prefix.
 CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
 
 
-class Entry(Struct, frozen=True):
+class ClaimEntry(Struct, frozen=True):
     """A claim as the pod names it."""
 
-    name: str  # in spec.resourceClaims; empty for the claim that the scheduler makes for counted resources
+    name: str  # in spec.resourceClaims; empty for the claim that the scheduler makes for extended resources
     claim: str | None  # None until it is made from the template
     template: str | None = None
 
 
-def entries(pod: Pod) -> tuple[Entry, ...]:
-    made = {status.name: status.resource_claim_name for status in pod.status.resource_claim_statuses}
+def claim_entries(pod: Pod) -> tuple[ClaimEntry, ...]:
+    generated = {status.name: status.resource_claim_name for status in pod.status.resource_claim_statuses}
     listed = tuple(
-        Entry(one.name, one.resource_claim_name or made.get(one.name), one.resource_claim_template_name)
+        ClaimEntry(one.name, one.resource_claim_name or generated.get(one.name), one.resource_claim_template_name)
         for one in pod.spec.resource_claims
     )
     extended = pod.status.extended_resource_claim_status.resource_claim_name
-    return (*listed, Entry("", extended)) if extended else listed
+    return (*listed, ClaimEntry("", extended)) if extended else listed
 
 
 def limits(container: Container) -> dict[str, int]:
@@ -32,8 +32,8 @@ def limits(container: Container) -> dict[str, int]:
     return {name: count for name, count in counts.items() if count and name.startswith(("nvidia.com/", CLASS_RESOURCE))}
 
 
-def counted(pod: Pod) -> dict[str, int]:
-    """As the scheduler adds them up: a plain init container hands its devices on."""
+def extended_resources(pod: Pod) -> dict[str, int]:
+    """The pod's totals, as the scheduler adds them up: later containers reuse a plain init container's devices."""
     totals = {}
     for name in sorted({name for container in pod.containers for name in limits(container)}):
         lasting = peak = 0
@@ -46,7 +46,7 @@ def counted(pod: Pod) -> dict[str, int]:
     return totals
 
 
-def users(pod: Pod, entry: Entry, request: str) -> tuple[str, ...]:
+def containers_using(pod: Pod, entry: ClaimEntry, request: str) -> tuple[str, ...]:
     """The containers that get the devices of a request."""
     main = request.partition("/")[0]
     if not entry.name:

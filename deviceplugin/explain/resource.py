@@ -1,8 +1,11 @@
-"""The parts of claims, classes and slices that an explanation needs."""
+"""The fields of resource.k8s.io/v1 that an explanation needs: ResourceClaims, DeviceClasses and ResourceSlices.
+
+The structs of `kube/resources.py` have only what our own driver reads: no requests, selectors or typed devices.
+"""
 
 from typing import Any
 
-from deviceplugin.explain.core import Condition, Metadata, Named, NodeSelector
+from deviceplugin.explain.core import Condition, Metadata, NodeSelector
 from deviceplugin.model.assignments import Record
 
 DeviceKey = tuple[str, str, str]  # driver, pool, device
@@ -57,6 +60,10 @@ class Request(Record, frozen=True):
     def options(self) -> tuple[ExactRequest, ...]:
         return (self.exactly,) if self.exactly else self.first_available
 
+    def label(self, option: ExactRequest, claim: str) -> str:
+        name = f"{self.name}/{option.name}" if option.name else self.name
+        return f"request {name} of claim {claim}"
+
 
 class Constraint(Record, frozen=True):
     match_attribute: str = ""
@@ -72,7 +79,7 @@ class ClaimSpec(Record, frozen=True):
     devices: DeviceClaim = DeviceClaim()
 
 
-class OfDevice(Record, frozen=True):
+class DeviceReference(Record, frozen=True):
     driver: str
     pool: str
     device: str
@@ -81,8 +88,11 @@ class OfDevice(Record, frozen=True):
     def key(self) -> DeviceKey:
         return self.driver, self.pool, self.device
 
+    def __str__(self) -> str:
+        return f"{self.device} in pool {self.pool}"
 
-class Result(OfDevice, frozen=True, kw_only=True):
+
+class Result(DeviceReference, frozen=True, kw_only=True):
     request: str
     admin_access: bool | None = None
     consumed_capacity: dict[str, str] = {}
@@ -90,7 +100,7 @@ class Result(OfDevice, frozen=True, kw_only=True):
     binding_failure_conditions: tuple[str, ...] = ()
 
 
-class DeviceStatus(OfDevice, frozen=True):
+class DeviceStatus(DeviceReference, frozen=True):
     conditions: tuple[Condition, ...] | None = None
     data: Any = None
 
@@ -105,7 +115,7 @@ class Allocation(Record, frozen=True):
 
 class ClaimStatus(Record, frozen=True):
     allocation: Allocation | None = None
-    reserved_for: tuple[Named, ...] = ()
+    reserved_for: tuple[Metadata, ...] = ()
     devices: tuple[DeviceStatus, ...] = ()
 
 
@@ -147,8 +157,10 @@ class RequestPolicy(Record, frozen=True):
 
 
 class Amount(Record, frozen=True):
+    """The size of a capacity or of a counter."""
+
     value: str
-    request_policy: RequestPolicy | None = None
+    request_policy: RequestPolicy = RequestPolicy()
 
 
 class CounterSet(Record, frozen=True):

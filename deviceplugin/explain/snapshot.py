@@ -1,4 +1,4 @@
-"""Everything that was read about one pod. None means "does not exist", and Unknown "could not be read"."""
+"""Holds everything that was read from the API server about one pod."""
 
 from datetime import datetime
 from typing import TypeVar
@@ -7,20 +7,19 @@ from msgspec import Struct
 
 from deviceplugin.explain.core import Event, Node, Pod, condition
 from deviceplugin.explain.resource import Claim, DeviceClass, Slice, Template
+from deviceplugin.model.evidence import Unknown
 
 T = TypeVar("T")
 
 
-class Unknown(Struct, frozen=True):
-    reason: str
-
-
 def known(listed: tuple[T, ...] | Unknown) -> tuple[T, ...]:
-    """For evidence that only adds detail. Never conclude anything from an empty answer."""
+    """The items, or none if the list is unreadable. Use it only for detail: an empty result proves nothing."""
     return () if isinstance(listed, Unknown) else listed
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """A pod and the objects around it. None means "does not exist", and Unknown "could not be read"."""
+
     namespace: str
     name: str
     now: datetime
@@ -32,18 +31,18 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     slices: tuple[Slice, ...] | Unknown = ()
     nodes: tuple[Node, ...] | Unknown = ()  # the pod's node, or all while it has none
     other_claims: tuple[Claim, ...] | Unknown = ()  # only while the pod has no node, or is gone
-    other_pods: tuple[Pod, ...] | Unknown = ()  # only while it waits for a counted resource
+    other_pods: tuple[Pod, ...] | Unknown = ()  # only while it waits for an extended resource
 
     @property
     def unread(self) -> tuple[str, ...]:
         lists = self.events, self.classes, self.slices, self.nodes, self.other_claims, self.other_pods
         parts = *self.claims.values(), *self.templates.values(), *lists
-        return tuple(part.reason for part in parts if isinstance(part, Unknown))
+        return tuple(part.why for part in parts if isinstance(part, Unknown))
 
     def last_event(self, *reasons: str) -> Event | None:
         return next((event for event in reversed(known(self.events)) if event.reason in reasons), None)
 
-    def node_trouble(self, name: str) -> str:
+    def node_problem(self, name: str) -> str:
         if isinstance(self.nodes, Unknown):
             return ""
         if not (node := next((node for node in self.nodes if node.metadata.name == name), None)):

@@ -14,8 +14,8 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 import msgspec
 import pytest
 
+from deviceplugin.explain.checks import explain_pod
 from deviceplugin.explain.observe import observe
-from deviceplugin.explain.walk import walk
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.inspect import Reader
 
@@ -121,7 +121,9 @@ def cluster(server):
     return server.cluster
 
 
-class Told:
+class Result:
+    """An explanation, with its boundaries by name."""
+
     def __init__(self, explanation):
         self.first_broken, self.devices, self.unread = explanation.first_broken, explanation.devices, explanation.unread
         self.boundaries = {boundary.name: boundary for boundary in explanation.boundaries}
@@ -140,4 +142,4 @@ class Told:
 
 @pytest.fixture
 def explain(cluster):
-    return lambda pod: Told(walk(observe(Reader(DirectClient(cluster)), "default", pod, cluster.now)))
+    return lambda pod: Result(explain_pod(observe(Reader(DirectClient(cluster)), "default", pod, cluster.now)))

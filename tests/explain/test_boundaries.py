@@ -1,4 +1,4 @@
-"""Each recorded pod gets the verdict that fits what really happened to it."""
+"""Each recorded pod gets the explanation that fits what really happened to it."""
 
 from datetime import timedelta
 
@@ -63,16 +63,16 @@ def test_broken(explain, pod):
 
 @pytest.mark.parametrize("pod", NOT_BROKEN)
 def test_not_broken(explain, pod):
-    told = explain(pod)
-    assert told.first_broken is None
-    told.assert_state(*NOT_BROKEN[pod])
+    result = explain(pod)
+    assert result.first_broken is None
+    result.assert_state(*NOT_BROKEN[pod])
 
 
 def test_what_follows_a_broken_boundary_is_not_reached_unless_it_has_a_fault_of_its_own(cluster, explain):
     assert list(explain("taken").states.values()) == ["ok", "ok", "broken", *["not reached"] * 4]
     cluster.get("pods", "taken")["spec"]["containers"][0]["resources"] = {}
-    told = explain("taken")
-    assert (told.first_broken, told.states["reference"]) == ("allocation", "broken")
+    result = explain("taken")
+    assert (result.first_broken, result.states["reference"]) == ("allocation", "broken")
 
 
 def test_lost_slices_break_only_a_pod_that_has_no_allocation(cluster, explain):
@@ -113,10 +113,10 @@ def test_a_template_that_has_come_late_is_no_longer_missing(cluster, explain):
 
 def test_a_selector_beyond_the_evaluator_is_unknown_and_the_scheduler_decides(cluster, explain):
     cluster.request("no-match")["selectors"][0]["cel"]["expression"] = "1 + 1 == 3"
-    told = explain("no-match")
-    told.assert_state("class", "unknown", "1 + 1 == 3")
-    told.assert_broken("allocation", "cannot allocate all claims")
-    assert "free devices" not in told.boundaries["allocation"].evidence
+    result = explain("no-match")
+    result.assert_state("class", "unknown", "1 + 1 == 3")
+    result.assert_broken("allocation", "cannot allocate all claims")
+    assert "free devices" not in result.boundaries["allocation"].evidence
 
 
 @pytest.mark.parametrize(
@@ -132,10 +132,10 @@ def test_a_selector_beyond_the_evaluator_is_unknown_and_the_scheduler_decides(cl
         ("no-cpu", {"count": 19}, "needs 19 devices"),
     ],
 )
-def test_what_stands_in_the_way_depends_on_the_request(cluster, explain, pod, change, obstacle):
+def test_what_stands_in_the_way_depends_on_the_request(cluster, explain, pod, change, reason):
     cluster.request(pod).update(change)
     cluster.get("pods", pod)["status"]["conditions"] = []
-    explain(pod).assert_state("allocation", "broken" if obstacle else "waiting", obstacle or "not placed")
+    explain(pod).assert_state("allocation", "broken" if reason else "waiting", reason or "not placed")
 
 
 def test_a_failure_condition_is_shown_while_it_lasts(cluster, explain):
@@ -149,9 +149,9 @@ def test_an_earlier_binding_failure_ends_with_a_success(cluster, explain):
     ready = {"driver": "gpu.nvidia.com", "pool": "fabric", "device": "fabric-1", "data": {"uuid": "GPU-attached"}}
     ready["conditions"] = [{"type": "FabricDeviceReady", "status": "True"}]
     cluster.get("resourceclaims", "binding-failed")["status"]["devices"] = [ready]
-    told = explain("binding-failed")
-    told.assert_state("allocation", "waiting", "is ready")
-    assert told.devices[0].uuid == "GPU-attached"
+    result = explain("binding-failed")
+    result.assert_state("allocation", "waiting", "is ready")
+    assert result.devices[0].uuid == "GPU-attached"
 
 
 def test_free_gpus_on_a_node_that_refuses_the_pod_are_no_shortage(cluster, explain):
@@ -182,8 +182,8 @@ def test_a_container_in_back_off_is_judged_by_its_last_attempt(cluster, explain)
 
 def test_a_claim_of_another_driver_needs_no_reference(cluster, explain):
     cluster.get("resourceclaims", "unreferenced")["status"]["allocation"]["devices"]["results"][0]["driver"] = "net"
-    told = explain("unreferenced")
-    assert (told.first_broken, told.devices[0].cdi_id) == (None, None)
+    result = explain("unreferenced")
+    assert (result.first_broken, result.devices[0].cdi_id) == (None, None)
 
 
 def test_unprepare_is_blamed_only_after_a_while_and_once_the_containers_have_stopped(cluster, explain):
@@ -220,17 +220,17 @@ def test_a_claim_that_outlives_its_pod(cluster, explain):
 )
 def test_forbidden_is_not_absent(cluster, explain, resource, pod, boundary, first_broken):
     cluster.forbidden.add(resource)
-    told = explain(pod)
-    assert told.first_broken == first_broken
-    assert f"{resource} is forbidden" in told.unread[0]
+    result = explain(pod)
+    assert result.first_broken == first_broken
+    assert f"{resource} is forbidden" in result.unread[0]
     if boundary:
-        told.assert_state(boundary, "unknown", "forbidden")
+        result.assert_state(boundary, "unknown", "forbidden")
 
 
-def test_a_cluster_without_dra_serves_counted_resources_and_has_no_missing_claims(cluster, explain):
+def test_a_cluster_without_dra_serves_extended_resources_and_has_no_missing_claims(cluster, explain):
     cluster.unserved = {"resourceslices", "deviceclasses", "resourceclaims"}
-    told = explain("insufficient")
-    assert (told.first_broken, told.unread) == ("allocation", ())
+    result = explain("insufficient")
+    assert (result.first_broken, result.unread) == ("allocation", ())
     explain("healthy").assert_state("class", "unknown", "Kubernetes 1.34")
 
 

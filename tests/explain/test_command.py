@@ -19,12 +19,12 @@ def run(cluster, write_kubeconfig):
 
 def test_json_has_the_boundaries_in_order_and_each_name_of_a_device(cluster, run):
     done = run("holder", "-o", "json")
-    told, uid = json.loads(done.stdout), cluster.get("resourceclaims", "holder")["metadata"]["uid"]
-    assert (done.exit_code, told["version"], told["pod"], told["firstBroken"]) == (0, 1, "default/holder", None)
+    result, uid = json.loads(done.stdout), cluster.get("resourceclaims", "holder")["metadata"]["uid"]
+    assert (done.exit_code, result["version"], result["pod"], result["firstBroken"]) == (0, 1, "default/holder", None)
     names = "publication", "class", "allocation", "prepare", "injection", "reference", "unprepare"
-    assert tuple(boundary["name"] for boundary in told["boundaries"]) == names
-    assert set(told["boundaries"][0]) == {"name", "state", "evidence", "next"}
-    assert told["devices"] == [
+    assert tuple(boundary["name"] for boundary in result["boundaries"]) == names
+    assert set(result["boundaries"][0]) == {"name", "state", "evidence", "next"}
+    assert result["devices"] == [
         {
             "name": "gpu-20",
             "pool": "node",
@@ -41,7 +41,7 @@ def test_json_has_the_boundaries_in_order_and_each_name_of_a_device(cluster, run
     ]
 
 
-def test_text_labels_the_names_and_ends_with_the_verdict(run):
+def test_text_labels_the_names_and_ends_with_the_first_broken_boundary(run):
     done = run("pod/no-cdi")
     assert done.exit_code == 1
     labels = {line[:13].strip() for line in done.stdout.splitlines()}

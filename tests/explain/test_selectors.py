@@ -118,5 +118,5 @@ def test_never_guesses(expression):
     ("expression", "driver"),
     [(f"{GPU}.numa == 1 && device.driver == 'a.b'", "a.b"), ("device.driver == 'a.b' || true", None), ("1 +", None)],
 )
-def test_a_class_has_a_driver_only_if_its_selector_demands_one(expression, driver):
+def test_a_class_has_a_driver_only_if_its_selector_requires_one(expression, driver):
     assert cel.required_driver(expression) == driver

@@ -2,37 +2,37 @@
 
 from collections.abc import Iterator
 
-from deviceplugin.explain import requests as demand
-from deviceplugin.explain.case import Case
+from deviceplugin.explain import requests
+from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import Finding, broken, listed, ok
 from deviceplugin.explain.resource import Claim
 from deviceplugin.model.claims import DRIVER
 
 
-def check(case: Case) -> Iterator[Finding]:
-    for container in case.pod.containers:
-        for resource, count in demand.limits(container).items():
+def check(facts: PodFacts) -> Iterator[Finding]:
+    for container in facts.pod.containers:
+        for resource, count in requests.limits(container).items():
             yield ok(f"container {container.name} asks for {count} of {resource}")
-    claims = {entry.name: claim for entry, claim in case.claims}
-    for entry in (entry for entry in demand.entries(case.pod) if entry.name):
-        yield from _references(case, entry, claims.get(entry.name))
+    for entry in facts.entries:
+        if entry.name:
+            yield from _references(facts, entry, facts.claims.get(entry))
 
 
-def _references(case: Case, entry: demand.Entry, claim: Claim | None) -> Iterator[Finding]:
-    requests = [request.name for request in claim.requests] if claim else []
+def _references(facts: PodFacts, entry: requests.ClaimEntry, claim: Claim | None) -> Iterator[Finding]:
+    names = [request.name for request in claim.requests] if claim else []
     references = [
-        (c.name, used.request) for c in case.pod.containers for used in c.resources.claims if used.name == entry.name
+        (c.name, used.request) for c in facts.pod.containers for used in c.resources.claims if used.name == entry.name
     ]
     for container, request in references:
-        if request and claim and request not in requests:
+        if request and claim and request not in names:
             yield broken(
                 f"container {container} refers to the request {request}, which claim {claim.name} does not have",
-                next=f"create the pod anew with one of its requests: {listed(requests)}",
+                next=f"create the pod anew with one of its requests: {listed(names)}",
             )
         else:
             yield ok(f"container {container} refers to {f'request {request} of ' if request else ''}claim {entry.name}")
     if references:
-        if unused := listed(request for request in requests if not demand.users(case.pod, entry, request)):
+        if unused := listed(name for name in names if not requests.containers_using(facts.pod, entry, name)):
             yield ok(f"no container refers to request {unused} of claim {entry.name}")
     elif claim and claim.results and all(result.driver != DRIVER for result in claim.results):
         # A network driver, for one, works on the whole pod.

@@ -1,4 +1,4 @@
-"""What the drivers publish: pools and their devices, at the newest generation."""
+"""Groups the ResourceSlices into pools of devices. Only a pool's newest generation counts."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,9 @@ from deviceplugin.explain.placement import selected
 from deviceplugin.explain.resource import Device, DeviceKey, Slice, SliceSpec, qualified
 
 
-class Published(Struct, frozen=True):
+class PublishedDevice(Struct, frozen=True):
+    """A device, with the ResourceSlice that publishes it."""
+
     slice: SliceSpec
     device: Device
 
@@ -19,7 +21,7 @@ class Published(Struct, frozen=True):
 
     @property
     def node(self) -> str:
-        """Empty if several nodes can have it."""
+        """The device's node, or "" if several nodes can use it."""
         return self.slice.node_name or self.device.node_name
 
     def __str__(self) -> str:
@@ -42,15 +44,15 @@ class PublishedPool(Struct, frozen=True):
     slices: tuple[SliceSpec, ...]
 
     @property
-    def promised(self) -> int:
+    def expected_slices(self) -> int:
         return self.slices[0].pool.resource_slice_count
 
     @property
-    def devices(self) -> list[Published]:
-        return [Published(one, device) for one in self.slices for device in one.devices]
+    def devices(self) -> list[PublishedDevice]:
+        return [PublishedDevice(one, device) for one in self.slices for device in one.devices]
 
 
-def pools(slices: Iterable[Slice]) -> tuple[PublishedPool, ...]:
+def current_pools(slices: Iterable[Slice]) -> tuple[PublishedPool, ...]:
     grouped: dict[tuple[str, str], list[SliceSpec]] = {}
     for one in slices:
         grouped.setdefault((one.spec.driver, one.spec.pool.name), []).append(one.spec)

@@ -1,4 +1,4 @@
-"""`gpuplug doctor`."""
+"""`gpuplug doctor`: its flags, and the findings as text."""
 
 import sys
 
@@ -6,7 +6,7 @@ import click
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, output_option, with_settings
 
-_MARKS = {
+_LABELS = {
     "ok": ("ok", "green"),
     "unchecked": ("not checked", "blue"),
     "warning": ("warning", "yellow"),
@@ -26,19 +26,22 @@ def doctor(resolver: Resolver, output: str) -> None:
     Example:
       kubectl -n kube-system exec ds/gpuplug -c agent -- gpuplug doctor
     """
+    from deviceplugin.doctor.access import open_device_node
+    from deviceplugin.doctor.checks import diagnose
     from deviceplugin.doctor.facts import NodeFacts
-    from deviceplugin.doctor.walk import walk
     from deviceplugin.state import stored
 
     settings = load(resolver)
-    diagnosis = walk(NodeFacts(settings, discovery_for(settings)))
+    # No driver stands behind a simulated host's device nodes, so they are never opened.
+    open_node = (lambda path: None) if settings.simulate else open_device_node
+    diagnosis = diagnose(NodeFacts(settings, discovery_for(settings), open_node))
     if output == "json":
         click.echo(stored.encode(diagnosis), nl=False)
     else:
         indent = "\n" + " " * 26
         for step, findings in diagnosis.steps.items():
             for finding in findings:
-                word, colour = _MARKS[finding.level]
+                word, colour = _LABELS[finding.level]
                 code = f" [{finding.code}]" if finding.code != finding.level else ""
                 lines = [*(finding.evidence + code).splitlines(), *([f"fix: {finding.fix}"] if finding.fix else [])]
                 click.echo(f"{step:<14}{click.style(f'{word:<12}', fg=colour)}{indent.join(lines)}")

@@ -1,4 +1,4 @@
-"""`gpuplug gpu-check`."""
+"""`gpuplug gpu-check`: its flags, and the report as Markdown."""
 
 import importlib.metadata
 import platform
@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 from msgspec.structs import replace
@@ -26,7 +27,20 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.recording.calls import Recorder
 from deviceplugin.simulation.recording.finish import finish_recording
 
-Line = tuple[str, bool]  # the text, and whether it tells of a failure
+
+class _Line(NamedTuple):
+    text: str
+    failed: bool = False
+
+
+class _Notes(NamedTuple):
+    """What the report adds about the hardware, after the platform and before the trials."""
+
+    platform: str = ""
+    trials: str = ""
+
+
+_SIMULATED = _Notes(", simulated", "\nA simulated host's libcuda has no functions, so expect each trial to fail.\n")
 
 
 @click.command("gpu-check", short_help="Check gpuplug against a real GPU, for a bug report.")
@@ -50,11 +64,13 @@ def gpu_check(resolver: Resolver, no_isolation: bool, record: Path | None) -> No
     if record and (record.is_symlink() or (record.exists() and not record.is_file()) or not record.parent.is_dir()):
         raise BadInputError(f"--record {record} is a link, a device or in no folder", "name a plain file")
     recorder = Recorder()
-    view, discovery = HostView(settings), Discovery(recorder.watch(loader_for(settings)))
+    view = HostView(settings)
+    discovery = Discovery(recorder.watch(loader_for(settings)))
+    notes = _SIMULATED if settings.simulate else _Notes()
     system = f"Python {platform.python_version()}, Linux {platform.release()} on {platform.machine()}"
     click.echo(f"## gpuplug gpu-check\n\ngpuplug {importlib.metadata.version('gpuplug')}, {system}")
     failures = 0
-    for text, failed in _lines(view, discovery, settings, isolate=not no_isolation):
+    for text, failed in _lines(view, discovery, settings, notes, isolate=not no_isolation):
         failures += failed
         click.echo("\n".join(map(printable, text.split("\n"))))
     click.echo(f"\n**{f'{failures} check(s) failed' if failures else 'Every check passed'}.**")
@@ -64,63 +80,61 @@ def gpu_check(resolver: Resolver, no_isolation: bool, record: Path | None) -> No
     sys.exit(bool(failures))
 
 
-def _lines(view: HostView, discovery: Discovery, settings: Settings, *, isolate: bool) -> Iterator[Line]:
+def _lines(view: HostView, discovery: Discovery, settings: Settings, notes: _Notes, isolate: bool) -> Iterator[_Line]:
     discovery.nvml.with_attributes = True
     try:
         inventory = discovery.scan(view, settings)
     except GpuplugError as error:
-        yield f"\nFAILED: {error}", True
+        yield _Line(f"\nFAILED: {error}", failed=True)
         return
     toolkit = ".".join(map(str, inventory.toolkit.version or "?")) if inventory.toolkit else "none"
-    yield (
-        f"\nPlatform {inventory.platform}{', simulated' * bool(settings.simulate)}; NVIDIA's toolkit: {toolkit}",
-        False,
-    )
-    yield from ((f"- FAILED: {warning}", True) for warning in inventory.warnings)
-    yield from ((f"- FAILED: {gpu.id}: {gpu.fault}", True) for gpu in inventory.gpus if gpu.fault)
-    for title, lines in (
-        ("Inventory", _inventory(inventory, view)),
-        ("CUDA with the spec's files alone", _trials(inventory, view, settings, isolate)),
-    ):
-        yield f"\n### {title}\n", False
-        try:
-            yield from lines
-        except (GpuplugError, OSError) as error:
-            optional = title == "Inventory" and inventory.platform != "nvml"  # a Jetson may have no nvidia-smi
-            yield f"{'Not checked' if optional else 'FAILED'}: {describe(error)}", not optional
+    yield _Line(f"\nPlatform {inventory.platform}{notes.platform}; NVIDIA's toolkit: {toolkit}")
+    yield from (_Line(f"- FAILED: {warning}", failed=True) for warning in inventory.warnings)
+    yield from (_Line(f"- FAILED: {gpu.id}: {gpu.fault}", failed=True) for gpu in inventory.gpus if gpu.fault)
+    # A Jetson may have no nvidia-smi.
+    yield from _section("Inventory", _inventory(inventory, view), optional=inventory.platform != "nvml")
+    yield from _section("CUDA with the spec's files alone", _trials(inventory, view, settings, notes, isolate))
 
 
-def _inventory(inventory: Inventory, view: HostView) -> Iterator[Line]:
+def _section(title: str, lines: Iterator[_Line], *, optional: bool = False) -> Iterator[_Line]:
+    yield _Line(f"\n### {title}\n")
+    try:
+        yield from lines
+    except (GpuplugError, OSError) as error:
+        yield _Line(f"{'Not checked' if optional else 'FAILED'}: {describe(error)}", failed=not optional)
+
+
+def _inventory(inventory: Inventory, view: HostView) -> Iterator[_Line]:
     if inventory.platform == "wsl":
         raise GpuplugError("WSL2 has one device for all its GPUs")
     with tempfile.TemporaryDirectory() as scratch:
         rows = compare(inventory, lambda *words: run_program(view, scratch, ["nvidia-smi", *words], {}, seconds=60))
-    yield "| Of | Field | gpuplug | nvidia-smi |\n|---|---|---|---|", False
+    yield _Line("| Of | Field | gpuplug | nvidia-smi |\n|---|---|---|---|")
     for row in rows:
-        theirs = f"DIFFERS: {row.theirs}" if row.differs else "the same" if row.theirs is not None else "does not tell"
-        yield f"| {row.subject} | {row.field} | {row.ours or '-'} | {theirs} |", row.differs
+        agreement = "does not tell" if row.theirs is None else "the same"
+        theirs = f"DIFFERS: {row.theirs}" if row.differs else agreement
+        yield _Line(f"| {row.subject} | {row.field} | {row.ours or '-'} | {theirs} |", failed=row.differs)
 
 
-def _trials(inventory: Inventory, view: HostView, settings: Settings, isolate: bool) -> Iterator[Line]:
+def _trials(inventory: Inventory, view: HostView, settings: Settings, notes: _Notes, isolate: bool) -> Iterator[_Line]:
     rendered = generate(view, inventory, settings, VENDOR_KIND)
-    common = rendered.spec.container_edits
-    yield f"CDI {rendered.spec.cdi_version}, with {len(common.mounts)} shared mounts and no hook.\n", False
-    if settings.simulate:
-        yield "A simulated host's libcuda has no functions, so expect each trial to fail.\n", False
-    yield from ((f"- warning: {warning}", False) for warning in rendered.warnings)
-    problem = triton_problem(rendered.spec)
-    yield f"- Triton's look-up of libcuda: {f'FAILED: {problem}' if problem else 'it succeeds'}", bool(problem)
+    mounts = len(rendered.spec.container_edits.mounts)
+    yield _Line(f"CDI {rendered.spec.cdi_version}, with {mounts} shared mounts and no hook.\n{notes.trials}")
+    yield from (_Line(f"- warning: {warning}") for warning in rendered.warnings)
+    yield _result("Triton's look-up of libcuda", triton_problem(rendered.spec), "it succeeds")
     defined = {device.name for device in rendered.spec.devices}
     for gpu in inventory.gpus:
-        for name in [instance.uuid for instance in gpu.instances] if gpu.mig_enabled else [gpu.id]:
+        names = [instance.uuid for instance in gpu.instances] if gpu.mig_enabled else [gpu.id]
+        for name in names:
             if name not in defined:
-                yield f"- {name}: FAILED: the spec lacks it", True
+                yield _Line(f"- {name}: FAILED: the spec lacks it", failed=True)
                 continue
             trial = try_device(rendered.spec, name, view, isolate=isolate)
             how = (
                 "in a root with only those files" if trial.isolated else "without isolation, by the files that it used"
             )
-            yield (
-                f"- {name}: {f'FAILED: {trial.problem}' if trial.problem else 'the kernel ran'} ({how})",
-                bool(trial.problem),
-            )
+            yield _result(name, trial.problem, "the kernel ran", f" ({how})")
+
+
+def _result(subject: str, problem: str | None, success: str, detail: str = "") -> _Line:
+    return _Line(f"- {subject}: {f'FAILED: {problem}' if problem else success}{detail}", failed=bool(problem))

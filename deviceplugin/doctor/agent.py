@@ -1,4 +1,4 @@
-"""Holds and releases, and what they need."""
+"""Checks the agent: its pending releases, its problems, and the mounts and rights that holds need."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from deviceplugin.model.owners import KUBELET_PLUGINS
 from deviceplugin.model.status import Status
 
 _DENIED = re.compile(r"API server (answers|refuses to watch \w+) \(?40[13]")
+_LOG = "read the agent's log"
 _ROLES = "apply the roles of manifests/gpuplug.yaml"
 _STUCK = ("KubernetesReleaseStuck", "HoldReleaseStuck")
 _IN_THE_POD = "run this in the agent's container"
@@ -26,18 +27,16 @@ def check_agent(facts: NodeFacts) -> Iterator[Finding]:
         yield failure("releases-unreadable", "releasing.json was unreadable, so no hold can bind", fix)
     if status is None:
         if paths.ledger.exists():
-            yield warning(
-                "agent-not-running", f"{paths.ledger} exists, so no GPU changes owner", "start `gpuplug agent`"
-            )
+            evidence = f"{paths.ledger} exists, so no GPU changes owner"
+            yield warning("agent-not-running", evidence, "start `gpuplug agent`")
         else:
             yield ok("no agent runs; holds, DRA, labels and per-node config need one")
         return
     yield ok(f"the agent runs: {len(status.assignments)} assignment(s), {len(status.releases)} pending release(s)")
     yield from _releases(facts, status)
-    yield from _complaints(facts, status)
+    yield from _reported_problems(facts, status)
     yield from (unchecked(f"the agent cannot see {spot}") for spot in status.blind_spots)
-    plugin = facts.plugin
-    if plugin.id_strategy == "index" or plugin.pass_device_specs:
+    if facts.plugin.id_strategy == "index" or facts.plugin.pass_device_specs:
         evidence = "answers name GPUs by index or minor, so after those shift, a restarted pod can get a held GPU"
         yield warning("index-answers", evidence, "use DEVICE_ID_STRATEGY=uuid and cdi-cri, without PASS_DEVICE_SPECS")
     if not facts.settings.no_kubernetes:
@@ -48,48 +47,45 @@ def check_agent(facts: NodeFacts) -> Iterator[Finding]:
 def _releases(facts: NodeFacts, status: Status) -> Iterator[Finding]:
     for release in status.releases:
         age = time.time() - release.since
-        # The agent's --stuck-after can differ from ours.
-        alarmed = any(p.startswith(tuple(f"{kind}: {release.atoms[0]} " for kind in _STUCK)) for p in status.problems)
-        unhurried = (
-            release.source in KUBELET_PLUGINS and release.to in KUBELET_PLUGINS
-        )  # may wait for as long as pods run
-        if alarmed or (age >= facts.settings.stuck_after and not unhurried):
+        # The agent's own alarm counts too, because its --stuck-after can differ from ours.
+        alarmed = any(p.startswith(f"{kind}: {release.atoms[0]} ") for p in status.problems for kind in _STUCK)
+        # A move from one kubelet plugin to the other may wait for as long as the pods run.
+        between_plugins = release.source in KUBELET_PLUGINS and release.to in KUBELET_PLUGINS
+        if alarmed or (age >= facts.settings.stuck_after and not between_plugins):
             why = "; ".join(blocker.message for blocker in release.waiting_for)
             evidence = f"{', '.join(release.atoms)} has been leaving {release.source} for {age:.0f} s: {why}"
             if release.source in KUBELET_PLUGINS:
                 yield failure("release-stuck", evidence, "end what blocks it, or override with `gpuplug hold --force`")
             else:
-                yield warning(
-                    "release-stuck",
-                    evidence,
-                    f"end what blocks it, or use `gpuplug release {release.allocation} --force`",
-                )
+                fix = f"end what blocks it, or use `gpuplug release {release.allocation} --force`"
+                yield warning("release-stuck", evidence, fix)
         else:
-            for blocker in (b for b in release.waiting_for if b.reason in UNREADABLE):
-                yield warning("agent-problem", blocker.message, "read the agent's log")
+            yield from (
+                warning("agent-problem", b.message, _LOG) for b in release.waiting_for if b.reason in UNREADABLE
+            )
 
 
-def _complaints(facts: NodeFacts, status: Status) -> Iterator[Finding]:
-    """What the agent's own files show, so it holds wherever we run."""
+def _reported_problems(facts: NodeFacts, status: Status) -> Iterator[Finding]:
+    """These come from the agent's status file, so they are valid wherever the doctor runs."""
     if status.gpus and "cdi" not in status.capabilities:
         evidence = "the agent cannot write a hold's files, so it refuses every hold"
         yield warning("gpu-binding", evidence, "run it as root or with `gpuplug helper`, and allow CDI 0.6.0")
     for problem in status.problems:
         if problem.startswith(("KubernetesRelease", "HoldReleaseStuck")):
-            continue
+            continue  # These have findings of their own.
         if _DENIED.search(problem):
             yield failure("rbac", f"the agent says: {problem}", _ROLES)
         else:
-            yield warning("agent-problem", problem, "read the agent's log")
+            yield warning("agent-problem", problem, _LOG)
 
 
 def _mounts(facts: NodeFacts) -> Iterator[Finding]:
-    listing = facts.settings.pod_resources_socket
+    socket = facts.settings.pod_resources_socket
     if not facts.in_agent_pod:
         yield unchecked("the agent's mounts and hostPID, and the rights that it has not used yet", _IN_THE_POD)
-    elif not os.path.exists(listing):
-        yield failure("privileges", f"{listing} does not exist", "mount its folder, or set --pod-resources-socket")
-    elif hidden := hidden_processes(listing):
+    elif not os.path.exists(socket):
+        yield failure("privileges", f"{socket} does not exist", "mount its folder, or set --pod-resources-socket")
+    elif hidden := hidden_processes(socket):
         yield failure("privileges", hidden.why, "compare the agent's pod with manifests/gpuplug.yaml")
 
 
@@ -99,10 +95,11 @@ def _rights(facts: NodeFacts) -> Iterator[Finding]:
     settings = facts.settings
     try:
         api = Inspector(settings.kubeconfig, settings.own_node)
-        # A person's own ~/.kube/config says nothing about the agent.
-        asked, labels = facts.in_agent_pod or settings.kubeconfig, settings.labels == "node"
-        watches = labels or bool(settings.config_choices)
-        if asked and (missing := ", ".join(api.missing_rights(watches_node=watches, patches_node=labels))):
+        # A person's own ~/.kube/config says nothing about the agent's rights.
+        may_be_agents = facts.in_agent_pod or settings.kubeconfig
+        patches = settings.labels == "node"
+        watches = patches or bool(settings.config_choices)
+        if may_be_agents and (missing := ", ".join(api.missing_rights(watches_node=watches, patches_node=patches))):
             if facts.in_agent_pod:
                 yield failure("rbac", f"the agent's account may not: {missing}", _ROLES)
             else:

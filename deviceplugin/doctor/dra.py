@@ -1,9 +1,10 @@
-"""The DRA driver's side of the node. `gpuplug explain` has the cluster's."""
+"""Checks the DRA driver on this node. `gpuplug explain` checks the cluster's side."""
 
 from collections.abc import Iterator
 
 from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, warning
+from deviceplugin.doctor.plugin import registered
 from deviceplugin.model.owners import Owner
 from deviceplugin.state.reports import live_reports
 
@@ -11,11 +12,12 @@ _LOG = "read the log of `gpuplug dra`"
 
 
 def check_dra(facts: NodeFacts) -> Iterator[Finding]:
-    given = [gpu.index for gpu in (facts.status.gpus if facts.status else ()) if Owner.DRA in gpu.owners.values()]
+    gpus = facts.status.gpus if facts.status else ()
+    owned = [gpu.index for gpu in gpus if Owner.DRA in gpu.owners.values()]
     reports = live_reports(facts.settings, Owner.DRA)
-    if given and not reports:
+    if owned and not reports:
         fix = "apply manifests/dra.yaml, or give them to the plugin with `unassigned: kubernetes`"
-        yield failure("dra-not-running", f"DRA owns GPU {', '.join(given)}, and no `gpuplug dra` runs", fix)
+        yield failure("dra-not-running", f"DRA owns GPU {', '.join(owned)}, and no `gpuplug dra` runs", fix)
     elif not reports:
         yield ok("no DRA driver runs, which only claims need")
     elif facts.runtime and facts.runtime.cdi is False:
@@ -24,6 +26,5 @@ def check_dra(facts: NodeFacts) -> Iterator[Finding]:
     for report in reports:
         if report.not_ready:
             yield failure("dra-not-ready", report.not_ready, _LOG)
-        for resource in (resource for resource in report.resources if resource.registered):
-            yield ok(f"{resource.name} is registered: {resource.healthy} healthy, {resource.unhealthy} unhealthy")
+        yield from (registered(resource) for resource in report.resources if resource.registered)
         yield from (warning("dra-warning", text, _LOG) for text in report.warnings if text != report.not_ready)

@@ -1,4 +1,4 @@
-"""The driver, and the files that a container needs from it."""
+"""Checks the driver, and the files that a container needs from it."""
 
 import os
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from deviceplugin.cdi.spec import SpecError
 from deviceplugin.doctor.access import AS_ROOT
 from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
+from deviceplugin.doctor.runtime_config import Handler, local_path
 from deviceplugin.doctor.toolkit_config import read_nvidia_runtime
 from deviceplugin.doctor.toolkit_rules import makes_device_nodes
 from deviceplugin.gpu.discovery import NoGpuError
@@ -18,6 +19,7 @@ from deviceplugin.gpu.tegra import GPU_NODES
 _RERUN = "run scripts/enable-gpu-in-kind.sh again; a recreated node loses what was copied into it"
 _XID = "look for Xid lines in `dmesg`; reset the GPU or reboot"
 _CONTROL = "/dev/nvidiactl"
+_DEVICE_NODES = (*GPU_NODES, _CONTROL)
 _WITHOUT_TOOLKIT = (
     "mounts alone serve CUDA, Triton and NVIDIA's CUDA images; the toolkit is needed only for the strategies envvar "
     "and volume-mounts, to prefer an image's newer cuda-compat, and for programs that read `ldconfig -p`"
@@ -36,7 +38,7 @@ def check_driver(facts: NodeFacts) -> Iterator[Finding]:
             yield report("gpu-unhealthy", evidence, _XID)
     elif found.cause == "mismatch":
         yield failure("driver-mismatch", str(found), "reload the nvidia kernel modules, or reboot")
-    elif found.cause == "absent" and view.host.is_folder("/kind") and _has_gpu_nodes(facts):
+    elif found.cause == "absent" and view.host.is_folder("/kind") and any(map(view.dev.resolve, _DEVICE_NODES)):
         yield failure("kind-node-not-set-up", "this kind node has GPU device nodes, but no driver files", _RERUN)
     elif found.cause == "forbidden" or (found.cause == "broken" and _may_not_open(facts)):
         if os.geteuid() == 0:
@@ -49,17 +51,10 @@ def check_driver(facts: NodeFacts) -> Iterator[Finding]:
         yield failure("no-driver", str(found), "install NVIDIA's driver, and check it with `nvidia-smi`")
 
 
-def _has_gpu_nodes(facts: NodeFacts) -> bool:
-    return any(map(facts.view.dev.resolve, (*GPU_NODES, _CONTROL)))
-
-
 def _may_not_open(facts: NodeFacts) -> bool:
-    """Behind a device cgroup, NVML reports no missing permission, but an absent driver or an unknown error."""
-    dev = facts.view.dev
-    if facts.settings.simulate:  # nothing stands behind a simulated node
-        return False
+    """When a device cgroup denies access, NVML reports an absent driver or an unknown error, so we try it ourselves."""
     try:
-        os.close(os.open(dev.local(dev.resolve(_CONTROL) or _CONTROL), os.O_RDONLY | os.O_NONBLOCK))
+        facts.open_device_node(local_path(facts.view.dev, _CONTROL))
     except OSError as error:
         return isinstance(error, PermissionError)
     return False
@@ -70,15 +65,15 @@ def check_driver_files(facts: NodeFacts) -> Iterator[Finding]:
     if inventory is None:
         yield unchecked("there is no driver to look at")
         return
-    if lacking := missing_libcuda(view, inventory, facts.settings):
+    if missing := missing_libcuda(view, inventory, facts.settings):
         if view.driver.denied:
-            yield unchecked(f"{lacking}, or it is closed to this user", AS_ROOT)
+            yield unchecked(f"{missing}, or it is closed to this user", AS_ROOT)
         elif view.host.is_folder("/kind"):
-            yield failure("kind-node-not-set-up", lacking, _RERUN)
+            yield failure("kind-node-not-set-up", missing, _RERUN)
         elif inventory.platform == "tegra":
-            yield failure("no-driver", lacking, "install JetPack's driver and its lists, or set --csv-dir")
+            yield failure("no-driver", missing, "install JetPack's driver and its lists, or set --csv-dir")
         else:
-            yield failure("no-driver", lacking, "install the driver's compute libraries")
+            yield failure("no-driver", missing, "install the driver's compute libraries")
     elif not view.driver_visible:
         yield unchecked("the driver's files are not in this container", "mount the host's /, and set --host-root")
     elif inventory.toolkit is None or not facts.settings.allows_hooks:
@@ -89,23 +84,25 @@ def check_driver_files(facts: NodeFacts) -> Iterator[Finding]:
         try:
             control_nodes(view)
         except SpecError as error:
-            evidence, _, fix = str(error).partition("; ")
-            # NVIDIA's runtime can make the nodes for the first container. A spec cannot wait for that.
-            handler = None if facts.uses_cdi or facts.runtime is None else facts.runtime.nvidia
-            made_later = handler is not None and makes_device_nodes(read_nvidia_runtime(view.host, handler))
-            yield (warning if made_later else failure)("missing-device-node", evidence, fix)
+            # NVIDIA's runtime can create the nodes for the first container. A CDI spec needs them before that.
+            handler = _injecting_handler(facts)
+            report = warning if handler and makes_device_nodes(read_nvidia_runtime(view.host, handler)) else failure
+            yield report("missing-device-node", error.problem, error.remedy)
+
+
+def _injecting_handler(facts: NodeFacts) -> Handler | None:
+    """The handler of NVIDIA's runtime, unless pods get their GPU through CDI."""
+    return facts.runtime.nvidia if facts.runtime and not facts.uses_cdi else None
 
 
 def _jetson_lists(facts: NodeFacts) -> Iterator[Finding]:
-    view, folder = facts.view, facts.settings.csv_dir
-    lists = csvdiscovery.discover(view.driver, folder, view.dev)
+    lists = csvdiscovery.discover(facts.view.driver, facts.settings.csv_dir, facts.view.dev)
     for problem in lists.problems:
         yield warning("csv-line", str(problem), "correct or remove that line")
-    files = [f.path for f in lists.found if f.kind == "sym" and not view.driver.hops(f.path)]
+    files = [f.path for f in lists.found if f.kind == "sym" and not facts.view.driver.hops(f.path)]
     if files:
         # Only NVIDIA's runtime makes a link where such a file is mounted, and only for libraries.
-        by_nvidia = facts.runtime is not None and facts.runtime.nvidia is not None and not facts.uses_cdi
-        breaks = by_nvidia and any(".so" in os.path.basename(path) for path in files)
+        breaks = _injecting_handler(facts) and any(".so" in os.path.basename(path) for path in files)
         yield (failure if breaks else warning)(
             "sym-is-not-a-link",
             f"{len(files)} `sym` entries are no links, such as {files[0]}; NVIDIA's runtime can fail containers "

@@ -1,16 +1,17 @@
-"""The node under examination. Each fact is read once, when a check first asks for it."""
+"""Reads what the checks need to know about the node."""
 
+import contextlib
 import os
+from collections.abc import Callable
 from functools import cached_property
 
 from deviceplugin.agent.status_file import read_status
 from deviceplugin.doctor.running_runtime import FoundRuntime, find_runtime
-from deviceplugin.doctor.runtime_config import Runtime
+from deviceplugin.doctor.runtime_config import Runtime, local_path
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import cri
-from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Status
@@ -20,10 +21,13 @@ from deviceplugin.state.reports import live_reports
 
 
 class NodeFacts:
-    def __init__(self, settings: Settings, discovery: Discovery) -> None:
+    """The input of every check. Each fact is read once, when a check first asks for it."""
+
+    def __init__(self, settings: Settings, discovery: Discovery, open_device_node: Callable[[str], None]) -> None:
         self.settings = settings
         self.paths = Paths(settings)
         self.view = HostView(settings)
+        self.open_device_node = open_device_node
         self._discovery = discovery
 
     @cached_property
@@ -43,16 +47,14 @@ class NodeFacts:
 
     @cached_property
     def plugin(self) -> PluginReport:
-        """How the running plugin answers; without one, how it would under our own settings."""
-        own = self.settings
-        assumed = PluginReport(
+        """The running plugin's report. Without a plugin, one that is made up from our own settings."""
+        return next((report for report in self.reports if report.list_strategies), None) or PluginReport(
             version=1,
             instance="",
-            list_strategies=own.device_list_strategy,
-            id_strategy=own.device_id_strategy,
-            pass_device_specs=own.pass_device_specs,
+            list_strategies=self.settings.device_list_strategy,
+            id_strategy=self.settings.device_id_strategy,
+            pass_device_specs=self.settings.pass_device_specs,
         )
-        return next((report for report in self.reports if report.list_strategies), assumed)
 
     @property
     def uses_cdi(self) -> bool:
@@ -74,28 +76,20 @@ class NodeFacts:
         return self.found_runtime.runtime if isinstance(self.found_runtime, FoundRuntime) else None
 
     @cached_property
-    def running_pods(self) -> tuple[cri.RunningPod, ...] | Unknown:
-        """By the container runtime, which needs neither the host's processes nor the API server."""
-        found = self.found_runtime
-        if not isinstance(found, FoundRuntime):
-            return Unknown(str(found))
-        try:
-            return cri.running_pods(found.socket) if found.socket else Unknown(found.unconfirmed)
-        except GpuplugError as error:
-            return Unknown(str(error))
-
-    def on_host(self, folder: str) -> str:
-        """Where this process finds the host's folder of that name, which need not exist."""
-        host = self.view.host
-        return host.local(host.resolve(folder) or folder)
+    def running_pods(self) -> tuple[cri.RunningPod, ...] | None:
+        """The container runtime's list, which needs neither /proc nor the API server. None if it is unknown."""
+        if isinstance(self.found_runtime, FoundRuntime) and self.found_runtime.socket:
+            with contextlib.suppress(GpuplugError):
+                return cri.running_pods(self.found_runtime.socket)
+        return None
 
     def is_read_by(self, runtime: Runtime, folder: str) -> bool:
         """Whether a folder of this process is one of the runtime's CDI folders, under whatever name."""
-        return any(_is_same(folder, self.on_host(theirs)) for theirs in runtime.cdi_folders)
+        return any(_is_same(folder, local_path(self.view.host, theirs)) for theirs in runtime.cdi_folders)
 
     @property
     def in_agent_pod(self) -> bool:
-        """Only then are our own mounts and account known to be the agent's."""
+        """Whether our own mounts and service account are known to be the agent's."""
         return bool(self.settings.pod_name)
 
 

@@ -1,15 +1,15 @@
-"""What a check can say."""
+"""The findings that a check can yield."""
 
 from typing import Literal
 
 from deviceplugin.model.assignments import Record
 
-Level = Literal["ok", "unchecked", "warning", "failure"]
-
 
 class Finding(Record, frozen=True):
-    level: Level
-    code: str
+    """One result of a check. Only a failure makes its step broken."""
+
+    level: Literal["ok", "unchecked", "warning", "failure"]
+    code: str  # the id under which the manual lists it
     evidence: str
     fix: str = ""
 

@@ -1,4 +1,4 @@
-"""The container runtime as it runs, which differs from its files between an edit and the restart."""
+"""Asks the running container runtime for its config, which differs from its files between an edit and a restart."""
 
 import os
 import re
@@ -10,18 +10,21 @@ from msgspec import Struct, field
 from csvdiscovery import Root
 from deviceplugin.doctor import runtime_config
 from deviceplugin.doctor.access import ClosedError, is_closed
-from deviceplugin.doctor.runtime_config import CONTAINERD, CRIO_SOCKET, Handler, Install, Runtime, only_nvidias
+from deviceplugin.doctor.runtime_config import CONTAINERD, CRIO_SOCKET, Handler, Install, Runtime, local_path
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.kubelet import cri
 
-_CDI_ALWAYS_SINCE = (2,)  # where the config has no `enableCDI`: 1.6 has no CDI, and 2.4 no switch
+# The config lacks `enableCDI` in containerd 1.6, which has no CDI, and from 2.4, where CDI is always on.
+_CDI_ALWAYS_SINCE = (2,)
 
 
 class FoundRuntime(Struct, frozen=True):
+    """The kubelet's container runtime, and how sure we are of its config."""
+
     runtime: Runtime
-    socket: str = ""  # on which it answers
+    socket: str = ""  # empty if it does not answer
     unconfirmed: str = ""  # why `runtime` is only what the files say
-    after_restart: Runtime | None = None
+    after_restart: Runtime | None = None  # what the files say, which counts once it restarts
     invalid_file: str = ""  # why it could not load its files again
 
 
@@ -44,18 +47,17 @@ class _LoadedConfig(Struct):
 
 
 def find_runtime(host: Root) -> FoundRuntime:
-    """The first runtime that answers, or else the files. Raises GpuplugError where neither tells."""
-    failures = []
+    """The first runtime that answers, or else the files. Raises GpuplugError if neither shows one."""
+    failures: list[GpuplugError] = []
     for path in _sockets(host):
-        socket = host.local(host.resolve(path) or path)
+        socket = local_path(host, path)
+        if is_closed(socket, os.W_OK):
+            failures.append(ClosedError(path))
+            break  # This may be the kubelet's runtime, so the next one must not be checked in its place.
         try:
-            if is_closed(socket, os.W_OK):
-                raise ClosedError(path)
             version = cri.runtime_version(socket)
         except GpuplugError as error:
             failures.append(error)
-            if isinstance(error, ClosedError):  # it may be the kubelet's, so the next must not speak for it
-                break
         else:
             return _crio(host, socket) if path == CRIO_SOCKET else _containerd(host, path, socket, version)
     why = str(failures[0]) if failures else f"no runtime's socket is under {host.folder}"
@@ -66,11 +68,11 @@ def _sockets(host: Root) -> list[str]:
     if host.resolve("/run/cri-dockerd.sock"):
         return []
     known = dict.fromkeys((CRIO_SOCKET, *(install.socket for install in CONTAINERD)))
-    return [path for path in known if host.resolve(path) or is_closed(host.local(path))]
+    return [path for path in known if runtime_config.may_exist(host, path)]
 
 
 def _crio(host: Root, socket: str) -> FoundRuntime:
-    """It is taken to run with its files if none has changed since it made its socket."""
+    """CRI-O does not report its config. Its files count if none has changed since it made its socket."""
     started = os.stat(socket).st_mtime_ns
     edited = [p for p in runtime_config.crio_files(host) if (status := host.stat(p)) and status.st_ctime_ns > started]
     why = f"{edited[0]} has changed since CRI-O started; restart it" if edited else ""
@@ -87,13 +89,11 @@ def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundR
     except (msgspec.MsgspecError, GpuplugError) as error:
         why = f"containerd does not tell its config ({describe(error)})"
         return FoundRuntime(runtime_config.read_containerd(host, install, version), socket, why)
-    invalid_file = ""
+    files, invalid_file = None, ""
     try:
         files = runtime_config.read_containerd(host, install, version)
-    except runtime_config.InvalidTomlError as error:
-        files, invalid_file = None, str(error)
-    except GpuplugError:  # the daemon has answered, and may have its config elsewhere
-        files = None
+    except GpuplugError as error:  # Only invalid TOML is a problem: containerd may have its config elsewhere.
+        invalid_file = str(error) if isinstance(error, runtime_config.InvalidTomlError) else ""
     running = _as_loaded(loaded, install, version, files.cdi_switch if files else f"the CRI table in {install.edit}")
     after_restart = files if host.resolve(install.config) else None
     return FoundRuntime(running, socket, after_restart=after_restart, invalid_file=invalid_file)
@@ -111,7 +111,7 @@ def _as_loaded(loaded: _LoadedConfig, install: Install, version: tuple[int, ...]
         version=version,
         cdi=cdi,
         cdi_folders=loaded.cdi_folders or runtime_config.CDI_FOLDERS,
-        nvidia_handlers=only_nvidias(
+        nvidia_handlers=runtime_config.only_nvidias(
             Handler(name, str(options[name].get("BinaryName", "")), handler.annotations or ())
             for name, handler in handlers.items()
         ),

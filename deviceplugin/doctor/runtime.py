@@ -1,4 +1,11 @@
-"""Whether the container runtime acts on the plugin's answers."""
+"""Checks that the container runtime acts on the plugin's Allocate responses, which the messages call its "answers".
+
+A response reaches a container in one of two ways. The runtime reads CDI names itself, if it has CDI on. Only NVIDIA's
+runtime reads the variable or the mounts, and `toolkit_rules.py` models what it does with them. As the default handler,
+NVIDIA's runtime can also stop a container that does not need it.
+
+The running config decides, and the config files are judged as well, to warn of what a restart would break.
+"""
 
 import fnmatch
 import os
@@ -10,7 +17,7 @@ from deviceplugin.doctor import toolkit_rules
 from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.doctor.running_runtime import FoundRuntime
-from deviceplugin.doctor.runtime_config import CDI_SINCE, Handler, Runtime, program_version
+from deviceplugin.doctor.runtime_config import CDI_SINCE, Handler, Runtime, dotted, program_version
 from deviceplugin.doctor.specs import defined_devices
 from deviceplugin.doctor.toolkit_config import ACCEPTS_MOUNTS, ACCEPTS_VARIABLE, read_nvidia_runtime
 from deviceplugin.host.layouts import PROGRAM_FOLDERS
@@ -35,18 +42,17 @@ def check_runtime(facts: NodeFacts) -> Iterator[Finding]:
         evidence = f"no plugin says how it answers, so whether {runtime.name} acts on that is unknown"
         yield unchecked(evidence, "run this in the plugin's pod")
     else:
-        yield from _as_it_runs(facts, found)
+        yield from _check_now_and_after_restart(facts, found)
     if found.invalid_file:
         evidence = f"{runtime.name} runs, and would not start again: {found.invalid_file}"
         yield warning("broken-at-restart", evidence, "correct that file before the next restart")
     if runtime.nvidia and runtime.nvidia_is_default:
-        yield from _leaks(facts, runtime.nvidia)
+        yield from _default_gives_gpus(facts, runtime.nvidia)
     if runtime.nvidia and runtime.systemd_cgroups:
-        by_env_alone = not _reads_cdi(facts, runtime) and not facts.plugin.pass_device_specs
-        yield from _lost_at_reload(facts, by_env_alone=by_env_alone)
+        yield from _lost_at_reload(facts, runtime)
 
 
-def _as_it_runs(facts: NodeFacts, found: FoundRuntime) -> Iterator[Finding]:
+def _check_now_and_after_restart(facts: NodeFacts, found: FoundRuntime) -> Iterator[Finding]:
     runtime = found.runtime
     now = list(_judge(facts, runtime))
     if found.unconfirmed:
@@ -71,25 +77,23 @@ def _failures(findings: list[Finding]) -> list[Finding]:
 
 
 def _judge(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
-    """For an ordinary pod: one that asks for a GPU, is not privileged and names no runtime class."""
-    strategies = ",".join(facts.plugin.list_strategies)
+    """Whether an ordinary pod gets its GPU: one that is not privileged, and names no runtime class."""
+    answers = f"the plugin answers with {','.join(facts.plugin.list_strategies)}"
     by_runtime = not {"envvar", "volume-mounts"}.isdisjoint(facts.plugin.list_strategies)
     by_cdi = _reads_cdi(facts, runtime)
-    outcome = _nvidias_part(facts, runtime.nvidia, by_cdi=by_cdi) if runtime.nvidia else None
+    outcome = _toolkit_outcome(facts, runtime.nvidia, by_cdi=by_cdi) if runtime.nvidia else None
     default = outcome if runtime.nvidia_is_default else None
     if default and default.stops:
         yield default.finding
     elif by_cdi:
         yield from _by_cdi(facts, runtime)
     elif default and default.finding.level == "ok":
-        yield ok(
-            f"the plugin answers with {strategies}, NVIDIA's runtime is the default, and {default.finding.evidence}"
-        )
+        yield ok(f"{answers}, NVIDIA's runtime is the default, and {default.finding.evidence}")
     elif default and by_runtime:
         yield default.finding
     elif facts.uses_cdi and runtime.cdi is None:
         evidence = f"{runtime.file} does not set enable_cdi, and containerd's version is unknown"
-        yield unchecked(evidence, f"before containerd 2.0: {_cdi_on(runtime)}")
+        yield unchecked(evidence, f"before containerd 2.0: {_enable_cdi_fix(runtime)}")
     elif by_runtime and runtime.nvidia and outcome:
         yield _runtime_class(facts, runtime, runtime.nvidia)
         if outcome.finding.level != "ok":
@@ -97,11 +101,9 @@ def _judge(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
     elif facts.uses_cdi:
         yield _cdi_off(facts, runtime)
     else:
-        yield failure(
-            "envvar-without-nvidia-runtime",
-            f"the plugin answers with {strategies}, which only NVIDIA's runtime reads, and {runtime.name} has none",
-            f"{_to_cdi(facts, runtime)}; or {_to_default(facts, runtime)}",
-        )
+        evidence = f"{answers}, which only NVIDIA's runtime reads, and {runtime.name} has none"
+        fix = f"{_use_cdi_fix(facts, runtime)}; or {_make_default_fix(facts, runtime)}"
+        yield failure("envvar-without-nvidia-runtime", evidence, fix)
 
 
 def _reads_cdi(facts: NodeFacts, runtime: Runtime) -> bool:
@@ -111,7 +113,7 @@ def _reads_cdi(facts: NodeFacts, runtime: Runtime) -> bool:
 
 
 def _annotation_prefix(facts: NodeFacts) -> str:
-    """Empty where the answer has no annotation."""
+    """Empty if the plugin's responses have no annotation."""
     if "cdi-annotations" not in facts.plugin.list_strategies:
         return ""
     return facts.settings.cdi_annotation_prefix or DEFAULT_ANNOTATION_PREFIX
@@ -119,6 +121,7 @@ def _annotation_prefix(facts: NodeFacts) -> str:
 
 def _by_cdi(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
     def plain(folder: str) -> str:
+        """/var/run is a link to /run."""
         return os.path.normpath(folder).removeprefix("/var")
 
     ours, strategies = facts.settings.cdi_dir, facts.plugin.list_strategies
@@ -134,11 +137,12 @@ def _by_cdi(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
 
 def _old_kubelet(facts: NodeFacts) -> str | None:
     version = program_version(facts.view.host, tuple(f"{folder}/kubelet" for folder in PROGRAM_FOLDERS))
-    return ".".join(map(str, version)) if version and version < _KUBELET_PASSES_CDI_SINCE else None
+    return dotted(version) if version and version < _KUBELET_PASSES_CDI_SINCE else None
 
 
-def _nvidias_part(facts: NodeFacts, handler: Handler, *, by_cdi: bool) -> toolkit_rules.Outcome:
-    nvidia, plugin, inventory = read_nvidia_runtime(facts.view.host, handler), facts.plugin, facts.inventory
+def _toolkit_outcome(facts: NodeFacts, handler: Handler, *, by_cdi: bool) -> toolkit_rules.Outcome:
+    plugin, inventory = facts.plugin, facts.inventory
+    nvidia = read_nvidia_runtime(facts.view.host, handler)
     settings = replace(facts.settings, device_id_strategy=plugin.id_strategy)
     resources = offer(inventory, settings, EVERYTHING) if inventory else ()
     devices = [device for resource in resources for device in resource.devices.values() if not device.fault]
@@ -160,16 +164,17 @@ def _nvidias_part(facts: NodeFacts, handler: Handler, *, by_cdi: bool) -> toolki
 def _runtime_class(facts: NodeFacts, runtime: Runtime, handler: Handler) -> Finding:
     """Some clusters give every GPU pod a runtime class. The pods that run show whether this is one."""
     handlers = {handler.name for handler in runtime.nvidia_handlers}
-    pods, checkpoint = facts.running_pods, checkpoint_view(facts.settings.plugin_dir)
+    pods = facts.running_pods or ()
+    checkpoint = checkpoint_view(facts.settings.plugin_dir)
+    with_class = {pod.uid for pod in pods if pod.handler in handlers}
     by_design = False
-    if not isinstance(pods, Unknown) and not isinstance(checkpoint, Unknown):
+    if with_class and not isinstance(checkpoint, Unknown):
         with_gpu = {grant.pod for grant in checkpoint.grants}
-        with_class = {pod.uid for pod in pods if pod.handler in handlers}
-        by_design = bool(with_class) and all(pod.uid in with_class for pod in pods if pod.uid in with_gpu)
+        by_design = all(pod.uid in with_class for pod in pods if pod.uid in with_gpu)
     return (warning if by_design else failure)(
         "runtime-class-needed",
         f"NVIDIA's runtime is not the default of {runtime.name}, so a pod without its runtime class gets no GPU",
-        f"{_to_default(facts, runtime)}; or give GPU pods runtimeClassName: {handler.name}, "
+        f"{_make_default_fix(facts, runtime)}; or give GPU pods runtimeClassName: {handler.name}, "
         "as in manifests/examples/runtime-class.yaml",
     )
 
@@ -177,20 +182,22 @@ def _runtime_class(facts: NodeFacts, runtime: Runtime, handler: Handler) -> Find
 def _cdi_off(facts: NodeFacts, runtime: Runtime) -> Finding:
     needed = CDI_SINCE if "cdi-annotations" in facts.plugin.list_strategies else _CRI_FIELD_SINCE
     if runtime.version and runtime.version < needed:
-        evidence = f"containerd {'.'.join(map(str, runtime.version))} is too old for the plugin's CDI answers"
+        evidence = f"containerd {dotted(runtime.version)} is too old for the plugin's CDI answers"
         return failure("cdi-off", evidence, "upgrade containerd to 1.7.2 or later")
     if runtime.cdi:
         evidence = f"{runtime.name} reads only annotations that start with {DEFAULT_ANNOTATION_PREFIX}"
         return failure("cdi-off", evidence, "unset CDI_ANNOTATION_PREFIX")
-    return failure("cdi-off", f"CDI is off in {runtime.name}, so pods start without their GPU", _cdi_on(runtime))
+    return failure(
+        "cdi-off", f"CDI is off in {runtime.name}, so pods start without their GPU", _enable_cdi_fix(runtime)
+    )
 
 
-def _cdi_on(runtime: Runtime) -> str:
+def _enable_cdi_fix(runtime: Runtime) -> str:
     return f"set enable_cdi = true under {runtime.cdi_switch}, and restart containerd"
 
 
-def _to_cdi(facts: NodeFacts, runtime: Runtime) -> str:
-    """Every step that is still needed, since a part of them gives pods nothing."""
+def _use_cdi_fix(facts: NodeFacts, runtime: Runtime) -> str:
+    """Lists every step that is still needed, since pods get no GPU until all are done."""
     folder = facts.settings.cdi_dir
     steps = ["set DEVICE_LIST_STRATEGY=cdi-cri"]
     if not facts.is_read_by(runtime, folder):
@@ -198,22 +205,22 @@ def _to_cdi(facts: NodeFacts, runtime: Runtime) -> str:
     if runtime.version and runtime.version < _CRI_FIELD_SINCE:
         steps.append("upgrade containerd to 1.7.2 or later")
     if not runtime.cdi:
-        steps.append(_cdi_on(runtime))
+        steps.append(_enable_cdi_fix(runtime))
     return ", and ".join(steps)
 
 
-def _to_default(facts: NodeFacts, runtime: Runtime) -> str:
+def _make_default_fix(facts: NodeFacts, runtime: Runtime) -> str:
     if facts.view.host.is_folder("/kind"):
         return "run `scripts/enable-gpu-in-kind.sh --runtime nvidia`"
     install = "" if runtime.nvidia else "install NVIDIA's container toolkit, "
-    if runtime.name == "CRI-O":
-        return f"{install}run `nvidia-ctk runtime configure --runtime=crio --set-as-default` and restart CRI-O"
-    if not runtime.file.startswith("/etc/containerd/"):  # a distribution writes that file anew at each start
+    if runtime.name != "CRI-O" and not runtime.file.startswith("/etc/containerd/"):
+        # A distribution rewrites its containerd's file at each start.
         return f"{install}make nvidia the default runtime in the distribution's own settings"
-    return f"{install}run `nvidia-ctk runtime configure --runtime=containerd --set-as-default` and restart containerd"
+    flag = "crio" if runtime.name == "CRI-O" else "containerd"
+    return f"{install}run `nvidia-ctk runtime configure --runtime={flag} --set-as-default` and restart {runtime.name}"
 
 
-def _leaks(facts: NodeFacts, handler: Handler) -> Iterator[Finding]:
+def _default_gives_gpus(facts: NodeFacts, handler: Handler) -> Iterator[Finding]:
     nvidia = read_nvidia_runtime(facts.view.host, handler)
     if toolkit_rules.obeys_variable(nvidia, facts.inventory.platform if facts.inventory else None):
         yield warning(
@@ -225,11 +232,11 @@ def _leaks(facts: NodeFacts, handler: Handler) -> Iterator[Finding]:
         )
 
 
-def _lost_at_reload(facts: NodeFacts, *, by_env_alone: bool) -> Iterator[Finding]:
+def _lost_at_reload(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
     effect = "so with systemd cgroups, `systemctl daemon-reload` takes the GPU from running pods"
     dev = facts.view.dev
     node = dev.stat("/dev/nvidiactl")
-    if by_env_alone:
+    if not _reads_cdi(facts, runtime) and not facts.plugin.pass_device_specs:
         yield warning("lost-at-daemon-reload", f"the runtime is not told of the nodes, {effect}", "use cdi-cri")
     elif node and not dev.resolve(f"/dev/char/{os.major(node.st_rdev)}:{os.minor(node.st_rdev)}"):
         fix = "run `nvidia-ctk system create-dev-char-symlinks --create-all`"

@@ -1,4 +1,4 @@
-"""What the container runtime's config files say."""
+"""Reads the config files of containerd and CRI-O, as those programs would."""
 
 import posixpath
 import re
@@ -20,10 +20,12 @@ else:
 
 
 class Install(Struct, frozen=True):
+    """Where one distribution keeps its containerd."""
+
     config: str
     socket: str
     programs: tuple[str, ...]
-    edit: str  # where a change lasts: distributions write `config` anew at each start
+    edit: str  # where to make a lasting change, since distributions rewrite `config` at each start
 
 
 def _rancher(name: str, program: str) -> Install:
@@ -38,7 +40,7 @@ _PLAIN = Install(
     ("/usr/local/bin/containerd", "/usr/bin/containerd"),
     "/etc/containerd/config.toml",
 )
-# A distribution's own first: a plain containerd beside it is usually Docker's.
+# The distributions come first, because a plain containerd beside one of them is usually Docker's.
 CONTAINERD = (
     _rancher("k3s", "data/current/bin/containerd"),
     _rancher("rke2", "bin/containerd"),
@@ -74,14 +76,16 @@ class Handler(Struct, frozen=True):
 
     name: str
     program: str
-    annotations: tuple[str, ...] = ()  # the patterns of those that a container's config keeps
+    annotations: tuple[str, ...] = ()  # patterns of the annotations that it passes on to a container's config
 
 
 class Runtime(Struct, frozen=True, kw_only=True):
+    """What decides, in a container runtime's config, whether pods get their GPU."""
+
     name: str
     file: str
     version: tuple[int, ...] | None
-    cdi: bool | None  # None: that depends on a version that cannot be told
+    cdi: bool | None  # None: it depends on the version, which is unknown
     cdi_folders: tuple[str, ...]
     nvidia_handlers: tuple[Handler, ...]
     default_handler: str
@@ -100,32 +104,46 @@ class Runtime(Struct, frozen=True, kw_only=True):
         return any(handler.name == self.default_handler for handler in self.nvidia_handlers)
 
 
+def local_path(root: Root, path: str) -> str:
+    """Where this process finds a path of the root. The path need not exist."""
+    return root.local(root.resolve(path) or path)
+
+
+def may_exist(host: Root, path: str) -> bool:
+    return bool(host.resolve(path)) or is_closed(host.local(path))
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
+
+
 def read_toml(host: Root, path: str) -> dict[str, Any]:
     data = host.read(path)
     if data is None:
         raise ClosedError(path) if host.is_file(path) else GpuplugError(f"{path} is not a file")
     try:
+        # Not `file_text`, which also accepts UTF-16: the runtime would refuse such a file.
         return tomllib.loads(data.decode("utf-8-sig"))
     except ValueError as error:
         raise InvalidTomlError(f"{path} is not valid TOML: {error}") from None
 
 
 def configured_runtime(host: Root) -> Runtime:
-    """Raises GpuplugError where it cannot be told which runtime the kubelet uses, or what its config says."""
+    """The kubelet's runtime, by the files alone. Raises GpuplugError if they do not show it, or cannot be read."""
     if host.resolve("/run/cri-dockerd.sock"):
         raise GpuplugError("cri-dockerd runs here, and Docker's config is not read")
     if host.resolve(CRIO_SOCKET):
         return read_crio(host)
-    present = [i for i in CONTAINERD if host.resolve(i.config) or is_closed(host.local(i.config))]
-    # What runs, before what an earlier install left behind.
-    running = [i for i in present if host.resolve(i.socket) or is_closed(host.local(i.socket))]
+    present = [install for install in CONTAINERD if may_exist(host, install.config)]
+    # One with a socket is preferred, since the others may be left over from an earlier install.
+    running = [install for install in present if may_exist(host, install.socket)]
     if crio_files(host) and not running:
         return read_crio(host)
     install = (running or present or [_PLAIN])[0]
     if is_closed(host.local(install.config)):
         raise ClosedError(install.config)
     version = program_version(host, install.programs)
-    if not present and not version:  # it also runs without a config file
+    if not present and not version:  # containerd can also run without a config file.
         raise GpuplugError(
             f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s) is under {host.folder}",
             "in a pod, mount the host's / and set --host-root",
@@ -134,25 +152,27 @@ def configured_runtime(host: Root) -> Runtime:
 
 
 def _merged(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-    def both(key: str) -> bool:
-        return isinstance(base.get(key), dict) and isinstance(more[key], dict)
-
-    return base | {key: _merged(base[key], value) if both(key) else value for key, value in more.items()}
+    merged = base | more
+    for key, value in more.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merged(base[key], value)
+    return merged
 
 
 def _with_imports(host: Root, path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """In containerd's order, which is breadth first."""
+    """The path and content of a config file and of all its imports, in containerd's order: breadth first."""
     paths = [path] if host.resolve(path) else []
     for file in paths:
-        yield file, (document := read_toml(host, file))
-        for pattern in _words(document, "imports") or ():
+        document = read_toml(host, file)
+        yield file, document
+        for pattern in _strings(document, "imports") or ():
             pattern_path = posixpath.normpath(posixpath.join(posixpath.dirname(file), pattern))
             if is_closed(host.local(folder := posixpath.dirname(pattern_path))):
                 raise ClosedError(folder)
             paths.extend(found for found in host.glob(pattern_path) if found not in paths)
 
 
-def _words(table: dict[str, Any], key: str) -> tuple[str, ...] | None:
+def _strings(table: dict[str, Any], key: str) -> tuple[str, ...] | None:
     return tuple(map(str, table[key])) if isinstance(table.get(key), list) else None
 
 
@@ -166,41 +186,39 @@ def read_containerd(host: Root, install: Install, version: tuple[int, ...] | Non
     cri: dict[str, Any] = {}
     table, edit = _CRI_TABLES[2], install.edit
     for path, document in _with_imports(host, install.config):
-        if any(name.endswith("cri") for name in _words(document, "disabled_plugins") or ()):
+        if any(name.endswith("cri") for name in _strings(document, "disabled_plugins") or ()):
             raise GpuplugError(f"{path} disables CRI, so the kubelet uses a runtime whose config was not found")
+        names = list(_CRI_TABLES.values())
         if document.get("version") in (3, 4):
-            version, names = version or (2,), [_CRI_TABLES[3]]
-        else:
-            names = list(_CRI_TABLES.values())
+            version = version or (2,)  # Only containerd 2 reads such a file.
+            names = [_CRI_TABLES[3]]
         if path == install.config and document.get("version", 2) != 2:
             table = names[0]
         for section in filter(None, (_table(document, "plugins", name) for name in names)):
-            if version and version < (2,):  # there, an import replaces a plugin's whole section
-                cri, edit = section, path if install is _PLAIN else edit
+            if version and version < (2,):  # Before containerd 2, an import replaces a plugin's whole section.
+                cri = section
+                edit = path if install is _PLAIN else edit
             else:
                 cri = _merged(cri, section)
     cdi = cri.get("enable_cdi", version and version >= (2,))
     handlers = _table(cri, "containerd", "runtimes")
-    every = (
-        Handler(
-            name,
-            str(_table(handlers, name, "options").get("BinaryName", "")),
-            _words(_table(handlers, name), "container_annotations") or (),
-        )
-        for name in handlers
-    )
     default = str(_table(cri, "containerd").get("default_runtime_name", "runc"))
     return Runtime(
         name="containerd",
         file=install.config,
         version=version,
         cdi=False if version and version < CDI_SINCE else cdi,
-        cdi_folders=_words(cri, "cdi_spec_dirs") or CDI_FOLDERS,
-        nvidia_handlers=only_nvidias(every),
+        cdi_folders=_strings(cri, "cdi_spec_dirs") or CDI_FOLDERS,
+        nvidia_handlers=only_nvidias(_containerd_handler(name, _table(handlers, name)) for name in handlers),
         default_handler=default,
         systemd_cgroups=bool(_table(handlers, default, "options").get("SystemdCgroup")),
         cdi_switch=f'[plugins."{table}"] in {edit}',
     )
+
+
+def _containerd_handler(name: str, table: dict[str, Any]) -> Handler:
+    program = str(_table(table, "options").get("BinaryName", ""))
+    return Handler(name, program, _strings(table, "container_annotations") or ())
 
 
 def only_nvidias(handlers: Iterable[Handler]) -> tuple[Handler, ...]:
@@ -226,7 +244,7 @@ def read_crio(host: Root) -> Runtime:
         file=paths[-1] if paths else CRIO[0],
         version=None,
         cdi=True,
-        cdi_folders=_words(runtime, "cdi_spec_dirs") or CDI_FOLDERS,
+        cdi_folders=_strings(runtime, "cdi_spec_dirs") or CDI_FOLDERS,
         nvidia_handlers=nvidia,
         default_handler=default,
         systemd_cgroups=runtime.get("cgroup_manager", "systemd") == "systemd",
@@ -234,16 +252,16 @@ def read_crio(host: Root) -> Runtime:
 
 
 def program_version(host: Root, programs: tuple[str, ...]) -> tuple[int, ...] | None:
-    """That of the first of these that runs."""
+    """The version of the first of these programs that runs."""
     for program in programs:
         if not (real := host.resolve(program)):
             continue
         try:
-            # k3s is one program under many names, and goes by the one that it is called.
+            # k3s is one program under many names, and acts by the name under which it is called.
             command = [posixpath.basename(program), "--version"]
-            said = subprocess.run(command, executable=host.local(real), capture_output=True, timeout=5, check=True)
+            done = subprocess.run(command, executable=host.local(real), capture_output=True, timeout=5, check=True)
         except (OSError, subprocess.SubprocessError):
             continue
-        if match := re.search(rb"\sv?(\d+)\.(\d+)\.(\d+)", said.stdout):
+        if match := re.search(rb"\sv?(\d+)\.(\d+)\.(\d+)", done.stdout):
             return tuple(map(int, match.groups()))
     return None

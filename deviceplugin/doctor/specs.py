@@ -1,4 +1,4 @@
-"""The CDI specs, as the runtime will read them."""
+"""Checks the CDI specs, as the runtime will read them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,23 +9,19 @@ from deviceplugin.cdi.spec import Spec, SpecError, allows, validate
 from deviceplugin.doctor.access import AS_ROOT, ClosedError, is_closed
 from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
+from deviceplugin.doctor.runtime_config import dotted, local_path
 from deviceplugin.parsing.documents import parse_document
 from deviceplugin.plugin.policy.answer import CDI_VENDOR
 from deviceplugin.state.paths import HOLD_KIND
 
-_EDITS = {
-    "env": None,
-    "deviceNodes": dict.fromkeys(
-        ("path", "hostPath", "type", "major", "minor", "fileMode", "permissions", "uid", "gid")
-    ),
-    "mounts": dict.fromkeys(("hostPath", "containerPath", "options", "type")),
-    "hooks": dict.fromkeys(("hookName", "path", "args", "env", "timeout")),
-    **dict.fromkeys(("additionalGids", "intelRdt", "netDevices")),
-}
+# The fields that each object of a spec may have, by the key that holds the object. A runtime refuses any other.
 _FIELDS = {
-    **dict.fromkeys(("cdiVersion", "kind", "annotations")),
-    "containerEdits": _EDITS,
-    "devices": {"name": None, "annotations": None, "containerEdits": _EDITS},
+    "spec": ("cdiVersion", "kind", "annotations", "containerEdits", "devices"),
+    "devices": ("name", "annotations", "containerEdits"),
+    "containerEdits": ("env", "deviceNodes", "mounts", "hooks", "additionalGids", "intelRdt", "netDevices"),
+    "deviceNodes": ("path", "hostPath", "type", "major", "minor", "fileMode", "permissions", "uid", "gid"),
+    "mounts": ("hostPath", "containerPath", "options", "type"),
+    "hooks": ("hookName", "path", "args", "env", "timeout"),
 }
 _READS_0_7_SINCE = (1, 7, 16)
 _PLUGIN_SPEC = f"{CDI_VENDOR}-gpu.json"
@@ -34,8 +30,9 @@ _PLUGIN_SPEC = f"{CDI_VENDOR}-gpu.json"
 def check_specs(facts: NodeFacts) -> Iterator[Finding]:
     settings = facts.settings
     static, dynamic = (_as_runtime_sees(facts, folder) for folder in (settings.cdi_static_dir, settings.cdi_dir))
-    for folder in filter(is_closed, (dynamic, static)):
-        raise ClosedError(folder)
+    for folder in (dynamic, static):
+        if is_closed(folder):
+            raise ClosedError(folder)
     paths, ours = spec_paths(static, dynamic), spec_paths(dynamic)
     pods_use_specs = facts.uses_cdi and not (facts.runtime and facts.runtime.cdi is False)
     offers_some = any(resource.healthy for resource in facts.plugin.resources)
@@ -53,7 +50,7 @@ def check_specs(facts: NodeFacts) -> Iterator[Finding]:
         if is_closed(path):
             yield unchecked(f"{path} is closed to this user", AS_ROOT)
             continue
-        # Only what our own answers and holds name can break a pod or a hold here.
+        # A bad spec is a failure only if our own Allocate responses or holds name it.
         in_use = kind == HOLD_KIND or (pods_use_specs and path in ours and CDI_VENDOR in f"{path.name} {kind}")
         problems = list(_problems(facts, path, file.spec)) if file.spec else [("spec-rejected", str(file.problem))]
         for code, evidence in problems:
@@ -64,16 +61,16 @@ def check_specs(facts: NodeFacts) -> Iterator[Finding]:
 
 
 def _as_runtime_sees(facts: NodeFacts, folder: str) -> str:
-    """A container that lacks the mount has a folder of that name too, and nobody reads it."""
+    """The host's folder of that name. If our container lacks the mount, its own folder is not the runtime's."""
     if facts.runtime is None or facts.view.host.folder == "/" or facts.is_read_by(facts.runtime, folder):
         return folder
-    return facts.on_host(folder)
+    return local_path(facts.view.host, folder)
 
 
 def defined_devices(facts: NodeFacts, folders: tuple[str, ...]) -> frozenset[str]:
     """The names that a runtime can inject from these folders of the host."""
     names: set[str] = set()
-    for path in spec_paths(*map(facts.on_host, folders)):
+    for path in spec_paths(*(local_path(facts.view.host, folder) for folder in folders)):
         if is_closed(path):
             raise ClosedError(path)
         if (spec := read_spec(path).spec) and not any(_problems(facts, path, spec)):
@@ -82,16 +79,17 @@ def defined_devices(facts: NodeFacts, folders: tuple[str, ...]) -> frozenset[str
 
 
 def _problems(facts: NodeFacts, path: Path, spec: Spec) -> Iterator[tuple[str, str]]:
+    """Yields the code and the evidence of each problem."""
     try:
         validate(spec)
     except SpecError as error:
         yield "spec-rejected", f"{path}: {error}"
         return
-    for field in list(_unknown_fields(parse_document(path.read_bytes(), str(path)), _FIELDS))[:1]:
-        yield "spec-rejected", f"{path} has the unknown field {field}, for which runtimes drop the whole file"
+    if fields := list(_unknown_fields(parse_document(path.read_bytes(), str(path)), "spec")):
+        yield "spec-rejected", f"{path} has the unknown field {fields[0]}, for which runtimes drop the whole file"
     version = facts.runtime.version if facts.runtime else None
     if version and version < _READS_0_7_SINCE and not allows("0.6.0", spec.cdi_version):
-        reader = f"containerd {'.'.join(map(str, version))}"
+        reader = f"containerd {dotted(version)}"
         yield "spec-rejected", f"{path} is CDI {spec.cdi_version}, which {reader} cannot read (--cdi-max-version)"
     if missing := [p for edits in spec.all_edits for p in edits.host_paths() if not facts.view.has_host_path(p)]:
         yield "spec-stale", f"{path} names {len(set(missing))} paths that do not exist, such as {missing[0]}"
@@ -103,7 +101,10 @@ def _problems(facts: NodeFacts, path: Path, spec: Spec) -> Iterator[tuple[str, s
         yield "spec-conflict", f"{path}: {conflict}, so runtimes drop it from both"
 
 
-def _unknown_fields(value: Any, known: Any) -> Iterator[str]:
-    for item in value if isinstance(value, list) else [value]:
-        for key, inner in item.items() if isinstance(item, dict) and known else ():
-            yield from _unknown_fields(inner, known[key]) if key in known else [key]
+def _unknown_fields(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for item in value:
+            yield from _unknown_fields(item, key)
+    elif isinstance(value, dict) and key in _FIELDS:
+        for field, inner in value.items():
+            yield from _unknown_fields(inner, field) if field in _FIELDS[key] else [field]

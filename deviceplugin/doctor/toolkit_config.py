@@ -1,4 +1,4 @@
-"""NVIDIA's container runtime on the host: its config, and whether what the config names is there."""
+"""Reads the config of NVIDIA's container runtime, and looks for the programs and files that it names."""
 
 import posixpath
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from msgspec import Struct, field
 import csvdiscovery
 from csvdiscovery import Root
 from deviceplugin.doctor.access import ClosedError
-from deviceplugin.doctor.runtime_config import CDI_FOLDERS, NVIDIA_HOOK, Handler, read_toml
+from deviceplugin.doctor.runtime_config import CDI_FOLDERS, NVIDIA_HOOK, Handler, local_path, read_toml
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.tegra import GPU_NODES
 from deviceplugin.gpu.toolkit import find_version
@@ -20,9 +20,8 @@ _CONFIG = "nvidia-container-runtime/config.toml"
 _BASE_LISTS = ("devices.csv", "drivers.csv", "l4t.csv")  # NVIDIA's runtime reads no others, unless the image asks
 
 
-# The settings that decide whether a container gets its GPU, with the toolkit's defaults.
 class _Table(Struct, frozen=True, rename="kebab"):
-    pass
+    """A table of the toolkit's config.toml."""
 
 
 class _Cli(_Table, frozen=True):
@@ -74,6 +73,8 @@ ACCEPTS_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
 
 
 class ToolkitConfig(_Table, frozen=True, kw_only=True):
+    """The settings that decide whether a container gets its GPU, with the toolkit's defaults."""
+
     accepts_variable: bool = field(default=True, name=ACCEPTS_VARIABLE)
     accepts_mounts: bool = field(default=False, name=ACCEPTS_MOUNTS)
     supported_driver_capabilities: str = "all"
@@ -85,6 +86,8 @@ class ToolkitConfig(_Table, frozen=True, kw_only=True):
 
 
 class NvidiaRuntime(Struct, frozen=True, kw_only=True):
+    """NVIDIA's container runtime, as it is installed on the host."""
+
     program: str
     installed: bool = True
     file: str = ""
@@ -107,7 +110,7 @@ class NvidiaRuntime(Struct, frozen=True, kw_only=True):
 
 def read_nvidia_runtime(host: Root, handler: Handler) -> NvidiaRuntime:
     """Raises ClosedError where a file is closed to this user, since it would pass for missing."""
-    host = Root(host.folder)  # so that `denied` is of this search alone
+    host = Root(host.folder)  # A new Root, so that `denied` lists only the paths of this search.
     nvidia = _read(host, handler)
     if host.denied:
         raise ClosedError(min(host.denied))
@@ -123,15 +126,14 @@ def _read(host: Root, handler: Handler) -> NvidiaRuntime:
     file = next((path for path in (beside, f"/etc/{_CONFIG}") if host.resolve(path)), None)
     try:
         config = msgspec.convert(read_toml(host, file), ToolkitConfig) if file else ToolkitConfig()
-    except GpuplugError as error:
-        return NvidiaRuntime(program=program, file=str(file), config_error=str(error))
-    except msgspec.ValidationError as error:
-        return NvidiaRuntime(program=program, file=str(file), config_error=f"{file}: {error}")
+    except (GpuplugError, msgspec.ValidationError) as error:
+        problem = str(error) if isinstance(error, GpuplugError) else f"{file}: {error}"
+        return NvidiaRuntime(program=program, file=str(file), config_error=problem)
     return NvidiaRuntime(
         program=program,
         file=file or f"/etc/{_CONFIG}",
         config=config,
-        # Not from the runtime itself, which appends to its log whenever it runs.
+        # The runtime itself is not run, because every run appends to its log.
         version=find_version(host, f"{posixpath.dirname(program)}/nvidia-ctk"),
         missing=dict(_missing(host, config)),
     )
@@ -143,6 +145,7 @@ def _find_program(host: Root, name: str, root: str = "") -> str | None:
 
 
 def _missing(host: Root, config: ToolkitConfig) -> Iterator[tuple[str, str]]:
+    """Yields each setting that names something which the host lacks, with what it names."""
     cli, low_level = config.cli, config.runtime.runtimes
     # runc is wherever the container runtime's own PATH leads, which differs by distribution.
     if not any(name == "runc" or _find_program(host, name) for name in low_level):
@@ -161,19 +164,19 @@ def _missing(host: Root, config: ToolkitConfig) -> Iterator[tuple[str, str]]:
         yield "nvidia-container-cli.ldcache", cli.ldcache
 
     root = cli.root or "/"
-    driver = Root(host.local(host.resolve(root) or root))
+    driver = Root(local_path(host, root))
     if not find_library(driver, "libcuda.so.1"):
         yield "nvidia-container-cli.root", f"libcuda.so.1 under {root}"
     folder = config.runtime.modes.csv.mount_spec_path
     if not any(host.resolve(f"{folder}/{name}") for name in _BASE_LISTS):
         folder = csvdiscovery.DEFAULT_FOLDER  # as the runtime does
-    if lacking := _lacking_in_lists(host, driver, folder):
-        yield "nvidia-container-runtime.modes.csv.mount-spec-path", f"{lacking} under {root} by the lists in {folder}"
+    if missing := _missing_in_lists(host, driver, folder):
+        yield "nvidia-container-runtime.modes.csv.mount-spec-path", f"{missing} under {root} by the lists in {folder}"
     host.denied |= driver.denied
 
 
-def _lacking_in_lists(host: Root, driver: Root, folder: str) -> str | None:
-    """The lists are the host's, and what they name is under the driver's root."""
+def _missing_in_lists(host: Root, driver: Root, folder: str) -> str | None:
+    """What a Jetson's CSV lists fail to provide. They are on the host, and name files under the driver's root."""
     lists = [f"{folder}/{name}" for name in _BASE_LISTS]
     entries = [entry for path in lists for entry in csvdiscovery.parse(host.read(path) or b"", path)[0]]
     wanted = [entry.pattern for entry in entries if entry.kind == "dev" or "libcuda" in entry.pattern]

@@ -1,4 +1,4 @@
-"""What NVIDIA's container runtime does with the plugin's answer, for a container that is not privileged.
+"""Models what NVIDIA's container runtime does with an Allocate response, for a container that is not privileged.
 
 The runtime picks a mode, reads a request from annotations, mounts or NVIDIA_VISIBLE_DEVICES, and injects what the
 request names. The rules are those of the toolkit's source, in which three releases differ:
@@ -20,14 +20,18 @@ from deviceplugin.model.inventory import TEGRA, Platform
 Version = tuple[int, ...]
 Source = Literal["annotations", "mounts", "variable"]
 
-_ONE_READER_SINCE, _CHECKS_NAMES_SINCE, _HOST_LDCONFIG_SINCE = (1, 18), (1, 19), (1, 17, 3)
+_HOST_LDCONFIG_SINCE = (1, 17, 3)
+_ONE_READER_SINCE = (1, 18)
+_CHECKS_NAMES_SINCE = (1, 19)
 _RELEASES = (_HOST_LDCONFIG_SINCE, _ONE_READER_SINCE, _CHECKS_NAMES_SINCE)
-_LISTS, _ROOT = "nvidia-container-runtime.modes.csv.mount-spec-path", "nvidia-container-cli.root"
+_MODE = "nvidia-container-runtime.mode"
+_LISTS = "nvidia-container-runtime.modes.csv.mount-spec-path"
+_ROOT = "nvidia-container-cli.root"
 _HOOKS_THAT_LOADING_NEEDS = {"all", "create-symlinks", "update-ldcache"}
 
 
 class Request(Struct, frozen=True, kw_only=True):
-    """The plugin's answer, as it reaches NVIDIA's runtime."""
+    """The plugin's Allocate response, as it reaches NVIDIA's runtime."""
 
     platform: Platform | None  # None: no GPU was found
     names: tuple[str, ...]
@@ -40,11 +44,14 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Outcome(Struct, frozen=True):
+    """What NVIDIA's runtime does with a request."""
+
     finding: Finding
     stops: bool = False  # the container does not start, even if CDI has given it the GPU
 
 
 def outcome(nvidia: NvidiaRuntime, request: Request) -> Outcome:
+    """If the toolkit's version is unknown, the outcome is certain only where all releases agree."""
     if nvidia.version:
         return _outcome(nvidia, request, nvidia.version)
     *older, newest = (_outcome(nvidia, request, version) for version in _RELEASES)
@@ -58,7 +65,7 @@ def outcome(nvidia: NvidiaRuntime, request: Request) -> Outcome:
 def obeys_variable(nvidia: NvidiaRuntime, platform: Platform | None) -> bool:
     """Whether any container can take GPUs by setting NVIDIA_VISIBLE_DEVICES."""
     version = nvidia.version or _RELEASES[0]
-    return nvidia.config.accepts_variable or (_mode(nvidia, platform, version) == "csv" and version < _ONE_READER_SINCE)
+    return _reads_variable(nvidia, _mode(nvidia, platform, version), version)
 
 
 def makes_device_nodes(nvidia: NvidiaRuntime) -> bool:
@@ -78,9 +85,8 @@ def _mode(nvidia: NvidiaRuntime, platform: Platform | None, version: Version) ->
 
 def _outcome(nvidia: NvidiaRuntime, request: Request, version: Version) -> Outcome:
     mode = _mode(nvidia, request.platform, version)
-    annotated = bool(request.annotation) and request.annotation.startswith(
-        nvidia.config.runtime.modes.cdi.annotation_prefixes
-    )
+    prefixes = nvidia.config.runtime.modes.cdi.annotation_prefixes
+    annotated = bool(request.annotation) and request.annotation.startswith(prefixes)
     if annotated and nvidia.mode == "auto" and version >= _ONE_READER_SINCE:
         mode = "cdi"
     if broken := _cannot_run(nvidia, mode, version):
@@ -89,7 +95,7 @@ def _outcome(nvidia: NvidiaRuntime, request: Request, version: Version) -> Outco
     if source is None:
         return Outcome(_ignored(nvidia, request, mode, version))
     reads_names = mode != "csv" or version >= _CHECKS_NAMES_SINCE
-    if source == "variable" and request.mounts and reads_names:  # it takes the mounts' folder for a GPU's name
+    if source == "variable" and request.mounts and reads_names:  # It takes the mounts' folder for a GPU's name.
         return Outcome(_ignored(nvidia, request, mode, version), stops=True)
     if request.platform is None:
         return Outcome(unchecked("there is no GPU that NVIDIA's runtime could be asked for"))
@@ -103,7 +109,7 @@ def _outcome(nvidia: NvidiaRuntime, request: Request, version: Version) -> Outco
 
 
 def _cannot_run(nvidia: NvidiaRuntime, mode: str, version: Version) -> Finding | None:
-    """What fails every container, with or without a GPU."""
+    """A problem that fails every container, with or without a GPU."""
     config = nvidia.config
     modes = ("legacy", "csv", "cdi", "jit-cdi") if version >= _ONE_READER_SINCE else ("legacy", "csv", "cdi")
     if not nvidia.installed:
@@ -112,40 +118,39 @@ def _cannot_run(nvidia: NvidiaRuntime, mode: str, version: Version) -> Finding |
         return _broken(nvidia.config_error, f"correct it, or run `nvidia-ctk config default --output {nvidia.file}`")
     if mode not in modes or (nvidia.is_hook and mode != "legacy"):
         wanted = "legacy" if nvidia.is_hook else "auto"
-        return _broken(f"{nvidia.program} has no mode {mode!r}", _set(nvidia, "nvidia-container-runtime.mode", wanted))
+        return _broken(f"{nvidia.program} has no mode {mode!r}", _set(nvidia, _MODE, wanted))
     on_host = config.cli.ldconfig.startswith("@")
     if not (on_host or config.features.allow_ldconfig_from_container or version < _HOST_LDCONFIG_SINCE):
         fix = _set(nvidia, "nvidia-container-cli.ldconfig", "@/sbin/ldconfig")
         return _broken(f"ldconfig in {nvidia.file} does not start with @", fix)
-    needed = [
-        "nvidia-container-runtime.runtimes",
-        *(["nvidia-container-runtime-hook.path"] if mode == "legacy" else []),
-    ]
-    return _lacks(nvidia, *needed)
+    hook = ["nvidia-container-runtime-hook.path"] if mode == "legacy" else []
+    return _lacks(nvidia, "nvidia-container-runtime.runtimes", *hook)
 
 
 def _source(nvidia: NvidiaRuntime, request: Request, mode: str, version: Version) -> Source | None:
     if request.mounts and nvidia.config.accepts_mounts and (mode == "legacy" or version >= _ONE_READER_SINCE):
         return "mounts"
-    if request.variable and (nvidia.config.accepts_variable or (mode == "csv" and version < _ONE_READER_SINCE)):
-        return "variable"
-    return None
+    return "variable" if request.variable and _reads_variable(nvidia, mode, version) else None
+
+
+def _reads_variable(nvidia: NvidiaRuntime, mode: str, version: Version) -> bool:
+    return nvidia.config.accepts_variable or (mode == "csv" and version < _ONE_READER_SINCE)
 
 
 def _ignored(nvidia: NvidiaRuntime, request: Request, mode: str, version: Version) -> Finding:
+    fix = _set(nvidia, ACCEPTS_MOUNTS if request.mounts else ACCEPTS_VARIABLE, "true")
     if not request.mounts:
         evidence = f"{ACCEPTS_VARIABLE} is false in {nvidia.file}, so pods start without their GPU"
-        return failure("toolkit-ignores-answer", evidence, _set(nvidia, ACCEPTS_VARIABLE, "true"))
-    if mode == "legacy" or version >= _ONE_READER_SINCE:
+    elif mode == "legacy" or version >= _ONE_READER_SINCE:
         evidence = f"{ACCEPTS_MOUNTS} is not true in {nvidia.file}, so NVIDIA's runtime does not read the mounts"
-        return failure("toolkit-ignores-answer", evidence, _set(nvidia, ACCEPTS_MOUNTS, "true"))
-    evidence = f"in mode {mode}, a toolkit before 1.18 does not read the mounts of volume-mounts"
-    return failure(
-        "toolkit-ignores-answer", evidence, f"upgrade the toolkit, and {_set(nvidia, ACCEPTS_MOUNTS, 'true')}"
-    )
+    else:
+        evidence = f"in mode {mode}, a toolkit before 1.18 does not read the mounts of volume-mounts"
+        fix = f"upgrade the toolkit, and {fix}"
+    return failure("toolkit-ignores-answer", evidence, fix)
 
 
 def _from_specs(nvidia: NvidiaRuntime, request: Request, source: Source) -> Outcome | None:
+    """The problem, if any, in mode cdi, which looks the names up in the specs on disk."""
     cdi = nvidia.config.runtime.modes.cdi
     names = request.cdi_names if source == "annotations" else [f"{cdi.default_kind}={name}" for name in request.names]
     if not (unknown := [name for name in names if name not in request.defined]):
@@ -154,19 +159,20 @@ def _from_specs(nvidia: NvidiaRuntime, request: Request, source: Source) -> Outc
     if source == "annotations":
         fix = f"add the plugin's CDI folder to spec-dirs in {nvidia.file}"
     elif nvidia.mode == nvidia.config.runtime.mode:
-        fix = f"{_set(nvidia, 'nvidia-container-runtime.mode', 'auto')}, or write a spec that defines it"
+        fix = f"{_set(nvidia, _MODE, 'auto')}, or write a spec that defines it"
     else:
         fix = "write a spec that defines it, with `nvidia-ctk cdi generate`"
     return Outcome(failure("toolkit-refuses-name", evidence, fix), stops=True)
 
 
 def _by_cli(nvidia: NvidiaRuntime, request: Request) -> Outcome | None:
+    """The problem, if any, in mode legacy, which runs nvidia-container-cli."""
     config = nvidia.config
     if request.platform == "tegra":
         evidence = (
             "NVIDIA's runtime is in mode legacy, where a Jetson's GPU depends on JetPack's own libnvidia-container"
         )
-        return Outcome(unchecked(evidence, _set(nvidia, "nvidia-container-runtime.mode", "auto")), stops=True)
+        return Outcome(unchecked(evidence, _set(nvidia, _MODE, "auto")), stops=True)
     settings = [f"nvidia-container-cli.{name}" for name in ("path", "ldconfig", "ldcache")]
     if broken := _lacks(nvidia, *settings, *([_ROOT] if request.platform == "nvml" else [])):
         return Outcome(broken, stops=True)
@@ -175,18 +181,16 @@ def _by_cli(nvidia: NvidiaRuntime, request: Request) -> Outcome | None:
         return Outcome(_broken(evidence, "add compute to it"))
     if config.cli.no_cgroups and not request.passes_nodes:
         evidence = f"no-cgroups is true in {nvidia.file}, so pods may not open their GPU's device nodes"
-        fix = (
-            f"{_set(nvidia, 'nvidia-container-cli.no-cgroups', 'false')}, or set PASS_DEVICE_SPECS=true for the plugin"
-        )
-        return Outcome(_broken(evidence, fix))
+        fix = _set(nvidia, "nvidia-container-cli.no-cgroups", "false")
+        return Outcome(_broken(evidence, f"{fix}, or set PASS_DEVICE_SPECS=true for the plugin"))
     return None
 
 
 def _by_discovery(nvidia: NvidiaRuntime, request: Request, mode: str, *, reads_names: bool) -> Outcome | None:
-    """The modes csv and jit-cdi, which make a spec for each container."""
+    """The problem, if any, in the modes csv and jit-cdi, which make a spec for each container."""
     if mode == "csv" and request.platform != "tegra":
-        fix = _set(nvidia, "nvidia-container-runtime.mode", "auto")
-        return Outcome(_broken("NVIDIA's runtime is in mode csv, and this is no Jetson", fix), stops=reads_names)
+        evidence = "NVIDIA's runtime is in mode csv, and this is no Jetson"
+        return Outcome(_broken(evidence, _set(nvidia, _MODE, "auto")), stops=reads_names)
     if TEGRA in request.names and reads_names:
         evidence = f"the plugin names the GPU {TEGRA}, which NVIDIA's runtime refuses in mode {mode}"
         return Outcome(failure("toolkit-refuses-name", evidence, "set DEVICE_ID_STRATEGY=index"), stops=True)

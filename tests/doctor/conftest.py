@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli import main
-from deviceplugin.doctor import access as sight
+from deviceplugin.doctor import access
 from deviceplugin.host import logs
 from deviceplugin.kubelet.api import cri_pb2
 from deviceplugin.kubelet.channel import address
@@ -83,8 +83,8 @@ class Result:
         return "\n".join(f"{f['level']}: {f['evidence']} -> {f['fix']}" for f in self.findings(step))
 
 
-class Clinic:
-    """A node, the host's `/` with the runtime's config, and the doctor in this process."""
+class Target:
+    """What the doctor checks: a node, and the host's `/` with the runtime's config. The doctor runs in this process."""
 
     def __init__(self, node):
         self.node, self.root, self._runtime = node, node.folder, None
@@ -134,10 +134,10 @@ class Clinic:
     def serve(self, **env):
         self.node.kubelet.start()
         self.node.start("serve", DEVICE_LIST_STRATEGY="cdi-cri", **env)
-        self.plugin_says('"registered": true')
+        self.wait_for_report('"registered": true')
         wait_for(lambda: self.node.kubelet.plugin().healthy)
 
-    def plugin_says(self, words):
+    def wait_for_report(self, words):
         folder = self.node.folder / "run/gpuplug/plugins"
         wait_for(lambda: any(words in json.dumps(json.loads(p.read_text())) for p in folder.glob("*.json")), words)
 
@@ -155,33 +155,33 @@ class Clinic:
 
 
 @pytest.fixture
-def make_clinic(make_node):
+def make_target(make_node):
     """A node on which nothing runs yet."""
-    clinics = []
+    targets = []
 
     def make(host="t4"):
-        clinics.append(Clinic(make_node(host)))
-        return clinics[-1]
+        targets.append(Target(make_node(host)))
+        return targets[-1]
 
     yield make
-    for clinic in clinics:
-        clinic.close()
+    for target in targets:
+        target.close()
 
 
 @pytest.fixture
-def clinic(make_clinic):
-    return make_clinic()
+def target(make_target):
+    return make_target()
 
 
 @pytest.fixture(scope="module")
 def working():
     """A sound node with a plugin and an agent, shared by a module: leave it as it was."""
-    with SimulatedNode.temporary("t4") as node, contextlib.closing(Clinic(node)) as clinic:
-        clinic.containerd("2.1.4", "version = 3")
-        clinic.run_runtime()
-        clinic.serve()
+    with SimulatedNode.temporary("t4") as node, contextlib.closing(Target(node)) as target:
+        target.containerd("2.1.4", "version = 3")
+        target.run_runtime()
+        target.serve()
         node.start_agent()
-        yield clinic
+        yield target
 
 
 @pytest.fixture
@@ -201,8 +201,8 @@ def close(monkeypatch):
             raise PermissionError(13, "Permission denied", str(path))
         return os.stat(path)
 
-    def access(path, mode, **_):
+    def may_access(path, mode, **_):
         return Path(path) not in closed
 
-    monkeypatch.setattr(sight, "os", types.SimpleNamespace(stat=stat, access=access))
+    monkeypatch.setattr(access, "os", types.SimpleNamespace(stat=stat, access=may_access))
     return lambda path: closed.append(Path(path))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deviceplugin.doctor import walk
+from deviceplugin.doctor import checks
 from deviceplugin.doctor.plugin import check_capacity
 from deviceplugin.host.live import LiveFile
 from deviceplugin.kubelet import evidence
@@ -38,9 +38,9 @@ def listening(path):
 
 
 @contextlib.contextmanager
-def reporting(clinic, healthy=1, not_ready=None, warnings=()):
+def reporting(target, healthy=1, not_ready=None, warnings=()):
     """A plugin's report, without the plugin."""
-    file = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "b")
+    file = ReportFile(Settings(run_dir=target.node.env["GPUPLUG_RUN_DIR"]), "b")
     resources = (ResourceReport("nvidia.com/gpu", healthy, 0, True),)
     file.write(
         PluginReport(
@@ -58,8 +58,8 @@ def reporting(clinic, healthy=1, not_ready=None, warnings=()):
         yield
 
 
-def write_spec(clinic, name=OUR_SPEC, folder="run/cdi", edits=None, **fields):
-    path = clinic.node.folder / folder / name
+def write_spec(target, name=OUR_SPEC, folder="run/cdi", edits=None, **fields):
+    path = target.node.folder / folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     devices = [{"name": "a", "containerEdits": edits or {"env": ["A=1"]}}]
     path.write_text(json.dumps({"cdiVersion": "0.5.0", "kind": OUR_KIND, "devices": devices} | fields))
@@ -77,7 +77,7 @@ def test_sound_node(working):
         time.sleep(0.3)
         return files() == before and before
 
-    before = wait_for(at_rest, "the agent's first passes")
+    before = wait_for(at_rest, "the agent's first reconciles")
     result = working.doctor(**IN_POD)
     assert files() == before
     assert {f["level"] for f in result.findings()} == {"ok"}
@@ -92,23 +92,23 @@ def test_from_the_host(working):
     assert "unchecked: the agent's mounts" in result.text("holds")
 
 
-def test_text_and_exit_codes(clinic):
+def test_text_and_exit_codes(target):
     """A failure prints its code, its fix and the first broken step, and exits 1; bad usage exits 2."""
-    clinic.inject("remove-uvm")
-    clinic.node.host.state.note_nvml(is_open=False)  # the simulated driver makes its lock file on first use
-    before = set(clinic.node.folder.rglob("*"))
-    result = clinic.invoke()
+    target.inject("remove-uvm")
+    target.node.host.state.note_nvml(is_open=False)  # the simulated driver makes its lock file on first use
+    before = set(target.node.folder.rglob("*"))
+    result = target.invoke()
     assert result.exit_code == 1
     assert re.search(r"driver files +BROKEN +.*nvidia-uvm.*\[missing-device-node\]\n +fix: ", result.stdout)
     assert result.stdout.endswith("The first broken step is: driver files\n")
-    assert set(clinic.node.folder.rglob("*")) == before
-    assert clinic.invoke("--stuck-after", "soon").exit_code == 2
+    assert set(target.node.folder.rglob("*")) == before
+    assert target.invoke("--stuck-after", "soon").exit_code == 2
 
 
-def test_host_without_kubernetes(clinic):
+def test_host_without_kubernetes(target):
     """No plugin is a failure, unless the host has no kubelet."""
-    assert clinic.doctor().faults() == {"failure plugin-not-registered"}
-    assert clinic.doctor(GPUPLUG_NO_KUBERNETES="true").exit_code == 0
+    assert target.doctor().faults() == {"failure plugin-not-registered"}
+    assert target.doctor(GPUPLUG_NO_KUBERNETES="true").exit_code == 0
 
 
 def test_other_plugin(working, close):
@@ -126,49 +126,49 @@ def test_other_plugin(working, close):
         assert working.doctor().faults() == {"failure other-plugin"}
 
 
-def test_plugin_out_of_sight(clinic, close):
+def test_plugin_that_cannot_be_seen(target, close):
     """A plugin that shares no run folder, or whose folder is closed, is not called missing."""
-    with listening(clinic.node.kubelet.folder / "gpuplug-1-gpu.sock"):
-        assert "does not share" in clinic.doctor().text("plugin")
-        assert clinic.doctor().exit_code == 0
-    close(clinic.node.kubelet.folder)
-    assert clinic.doctor().exit_code == 0
+    with listening(target.node.kubelet.folder / "gpuplug-1-gpu.sock"):
+        assert "does not share" in target.doctor().text("plugin")
+        assert target.doctor().exit_code == 0
+    close(target.node.kubelet.folder)
+    assert target.doctor().exit_code == 0
 
 
-def test_plugin_that_cannot_serve(clinic):
-    """A registered plugin's own complaints are passed on."""
-    with reporting(clinic, 0, "no spec", ("no spec", "exclude-devices: no GPU is 7")):
-        assert clinic.doctor().faults() == {"failure plugin-not-ready", "warning plugin-warning"}
+def test_plugin_that_cannot_serve(target):
+    """A registered plugin's own warnings are passed on."""
+    with reporting(target, 0, "no spec", ("no spec", "exclude-devices: no GPU is 7")):
+        assert target.doctor().faults() == {"failure plugin-not-ready", "warning plugin-warning"}
 
 
-def test_plugin_that_offers_nothing(clinic):
+def test_plugin_that_offers_nothing(target):
     """A ready plugin with no healthy device fails the node, unless a setting or the ledger says why."""
-    with reporting(clinic, 0):
-        assert "failure no-gpu-offered" in clinic.doctor().faults()
-        assert "warning no-gpu-offered" in clinic.doctor(GPUPLUG_EXCLUDE_DEVICES="0").faults()
+    with reporting(target, 0):
+        assert "failure no-gpu-offered" in target.doctor().faults()
+        assert "warning no-gpu-offered" in target.doctor(GPUPLUG_EXCLUDE_DEVICES="0").faults()
 
 
-def test_refused_query(make_clinic):
-    clinic = make_clinic("mig")
-    clinic.inject("fail", "nvmlDeviceGetMemoryInfo", "4")
-    result = clinic.doctor()
+def test_refused_query(make_target):
+    target = make_target("mig")
+    target.inject("fail", "nvmlDeviceGetMemoryInfo", "4")
+    result = target.doctor()
     assert result.faults("driver") == {"warning gpu-unreadable"}
     assert "the driver refuses nvmlDeviceGetMemoryInfo" in result.text("driver")
 
 
-def test_plugin_without_an_agent(clinic):
+def test_plugin_without_an_agent(target):
     """With no agent the checkpoint tells who has the GPUs, and a lost kubelet is seen."""
-    clinic.serve()
-    kubelet = clinic.node.kubelet
+    target.serve()
+    kubelet = target.node.kubelet
     pod = kubelet.run_pod("ml/train", kubelet.plugin().healthy)
-    result = clinic.doctor()
+    result = target.doctor()
     assert (result.exit_code, result.faults()) == (1, {"failure all-gpus-taken"})
     assert pod.uid in result.text("capacity")
     kubelet.delete_pod(pod)
-    assert clinic.doctor().faults() == set()
+    assert target.doctor().faults() == set()
     kubelet.stop()
-    clinic.plugin_says('"registered": false')
-    assert clinic.doctor().faults() == {"failure plugin-not-registered"}
+    target.wait_for_report('"registered": false')
+    assert target.doctor().faults() == {"failure plugin-not-registered"}
 
 
 @pytest.mark.parametrize(
@@ -184,26 +184,26 @@ def test_plugin_without_an_agent(clinic):
         ({"edits": {"mounts": [{"hostPath": "/lib/libcuda.so.1.2", "containerPath": "/a"}]}}, {"failure spec-stale"}),
     ],
 )
-def test_specs(clinic, spec, faults):
+def test_specs(target, spec, faults):
     """A spec that the runtime would drop, or that names what is gone, is a failure."""
-    clinic.containerd("1.7.12", '[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = true')
-    clinic.write("/lib/libcuda.so.1.2")
-    write_spec(clinic, **spec)
-    with reporting(clinic):
-        assert clinic.doctor().faults() == faults
+    target.containerd("1.7.12", '[plugins."io.containerd.grpc.v1.cri"]\nenable_cdi = true')
+    target.write("/lib/libcuda.so.1.2")
+    write_spec(target, **spec)
+    with reporting(target):
+        assert target.doctor().faults() == faults
 
 
-def test_other_specs(clinic, close):
+def test_other_specs(target, close):
     """A second definition in one folder is a failure; a bad spec that no answer reaches is a warning."""
-    clinic.write("/etc/containerd/config.toml", "[not toml")
-    write_spec(clinic)
-    with reporting(clinic):
-        shadowed = write_spec(clinic, folder="etc/cdi", extra=1)
-        assert clinic.doctor().faults() == {"warning spec-rejected"}
+    target.write("/etc/containerd/config.toml", "[not toml")
+    write_spec(target)
+    with reporting(target):
+        shadowed = write_spec(target, folder="etc/cdi", extra=1)
+        assert target.doctor().faults() == {"warning spec-rejected"}
         close(shadowed)
-        assert clinic.doctor().faults() == set()
-        write_spec(clinic, "copy.json")
-        assert clinic.doctor().faults() == {"failure spec-conflict"}
+        assert target.doctor().faults() == set()
+        write_spec(target, "copy.json")
+        assert target.doctor().faults() == {"failure spec-conflict"}
 
 
 def test_agent_pod(working, denied, monkeypatch):
@@ -235,12 +235,12 @@ def test_rights_on_the_node(working, denied):
     ],
     ids=["mig", "replicas"],
 )
-def test_capacity_of_parts(make_clinic, env, config, count):
+def test_capacity_of_parts(make_target, env, config, count):
     """Capacity counts MIG instances and replicas, not GPUs, even where the two numbers happen to agree."""
-    clinic = make_clinic("mig")
-    clinic.serve(CONFIG_FILE=str(clinic.write("/config.yaml", config)), **env)
-    clinic.node.start_agent()
-    kubelet = clinic.node.kubelet
+    target = make_target("mig")
+    target.serve(CONFIG_FILE=str(target.write("/config.yaml", config)), **env)
+    target.node.start_agent()
+    kubelet = target.node.kubelet
 
     def devices():
         found = [(name, key) for name, plugin in list(kubelet.connections.items()) for key in plugin.healthy]
@@ -249,9 +249,9 @@ def test_capacity_of_parts(make_clinic, env, config, count):
     *others, (resource, last) = wait_for(devices)
     for number, (name, key) in enumerate(others):
         kubelet.run_pod(f"ml/pod-{number}", [key], name)
-    assert f"1 of {count} are free" in clinic.doctor().text("capacity")
+    assert f"1 of {count} are free" in target.doctor().text("capacity")
     kubelet.run_pod("ml/last", [last], resource)
-    assert clinic.doctor().faults("capacity") == {"failure all-gpus-taken"}
+    assert target.doctor().faults("capacity") == {"failure all-gpus-taken"}
 
 
 def test_privileged_pods(working, monkeypatch):
@@ -270,47 +270,47 @@ def test_privileged_pods(working, monkeypatch):
     assert working.doctor(**IN_POD).faults() == {"warning privileged-pods"}
 
 
-def test_agent_without_rbac(clinic, monkeypatch):
+def test_agent_without_rbac(target, monkeypatch):
     """An agent that the API server refuses is a failure on the host too, and one that cannot reach it a warning."""
     code = 403
     monkeypatch.setattr(apiserver._Handler, "do_GET", lambda handler: handler._reply(code, {"message": "no"}))
-    agent = clinic.node.start_agent()
-    assert clinic.doctor(KUBECONFIG="/nonexistent").faults("holds") == {"failure rbac"}
+    agent = target.node.start_agent()
+    assert target.doctor(KUBECONFIG="/nonexistent").faults("holds") == {"failure rbac"}
     code = 503
-    wait_for(lambda: "503" in str(clinic.node.status().problems))
-    assert clinic.doctor(KUBECONFIG="/nonexistent").faults("holds") == {"warning agent-problem"}
+    wait_for(lambda: "503" in str(target.node.status().problems))
+    assert target.doctor(KUBECONFIG="/nonexistent").faults("holds") == {"warning agent-problem"}
     agent.kill()
     agent.wait()
-    assert clinic.doctor().faults("holds") == {"warning agent-not-running"}
-    (clinic.node.folder / "state/releasing.unreadable").touch()
-    assert "failure releases-unreadable" in clinic.doctor().faults("holds")
+    assert target.doctor().faults("holds") == {"warning agent-not-running"}
+    (target.node.folder / "state/releasing.unreadable").touch()
+    assert "failure releases-unreadable" in target.doctor().faults("holds")
 
 
-def test_agent_settings(clinic):
+def test_agent_settings(target):
     """An agent that is not root is seen before any hold is refused, and so are answers by index."""
-    status = LiveFile(clinic.node.folder / "run/gpuplug/status.json")
+    status = LiveFile(target.node.folder / "run/gpuplug/status.json")
     status.write(b'{"version": 1}')
-    assert clinic.doctor(DEVICE_ID_STRATEGY="index").faults("holds") == {"warning index-answers"}
+    assert target.doctor(DEVICE_ID_STRATEGY="index").faults("holds") == {"warning index-answers"}
     gpu = GpuStatus(id="GPU-a", index="0", name=None, fault=None, owners={}, holds=(), pods=(), processes=())
     for capabilities, faults in (((), {"warning gpu-binding"}), (("cdi",), set())):
         status.write(stored.encode(Status(version=1, gpus=(gpu,), capabilities=capabilities)))
-        assert clinic.doctor().faults("holds") == faults
+        assert target.doctor().faults("holds") == faults
     status.remove()
 
 
-def test_taken_and_stuck(clinic, denied):
+def test_taken_and_stuck(target, denied):
     """The pod that has the last GPU is named, and so is a release that it blocks past the agent's limit."""
-    node = clinic.node
-    clinic.serve()
+    node = target.node
+    target.serve()
     node.start_agent(GPUPLUG_STUCK_AFTER="0.2")
     node.kubelet.run_pod("ml/train", node.kubelet.plugin().healthy).protected = True
     gpu = wait_for(lambda: [gpu for gpu in node.status().gpus if gpu.pods])[0]
-    assert "failure: GPU 0: pod ml/train" in clinic.doctor().text("capacity")
-    wish = node.folder / "etc/gpuplug/assignments.yaml"
-    wish.parent.mkdir(parents=True, exist_ok=True)
-    wish.write_text(f"version: v1\nassignments: [{{id: a, binding: hold, devices: [{gpu.id}]}}]")
+    assert "failure: GPU 0: pod ml/train" in target.doctor().text("capacity")
+    assignments = node.folder / "etc/gpuplug/assignments.yaml"
+    assignments.parent.mkdir(parents=True, exist_ok=True)
+    assignments.write_text(f"version: v1\nassignments: [{{id: a, binding: hold, devices: [{gpu.id}]}}]")
     wait_for(lambda: "ml/train" in str(node.status().problems))
-    result = clinic.doctor()
+    result = target.doctor()
     assert (result.exit_code, result.faults("holds")) == (1, {"failure release-stuck"})
     assert "ml/train" in result.text("holds")
 
@@ -322,7 +322,7 @@ def test_every_code_is_documented_and_tested():
         return "".join(path.read_text() for path in folder.glob("*.py"))
 
     here = Path(__file__).parent
-    source = read(Path(walk.__file__).parent)
+    source = read(Path(checks.__file__).parent)
     codes = set(re.findall(r'(?:\b(?:failure|warning|report)\)?\(\s*|yield |\[\()"([a-z-]+)",', source))
     manual = (
         (here.parents[1] / "docs/guides/troubleshooting.md")
@@ -334,9 +334,9 @@ def test_every_code_is_documented_and_tested():
     assert set(re.findall(r'"(?:failure|warning) ([a-z-]+)"', read(here))) == codes
 
 
-def test_dra(clinic):
+def test_dra(target):
     """GPUs that DRA owns need its driver, and do not count against the plugin's capacity."""
-    run_dir = clinic.node.env["GPUPLUG_RUN_DIR"]
+    run_dir = target.node.env["GPUPLUG_RUN_DIR"]
     status = LiveFile(Path(run_dir, "status.json"))
     status.write(
         stored.encode(
@@ -357,10 +357,10 @@ def test_dra(clinic):
             )
         )
     )
-    assert clinic.doctor().faults("DRA", "capacity") == {"failure dra-not-running"}
+    assert target.doctor().faults("DRA", "capacity") == {"failure dra-not-running"}
     report = ReportFile(Settings(run_dir=run_dir), "d", "dra")
     report.write(PluginReport(version=1, instance="d", warnings=("a gate is off",), not_ready="cannot publish"))
-    assert clinic.doctor().faults("DRA", "capacity") == {"failure dra-not-ready", "warning dra-warning"}
+    assert target.doctor().faults("DRA", "capacity") == {"failure dra-not-ready", "warning dra-warning"}
     report.close()
     status.remove()
 

@@ -21,8 +21,8 @@ OK, UNCHECKED = "ok ok", "unchecked unchecked"
 
 
 @contextlib.contextmanager
-def answering(clinic, strategies, *, kubelet_plugin="kubernetes", **fields):
-    file = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "a", kubelet_plugin)
+def answering(target, strategies, *, kubelet_plugin="kubernetes", **fields):
+    file = ReportFile(Settings(run_dir=target.node.env["GPUPLUG_RUN_DIR"]), "a", kubelet_plugin)
     resources = (ResourceReport("nvidia.com/gpu", 1, 0, True),)
     file.write(
         PluginReport(
@@ -38,10 +38,10 @@ def answering(clinic, strategies, *, kubelet_plugin="kubernetes", **fields):
         yield
 
 
-def verdict(clinic, strategies, env=None, **fields):
+def first_finding(target, strategies, env=None, **fields):
     """The first finding of the runtime step, as 'level code', and the step's text."""
-    with answering(clinic, strategies, **fields):
-        result = clinic.doctor(**env or {})
+    with answering(target, strategies, **fields):
+        result = target.doctor(**env or {})
     first = result.findings("runtime")[0]
     return f"{first['level']} {first['code']}", result.text("runtime")
 
@@ -91,144 +91,144 @@ ON_A_JETSON = [
 
 
 @pytest.mark.parametrize(("host", "cases"), [("t4", ON_A_DISCRETE_GPU), ("orin", ON_A_JETSON)], ids=["t4", "orin"])
-def test_verdict_follows_the_toolkits_version_and_settings(make_clinic, host, cases):
-    clinic = make_clinic(host)
-    clinic.run_runtime().load("2.1.4", default="nvidia")
+def test_finding_follows_the_toolkits_version_and_settings(make_target, host, cases):
+    target = make_target(host)
+    target.run_runtime().load("2.1.4", default="nvidia")
     for version, config, strategies, expected, words in cases:
-        clinic.toolkit(version, config)
-        found, text = verdict(clinic, strategies)
+        target.toolkit(version, config)
+        found, text = first_finding(target, strategies)
         assert (found, words in text) == (expected, True), (version, config, strategies, text)
 
 
-def test_fixes_on_the_plugins_side_work(make_clinic):
+def test_fixes_on_the_plugins_side_work(make_target):
     for host, config, fields in (
         ("orin", "", {"id_strategy": "index"}),
         ("t4", mode("legacy") + "nvidia-container-cli.no-cgroups = true", {"pass_device_specs": True}),
     ):
-        clinic = make_clinic(host)
-        clinic.run_runtime().load("2.1.4", default="nvidia")
-        clinic.toolkit("1.19.0", config)
-        assert verdict(clinic, "envvar", **fields)[0] == OK
+        target = make_target(host)
+        target.run_runtime().load("2.1.4", default="nvidia")
+        target.toolkit("1.19.0", config)
+        assert first_finding(target, "envvar", **fields)[0] == OK
 
 
-def test_the_config_is_that_of_the_program_that_containerd_runs(clinic):
+def test_the_config_is_that_of_the_program_that_containerd_runs(target):
     """The GPU Operator's has one of its own, which a removed Operator leaves behind."""
     operator = "/usr/local/nvidia/toolkit"
-    runtime = clinic.run_runtime()
+    runtime = target.run_runtime()
     runtime.load("2.1.4", default="nvidia")
-    assert verdict(clinic, "cdi-cri")[0] == BROKEN
-    clinic.toolkit()
-    clinic.toolkit(folder=operator)
-    clinic.write(f"{operator}/.config/nvidia-container-runtime/config.toml", NO_VARIABLE)
-    assert verdict(clinic, "envvar")[0] == OK
+    assert first_finding(target, "cdi-cri")[0] == BROKEN
+    target.toolkit()
+    target.toolkit(folder=operator)
+    target.write(f"{operator}/.config/nvidia-container-runtime/config.toml", NO_VARIABLE)
+    assert first_finding(target, "envvar")[0] == OK
     runtime.load("2.1.4", default="nvidia", nvidia=f"{operator}/nvidia-container-runtime")
-    assert verdict(clinic, "envvar")[0] == IGNORES
+    assert first_finding(target, "envvar")[0] == IGNORES
 
 
-def test_annotations_need_a_reader_of_their_prefix(clinic):
-    runtime, prefix = clinic.run_runtime(), {"CDI_ANNOTATION_PREFIX": "nvidia.cdi.k8s.io/"}
-    assert verdict(clinic, "cdi-annotations", prefix)[0] == "failure cdi-off"
+def test_annotations_need_a_reader_of_their_prefix(target):
+    runtime, prefix = target.run_runtime(), {"CDI_ANNOTATION_PREFIX": "nvidia.cdi.k8s.io/"}
+    assert first_finding(target, "cdi-annotations", prefix)[0] == "failure cdi-off"
     runtime.load("2.1.4", default="nvidia", annotations=["nvidia.cdi.k8s.io/*"])
-    clinic.toolkit(config='nvidia-container-runtime.modes.cdi.annotation-prefixes = ["nvidia.cdi.k8s.io/"]')
-    assert verdict(clinic, "cdi-annotations", prefix)[0] == REFUSES
-    clinic.serve()
-    assert verdict(clinic, "cdi-annotations", prefix)[0] == OK
+    target.toolkit(config='nvidia-container-runtime.modes.cdi.annotation-prefixes = ["nvidia.cdi.k8s.io/"]')
+    assert first_finding(target, "cdi-annotations", prefix)[0] == REFUSES
+    target.serve()
+    assert first_finding(target, "cdi-annotations", prefix)[0] == OK
 
 
-def test_the_running_containerd_counts_and_not_its_file(clinic):
-    runtime = clinic.run_runtime()
-    clinic.nvidia_runtime()
-    found, text = verdict(clinic, "envvar")
+def test_the_running_containerd_counts_and_not_its_file(target):
+    runtime = target.run_runtime()
+    target.nvidia_runtime()
+    found, text = first_finding(target, "envvar")
     assert found == "failure envvar-without-nvidia-runtime"
     assert "-> restart containerd" in text
     runtime.load("2.1.4", default="nvidia")
-    clinic.write(MAIN, "version = 2")
-    with answering(clinic, "envvar"):
-        assert clinic.doctor().faults("runtime") == {"warning broken-at-restart", "warning default-runtime-gives-gpus"}
-        clinic.write(MAIN, "version = [")
-        result = clinic.doctor()
+    target.write(MAIN, "version = 2")
+    with answering(target, "envvar"):
+        assert target.doctor().faults("runtime") == {"warning broken-at-restart", "warning default-runtime-gives-gpus"}
+        target.write(MAIN, "version = [")
+        result = target.doctor()
     assert "warning broken-at-restart" in result.faults("runtime") and "not valid TOML" in result.text("runtime")
 
 
-def test_files_alone_are_never_ok(clinic, close):
-    clinic.nvidia_runtime()
-    assert "ok:" not in verdict(clinic, "envvar")[1]
-    runtime = clinic.run_runtime()
+def test_files_alone_are_never_ok(target, close):
+    target.nvidia_runtime()
+    assert "ok:" not in first_finding(target, "envvar")[1]
+    runtime = target.run_runtime()
     runtime.config = {"unknown": "form"}
-    assert "ok:" not in verdict(clinic, "envvar")[1]
+    assert "ok:" not in first_finding(target, "envvar")[1]
     runtime.load("2.1.4", default="nvidia")
-    assert verdict(clinic, "envvar")[0] == OK
-    assert "ok:" not in clinic.doctor().text("runtime"), "no plugin says how it answers"
-    close(clinic.root / "run/containerd/containerd.sock")
-    assert "as root" in verdict(clinic, "envvar")[1]
+    assert first_finding(target, "envvar")[0] == OK
+    assert "ok:" not in target.doctor().text("runtime"), "no plugin says how it answers"
+    close(target.root / "run/containerd/containerd.sock")
+    assert "as root" in first_finding(target, "envvar")[1]
 
 
-def test_containerd_without_the_switch_has_cdi_from_version_2(clinic):
-    runtime = clinic.run_runtime()
+def test_containerd_without_the_switch_has_cdi_from_version_2(target):
+    runtime = target.run_runtime()
     for version, expected in (("v1.6.33", "failure cdi-off"), ("v2.4.0", OK)):
         runtime.load(version, cdi=None)
-        assert verdict(clinic, "cdi-cri")[0] == expected
+        assert first_finding(target, "cdi-cri")[0] == expected
 
 
-def test_crio_is_trusted_only_with_files_that_are_older_than_it(clinic):
-    clinic.run_runtime("/run/crio/crio.sock")
-    assert verdict(clinic, "cdi-cri")[0] == OK
-    clinic.write("/etc/crio/crio.conf.d/10-new.conf")
-    assert verdict(clinic, "cdi-cri")[0] == UNCHECKED
+def test_crio_is_trusted_only_with_files_that_are_older_than_it(target):
+    target.run_runtime("/run/crio/crio.sock")
+    assert first_finding(target, "cdi-cri")[0] == OK
+    target.write("/etc/crio/crio.conf.d/10-new.conf")
+    assert first_finding(target, "cdi-cri")[0] == UNCHECKED
 
 
-def test_a_kubelet_that_may_drop_cdi_names_is_not_ok(clinic):
-    clinic.run_runtime()
-    clinic.write("/usr/bin/kubelet", "#!/bin/sh\necho Kubernetes v1.28.9").chmod(0o755)
-    assert verdict(clinic, "cdi-cri")[0] == UNCHECKED
-    assert verdict(clinic, "cdi-annotations")[0] == OK
+def test_a_kubelet_that_may_drop_cdi_names_is_not_ok(target):
+    target.run_runtime()
+    target.write("/usr/bin/kubelet", "#!/bin/sh\necho Kubernetes v1.28.9").chmod(0o755)
+    assert first_finding(target, "cdi-cri")[0] == UNCHECKED
+    assert first_finding(target, "cdi-annotations")[0] == OK
 
 
-def test_claims_need_cdi_whatever_the_plugin_answers(clinic):
-    clinic.run_runtime().load("1.7.27", cdi=False)
-    with answering(clinic, "", kubelet_plugin="dra"):
-        assert clinic.doctor().faults("DRA") == {"failure cdi-off"}
+def test_claims_need_cdi_whatever_the_plugin_answers(target):
+    target.run_runtime().load("1.7.27", cdi=False)
+    with answering(target, "", kubelet_plugin="dra"):
+        assert target.doctor().faults("DRA") == {"failure cdi-off"}
 
 
-def test_runtime_classes_are_a_warning_only_where_gpu_pods_use_them(clinic):
-    runtime = clinic.run_runtime()
+def test_runtime_classes_are_a_warning_only_where_gpu_pods_use_them(target):
+    runtime = target.run_runtime()
     runtime.load("2.1.4", nvidia=RUNTIME)
-    clinic.toolkit()
-    clinic.node.kubelet.start()
-    clinic.node.start("serve")
-    clinic.plugin_says('"registered": true')
-    assert clinic.doctor().faults("runtime") == {"failure runtime-class-needed"}
+    target.toolkit()
+    target.node.kubelet.start()
+    target.node.start("serve")
+    target.wait_for_report('"registered": true')
+    assert target.doctor().faults("runtime") == {"failure runtime-class-needed"}
     runtime.pods.append({"metadata": {"uid": "other"}, "runtime_handler": "nvidia"})
-    assert clinic.doctor().faults("runtime") == {"warning runtime-class-needed"}
-    pod = clinic.node.kubelet.run_pod("ml/train", clinic.node.kubelet.plugin().healthy)
+    assert target.doctor().faults("runtime") == {"warning runtime-class-needed"}
+    pod = target.node.kubelet.run_pod("ml/train", target.node.kubelet.plugin().healthy)
     runtime.pods.append({"metadata": {"uid": pod.uid, "namespace": "ml", "name": "train"}})
-    result = clinic.doctor(GPUPLUG_PROC_ROOT="/nonexistent")
+    result = target.doctor(GPUPLUG_PROC_ROOT="/nonexistent")
     assert result.faults("runtime", "capacity") == {"failure runtime-class-needed", "failure all-gpus-taken"}
     assert "pod ml/train" in result.text("capacity")
 
 
-def test_a_spec_in_the_containers_own_folder_does_not_count(clinic, tmp_path):
-    clinic.run_runtime()
-    clinic.serve(GPUPLUG_CDI_DIR=str(tmp_path))
-    result = clinic.doctor(GPUPLUG_CDI_DIR=str(tmp_path))
+def test_a_spec_in_the_containers_own_folder_does_not_count(target, tmp_path):
+    target.run_runtime()
+    target.serve(GPUPLUG_CDI_DIR=str(tmp_path))
+    result = target.doctor(GPUPLUG_CDI_DIR=str(tmp_path))
     assert result.faults("CDI specs") == {"failure spec-missing"}
     assert "sound" not in result.text("CDI specs")
 
 
-def test_the_plugin_knows_when_nothing_on_the_node_reads_its_answer(make_clinic):
-    clinic = make_clinic("orin")
-    settings = clinic.node.host.apply(Settings(host_root=str(clinic.root)))
+def test_the_plugin_knows_when_nothing_on_the_node_reads_its_answer(make_target):
+    target = make_target("orin")
+    settings = target.node.host.apply(Settings(host_root=str(target.root)))
 
-    def needs(**changes):
+    def unmet(**changes):
         view = HostView(settings)
-        inventory = Discovery(clinic.node.host.load_library).scan(view, settings)
+        inventory = Discovery(target.node.host.load_library).scan(view, settings)
         return "\n".join(unmet_requirements(view, inventory, replace(settings, **changes)))
 
-    assert needs() == "", "a root without the kubelet's folder may be the container's own"
-    (clinic.root / "var/lib/kubelet/pods").mkdir(parents=True)
-    assert "--runtime nvidia" in needs()
-    assert needs(device_list_strategy=("cdi-cri",)) == ""
-    clinic.toolkit()
-    assert needs() == ""
-    next(clinic.node.host.root.rglob("libcuda.so.1.1")).unlink()
-    assert "pods get no CUDA" in needs()
+    assert unmet() == "", "a root without the kubelet's folder may be the container's own"
+    (target.root / "var/lib/kubelet/pods").mkdir(parents=True)
+    assert "--runtime nvidia" in unmet()
+    assert unmet(device_list_strategy=("cdi-cri",)) == ""
+    target.toolkit()
+    assert unmet() == ""
+    next(target.node.host.root.rglob("libcuda.so.1.1")).unlink()
+    assert "pods get no CUDA" in unmet()

@@ -27,16 +27,16 @@ BinaryName = "/usr/bin/nvidia-container-runtime"
 
 
 @pytest.fixture
-def examine(clinic):
+def examine(target):
     """The runtime step, for these files and a plugin that answers with these strategies."""
-    report = ReportFile(Settings(run_dir=clinic.node.env["GPUPLUG_RUN_DIR"]), "a")
+    report = ReportFile(Settings(run_dir=target.node.env["GPUPLUG_RUN_DIR"]), "a")
 
     def examine(strategies, files=None):
         report.write(PluginReport(version=1, instance="a", list_strategies=tuple(strategies.split(","))))
-        clinic.toolkit("1.17.8")
+        target.toolkit("1.17.8")
         for path, text in (files or {}).items():
-            clinic.write(path, text)
-        result = clinic.doctor()
+            target.write(path, text)
+        result = target.doctor()
         return result.faults("runtime"), result.text("runtime")
 
     yield examine
@@ -71,10 +71,10 @@ def examine(clinic):
         (None, "cdi-cri", {}, set(), "--host-root"),
     ],
 )
-def test_containerd(clinic, examine, version, strategies, files, faults, words):
-    """The verdict follows containerd's version, its imports and the plugin's strategy."""
+def test_containerd(target, examine, version, strategies, files, faults, words):
+    """The finding follows containerd's version, its imports and the plugin's strategy."""
     if version:
-        clinic.containerd(version)
+        target.containerd(version)
     found, text = examine(strategies, files)
     assert found == faults
     assert words in text
@@ -89,28 +89,28 @@ def test_containerd(clinic, examine, version, strategies, files, faults, words):
         ("/snap/microk8s/current/bin/containerd", ["/var/snap/microk8s/current/args/containerd.toml"], "-template"),
     ],
 )
-def test_distributions(clinic, examine, program, files, edit):
+def test_distributions(target, examine, program, files, edit):
     """A distribution's containerd counts, not Docker's beside it, and the fix names the file that lasts."""
-    clinic.containerd("2.1.4", DOCKERS)
-    clinic.containerd("1.7.27-k3s1", program=program)
+    target.containerd("2.1.4", DOCKERS)
+    target.containerd("1.7.27-k3s1", program=program)
     found, text = examine("cdi-cri", {files[0]: f"version = 2\nimports = {files[1:]}"})
     assert found == {"failure cdi-off"}
     assert edit in text
     assert examine("cdi-cri", {files[-1]: CDI_ON})[0] == set()
 
 
-def test_leftovers_of_another_distribution(clinic, examine):
+def test_leftovers_of_another_distribution(target, examine):
     """The containerd that runs counts before the config of one that was removed."""
-    clinic.containerd("2.1.4", "version = 3")
+    target.containerd("2.1.4", "version = 3")
     files = {K3S: f"[{CRI}]\nenable_cdi = false", "/run/containerd/containerd.sock": ""}
     assert examine("cdi-cri", files)[0] == set()
     assert examine("cdi-cri", {"/run/k3s/containerd/containerd.sock": ""})[0] == {"failure cdi-off"}
 
 
-def test_closed_k3s_folder(clinic, examine, close):
-    """A user who may not look into k3s's folder gets no verdict on another containerd."""
-    clinic.containerd("1.7.27", "version = 2")
-    close(clinic.root / "var/lib/rancher/k3s/agent")
+def test_closed_k3s_folder(target, examine, close):
+    """A user who may not look into k3s's folder gets no finding about another containerd."""
+    target.containerd("1.7.27", "version = 2")
+    close(target.root / "var/lib/rancher/k3s/agent")
     found, text = examine("cdi-cri")
     assert found == set()
     assert "as root" in text
@@ -141,21 +141,21 @@ def test_locked_down_default_runtime(examine):
     assert examine("volume-mounts", {MAIN: nvidia(), "/etc/nvidia-container-runtime/config.toml": locked})[0] == set()
 
 
-def test_daemon_reload(clinic, examine):
+def test_daemon_reload(target, examine):
     """With systemd cgroups, pods keep their GPU only through CDI and /dev/char links."""
-    clinic.containerd("2.1.4", nvidia(options="SystemdCgroup = true"))
+    target.containerd("2.1.4", nvidia(options="SystemdCgroup = true"))
     for strategy, words in (("envvar", "not told of the nodes"), ("cdi-cri", "/dev/char")):
         found, text = examine(strategy)
         assert found == {LEAKS, "warning lost-at-daemon-reload"}
         assert words in text
-    dev = clinic.node.host.root / "dev"
+    dev = target.node.host.root / "dev"
     number = (dev / "nvidiactl").stat().st_rdev
     (dev / "char").mkdir()
     (dev / f"char/{os.major(number)}:{os.minor(number)}").symlink_to("../nvidiactl")
     assert examine("cdi-cri")[0] == {LEAKS}
 
 
-def test_strategy_unknown(clinic):
+def test_strategy_unknown(target):
     """The default strategy is not held against a plugin that has not said which one it uses."""
-    clinic.containerd("2.1.4")
-    assert clinic.doctor().text("runtime").startswith("unchecked: no plugin says")
+    target.containerd("2.1.4")
+    assert target.doctor().text("runtime").startswith("unchecked: no plugin says")

@@ -120,7 +120,7 @@ def test_a_selector_beyond_the_evaluator_is_unknown_and_the_scheduler_decides(cl
 
 
 @pytest.mark.parametrize(
-    ("pod", "change", "obstacle"),
+    ("pod", "change", "reason"),
     [
         ("tainted", {"tolerations": [{"key": "gpu.nvidia.com/xid", "operator": "Exists"}]}, None),
         ("tainted", {"tolerations": [{"key": "gpu.nvidia.com/xid", "value": "48"}]}, "has the taint"),

@@ -1,1 +1,1 @@
-"""`gpuplug gpu-check`: what the simulation cannot show, tried on a real GPU."""
+"""`gpuplug gpu-check`: checks discovery and the CDI spec against a real GPU."""

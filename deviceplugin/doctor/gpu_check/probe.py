@@ -1,6 +1,7 @@
-"""Runs a CUDA kernel with one CDI device's files alone. A script of its own, since it gives up its file system.
+"""Runs a CUDA kernel with one CDI device's files alone.
 
-Takes `{root, mounts, visible, isolate}` as JSON on standard input, and prints `{isolated, problem, uuids, outside}`.
+This script changes its root folder, so it runs in a process of its own and must import nothing from gpuplug.
+It takes `{root, mounts, visible, isolate}` as JSON on standard input, and prints `{isolated, problem, uuids, outside}`.
 """
 
 import contextlib
@@ -14,11 +15,11 @@ from typing import Any
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
-# What every image has. They are loaded first, so that the linker finds them by name afterwards.
+# Every image has these libraries. They are loaded first, so that the linker finds them by name afterwards.
 _BASE_LIBRARIES = ("libm.so.6", "libdl.so.2", "librt.so.1", "libpthread.so.0", "libgcc_s.so.1", "libstdc++.so.6")
 _BASE_PATHS = ("/proc", "/sys", "/dev/null", "/dev/zero", "/dev/urandom", "/dev/random")
 _ANSWER = 42
-# As PTX, so that the driver's compiler has to be there too.
+# The kernel is PTX source, so that the trial needs the driver's compiler too.
 KERNEL = f"""
 .version 6.0
 .target sm_50
@@ -36,11 +37,11 @@ KERNEL = f"""
 
 
 class CudaError(Exception):
-    pass
+    """A CUDA call has failed, or has given a wrong result."""
 
 
 def _unshare(libc: Any) -> bool:
-    """Mounts of our own, which end with this process."""
+    """Enters a private mount namespace, so that our mounts end with this process."""
     user, group = os.getuid(), os.getgid()
     if libc.unshare(_NEW_MOUNTS):
         if libc.unshare(_NEW_MOUNTS | _NEW_USERS):
@@ -58,7 +59,7 @@ def _isolate(root: str, mounts: dict[str, str]) -> bool:
             return False
     except OSError:
         return False
-    # Every place is made before anything is mounted, so that none is made inside a folder of the host.
+    # Every mount point is made before anything is mounted, so that none is made inside a folder of the host.
     mounts = dict(sorted((mounts | {path: path for path in _BASE_PATHS if os.path.exists(path)}).items()))
     for inside, source in mounts.items():
         os.makedirs(root + (inside if os.path.isdir(source) else os.path.dirname(inside)), exist_ok=True)
@@ -116,24 +117,24 @@ def main() -> None:
         with contextlib.suppress(OSError):
             ctypes.CDLL(name)
     before = _files_in_use()
-    answer: dict[str, Any] = {"isolated": False, "problem": None, "uuids": [], "outside": []}
+    result: dict[str, Any] = {"isolated": False, "problem": None, "uuids": [], "outside": []}
     try:
-        answer["isolated"] = job["isolate"] and _isolate(job["root"], job["mounts"])
+        result["isolated"] = job["isolate"] and _isolate(job["root"], job["mounts"])
         library = "libcuda.so.1"
-        if answer["isolated"] and (folder := os.environ.get("TRITON_LIBCUDA_PATH")):
+        if result["isolated"] and (folder := os.environ.get("TRITON_LIBCUDA_PATH")):
             # Triton links against this file, and has to get the same library as those who load it by name.
             if ctypes.CDLL(library)._handle != ctypes.CDLL(f"{folder}/{library}")._handle:
                 raise CudaError(f"Triton would get another libcuda from {folder}")
-        elif not answer["isolated"]:  # then only what it has used can be held against the spec
+        elif not result["isolated"]:  # Without isolation, the files that CUDA used are compared with the spec.
             os.environ["CUDA_VISIBLE_DEVICES"] = job["visible"]
             library = next((source for path, source in job["mounts"].items() if path.endswith(f"/{library}")), library)
-        _run_kernel(library, answer["uuids"])
+        _run_kernel(library, result["uuids"])
     except (CudaError, OSError) as error:
-        answer["problem"] = str(error)
-    if not answer["isolated"]:
+        result["problem"] = str(error)
+    if not result["isolated"]:
         given = tuple(f"{os.path.realpath(source)}/" for source in job["mounts"].values())
-        answer["outside"] = sorted(path for path in _files_in_use() - before if not f"{path}/".startswith(given))
-    print(json.dumps(answer), flush=True)
+        result["outside"] = sorted(path for path in _files_in_use() - before if not f"{path}/".startswith(given))
+    print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

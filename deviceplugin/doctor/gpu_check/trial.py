@@ -1,4 +1,4 @@
-"""Tries each device of a spec that has no hooks."""
+"""Runs `probe.py` on one device of a CDI spec, and judges the result. The spec must have no hooks."""
 
 import json
 import subprocess
@@ -13,12 +13,15 @@ from msgspec.structs import replace
 from deviceplugin.cdi.spec import Edits, Spec
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import TEGRA, WSL
+from deviceplugin.parsing.text import output_text
 
-_SECONDS = 120
+_TIMEOUT = 120  # seconds
 _TRITON_VARIABLE = "TRITON_LIBCUDA_PATH"
 
 
 class Trial(Struct, frozen=True):
+    """The result of running a CUDA kernel on one device, as `probe.py` prints it."""
+
     isolated: bool = False
     problem: str | None = None
     uuids: tuple[str, ...] = ()  # the devices that CUDA saw
@@ -26,30 +29,29 @@ class Trial(Struct, frozen=True):
 
 
 def try_device(spec: Spec, name: str, view: HostView, *, isolate: bool) -> Trial:
-    """`name` is a UUID, or that of a platform's single device."""
+    """`name` is a UUID, or the name of the single device of a Jetson or of WSL."""
     edits = [spec.container_edits, *(device.container_edits for device in spec.devices if device.name == name)]
     sources = {mount.container_path: mount.host_path for one in edits for mount in one.mounts}
     sources |= {node.path: node.host_path or node.path for one in edits for node in one.device_nodes}
     mounts = {inside: _local(view, source) for inside, source in sources.items()}
     env = _variables(edits) | {"CUDA_CACHE_DISABLE": "1"}
+    visible = "0" if name in (TEGRA, WSL) else name
     with tempfile.TemporaryDirectory() as root:
-        job = {"root": root, "mounts": mounts, "visible": "0" if name in (TEGRA, WSL) else name, "isolate": isolate}
+        job = json.dumps({"root": root, "mounts": mounts, "visible": visible, "isolate": isolate}).encode()
         command = [sys.executable, "-I", str(Path(__file__).with_name("probe.py"))]
         try:
-            done = subprocess.run(
-                command, input=json.dumps(job).encode(), env=env, capture_output=True, timeout=_SECONDS, check=False
-            )
+            done = subprocess.run(command, input=job, env=env, capture_output=True, timeout=_TIMEOUT, check=False)
         except subprocess.TimeoutExpired:
-            return Trial(problem=f"CUDA has not answered after {_SECONDS} s")
+            return Trial(problem=f"CUDA has not answered after {_TIMEOUT} s")
     try:
         trial = msgspec.json.decode((done.stdout.splitlines() or [b""])[-1], type=Trial)
     except msgspec.MsgspecError:
-        return Trial(
-            problem=f"the trial ended with {done.returncode}: {done.stderr.decode(errors='replace')[-300:].strip()}"
-        )
-    if trial.outside and not trial.problem:
+        return Trial(problem=f"the trial ended with {done.returncode}: {output_text(done.stderr)[-300:]}")
+    if trial.problem:
+        return trial
+    if trial.outside:
         return replace(trial, problem=f"CUDA used files that the spec lacks: {', '.join(trial.outside)}")
-    if not trial.problem and name not in (TEGRA, WSL) and trial.uuids != (name.partition("-")[2],):
+    if name not in (TEGRA, WSL) and trial.uuids != (name.partition("-")[2],):
         return replace(trial, problem=f"CUDA sees {', '.join(trial.uuids) or 'no device'}, not this one alone")
     return trial
 

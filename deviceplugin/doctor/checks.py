@@ -1,5 +1,6 @@
-"""The steps, in the order in which a GPU reaches a container."""
+"""Lists the doctor's steps and runs their checks. The package's docstring says how to add one."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from deviceplugin.doctor.agent import check_agent
@@ -13,7 +14,8 @@ from deviceplugin.doctor.specs import check_specs
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.model.assignments import Record
 
-_STEPS = {
+# In the order in which a GPU reaches a container, so that the first broken step is the one to fix first.
+STEPS = {
     "driver": check_driver,
     "driver files": check_driver_files,
     "plugin": check_plugin,
@@ -27,6 +29,8 @@ _ONLY_FOR_PODS = ("plugin", "DRA", "runtime", "capacity")
 
 
 class Diagnosis(Record, frozen=True):
+    """The findings of every step. This is the JSON output."""
+
     version: Literal[1]
     first_broken_step: str | None
     steps: dict[str, list[Finding]]
@@ -36,19 +40,17 @@ class Diagnosis(Record, frozen=True):
         return [name for name, found in self.steps.items() if any(one.level == "unchecked" for one in found)]
 
 
-def walk(facts: NodeFacts) -> Diagnosis:
-    steps: dict[str, list[Finding]] = {}
-    for name, check in _STEPS.items():
-        findings = steps[name] = []
-        if facts.settings.no_kubernetes and name in _ONLY_FOR_PODS:
-            findings.append(unchecked("--no-kubernetes is set"))
-            continue
-        try:
-            for finding in check(facts):
-                findings.append(finding)
-        except (GpuplugError, OSError) as error:
-            findings.append(unchecked(describe(error)))
-        if not findings:
-            findings.append(ok("nothing is amiss"))
+def diagnose(facts: NodeFacts) -> Diagnosis:
+    steps = {name: list(_run_step(name, facts)) or [ok("nothing is amiss")] for name in STEPS}
     broken = (name for name, findings in steps.items() if any(finding.level == "failure" for finding in findings))
     return Diagnosis(1, next(broken, None), steps)
+
+
+def _run_step(name: str, facts: NodeFacts) -> Iterator[Finding]:
+    if facts.settings.no_kubernetes and name in _ONLY_FOR_PODS:
+        yield unchecked("--no-kubernetes is set")
+        return
+    try:
+        yield from STEPS[name](facts)
+    except (GpuplugError, OSError) as error:
+        yield unchecked(describe(error))

@@ -60,9 +60,8 @@ def _releases(facts: NodeFacts, status: Status) -> Iterator[Finding]:
                 fix = f"end what blocks it, or use `gpuplug release {release.allocation} --force`"
                 yield warning("release-stuck", evidence, fix)
         else:
-            yield from (
-                warning("agent-problem", b.message, _LOG) for b in release.waiting_for if b.reason in UNREADABLE
-            )
+            unreadable = [blocker for blocker in release.waiting_for if blocker.reason in UNREADABLE]
+            yield from (warning("agent-problem", blocker.message, _LOG) for blocker in unreadable)
 
 
 def _reported_problems(facts: NodeFacts, status: Status) -> Iterator[Finding]:

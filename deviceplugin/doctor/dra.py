@@ -21,8 +21,8 @@ def check_dra(facts: NodeFacts) -> Iterator[Finding]:
     elif not reports:
         yield ok("no DRA driver runs, which only claims need")
     elif facts.runtime and facts.runtime.cdi is False:
-        fix = f"set enable_cdi = true under {facts.runtime.cdi_switch}, and restart containerd"
-        yield failure("cdi-off", "CDI is off in containerd, so pods with claims start without their GPU", fix)
+        evidence = "CDI is off in containerd, so pods with claims start without their GPU"
+        yield failure("cdi-off", evidence, facts.runtime.enable_cdi_fix)
     for report in reports:
         if report.not_ready:
             yield failure("dra-not-ready", report.not_ready, _LOG)

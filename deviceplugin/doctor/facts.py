@@ -48,13 +48,14 @@ class NodeFacts:
     @cached_property
     def plugin(self) -> PluginReport:
         """The running plugin's report. Without a plugin, one that is made up from our own settings."""
-        return next((report for report in self.reports if report.list_strategies), None) or PluginReport(
+        assumed = PluginReport(
             version=1,
             instance="",
             list_strategies=self.settings.device_list_strategy,
             id_strategy=self.settings.device_id_strategy,
             pass_device_specs=self.settings.pass_device_specs,
         )
+        return next((report for report in self.reports if report.list_strategies), assumed)
 
     @property
     def uses_cdi(self) -> bool:

@@ -10,12 +10,9 @@ from msgspec import Struct, field
 from csvdiscovery import Root
 from deviceplugin.doctor import runtime_config
 from deviceplugin.doctor.access import ClosedError, is_closed
-from deviceplugin.doctor.runtime_config import CONTAINERD, CRIO_SOCKET, Handler, Install, Runtime, local_path
+from deviceplugin.doctor.runtime_config import CONTAINERD, CRIO_SOCKET, Runtime, local_path, may_exist
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.kubelet import cri
-
-# The config lacks `enableCDI` in containerd 1.6, which has no CDI, and from 2.4, where CDI is always on.
-_CDI_ALWAYS_SINCE = (2,)
 
 
 class FoundRuntime(Struct, frozen=True):
@@ -30,7 +27,7 @@ class FoundRuntime(Struct, frozen=True):
 
 class _LoadedHandler(Struct):
     options: dict[str, Any] | None = None
-    annotations: tuple[str, ...] | None = field(default=None, name="ContainerAnnotations")
+    annotations: list[str] | None = field(default=None, name="ContainerAnnotations")
 
 
 class _LoadedHandlers(Struct):
@@ -42,8 +39,15 @@ class _LoadedConfig(Struct):
     """The form in which containerd 1.7 and 2 report their CRI config."""
 
     containerd: _LoadedHandlers
-    cdi: bool | None = field(default=None, name="enableCDI")
-    cdi_folders: tuple[str, ...] | None = field(default=None, name="cdiSpecDirs")
+    cdi: bool | None = field(default=None, name="enableCDI")  # containerd 1.6 has no CDI, and 2.4 no switch for it
+    cdi_folders: list[str] | None = field(default=None, name="cdiSpecDirs")
+
+    def as_table(self) -> dict[str, Any]:
+        """The same settings under the keys of the config file."""
+        handlers = self.containerd.runtimes.items()
+        runtimes = {name: {"options": one.options, "container_annotations": one.annotations} for name, one in handlers}
+        containerd = {"default_runtime_name": self.containerd.default, "runtimes": runtimes}
+        return {"containerd": containerd, "enable_cdi": self.cdi, "cdi_spec_dirs": self.cdi_folders}
 
 
 def find_runtime(host: Root) -> FoundRuntime:
@@ -68,7 +72,7 @@ def _sockets(host: Root) -> list[str]:
     if host.resolve("/run/cri-dockerd.sock"):
         return []
     known = dict.fromkeys((CRIO_SOCKET, *(install.socket for install in CONTAINERD)))
-    return [path for path in known if runtime_config.may_exist(host, path)]
+    return [path for path in known if may_exist(host, path)]
 
 
 def _crio(host: Root, socket: str) -> FoundRuntime:
@@ -94,28 +98,7 @@ def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundR
         files = runtime_config.read_containerd(host, install, version)
     except GpuplugError as error:  # Only invalid TOML is a problem: containerd may have its config elsewhere.
         invalid_file = str(error) if isinstance(error, runtime_config.InvalidTomlError) else ""
-    running = _as_loaded(loaded, install, version, files.cdi_switch if files else f"the CRI table in {install.edit}")
+    cdi_switch = files.cdi_switch if files else f"the CRI table in {install.edit}"
+    running = runtime_config.containerd_runtime(install, version, loaded.as_table(), cdi_switch)
     after_restart = files if host.resolve(install.config) else None
     return FoundRuntime(running, socket, after_restart=after_restart, invalid_file=invalid_file)
-
-
-def _as_loaded(loaded: _LoadedConfig, install: Install, version: tuple[int, ...] | None, cdi_switch: str) -> Runtime:
-    handlers, default = loaded.containerd.runtimes, loaded.containerd.default
-    options = {name: handler.options or {} for name, handler in handlers.items()}
-    cdi = loaded.cdi
-    if cdi is None and version:
-        cdi = version >= _CDI_ALWAYS_SINCE
-    return Runtime(
-        name="containerd",
-        file=install.config,
-        version=version,
-        cdi=cdi,
-        cdi_folders=loaded.cdi_folders or runtime_config.CDI_FOLDERS,
-        nvidia_handlers=runtime_config.only_nvidias(
-            Handler(name, str(options[name].get("BinaryName", "")), handler.annotations or ())
-            for name, handler in handlers.items()
-        ),
-        default_handler=default,
-        systemd_cgroups=bool(options.get(default, {}).get("SystemdCgroup")),
-        cdi_switch=cdi_switch,
-    )

@@ -93,7 +93,7 @@ def _judge(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
         yield default.finding
     elif facts.uses_cdi and runtime.cdi is None:
         evidence = f"{runtime.file} does not set enable_cdi, and containerd's version is unknown"
-        yield unchecked(evidence, f"before containerd 2.0: {_enable_cdi_fix(runtime)}")
+        yield unchecked(evidence, f"before containerd 2.0: {runtime.enable_cdi_fix}")
     elif by_runtime and runtime.nvidia and outcome:
         yield _runtime_class(facts, runtime, runtime.nvidia)
         if outcome.finding.level != "ok":
@@ -121,8 +121,7 @@ def _annotation_prefix(facts: NodeFacts) -> str:
 
 def _by_cdi(facts: NodeFacts, runtime: Runtime) -> Iterator[Finding]:
     def plain(folder: str) -> str:
-        """/var/run is a link to /run."""
-        return os.path.normpath(folder).removeprefix("/var")
+        return os.path.normpath(folder).removeprefix("/var")  # /var/run is a link to /run.
 
     ours, strategies = facts.settings.cdi_dir, facts.plugin.list_strategies
     if plain(ours) not in map(plain, runtime.cdi_folders) and not facts.is_read_by(runtime, ours):
@@ -187,13 +186,8 @@ def _cdi_off(facts: NodeFacts, runtime: Runtime) -> Finding:
     if runtime.cdi:
         evidence = f"{runtime.name} reads only annotations that start with {DEFAULT_ANNOTATION_PREFIX}"
         return failure("cdi-off", evidence, "unset CDI_ANNOTATION_PREFIX")
-    return failure(
-        "cdi-off", f"CDI is off in {runtime.name}, so pods start without their GPU", _enable_cdi_fix(runtime)
-    )
-
-
-def _enable_cdi_fix(runtime: Runtime) -> str:
-    return f"set enable_cdi = true under {runtime.cdi_switch}, and restart containerd"
+    evidence = f"CDI is off in {runtime.name}, so pods start without their GPU"
+    return failure("cdi-off", evidence, runtime.enable_cdi_fix)
 
 
 def _use_cdi_fix(facts: NodeFacts, runtime: Runtime) -> str:
@@ -205,7 +199,7 @@ def _use_cdi_fix(facts: NodeFacts, runtime: Runtime) -> str:
     if runtime.version and runtime.version < _CRI_FIELD_SINCE:
         steps.append("upgrade containerd to 1.7.2 or later")
     if not runtime.cdi:
-        steps.append(_enable_cdi_fix(runtime))
+        steps.append(runtime.enable_cdi_fix)
     return ", and ".join(steps)
 
 

@@ -18,6 +18,8 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+Version = tuple[int, ...]
+
 
 class Install(Struct, frozen=True):
     """Where one distribution keeps its containerd."""
@@ -63,6 +65,7 @@ CRIO_SOCKET = "/run/crio/crio.sock"
 CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")  # the default of every runtime
 NVIDIA_HOOK = "nvidia-container-runtime-hook"
 CDI_SINCE = (1, 7)
+_CDI_BY_DEFAULT_SINCE = (2,)
 _OCI_HOOKS = tuple(f"{top}/containers/oci/hooks.d/*nvidia*.json" for top in ("/usr/share", "/etc", "/run"))
 _CRI_TABLES = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
 
@@ -84,7 +87,7 @@ class Runtime(Struct, frozen=True, kw_only=True):
 
     name: str
     file: str
-    version: tuple[int, ...] | None
+    version: Version | None
     cdi: bool | None  # None: it depends on the version, which is unknown
     cdi_folders: tuple[str, ...]
     nvidia_handlers: tuple[Handler, ...]
@@ -103,6 +106,10 @@ class Runtime(Struct, frozen=True, kw_only=True):
     def nvidia_is_default(self) -> bool:
         return any(handler.name == self.default_handler for handler in self.nvidia_handlers)
 
+    @property
+    def enable_cdi_fix(self) -> str:
+        return f"set enable_cdi = true under {self.cdi_switch}, and restart containerd"
+
 
 def local_path(root: Root, path: str) -> str:
     """Where this process finds a path of the root. The path need not exist."""
@@ -113,7 +120,7 @@ def may_exist(host: Root, path: str) -> bool:
     return bool(host.resolve(path)) or is_closed(host.local(path))
 
 
-def dotted(version: tuple[int, ...]) -> str:
+def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
@@ -165,15 +172,15 @@ def _with_imports(host: Root, path: str) -> Iterator[tuple[str, dict[str, Any]]]
     for file in paths:
         document = read_toml(host, file)
         yield file, document
-        for pattern in _strings(document, "imports") or ():
+        for pattern in _strings(document, "imports"):
             pattern_path = posixpath.normpath(posixpath.join(posixpath.dirname(file), pattern))
             if is_closed(host.local(folder := posixpath.dirname(pattern_path))):
                 raise ClosedError(folder)
             paths.extend(found for found in host.glob(pattern_path) if found not in paths)
 
 
-def _strings(table: dict[str, Any], key: str) -> tuple[str, ...] | None:
-    return tuple(map(str, table[key])) if isinstance(table.get(key), list) else None
+def _strings(table: dict[str, Any], key: str) -> tuple[str, ...]:
+    return tuple(map(str, table[key])) if isinstance(table.get(key), list) else ()
 
 
 def _table(document: Any, *keys: str) -> dict[str, Any]:
@@ -182,11 +189,11 @@ def _table(document: Any, *keys: str) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def read_containerd(host: Root, install: Install, version: tuple[int, ...] | None) -> Runtime:
+def read_containerd(host: Root, install: Install, version: Version | None) -> Runtime:
     cri: dict[str, Any] = {}
     table, edit = _CRI_TABLES[2], install.edit
     for path, document in _with_imports(host, install.config):
-        if any(name.endswith("cri") for name in _strings(document, "disabled_plugins") or ()):
+        if any(name.endswith("cri") for name in _strings(document, "disabled_plugins")):
             raise GpuplugError(f"{path} disables CRI, so the kubelet uses a runtime whose config was not found")
         names = list(_CRI_TABLES.values())
         if document.get("version") in (3, 4):
@@ -200,28 +207,37 @@ def read_containerd(host: Root, install: Install, version: tuple[int, ...] | Non
                 edit = path if install is _PLAIN else edit
             else:
                 cri = _merged(cri, section)
-    cdi = cri.get("enable_cdi", version and version >= (2,))
+    if version and version < CDI_SINCE:
+        cri["enable_cdi"] = False
+    return containerd_runtime(install, version, cri, f'[plugins."{table}"] in {edit}')
+
+
+def containerd_runtime(install: Install, version: Version | None, cri: dict[str, Any], cdi_switch: str) -> Runtime:
+    """`cri` is the CRI plugin's table, with the keys of the config file."""
+    cdi = cri.get("enable_cdi")
+    if cdi is None and version:
+        cdi = version >= _CDI_BY_DEFAULT_SINCE
     handlers = _table(cri, "containerd", "runtimes")
     default = str(_table(cri, "containerd").get("default_runtime_name", "runc"))
     return Runtime(
         name="containerd",
         file=install.config,
         version=version,
-        cdi=False if version and version < CDI_SINCE else cdi,
+        cdi=cdi,
         cdi_folders=_strings(cri, "cdi_spec_dirs") or CDI_FOLDERS,
-        nvidia_handlers=only_nvidias(_containerd_handler(name, _table(handlers, name)) for name in handlers),
+        nvidia_handlers=_only_nvidias(_containerd_handler(name, _table(handlers, name)) for name in handlers),
         default_handler=default,
         systemd_cgroups=bool(_table(handlers, default, "options").get("SystemdCgroup")),
-        cdi_switch=f'[plugins."{table}"] in {edit}',
+        cdi_switch=cdi_switch,
     )
 
 
 def _containerd_handler(name: str, table: dict[str, Any]) -> Handler:
     program = str(_table(table, "options").get("BinaryName", ""))
-    return Handler(name, program, _strings(table, "container_annotations") or ())
+    return Handler(name, program, _strings(table, "container_annotations"))
 
 
-def only_nvidias(handlers: Iterable[Handler]) -> tuple[Handler, ...]:
+def _only_nvidias(handlers: Iterable[Handler]) -> tuple[Handler, ...]:
     return tuple(handler for handler in handlers if "nvidia" in posixpath.basename(handler.program))
 
 
@@ -236,7 +252,7 @@ def read_crio(host: Root) -> Runtime:
         runtime = _merged(runtime, _table(read_toml(host, path), "crio", "runtime"))
     handlers = _table(runtime, "runtimes")
     default = str(runtime.get("default_runtime", ""))
-    nvidia = only_nvidias(Handler(name, str(_table(handlers, name).get("runtime_path", ""))) for name in handlers)
+    nvidia = _only_nvidias(Handler(name, str(_table(handlers, name).get("runtime_path", ""))) for name in handlers)
     if default not in (handler.name for handler in nvidia) and any(map(host.glob, _OCI_HOOKS)):
         nvidia += (Handler(default, NVIDIA_HOOK),)  # NVIDIA's OCI hook acts on every container
     return Runtime(
@@ -251,14 +267,14 @@ def read_crio(host: Root) -> Runtime:
     )
 
 
-def program_version(host: Root, programs: tuple[str, ...]) -> tuple[int, ...] | None:
+def program_version(host: Root, programs: tuple[str, ...]) -> Version | None:
     """The version of the first of these programs that runs."""
     for program in programs:
         if not (real := host.resolve(program)):
             continue
+        # k3s is one program under many names, and acts by the name under which it is called.
+        command = [posixpath.basename(program), "--version"]
         try:
-            # k3s is one program under many names, and acts by the name under which it is called.
-            command = [posixpath.basename(program), "--version"]
             done = subprocess.run(command, executable=host.local(real), capture_output=True, timeout=5, check=True)
         except (OSError, subprocess.SubprocessError):
             continue

@@ -14,10 +14,10 @@ from typing import Literal
 from msgspec import Struct
 
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked
+from deviceplugin.doctor.runtime_config import Version
 from deviceplugin.doctor.toolkit_config import ACCEPTS_MOUNTS, ACCEPTS_VARIABLE, NvidiaRuntime
 from deviceplugin.model.inventory import TEGRA, Platform
 
-Version = tuple[int, ...]
 Source = Literal["annotations", "mounts", "variable"]
 
 _HOST_LDCONFIG_SINCE = (1, 17, 3)

@@ -35,12 +35,12 @@ def match(
 ) -> Option:
     name = request.device_class_name
     driver = DRIVER if name in OUR_CLASSES else None
-    option = Option(label=label, request=request, device_class=device_class, driver=driver)
     if device_class is None:
-        return option
+        return Option(label=label, request=request, device_class=None, driver=driver)
     selectors = [(f"DeviceClass {name}", one.cel.expression) for one in device_class.spec.selectors]
     selectors += [("the request", one.cel.expression) for one in request.selectors]
     driver = next(filter(None, (cel.required_driver(expression) for _, expression in selectors)), driver)
+    option = Option(label=label, request=request, device_class=device_class, driver=driver)
     errors: dict[str, str] = {}  # for each distinct error, one example
     unevaluated: dict[str, None] = {}
     for source, expression in selectors:
@@ -56,10 +56,8 @@ def match(
             except UnsupportedError as error:
                 unevaluated[f"{selector} is not evaluated here, because of {error}"] = None
                 passed.append(found)
+        option = replace(option, errors=tuple(errors.values()))
         if not passed:
-            option = replace(option, driver=driver, errors=tuple(errors.values()))
             return replace(option, last_selector=selector, last_expression=expression, last_devices=devices)
         devices = passed
-    return replace(
-        option, driver=driver, devices=devices, errors=tuple(errors.values()), unevaluated=tuple(unevaluated)
-    )
+    return replace(option, devices=devices, unevaluated=tuple(unevaluated))

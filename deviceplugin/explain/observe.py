@@ -65,7 +65,9 @@ def _events(reader: Reader, namespace: str, name: str, pod: Pod | None) -> tuple
 
 def _node(reader: Reader, name: str) -> tuple[Node, ...] | Unknown:
     node = _one(reader, "nodes", Node, name)
-    return (node,) if isinstance(node, Node) else node or ()
+    if node is None:
+        return ()
+    return node if isinstance(node, Unknown) else (node,)
 
 
 def _one(reader: Reader, resource: str, kind: type[T], name: str, namespace: str = "") -> T | Unknown | None:

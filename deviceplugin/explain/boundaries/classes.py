@@ -49,7 +49,8 @@ def _exists(facts: PodFacts, entry: requests.ClaimEntry) -> Finding:
         generated = entry.template or not entry.name
         step = "create the pod anew: its claim was deleted" if generated else create_it
         return broken(f"ResourceClaim {namespace}/{entry.claim} does not exist", next=step)
-    template, name = facts.snapshot.templates.get(entry.template or ""), f"{namespace}/{entry.template}"
+    template = facts.snapshot.templates.get(entry.template or "")
+    name = f"{namespace}/{entry.template}"
     failure = facts.snapshot.last_event("FailedResourceClaimCreation")
     if template is None:
         return broken(f"ResourceClaimTemplate {name} does not exist", next=create_it)

@@ -23,8 +23,9 @@ def check(facts: PodFacts) -> Iterator[Finding]:
 
 def _started(facts: PodFacts, status: ContainerStatus) -> Finding:
     name, state = f"container {status.name}", status.state
+    caveat = f"a runtime that ignores the GPU starts it too; if it has none, run `gpuplug doctor` on node {facts.node}"
     if state.running:
-        return ok(f"the runtime has started {name}", _caveat(facts))
+        return ok(f"the runtime has started {name}", caveat)
     attempt = state.terminated or state.waiting or StateDetail()
     if attempt.reason == "CrashLoopBackOff":  # The cause is in the attempt before the back-off.
         attempt = status.last_state.terminated or attempt
@@ -34,14 +35,10 @@ def _started(facts: PodFacts, status: ContainerStatus) -> Finding:
     if attempt.reason in _CANNOT_START:
         return unknown(f"{name} fails to start, for a reason that names no GPU: {message}", next="mend what it names")
     if attempt.started_at:
-        return ok(f"the runtime started {name}, which has since ended ({attempt.reason})", _caveat(facts))
+        return ok(f"the runtime started {name}, which has since ended ({attempt.reason})", caveat)
     if facts.pod.ended:
         return unknown(f"{name} is not known to have started: {message}")
     return waiting(f"{name} has not started: {message}")
-
-
-def _caveat(facts: PodFacts) -> str:
-    return f"a runtime that ignores the GPU starts it too; if it has none, run `gpuplug doctor` on node {facts.node}"
 
 
 def _remedy(facts: PodFacts, message: str) -> str:

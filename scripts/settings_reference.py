@@ -26,9 +26,10 @@ TITLES = {
 
 def row(name: str) -> str:
     setting = SETTINGS[name]
-    names = (*setting.flags, *setting.variables, *filter(None, [setting.key]))
+    names = [n for n in (*setting.flags, *setting.variables, setting.key) if n]
     default = as_text(DEFAULTS[name])
-    cells = ("<br>".join(f"`{n}`" for n in names), default and f"`{default}`", setting.kind.allowed, setting.help)
+    spellings = "<br>".join(f"`{n}`" for n in names)
+    cells = (spellings, f"`{default}`" if default else "", setting.kind.allowed, setting.help)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 

@@ -1,7 +1,6 @@
 import contextlib
 import gc
 import signal
-import threading
 from pathlib import Path
 
 import pynvml
@@ -16,7 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for number in (signal.SIGQUIT, signal.SIGHUP):
     signal.signal(number, signal.SIG_DFL)
 
-# The same examples on every run, and no clock in the verdict.
+# The same examples on every run, and no deadline that load could miss.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -55,7 +54,7 @@ def make_node():
 
 @pytest.fixture
 def start_scanner():
-    """A scanner runs for as long as its process. Left alone, it would open the NVML of a later test's host."""
+    """Starts scanners, and stops them after the test, or they would open the NVML of a later test's host."""
     scanners = []
 
     def start(*arguments):
@@ -64,16 +63,4 @@ def start_scanner():
 
     yield start
     for scanner in scanners:
-        _halt(scanner)
-
-
-def _halt(scanner):
-    halted = threading.Event()
-
-    def scan_no_more(*_arguments):
-        halted.set()
-        threading.Event().wait()
-
-    scanner._scan_with_nodes = scan_no_more
-    scanner.probe()
-    assert halted.wait(20)
+        assert scanner.stop(20)

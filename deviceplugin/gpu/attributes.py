@@ -22,32 +22,32 @@ _ADDRESSING_MODES = {0: "None", 1: "HMM", 2: "ATS"}
 
 
 class AttributeReader:
-    """Asks the driver once for what never changes. `read` may hang with its GPU."""
+    """Reads each GPU's attributes, and caches those that never change. `read` may hang with its GPU."""
 
     def __init__(self) -> None:
-        self._lasting: dict[str, GpuAttributes] = {}
+        self._constant: dict[str, GpuAttributes] = {}
         self._bus: tuple[HostView | None, list[str]] = None, []
 
     def read(self, handle: Any, gpu: Gpu, view: HostView) -> GpuAttributes:
-        facts = self._lasting.get(gpu.id)
-        if facts is None or None in (facts.brand, facts.architecture):
-            facts = _identity(handle)
-        if gpu.mig_capable and not facts.profiles:  # some drivers tell them only in MIG mode
-            facts = replace(facts, profiles=optional(layout.profiles, handle, gpu.memory_bytes) or ())
-        self._lasting[gpu.id] = facts
+        attributes = self._constant.get(gpu.id)
+        if attributes is None or None in (attributes.brand, attributes.architecture):
+            attributes = _identity(handle)
+        if gpu.mig_capable and not attributes.profiles:  # some drivers report them only in MIG mode
+            attributes = replace(attributes, profiles=optional(layout.profiles, handle, gpu.memory_bytes) or ())
+        self._constant[gpu.id] = attributes
         if gpu.mig_enabled:
-            profile_ids = [profile.id for profile in facts.profiles]
-            devices = [(instance.gi, instance.uuid) for instance in gpu.instances]
-            facts = replace(facts, partitions=optional(layout.partitions_of, handle, profile_ids, devices) or ())
-        return self._with_bus(facts, gpu.pci, view) if gpu.pci else facts
+            profile_ids = [profile.id for profile in attributes.profiles]
+            partitions = optional(layout.partitions_of, handle, profile_ids, gpu.instances)
+            attributes = replace(attributes, partitions=partitions or ())
+        return self._with_bus(attributes, gpu.pci, view) if gpu.pci else attributes
 
-    def _with_bus(self, facts: GpuAttributes, address: str, view: HostView) -> GpuAttributes:
-        seen_in, bus = self._bus
-        if seen_in is not view:
+    def _with_bus(self, attributes: GpuAttributes, address: str, view: HostView) -> GpuAttributes:
+        listed_in, bus = self._bus
+        if listed_in is not view:
             bus = pci.gpus_on_bus(view)
             self._bus = view, bus
         return replace(
-            facts,
+            attributes,
             pcie_root=pci.root_complex(view, address),
             pci_device_id=view.kernel_text(f"{pci.DEVICES}/{address}/device") or None,
             bus_index=bus.index(address) if address in bus else None,

@@ -1,4 +1,8 @@
-"""Deadlines for calls that cannot be cancelled."""
+"""Deadlines for calls that cannot be cancelled, such as those into the driver.
+
+Each call runs on a worker thread, and only the caller's wait ends at the deadline. The call goes on, so its key stays
+taken until it returns: a GPU that hangs then costs one thread, however often it is asked.
+"""
 
 import math
 import threading
@@ -14,7 +18,7 @@ _thread = threading.local()
 
 
 class Call(Generic[T]):
-    """A call under way."""
+    """A call that runs on a worker thread. An `expired` one stands for a call that has already timed out."""
 
     def __init__(self, seconds: float, *, expired: bool = False) -> None:
         self._seconds = seconds
@@ -30,7 +34,7 @@ class Call(Generic[T]):
 
     @property
     def silent_seconds(self) -> float:
-        """Since its start, or since its thread last called `note_progress`."""
+        """The time since its start, or since its thread last called `note_progress`."""
         return time.monotonic() - self._progress_at
 
     def wait(self, seconds: float) -> None:
@@ -65,13 +69,13 @@ _Job = tuple[Hashable, Callable[[], Any], Call[Any]]
 
 
 def note_progress() -> None:
-    """Tells the call that runs on this thread, if there is one, that it does not hang."""
+    """Records that the call on this thread, if there is one, does not hang."""
     if call := getattr(_thread, "call", None):
         call.note_progress()
 
 
 class Deadlines:
-    """Runs calls on threads that can be left behind. A key whose last call still hangs gets no new one.
+    """Runs calls on worker threads. A key whose last call is still running gets no new call.
 
     Threads are reused: starting one for each call would cost more than the calls of a scan.
     """

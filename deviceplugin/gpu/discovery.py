@@ -1,15 +1,27 @@
-"""One Inventory, whatever the platform."""
+"""Finding a node's GPUs, through NVML, on a Jetson or under WSL, as one Inventory.
+
+A GPU that the driver stops showing must not just vanish: pods may still hold it, the ledger names it, and nobody would
+learn of the fault. So a scan merges what the driver shows now with what was there before, in three steps.
+
+1. `_find` asks the driver.
+2. `_absent` takes each earlier GPU that does not answer now. It is *passed through* if it is bound to VFIO, and
+   otherwise *missing*, with a fault. After a restart, the earlier GPUs are those of the file in `known.py`.
+3. `_dropped` picks the absent GPUs that are gone for good: another GPU has replaced them, or somebody has cleared
+   them. The others stay listed, but lose any device number that may now belong to another GPU (`missing.py`).
+
+A scan raises NoGpuError only if it has no GPU to list, not even a missing one.
+"""
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence, Set
 from typing import Literal
 
 from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import pci, tegra
-from deviceplugin.gpu.errors import NvmlError
+from deviceplugin.gpu.errors import START_FAILURES, NvmlError
 from deviceplugin.gpu.known import KnownFile
 from deviceplugin.gpu.missing import driver_bindings, replaced, without_stale_numbers
 from deviceplugin.gpu.nvml import Loader, Nvml, Reading
@@ -30,79 +42,81 @@ _NOTHING_READ = Reading((), {}, None, None)
 
 
 class NoGpuError(GpuplugError):
-    """Says what was looked for, where, and what to do."""
+    """No GPU was found. The message says what was looked for, where, and what to do."""
 
     def __init__(
-        self, message: str, cause: Cause, *, on_bus: bool = False, hung: bool = False, driver_started: bool = False
+        self, problem: str, cause: Cause, remedy: str = "", *, on_bus: bool = False, hung: bool = False
     ) -> None:
-        super().__init__(message)
+        super().__init__(problem, remedy)
         self.cause = cause
-        self.on_bus = on_bus  # the node has a GPU all the same
+        self.on_bus = on_bus  # the PCI bus has a GPU, so the node is no ordinary one without GPUs
         self.hung = hung
-        self.driver_started = driver_started  # NVML works, and shows no GPU
 
 
 class Discovery:
-    """Remembers the GPUs it has seen, so that one that is lost or passed through stays in the inventory."""
+    """Scans for GPUs, and remembers them, so that one that is lost or passed through stays in the inventory."""
 
     def __init__(self, loader: Loader) -> None:
         self.nvml = Nvml(loader)
         self.start_failure: NoGpuError | None = None  # why NVML has never started in this process
-        self._driver_seen = False
+        self._driver_has_worked = False  # in any scan so far
+        self._driver_started = False  # in this scan, even if it shows no GPU
         self._file: KnownFile | None = None
         self._last: Inventory | None = None
         self._bindings: dict[str, str] | None = None  # at the last scan
-        self._identified: Platform | None = None  # by a GPU that NVML named
-        self._away_until: dict[str, float] = {}  # by GPU, for how long it counts as passed through
-        self._going: frozenset[str] = frozenset()
-        self._going_since_last_scan: frozenset[str] = frozenset()
+        self._identified: Platform | None = None  # as shown by the last GPUs that NVML named
+        self._passed_through_until: dict[str, float] = {}  # by GPU, on the monotonic clock
+        self._removals: frozenset[str] = frozenset()
+        self._removals_since_last_scan: frozenset[str] = frozenset()
 
     def expect_removal(self, gpu_ids: Collection[str]) -> None:
-        """These GPUs are a fabric's, and meant to leave: once missing they are forgotten, not lost."""
-        self._going = frozenset(gpu_ids)
-        self._going_since_last_scan |= self._going
+        """Names the GPUs that a fabric is about to detach. Once they are missing they are forgotten, not lost."""
+        self._removals = frozenset(gpu_ids)
+        self._removals_since_last_scan |= self._removals
 
     def remember_in(self, file: KnownFile) -> None:
-        """For long-running processes. A command that looks once reports only what the driver shows."""
+        """Keeps the known GPUs across restarts. A command that scans once reports only what the driver shows."""
         self._file = file
 
     def scan(self, view: HostView, settings: Settings) -> Inventory:
-        going, self._going_since_last_scan = self._going_since_last_scan, self._going
+        removals, self._removals_since_last_scan = self._removals_since_last_scan, self._removals
         failure, hung = None, set[str]()
         try:
-            found, hung = self._look(view, settings)
+            found, hung = self._find(view, settings)
         except NoGpuError as error:
             found, failure = None, error
-        self.start_failure = failure if failure and not (failure.driver_started or self._driver_seen) else None
-        self._driver_seen |= found is not None
+        self.start_failure = None if self._driver_started or self._driver_has_worked else failure
+        self._driver_has_worked |= found is not None
         bindings = driver_bindings(view)
         known, forgotten = self._file.load() if self._file else (KnownGpus(1), frozenset[str]())
         if self._bindings is None:
             self._last, self._bindings = _recall(known, view, bindings), bindings
 
         last = self._last if self._last and (found is None or found.platform == self._last.platform) else None
-        before = [gpu for gpu in (last.gpus if last else ()) if gpu.id not in going]
+        before = [gpu for gpu in last.gpus if gpu.id not in removals] if last else []
         present = found.gpus if found else ()
         absent = self._absent(view, before, found, hung, failure)
-        dropped = _dropped(view, before, present, absent, forgotten, fabric={*known.fabric, *going})
+        dropped = _dropped(view, before, present, absent, forgotten, fabric={*known.fabric, *removals})
         gpus = {gpu.id: gpu for gpu in present}
-        for gpu in (gpu for gpu in absent if gpu.id not in dropped):
-            others = [other for other in present if other.id != gpu.id]
-            gpus[gpu.id] = without_stale_numbers(gpu, others, self._bindings, bindings)
+        for gpu in absent:
+            if gpu.id not in dropped:
+                others = [other for other in present if other.id != gpu.id]
+                gpus[gpu.id] = without_stale_numbers(gpu, others, self._bindings, bindings)
 
         listed = tuple(sorted(gpus.values(), key=lambda gpu: (len(gpu.index), gpu.index)))
         inventory = replace(found or last or Inventory(platform=known.platform, gpus=()), gpus=listed)
         if failure:
             inventory = replace(inventory, warnings=(str(failure),) if any(gpu.fault for gpu in listed) else ())
-        self._last, self._bindings = inventory if listed else None, bindings
+        self._last = inventory if listed else None
+        self._bindings = bindings
         if self._file:
-            self._file.store(inventory, bindings, dropped, going)
+            self._file.store(inventory, bindings, dropped, removals)
         if failure and not listed:
             raise failure
         return inventory
 
-    def _look(self, view: HostView, settings: Settings) -> tuple[Inventory, set[str]]:
-        """Also the indexes of the GPUs that hang."""
+    def _find(self, view: HostView, settings: Settings) -> tuple[Inventory, set[str]]:
+        """What the driver shows now, and the indexes of the GPUs that hang."""
         platform: Platform = "nvml"
         reading, failure = _NOTHING_READ, NvmlError("NVML lists no GPU")
         if settings.discovery_strategy != "tegra" and view.driver.is_file(DXCORE) and view.dev.resolve("/dev/dxg"):
@@ -122,19 +136,16 @@ class Discovery:
         hung = {index for index, error in reading.unreadable.items() if error.hung}
         if not found and hung:
             failure = reading.unreadable[min(hung)]
+        self._driver_started = reading is not _NOTHING_READ
         if not found:
-            raise _no_gpu(view, settings, platform, failure, unreadable, driver_started=reading is not _NOTHING_READ)
+            raise _no_gpu(view, settings, platform, failure, unreadable)
         inventory = Inventory(
             platform=platform,
             gpus=found,
             driver_version=reading.driver_version,
             cuda_version=reading.cuda_version,
             control_nodes=tuple(filter(view.dev.resolve, CONTROL_NODES)),
-            classes=frozenset(
-                name
-                for name, patterns in CLASS_NODES.items()
-                if any(view.dev.is_node(path) for pattern in patterns for path in view.dev.glob(pattern))
-            ),
+            classes=frozenset(name for name, patterns in CLASS_NODES.items() if _has_node(view, patterns)),
             toolkit=find_toolkit(view, settings),
             warnings=unreadable,
             links=reading.links,
@@ -160,35 +171,35 @@ class Discovery:
                 # A Jetson's GPU is found by its node even when NVML, which knew it, has lost it.
                 absent.append(replace(gpu, fault=_NO_ANSWER, timed_out=gpu.index in hung, missing=False))
             else:
-                self._away_until.pop(gpu.id, None)
+                self._passed_through_until.pop(gpu.id, None)
         return absent
 
     def _missing(self, view: HostView, gpu: Gpu, why: str, *, timed_out: bool) -> Gpu:
         now = time.monotonic()
         if gpu.pci and pci.is_vfio(pci.driver_of(view, gpu.pci)):
-            self._away_until[gpu.id] = math.inf
-        elif gpu.id in self._away_until:
-            self._away_until[gpu.id] = min(self._away_until[gpu.id], now + _RETURN_SECONDS)
-        passed_through = now < self._away_until.get(gpu.id, now)
+            self._passed_through_until[gpu.id] = math.inf
+        elif gpu.id in self._passed_through_until:
+            self._passed_through_until[gpu.id] = min(self._passed_through_until[gpu.id], now + _RETURN_SECONDS)
+        passed_through = now < self._passed_through_until.get(gpu.id, now)
         fault = None if passed_through else why
         return replace(gpu, fault=fault, passed_through=passed_through, timed_out=timed_out, missing=not passed_through)
 
 
 def _dropped(
-    view: HostView,
-    before: list[Gpu],
-    present: tuple[Gpu, ...],
-    absent: list[Gpu],
-    forgotten: frozenset[str],
-    fabric: set[str],
+    view: HostView, before: list[Gpu], present: Sequence[Gpu], absent: list[Gpu], forgotten: Set[str], fabric: Set[str]
 ) -> set[str]:
     """The absent GPUs that are no longer listed. A fabric's GPU neither replaces one nor is replaced."""
     if not absent:
         return set()
     earlier, now = ([gpu for gpu in gpus if gpu.id not in fabric] for gpus in (before, present))
     cleared = {gpu.id for gpu in absent if gpu.missing and gpu.id in forgotten}
-    put_away = {gpu.id for gpu in absent if gpu.remembered and gpu.passed_through}
-    return replaced(earlier, now, pci.gpus_on_bus(view)) | cleared | put_away
+    # A GPU that was on VFIO before this process started was put there on purpose.
+    passed_through = {gpu.id for gpu in absent if gpu.remembered and gpu.passed_through}
+    return replaced(earlier, now, pci.gpus_on_bus(view)) | cleared | passed_through
+
+
+def _has_node(view: HostView, patterns: Sequence[str]) -> bool:
+    return any(view.dev.is_node(path) for pattern in patterns for path in view.dev.glob(pattern))
 
 
 def _recall(known: KnownGpus, view: HostView, bindings: dict[str, str]) -> Inventory | None:
@@ -196,7 +207,7 @@ def _recall(known: KnownGpus, view: HostView, bindings: dict[str, str]) -> Inven
     return Inventory(platform=known.platform, gpus=gpus, boot_id=view.boot_id()) if gpus else None
 
 
-def _is_jetson(view: HostView, settings: Settings, reading: Reading, identified: Platform | None = None) -> bool:
+def _is_jetson(view: HostView, settings: Settings, reading: Reading, identified: Platform | None) -> bool:
     if settings.discovery_strategy != "auto":
         return settings.discovery_strategy == "tegra"
     if any(map(tegra.is_integrated, reading.gpus)):
@@ -205,46 +216,43 @@ def _is_jetson(view: HostView, settings: Settings, reading: Reading, identified:
         return identified == "tegra"
     # A server can carry a stray folder of lists; its /dev/nvidia0 does not make it a Jetson.
     only_discrete = reading.gpus and not any(map(view.dev.resolve, tegra.GPU_NODES[:-1]))
-    return not only_discrete and tegra.has_marker(view, settings.csv_dir)
+    return not only_discrete and tegra.has_jetson_files(view, settings.csv_dir)
 
 
 def _no_gpu(
-    view: HostView,
-    settings: Settings,
-    platform: Platform,
-    failure: NvmlError,
-    unreadable: tuple[str, ...],
-    *,
-    driver_started: bool,
+    view: HostView, settings: Settings, platform: Platform, failure: NvmlError, unreadable: tuple[str, ...]
 ) -> NoGpuError:
     if platform == "nvml" and failure.hung:
-        message = f"no GPU found: {failure}. The driver hangs; look for NVRM lines in `dmesg`"
-    elif platform == "nvml" and failure.driver_present:
-        message = f"no GPU found: {failure}"
+        problem, remedy = f"no GPU found: {failure}. The driver hangs", "look for NVRM lines in `dmesg`"
+    elif platform == "nvml" and failure.code in START_FAILURES:
+        problem, remedy = f"no GPU found: {failure.problem}", failure.remedy
     else:
-        message = _explain(view, settings, platform, "; ".join(unreadable) or str(failure))
+        problem, remedy = _explain(view, settings, platform, "; ".join(unreadable) or str(failure)), ""
+    notes = ""
     on_bus = [address for address in pci.gpus_on_bus(view) if not pci.is_vfio(pci.driver_of(view, address))]
     if on_bus:
-        message += f"\n  This node has an NVIDIA GPU on its PCI bus ({', '.join(on_bus)}), and no usable driver for it."
+        notes += f"\n  This node has an NVIDIA GPU on its PCI bus ({', '.join(on_bus)}), and no usable driver for it."
     cause = _CAUSES.get(failure.code, "broken") if platform == "nvml" else "broken"
     if denied := view.denied():  # the driver may be there, so this is no ordinary node without one
-        message += f"\n  {denied}"
+        notes += f"\n  {denied}"
         cause = "broken" if cause == "absent" else cause
-    return NoGpuError(message, cause, on_bus=bool(on_bus), hung=failure.hung, driver_started=driver_started)
+    if notes:  # they follow the remedy in the message, so it cannot be kept apart
+        problem, remedy = f"{GpuplugError(problem, remedy)}{notes}", ""
+    return NoGpuError(problem, cause, remedy, on_bus=bool(on_bus), hung=failure.hung)
 
 
 def _explain(view: HostView, settings: Settings, platform: Platform, nvml_failure: str) -> str:
     if platform == "tegra":
-        looked = [f"Jetson: none of {', '.join(tegra.GPU_NODES)} exists under {view.dev.folder}"]
+        tried = [f"Jetson: none of {', '.join(tegra.GPU_NODES)} exists under {view.dev.folder}"]
     else:
-        looked = [f"NVML: {nvml_failure}"]
+        tried = [f"NVML: {nvml_failure}"]
         if settings.discovery_strategy == "auto":
-            looked.append(f"Jetson: no {tegra.RELEASE_FILE} or {settings.csv_dir}/*.csv under {view.driver.folder}")
+            tried.append(f"Jetson: no {tegra.RELEASE_FILE} or {settings.csv_dir}/*.csv under {view.driver.folder}")
     if not settings.driver_root:
-        looked.append(f"Driver roots that were tried: {', '.join(DRIVER_ROOTS)}")
-    advice = (
+        tried.append(f"Driver roots that were tried: {', '.join(DRIVER_ROOTS)}")
+    remedy = (
         f"Install NVIDIA's driver, or set NVIDIA_DRIVER_ROOT to where it is. In a pod, mount the host's "
         f"{view.driver.on_host} at {settings.container_driver_root}. For a driver that only NVIDIA's runtime finds, "
         "set the chart's runtimeClassName. Without a GPU, try --simulate a100."
     )
-    return "\n  ".join(["no GPU found.", *looked, advice])
+    return "\n  ".join(["no GPU found.", *tried, remedy])

@@ -1,4 +1,4 @@
-"""NVML's failures, as our own."""
+"""NVML's status codes and exceptions, translated into NvmlError."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,17 +8,20 @@ import pynvml
 from deviceplugin.errors import GpuplugError
 
 ABSENT = (3, 13, 25)  # not supported, no such function, no such version of a struct
-BROKEN = (8, 11, 15, 16)
-MISMATCH = 18
-START_ADVICE = {
-    4: "the process may not open /dev/nvidia*; run it privileged",
-    9: "load the kernel module (`modprobe nvidia`); in a pod, also check that /dev/nvidia* can be opened",
-    17: "the device cgroup blocks /dev/nvidia*; run the pod privileged",
-    27: "the driver is still starting",
+BROKEN = (8, 11, 15, 16)  # power cables, interrupts, the GPU is lost, a reset is required
+# By status, why NVML does not start although the driver is installed, and the remedy. Either can be empty.
+START_FAILURES: dict[int | None, tuple[str, str]] = {
+    4: ("the process may not open /dev/nvidia*", "run it privileged"),
+    9: ("", "load the kernel module (`modprobe nvidia`); in a pod, also check that /dev/nvidia* can be opened"),
+    17: ("the device cgroup blocks /dev/nvidia*", "run the pod privileged"),
+    18: ("the library is {library} and the kernel module {module}", "reload the module or reboot"),
+    27: ("the driver is still starting", ""),
 }
 
 
 class NvmlError(GpuplugError):
+    """NVML has failed or has not returned. `code` is its status, if it gave one."""
+
     def __init__(self, problem: str, remedy: str = "", *, code: int | None = None) -> None:
         super().__init__(problem, remedy)
         self.code = code
@@ -35,11 +38,6 @@ class NvmlError(GpuplugError):
     def hung(self) -> bool:
         cause = self.__cause__
         return cause.hung if isinstance(cause, NvmlError) else isinstance(cause, TimeoutError)
-
-    @property
-    def driver_present(self) -> bool:
-        """The driver is installed, and the message has the remedy."""
-        return self.code == MISMATCH or self.code in START_ADVICE
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Xid and ECC events, on a thread of their own."""
+"""Listening for Xid and ECC events, on a thread of its own."""
 
 import contextlib
 import ctypes
@@ -17,10 +17,9 @@ from deviceplugin.model.health import GpuEvent
 log = logging.getLogger(__name__)
 
 _XID, _DOUBLE_BIT_ECC, _UNAVAILABLE, _RECOVERY_ACTION = 0x8, 0x2, 0x4000, 0x8000
-_WAIT_MILLISECONDS = 500  # also how long closing NVML, or hearing a GPU that has just returned, can take
+_WAIT_MILLISECONDS = 500  # closing NVML, or the first event of a GPU that has just returned, can take this long
 _STOP_SECONDS = 4
 _RETRY_SECONDS = 0.25
-_TIMEOUT = 10
 
 
 def _address(handle: Any) -> int | None:
@@ -28,7 +27,7 @@ def _address(handle: Any) -> int | None:
 
 
 class EventListener:
-    """One event set, for as long as NVML is open: events before a registration are lost.
+    """Keeps one NVML event set for as long as NVML is open, because events before a registration are lost.
 
     `on_event` gets None for anything that only a new probe can explain.
     """
@@ -36,7 +35,7 @@ class EventListener:
     def __init__(self, on_event: Callable[[GpuEvent | None], None]) -> None:
         self._on_event = on_event
         self._set = pynvml.nvmlEventSetCreate()
-        self._sources: dict[int | None, str] = {}  # lost GPUs too, whose last event says why
+        self._sources: dict[int | None, str] = {}  # by handle; a lost GPU stays, as its last event says why
         self._registered: set[str] = set()
         self._warned: set[str] = set()
         self._stopped = threading.Event()
@@ -44,7 +43,8 @@ class EventListener:
 
     def register(self, gpu_id: str, handle: Any) -> None:
         """May hang with its GPU. Call before reading the GPU's counters, so that no fault falls between the two."""
-        if gpu_id in self._registered or self._stopped.is_set() or Atom.parse(gpu_id) is None:  # Orin's UUID is none
+        # An Orin's UUID is no valid ID, so its events could not be attributed.
+        if gpu_id in self._registered or self._stopped.is_set() or Atom.parse(gpu_id) is None:
             return
         self._sources[_address(handle)] = gpu_id
         try:
@@ -59,7 +59,7 @@ class EventListener:
         self._registered.add(gpu_id)
 
     def follow(self, answering: Collection[str]) -> None:
-        """The other GPUs are registered anew when they return."""
+        """Starts listening. A GPU that is not among `answering` is registered again when it returns."""
         self._registered.intersection_update(answering)
         if self._thread.ident is None:
             self._thread.start()
@@ -76,12 +76,13 @@ class EventListener:
             try:
                 self._on_event(self._event(pynvml.nvmlEventSetWait(self._set, _WAIT_MILLISECONDS)))
                 failing = False
-            except pynvml.NVMLError as error:
-                if error.value != _TIMEOUT:  # any lost GPU fails the wait at once, for as long as it is lost
-                    if not failing:
-                        self._on_event(None)
-                    self._stopped.wait(_RETRY_SECONDS)
-                failing = error.value != _TIMEOUT
+            except pynvml.NVMLError_Timeout:
+                failing = False
+            except pynvml.NVMLError:  # any lost GPU fails the wait at once, for as long as it is lost
+                if not failing:
+                    self._on_event(None)
+                self._stopped.wait(_RETRY_SECONDS)
+                failing = True
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlEventSetFree(self._set)
 

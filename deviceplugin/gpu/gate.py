@@ -17,6 +17,8 @@ from deviceplugin.host.live import LiveFile, read_live
 
 
 class NvmlGate:
+    """One process's side of the gate: `enter` and `leave` to use NVML, `closed_everywhere` to have it closed."""
+
     def __init__(self, run_dir: str) -> None:
         self._lock_file = Path(run_dir, "nvml.lock")
         self._request = Path(run_dir, "nvml.close")
@@ -30,8 +32,8 @@ class NvmlGate:
             fcntl.flock(self._descriptor(), fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-        except OSError:  # without the run folder, a reset names us among those who keep the GPU open
-            return True
+        except OSError:  # without the run folder there is no gate, and a reset reports that we keep the GPU open
+            pass
         return True
 
     def leave(self) -> None:
@@ -41,6 +43,7 @@ class NvmlGate:
 
     @contextlib.contextmanager
     def closed_everywhere(self, seconds: float) -> Iterator[None]:
+        """Asks every process to close NVML, waits until all have, and keeps them out until the block ends."""
         request, end = LiveFile(self._request), time.monotonic() + seconds
         try:
             while True:

@@ -30,26 +30,26 @@ def known_file(settings: Settings) -> Path:
 
 
 def file_about_gpus(settings: Settings, stem: str) -> Path:
-    """Simulated GPUs have files of their own, or a real node would list them as missing after a trial."""
-    host = f".{Path(settings.simulate).stem}" if settings.simulate else ""
-    return Path(settings.state_dir, f"{stem}{host}.json")
+    return Path(settings.state_dir, f"{stem}{settings.gpu_files_suffix}.json")
 
 
 def forget(settings: Settings, gpu_id: str) -> None:
-    """A process that still gets answers from the GPU enters it again."""
+    """Removes a GPU from every list. A process whose driver still shows the GPU adds it again."""
     for path in Path(settings.state_dir).glob("gpus*.json"):
         try:
             known = _read(path)
         except ValueError as error:
-            raise GpuplugError(f"{error}", "remove it, which forgets every missing GPU") from None
+            raise GpuplugError(str(error), "remove it, which forgets every missing GPU") from None
         _write(path, replace(known, gpus=tuple(gpu for gpu in known.gpus if gpu.id != gpu_id)))
 
 
 class KnownFile:
+    """One process's access to the list: `load` before each scan, and `store` after it."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stored = KnownGpus(1)  # as last read or written
-        self._own: dict[str, KnownGpu] = {}
+        self._own: dict[str, KnownGpu] = {}  # this process's GPUs at its last `store`
         self._readable = True
         self._problems = ChangeLog(log)
 
@@ -60,10 +60,10 @@ class KnownFile:
             self._stored, self._readable = _read(self._path), True
         except (OSError, ValueError) as error:
             if self._readable:
-                log.warning("%s; writing it anew from the GPUs that are known now", describe(error))
+                log.warning("%s; writing it again from the GPUs that are known now", describe(error))
             self._readable = False
-        still = {*(gpu.id for gpu in self._stored.gpus), *self._stored.fabric}
-        return self._stored, frozenset(gpu.id for gpu in before.gpus) - still
+        still_listed = {*(gpu.id for gpu in self._stored.gpus), *self._stored.fabric}
+        return self._stored, frozenset(gpu.id for gpu in before.gpus) - still_listed
 
     def store(
         self, inventory: Inventory, bindings: Mapping[str, str], dropped: Collection[str], fabric: Collection[str]
@@ -75,7 +75,7 @@ class KnownFile:
         fabric = sorted({*stored.fabric, *fabric})
         left_out = {*dropped, *fabric, *(gpu.id for gpu in inventory.gpus if gpu.passed_through)}
         own = {gpu.id: KnownGpu.of(gpu, bindings.get(gpu.pci or "")) for gpu in inventory.gpus}
-        # Only news is written. Two processes that see the GPUs differently would otherwise take turns for ever.
+        # Only changes are written, or two processes that see the GPUs differently would overwrite each other for ever.
         if stored.gpus and stored.platform != inventory.platform and own == self._own:
             return
         gpus = {gpu.id: gpu for gpu in stored.gpus if stored.platform == inventory.platform}

@@ -26,7 +26,7 @@ T = TypeVar("T")
 _SECONDS = 20  # a mode change restarts the GPU's firmware
 _SHARED_ENGINES = 0
 _ACCESS_MODE = 0o444
-_ADVICE = {
+_REMEDIES = {
     pynvml.NVML_ERROR_INVALID_ARGUMENT: "`nvidia-smi mig -lgipp` lists the profiles and placements that it has",
     pynvml.NVML_ERROR_NOT_SUPPORTED: "check with `nvidia-smi -q` that it has MIG, and that MIG mode is on",
     pynvml.NVML_ERROR_NO_PERMISSION: "run as root, in a privileged pod",
@@ -51,11 +51,9 @@ def set_mode(nvml: Nvml, gpu_id: str, on: bool) -> None:
 
     step = f"turn MIG mode {'on' if on else 'off'}"
     if activation := _do(nvml, gpu_id, step, change):
-        raise NvmlError(
-            f"cannot {step} for {gpu_id} without a reset (NVML error {activation}); "
-            f"run `nvidia-smi -i {gpu_id} -mig {int(on)}`, then `gpuplug reset {gpu_id}`",
-            code=activation,
-        )
+        problem = f"cannot {step} for {gpu_id} without a reset (NVML error {activation})"
+        remedy = f"run `nvidia-smi -i {gpu_id} -mig {int(on)}`, then `gpuplug reset {gpu_id}`"
+        raise NvmlError(problem, remedy, code=activation)
 
 
 def partitions(nvml: Nvml, gpu_id: str) -> tuple[Partition, ...]:
@@ -73,30 +71,28 @@ def create_gpu_instance(nvml: Nvml, gpu_id: str, placement: Placement) -> int:
 
 
 def create_compute_instance(nvml: Nvml, gpu_id: str, gi: int) -> None:
-    """One that spans the GPU instance."""
+    """Creates the one compute instance that spans the whole GPU instance."""
 
     def create(handle: Any) -> None:
         instance = pynvml.nvmlDeviceGetGpuInstanceById(handle, gi)
         widest = max(_compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount), default=None)
         if widest is None:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            raise pynvml.NVMLError_NotSupported()
         pynvml.nvmlGpuInstanceCreateComputeInstance(instance, widest.id)
 
     _do(nvml, gpu_id, f"create a compute instance in GPU instance {gi}", create)
 
 
 def destroy(nvml: Nvml, gpu_id: str, gi: int) -> None:
-    """With its compute instances. One that is absent counts as destroyed."""
+    """Destroys a GPU instance with its compute instances. One that is absent counts as destroyed."""
 
     def remove(handle: Any) -> None:
         if not pynvml.nvmlDeviceGetMigMode(handle)[0]:
             return
         try:
             instance = pynvml.nvmlDeviceGetGpuInstanceById(handle, gi)
-        except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_NOT_FOUND:
-                return
-            raise
+        except pynvml.NVMLError_NotFound:
+            return
         query = pynvml.nvmlGpuInstanceGetComputeInstances
         for profile in _compute_profiles(instance):
             for compute in layout.listed(query, instance, profile.id, pynvml.c_nvmlComputeInstance_t):
@@ -107,7 +103,7 @@ def destroy(nvml: Nvml, gpu_id: str, gi: int) -> None:
 
 
 def ensure_nodes(view: HostView, instance: MigInstance) -> None:
-    """The driver leaves an instance's capability nodes to the first program that uses it."""
+    """Makes an instance's capability nodes, which the driver leaves to the first program that uses it."""
     for node in instance.capability_nodes:
         if os.path.exists(view.dev.local(node)):
             continue
@@ -121,8 +117,8 @@ def ensure_nodes(view: HostView, instance: MigInstance) -> None:
                 os.mknod(path, stat.S_IFCHR | _ACCESS_MODE, os.makedev(int(major[1]), minor))
             path.chmod(_ACCESS_MODE)
         except OSError as error:
-            advice = f"run privileged, with the host's {view.dev.host_path('/dev')} mounted writable at /dev"
-            raise GpuplugError(f"cannot make {node}: {describe(error)}", advice) from error
+            remedy = f"run privileged, with the host's {view.dev.host_path('/dev')} mounted writable at /dev"
+            raise GpuplugError(f"cannot make {node}: {describe(error)}", remedy) from error
 
 
 def _writable_path(view: HostView, node: str) -> Path:
@@ -142,5 +138,5 @@ def _do(nvml: Nvml, gpu_id: str, step: str, action: Callable[[Any], T]) -> T:
     try:
         return nvml.ask(gpu_id, action, _SECONDS)
     except NvmlError as error:
-        advice = _ADVICE.get(error.code, "check `nvidia-smi` on the host")
-        raise NvmlError(f"cannot {step} on {gpu_id}: {error}", advice, code=error.code) from error
+        remedy = _REMEDIES.get(error.code, "check `nvidia-smi` on the host")
+        raise NvmlError(f"cannot {step} on {gpu_id}: {error}", remedy, code=error.code) from error

@@ -26,11 +26,11 @@ def driver_bindings(view: HostView) -> dict[str, str]:
 
 
 def replaced(before: Sequence[Gpu], found: Sequence[Gpu], on_bus: Collection[str]) -> set[str]:
-    """The earlier GPUs whose place a new one has taken. One that was here with them replaces none."""
+    """The earlier GPUs whose place a new one has taken. A GPU that was here at the same time replaces none."""
     earlier, present = {gpu.id for gpu in before}, {gpu.id for gpu in found}
     missing = [gpu for gpu in before if gpu.id not in present]
-    slots = {gpu.pci for gpu in found if gpu.pci and gpu.id not in earlier}
-    gone = {gpu.id for gpu in missing if gpu.pci in slots}
+    new_addresses = {gpu.pci for gpu in found if gpu.pci and gpu.id not in earlier}
+    gone = {gpu.id for gpu in missing if gpu.pci in new_addresses}
     if not earlier & present:  # a virtual machine can come back from a stop with other GPUs at other addresses
         vacated = [gpu.id for gpu in missing if gpu.remembered and gpu.id not in gone and gpu.pci not in on_bus]
         gone.update(vacated[: max(len(found) - len(gone), 0)])

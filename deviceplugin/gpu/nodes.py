@@ -23,6 +23,7 @@ from deviceplugin.host.layouts import SYSTEM_PATH
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
+from deviceplugin.parsing.text import output_text
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ Missing = dict[str, tuple[str, ...]]  # by node, the arguments with which nvidia
 
 
 class NodeMaker:
+    """Runs nvidia-modprobe for the device nodes that are missing, and does not repeat a failed attempt at once."""
+
     def __init__(self) -> None:
         self._deadlines = Deadlines()
         self._tried: tuple[Missing, float] = {}, 0
@@ -76,19 +79,20 @@ def _wanted(inventory: Inventory) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _make(view: HostView, missing: Missing) -> None:
-    """One run for each node, judged by the node: where /dev/char is absent, the program fails after the first."""
+    """Runs the program for each node, and checks the node itself: without /dev/char it fails after its first."""
     command, failed = _command(view), []
     for node, arguments in missing.items():
-        done = subprocess.run(
-            [*command, *arguments], env={}, stdin=subprocess.DEVNULL, capture_output=True, check=False
-        )
+        argv = [*command, *arguments]
+        done = subprocess.run(argv, env={}, stdin=subprocess.DEVNULL, capture_output=True, check=False)
         if os.path.exists(view.dev.local(node)):
             log.info("made the device node %s", view.dev.host_path(node))
         else:
-            said = done.stderr.decode(errors="replace").strip()
-            failed.append(f"`{' '.join((_MODPROBE, *arguments))}` made no {node}{f' ({said:.200})' if said else ''}")
+            output = output_text(done.stderr)
+            failed.append(
+                f"`{' '.join((_MODPROBE, *arguments))}` made no {node}{f' ({output:.200})' if output else ''}"
+            )
     if failed:
-        raise GpuplugError(f"{failed[0]}", "it needs root, a privileged pod, and ModifyDeviceFiles left at 1")
+        raise GpuplugError(failed[0], "it needs root, a privileged pod, and ModifyDeviceFiles left at 1")
 
 
 def _command(view: HostView) -> Sequence[str]:
@@ -118,6 +122,6 @@ def _copy(status: os.stat_result | None, path: Path) -> None:
     if status is None or not stat.S_ISCHR(status.st_mode) or (path.exists() and path.stat().st_rdev == status.st_rdev):
         return
     make_folder(path.parent)
-    path.unlink(missing_ok=True)  # the numbers of UVM and of capabilities can change when the modules are loaded anew
+    path.unlink(missing_ok=True)  # the numbers of UVM and of capabilities can change when the modules are reloaded
     os.mknod(path, status.st_mode, status.st_rdev)
     path.chmod(stat.S_IMODE(status.st_mode))

@@ -1,4 +1,17 @@
-"""The only door to NVML. Its exceptions and handles stay behind it."""
+"""Loading, starting and querying NVML. Its handles and exceptions do not leave this package.
+
+NVML has four traits that shape this module.
+
+- Any call can hang, and none can be cancelled. So every call runs on a worker thread (`deadline.py`), and each GPU is
+  probed on its own, so that one that hangs costs only itself (`polling.py`).
+- It finds GPUs only when it starts. So it is restarted when the kernel driver has gained a GPU.
+- A shutdown invalidates every handle. So a *session* lasts from a start to the next shutdown, a handle is used only in
+  the session that gave it, and `close` waits for the queries of other threads.
+- The library cannot be unloaded. So when the driver is replaced, `DriverReplacedError` has the process re-exec.
+
+A *reading* is one `read` of all GPUs, and a *probe* is the part of it that queries one GPU. One thread at a time calls
+`read` and `close`. Any thread may query a GPU that a reading has listed.
+"""
 
 import contextlib
 import logging
@@ -14,14 +27,15 @@ from msgspec.structs import replace
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import pci, queries
 from deviceplugin.gpu.deadline import Call, Deadlines, note_progress
-from deviceplugin.gpu.errors import MISMATCH, START_ADVICE, NvmlError, translating
+from deviceplugin.gpu.errors import START_FAILURES, NvmlError, translating
 from deviceplugin.gpu.events import EventListener
 from deviceplugin.gpu.polling import Poller
 from deviceplugin.host.files import identity
 from deviceplugin.host.library import NVML_LIBRARY, InterceptedLibrary, find_library
+from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
 from deviceplugin.model.health import GpuEvent
-from deviceplugin.model.inventory import TEGRA, Gpu, GpuProcess
+from deviceplugin.model.inventory import TEGRA, Gpu, GpuProcess, Links
 
 if TYPE_CHECKING:
     from deviceplugin.gpu.attributes import AttributeReader
@@ -30,10 +44,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Loader = Callable[[str], Any]
+Processes = tuple[GpuProcess, ...]
 
 _INIT_SECONDS = 60  # without persistence mode, the first call wakes every GPU
 _CALL_SECONDS = 5
-_PROCESS_LIST_SECONDS = 12  # of silence; a hand-over needs a fresh list, so it has to outwait a slow driver
+_PROCESS_LIST_SECONDS = 12  # of silence; a move needs a fresh list, so it has to outwait a slow driver
 _TURN_SECONDS = 0.1  # then the next GPU is asked too, so that hung GPUs share one deadline
 _DISPLAY_GPUS = ("DGX Display", "NVIDIA DGX Display")
 
@@ -43,15 +58,17 @@ class DriverReplacedError(GpuplugError):
 
 
 class Reading(Struct, frozen=True):
+    """What one `Nvml.read` found."""
+
     gpus: tuple[Gpu, ...]
     unreadable: dict[str, NvmlError]  # by index
     driver_version: str | None
     cuda_version: str | None
-    links: tuple[tuple[str, str, int], ...] = ()
+    links: Links = ()
 
 
 class _Probe(Struct, frozen=True):
-    """A slow GPU's last probe can be from an earlier view of the files, or an earlier session of NVML."""
+    """The result for one GPU. That of a slow GPU can be from an earlier view of the files, or an earlier session."""
 
     gpu: Gpu
     handle: Any
@@ -60,28 +77,30 @@ class _Probe(Struct, frozen=True):
 
 
 class Nvml:
+    """The process's one connection to NVML, which `read` opens when it is needed."""
+
     def __init__(self, loader: Loader) -> None:
         self.with_attributes = False
-        self._facts: AttributeReader | None = None
+        self._attribute_reader: AttributeReader | None = None
         self._loader = loader
         self._deadlines = Deadlines()
         self._poller = Poller()
-        self._probed: list[tuple[int, int]] = []
-        self._loaded: object = None
-        self._module: str | None = None
+        self._probed: list[tuple[int, int]] = []  # the poller's keys: a GPU's index, and the count of GPUs
+        self._loaded: object = None  # the path and identity of the library
+        self._module: str | None = None  # the kernel module's version
         self._open = False
         self._attached: set[str] = set()  # what the kernel driver had when NVML started
         self._handles: dict[str, Any] = {}
-        self._links: tuple[object, tuple[tuple[str, str, int], ...]] = None, ()
-        self._in_use = threading.Lock()  # other threads' handles die with the shutdown
-        self._paused = False
-        self._known: tuple[HostView | None, dict[str, Gpu]] = None, {}
+        self._links: tuple[object, Links] = None, ()
+        self._handles_lock = threading.Lock()  # held while a handle is in use, which a shutdown would break
+        self._paused = False  # between `close` and the end of the next `read`
+        self._last_probed: tuple[HostView | None, dict[str, Gpu]] = None, {}
         self._on_event: Callable[[GpuEvent | None], None] | None = None
         self._listener: EventListener | None = None
-        self._warned_of_events = False
+        self._event_problems = ChangeLog(log)
 
     def read(self, view: HostView, *, wait_for_slow: bool = False) -> Reading:
-        """A slow GPU is given as it last answered, unless `wait_for_slow`."""
+        """Reads all GPUs. A slow GPU is given as it last answered, unless `wait_for_slow`."""
         if wait_for_slow:
             self._poller.forget(*self._probed)
         try:
@@ -111,22 +130,36 @@ class Nvml:
         handles = {probe.gpu.id: probe.handle for probe in current}
         gpus = [probe.gpu for probe in probes if probe.gpu.name not in _DISPLAY_GPUS]
         self._handles |= handles
-        self._known = view, {probe.gpu.id: probe.gpu for probe in current if probe.view is view}
+        self._last_probed = view, {probe.gpu.id: probe.gpu for probe in current if probe.view is view}
         if self._listener:
             self._listener.follow(handles)
         return Reading(tuple(gpus), unreadable, driver, cuda, self._topology(gpus))
 
     def _probe_all(self, view: HostView, count: int) -> tuple[list[_Probe], dict[str, NvmlError]]:
-        known = self._known[1] if self._known[0] is view else {}
-        facts = self._fact_reader()
+        known = self._last_probed[1] if self._last_probed[0] is view else {}
+        if self.with_attributes and self._attribute_reader is None:
+            from deviceplugin.gpu.attributes import AttributeReader  # only DRA needs it
+
+            self._attribute_reader = AttributeReader()
+        # A probe can outlast this reading, so it keeps the session, the listener and the reader that it began with.
+        session, listener, reader = self._poller.session, self._listener, self._attribute_reader
+
+        def probe(index: int) -> _Probe:
+            handle, uuid = queries.identify(index)
+            if listener:
+                listener.register(uuid, handle)
+            gpu = queries.gpu(handle, uuid, index, view, known.get(uuid))
+            if reader:
+                gpu = replace(gpu, attributes=reader.read(handle, gpu, view))
+            return _Probe(gpu, handle, view, session)
+
         # With another count, an index may belong to another GPU.
         keys = [(index, count) for index in range(count)]
         if keys != self._probed:
             self._poller.forget(*self._probed)
             self._probed = keys
         for key in keys:
-            probe = partial(_probe, key[0], view, self._poller.session, known, self._listener, facts)
-            self._poller.ask(key, probe).wait(_TURN_SECONDS)
+            self._poller.ask(key, partial(probe, key[0])).wait(_TURN_SECONDS)
         probes, unreadable = [], {}
         for key in keys:
             try:
@@ -138,7 +171,7 @@ class Nvml:
 
     @property
     def readings(self) -> int:
-        """How many have begun."""
+        """How many readings have begun."""
         return self._poller.readings
 
     def is_newer_than(self, readings: int) -> bool:
@@ -146,27 +179,18 @@ class Nvml:
         return self._poller.oldest_reading > readings
 
     def seconds_until_hung(self) -> float | None:
-        """None unless the driver is still busy with a question of the last reading."""
+        """None unless the driver is still busy with a query of the last reading."""
         return self._poller.seconds_until_hung()
-
-    def _fact_reader(self) -> "AttributeReader | None":
-        if self.with_attributes and self._facts is None:
-            from deviceplugin.gpu.attributes import AttributeReader
-
-            self._facts = AttributeReader()
-        return self._facts
 
     def _ensure_listener(self) -> None:
         if self._on_event and self._listener is None:
             try:
                 self._listener = self._call("events", partial(EventListener, self._on_event))
             except NvmlError as error:
-                if not self._warned_of_events:
-                    log.warning("NVML sends no events (%s), so only probes find faults", error)
-                self._warned_of_events = True
+                self._event_problems.log([f"NVML sends no events ({error}), so only probes find faults"])
 
-    def _topology(self, gpus: list[Gpu]) -> tuple[tuple[str, str, int], ...]:
-        """Read again only when GPUs come or go, or join their fabric."""
+    def _topology(self, gpus: list[Gpu]) -> Links:
+        """The links between GPUs. They are read again only when GPUs come or go, or join their NVLink fabric."""
         state = [(gpu.id, gpu.health.fabric_problem) for gpu in gpus]
         if state != self._links[0] and all(gpu.id in self._handles for gpu in gpus):
             with contextlib.suppress(NvmlError):
@@ -177,16 +201,16 @@ class Nvml:
     def listen(self, on_event: Callable[[GpuEvent | None], None]) -> None:
         self._on_event = on_event
 
-    def processes(self, gpu_id: str) -> tuple[GpuProcess, ...]:
+    def processes(self, gpu_id: str) -> Processes:
         return self.ask(gpu_id, queries.contexts)
 
     def processes_of_each(
-        self, gpu_ids: Iterable[str], ask: Callable[[Any], tuple[GpuProcess, ...]] = queries.contexts
-    ) -> dict[str, tuple[GpuProcess, ...] | NvmlError]:
-        """A driver that hangs costs one deadline, not one for each GPU."""
-        found: dict[str, tuple[GpuProcess, ...] | NvmlError] = {}
+        self, gpu_ids: Iterable[str], ask: Callable[[Any], Processes] = queries.contexts
+    ) -> dict[str, Processes | NvmlError]:
+        """Queries the GPUs side by side, so that a driver that hangs costs one deadline, not one for each GPU."""
+        found: dict[str, Processes | NvmlError] = {}
         calls = {}
-        with self._in_use:
+        with self._handles_lock:
             for gpu_id in gpu_ids:
                 try:
                     query = partial(ask, self._handle(gpu_id))
@@ -215,32 +239,32 @@ class Nvml:
 
     def ask(self, gpu_id: str, query: Callable[[Any], T], seconds: float | None = None) -> T:
         """For this package only: `query` gets the GPU's handle."""
-        with self._in_use:
+        with self._handles_lock:
             return self._call(gpu_id, partial(query, self._handle(gpu_id)), seconds)
 
     def _handle(self, gpu_id: str) -> Any:
-        if self._paused:  # which says nothing about the GPU: it may be hard at work
-            raise NvmlError(
-                "NVML is closed while a GPU is reset or changes its driver", code=pynvml.NVML_ERROR_UNINITIALIZED
-            )
+        if self._paused:  # this must not pass for a lost GPU, which may be hard at work
+            problem = "NVML is closed while a GPU is reset or changes its driver"
+            raise NvmlError(problem, code=pynvml.NVML_ERROR_UNINITIALIZED)
         if (handle := self._handles.get(gpu_id)) is None:
             raise NvmlError(f"NVML does not list {gpu_id}", code=pynvml.NVML_ERROR_GPU_IS_LOST)
         return handle
 
     def close(self) -> None:
-        """Until the next `read`."""
-        with self._in_use:
-            was_open, self._open, self._handles, self._paused = self._open, False, {}, True
-        listener, self._listener, self._known = self._listener, None, (None, {})
+        """Shuts NVML down until the next `read`."""
+        with self._handles_lock:
+            was_open, self._open = self._open, False
+            self._handles = {}
+            self._paused = True
+        listener, self._listener = self._listener, None
+        self._last_probed = None, {}
         if listener:
             listener.stop()
         if was_open:
             self._poller.end_session(_CALL_SECONDS)
             self._poller.forget("system")  # the count may change
-            try:
+            with contextlib.suppress(NvmlError):  # the driver may be gone already
                 self._call("shutdown", pynvml.nvmlShutdown)
-            except NvmlError:
-                return  # a driver that is gone needs no goodbye
 
     def _call(self, key: object, function: Callable[[], T], seconds: float | None = None) -> T:
         return _result(self._deadlines.start(key, seconds or _CALL_SECONDS, function))
@@ -262,12 +286,10 @@ class Nvml:
         try:
             self._call("init", self._init, _INIT_SECONDS)
         except NvmlError as error:
-            advice = START_ADVICE.get(error.code or 0, "check `nvidia-smi` on the host")
-            if error.code == MISMATCH:
-                library = path.rpartition(".so.")[2]
-                advice = f"the library is {library} and the kernel module {module or 'another version'}; "
-                advice += "reload the module or reboot"
-            raise NvmlError(f"NVML ({path}) does not start: {error}", advice, code=error.code) from error
+            reason, remedy = START_FAILURES.get(error.code, ("", "check `nvidia-smi` on the host"))
+            reason = reason.format(library=path.rpartition(".so.")[2], module=module or "another version")
+            problem = f"NVML ({path}) does not start: {error}"
+            raise NvmlError(f"{problem}; {reason}" if reason else problem, remedy, code=error.code) from error
 
     def _init(self) -> None:
         pynvml.nvmlInit()
@@ -288,25 +310,10 @@ class Nvml:
 
 
 def _noting_progress(_symbol: str, function: Callable[..., int], *arguments: Any) -> int:
-    """Each return from the library tells a slow probe from a hung one."""
+    """Notes each return from the library, which distinguishes a slow probe from a hung one."""
     status = function(*arguments)
     note_progress()
     return status
-
-
-def _probe(
-    index: int,
-    view: HostView,
-    session: int,
-    known: dict[str, Gpu],
-    listener: EventListener | None,
-    facts: "AttributeReader | None",
-) -> _Probe:
-    handle, uuid = queries.identify(index)
-    if listener:
-        listener.register(uuid, handle)
-    gpu = queries.gpu(handle, uuid, index, view, known.get(uuid))
-    return _Probe(replace(gpu, attributes=facts.read(handle, gpu, view)) if facts else gpu, handle, view, session)
 
 
 def _result(call: Call[T]) -> T:

@@ -1,4 +1,4 @@
-"""What sysfs says of PCI devices. Each answer is read anew, and raises CannotLookError if it cannot be."""
+"""Reading PCI devices from sysfs. Nothing is cached, and what cannot be examined raises CannotLookError."""
 
 import os
 import re

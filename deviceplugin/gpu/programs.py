@@ -14,12 +14,13 @@ from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library
 from deviceplugin.host.view import HostView
+from deviceplugin.parsing.text import output_text
 
 _MAX_OUTPUT = 16 << 20  # `nvidia-smi -q -x` lists every clock of every GPU
 
 
 class ProgramHungError(GpuplugError):
-    pass
+    """A program has not ended in time, and was killed."""
 
 
 def find_program(view: HostView, name: str) -> str:
@@ -41,32 +42,26 @@ def program_in(root: Root, name: str) -> str | None:
 def run_program(
     view: HostView, run_dir: str, command: Sequence[str], env: Mapping[str, str], stdin: str = "", seconds: float = 10
 ) -> str:
-    program = find_program(view, command[0])
+    argv = [find_program(view, command[0]), *command[1:]]
     variables = {"PATH": ":".join(SYSTEM_PATH), **env}
     if view.driver.folder != "/":
         variables["LD_LIBRARY_PATH"] = _driver_libraries(view, Path(run_dir, "libraries"))
-    # Not a pipe: a daemon that keeps its output open would make us wait for it.
-    # And not a file in the run folder: closing it would wake whoever watches that, ourselves included.
+    # The output goes to no pipe, because a daemon that keeps it open would make us wait.
+    # Nor does it go to a file in the run folder, because closing that would wake whoever watches the folder.
     with _nameless_file() as output:
         try:
             done = subprocess.run(
-                [program, *command[1:]],
-                input=stdin.encode(),
-                stdout=output,
-                stderr=output,
-                env=variables,
-                timeout=seconds,
-                check=False,
+                argv, input=stdin.encode(), stdout=output, stderr=output, env=variables, timeout=seconds, check=False
             )
         except subprocess.TimeoutExpired:
             raise ProgramHungError(f"{command[0]} has not answered after {seconds:g} s") from None
         except OSError as error:
             raise GpuplugError(f"{command[0]} did not run: {describe(error)}") from error
         output.seek(0)
-        said = output.read(_MAX_OUTPUT).decode(errors="replace").strip()
+        text = output_text(output.read(_MAX_OUTPUT))
     if done.returncode:
-        raise GpuplugError(f"{' '.join(command)} exited {done.returncode}: {said:.2000}")
-    return said
+        raise GpuplugError(f"{' '.join(command)} exited {done.returncode}: {text:.2000}")
+    return text
 
 
 def _nameless_file() -> IO[bytes]:
@@ -77,9 +72,10 @@ def _nameless_file() -> IO[bytes]:
 def _driver_libraries(view: HostView, folder: Path) -> str:
     """A folder with the driver's libraries alone: the host's libc would not fit our own loader."""
     make_folder(folder)
-    cuda = find_library(view.driver, "libcuda.so.1")
-    for pattern in ("libcuda*.so*", "libnv*.so*") if cuda else ():
-        for path in view.driver.glob(posixpath.join(posixpath.dirname(cuda or ""), pattern)):
+    if (cuda := find_library(view.driver, "libcuda.so.1")) is None:
+        return str(folder)
+    for pattern in ("libcuda*.so*", "libnv*.so*"):
+        for path in view.driver.glob(posixpath.join(posixpath.dirname(cuda), pattern)):
             link, target = folder / posixpath.basename(path), view.driver.local(view.driver.resolve(path) or path)
             if not link.is_symlink() or os.readlink(link) != target:
                 link.unlink(missing_ok=True)

@@ -1,6 +1,8 @@
-"""NVML's answers about one GPU, as our own values. Each function may hang, so callers set a deadline."""
+"""NVML's queries about one GPU, turned into our own values. Each function may hang, so callers set a deadline."""
 
+import contextlib
 import ctypes
+import itertools
 import math
 import re
 import uuid
@@ -10,12 +12,13 @@ from contextvars import ContextVar
 from typing import Any
 
 import pynvml
+from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.gpu.errors import ABSENT, BROKEN
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import HIDDEN
-from deviceplugin.model.inventory import Gpu, GpuProcess, HealthReadings, MigInstance, pci_address
+from deviceplugin.model.inventory import Gpu, GpuProcess, HealthReadings, Links, MigInstance, pci_address
 
 # The last two end a list of MIG slots or of links.
 _NOTHING_THERE = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
@@ -41,8 +44,18 @@ _MIG_ATTRIBUTES = {
     "engines.ofa": "sharedOfaCount",
 }
 
-# While a GPU is probed: what `optional` has passed over, and a person should know of.
-_refusals: ContextVar[list[str] | None] = ContextVar("refusals", default=None)
+# While a GPU is probed: the refused queries that a person should know of.
+_warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+
+
+class MigDevice(Struct, frozen=True):
+    """A compute instance, as NVML lists it under its GPU."""
+
+    position: int
+    handle: Any
+    uuid: str
+    gi: int
+    ci: int
 
 
 def optional(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -53,15 +66,15 @@ def optional(query: Callable[..., Any], *arguments: Any) -> Any:
         if error.value in BROKEN:
             raise
         if error.value not in _NOTHING_THERE:
-            _note(f"the driver refuses {query.__name__} ({error})")
+            _warn(f"the driver refuses {query.__name__} ({error})")
         return None
     except UnicodeDecodeError:  # driver 555 on WSL2 gives garbage for a name
         return None
 
 
-def _note(refusal: str) -> None:
-    if (refusals := _refusals.get()) is not None:
-        refusals.append(refusal)
+def _warn(warning: str) -> None:
+    if (warnings := _warnings.get()) is not None:
+        warnings.append(warning)
 
 
 def instance_number(value: int) -> int | None:
@@ -69,30 +82,32 @@ def instance_number(value: int) -> int | None:
 
 
 def system() -> tuple[int, str | None, str | None]:
+    """The number of GPUs, the driver's version and CUDA's."""
     cuda = optional(pynvml.nvmlSystemGetCudaDriverVersion)
     driver = optional(pynvml.nvmlSystemGetDriverVersion)
     return pynvml.nvmlDeviceGetCount(), driver, f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
 
 
 def identify(index: int) -> tuple[Any, str]:
+    """The handle and the UUID of a GPU."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     return handle, pynvml.nvmlDeviceGetUUID(handle)
 
 
 def gpu(handle: Any, gpu_uuid: str, index: int, view: HostView, known: Gpu | None) -> Gpu:
-    """`known` is a recent answer for this GPU. What that says of the hardware is not asked again."""
-    refusals: list[str] = []
-    token = _refusals.set(refusals)
+    """Probes a GPU. `known` is a recent result for it, whose hardware facts are not queried again."""
+    warnings: list[str] = []
+    token = _warnings.set(warnings)
     try:
         found = _read_gpu(handle, gpu_uuid, index, view, known)
     finally:
-        _refusals.reset(token)
-    return replace(found, warnings=tuple(dict.fromkeys(refusals)))
+        _warnings.reset(token)
+    return replace(found, warnings=tuple(dict.fromkeys(warnings)))
 
 
 def _read_gpu(handle: Any, gpu_uuid: str, index: int, view: HostView, known: Gpu | None) -> Gpu:
-    mig_mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
-    mig_enabled = bool(mig_mode and mig_mode[0])
+    mode = mig_mode(handle)
+    mig_enabled = bool(mode)
     if known is None or known.mig_enabled != mig_enabled or not _is_complete(known):  # MIG can change the minor
         known = _hardware(handle, gpu_uuid, view)
     fabric_problem, clique = _fabric(handle)
@@ -100,11 +115,17 @@ def _read_gpu(handle: Any, gpu_uuid: str, index: int, view: HostView, known: Gpu
         known,
         index=str(index),
         mig_enabled=mig_enabled,
-        instances=_instances(handle, index, known.minor, known.memory_bytes, view) if mig_enabled else (),
-        health=_vitals(handle, fabric_problem),
-        mig_capable=mig_mode is not None,
+        instances=_instances(handle, index, known, view) if mig_enabled else (),
+        health=_health_readings(handle, fabric_problem),
+        mig_capable=mode is not None,
         clique=clique,
     )
+
+
+def mig_mode(handle: Any) -> bool | None:
+    """Whether MIG is on, or None for a GPU without MIG."""
+    modes = optional(pynvml.nvmlDeviceGetMigMode, handle)
+    return None if modes is None else bool(modes[0])
 
 
 def _is_complete(known: Gpu) -> bool:
@@ -131,7 +152,7 @@ def _hardware(handle: Any, gpu_uuid: str, view: HostView) -> Gpu:
     )
 
 
-def _vitals(handle: Any, fabric_problem: str | None) -> HealthReadings:
+def _health_readings(handle: Any, fabric_problem: str | None) -> HealthReadings:
     rows = optional(pynvml.nvmlDeviceGetRemappedRows, handle)
     field = optional(pynvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION_FIELD])
     return HealthReadings(
@@ -153,7 +174,7 @@ def _fabric(handle: Any) -> tuple[str | None, str | None]:
     if info.state != _FABRIC_COMPLETED:
         return "it has not joined its NVLink fabric yet", None
     if info.status == pynvml.NVML_ERROR_NOT_SUPPORTED:  # a driver that runs no fabric probe says this of a sound GPU
-        _note("the driver does not tell whether it has joined an NVLink fabric")
+        _warn("the driver does not tell whether it has joined an NVLink fabric")
         return None, None
     if info.status:
         return f"joining its NVLink fabric failed with NVML error {info.status}", None
@@ -161,77 +182,69 @@ def _fabric(handle: Any) -> tuple[str | None, str | None]:
     return None, f"{cluster}.{info.cliqueId}" if cluster.int else None
 
 
-def mig_devices(parent: Any) -> Iterator[tuple[int, Any, str, int, int]]:
-    """The slot, handle, UUID, GPU instance and compute instance of each."""
+def mig_devices(parent: Any) -> Iterator[MigDevice]:
     queries = (pynvml.nvmlDeviceGetUUID, pynvml.nvmlDeviceGetGpuInstanceId, pynvml.nvmlDeviceGetComputeInstanceId)
-    for slot in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
-        handle = optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, slot)
-        mig_uuid, gi, ci = (None if handle is None else optional(query, handle) for query in queries)
-        if mig_uuid is not None and gi is not None and ci is not None:
-            yield slot, handle, mig_uuid, gi, ci
-        elif handle is not None:
-            _note(f"the driver does not identify its MIG device {slot}, which is left out")
+    for position in range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+        if (handle := optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, parent, position)) is None:
+            continue
+        mig_uuid, gi, ci = (optional(query, handle) for query in queries)
+        if None in (mig_uuid, gi, ci):
+            _warn(f"the driver does not identify its MIG device {position}, which is left out")
+        else:
+            yield MigDevice(position, handle, mig_uuid, gi, ci)
 
 
-def _instances(
-    parent: Any, index: int, minor: int | None, memory_bytes: int | None, view: HostView
-) -> tuple[MigInstance, ...]:
+def _instances(handle: Any, index: int, parent: Gpu, view: HostView) -> tuple[MigInstance, ...]:
     minors = view.kernel_text("/proc/driver/nvidia-caps/mig-minors")
-    instances = []
-    for slot, handle, mig_uuid, gi, ci in mig_devices(parent):
-        # The capability table goes by the parent's minor, not its index.
-        capabilities = re.findall(rf"gpu{minor}/gi{gi}/(?:ci{ci}/)?access (\d+)", minors)
-        nodes = tuple(f"/dev/nvidia-caps/nvidia-cap{number}" for number in capabilities)
-        found = optional(pynvml.nvmlDeviceGetAttributes, handle)
-        attributes = tuple((name, getattr(found, field)) for name, field in _MIG_ATTRIBUTES.items() if found)
-        name = optional(pynvml.nvmlDeviceGetName, handle) or ""
-        if found and memory_bytes:
-            slices = found.gpuInstanceSliceCount, found.computeInstanceSliceCount
-            profile = profile_name(*slices, found.memorySizeMB, memory_bytes) + profile_suffix(name)
-        else:  # only a privileged process may ask for the parent's memory
-            profile = name.partition("MIG ")[2]
-        instances.append(
-            MigInstance(
-                uuid=mig_uuid,
-                index=f"{index}:{slot}",
-                gi=gi,
-                ci=ci,
-                profile=profile,
-                capability_nodes=nodes,
-                attributes=attributes,
-            )
-        )
-    return tuple(instances)
+    return tuple(_instance(device, index, parent, minors) for device in mig_devices(handle))
 
 
-def profile_suffix(name: str) -> str:
-    suffix = re.search(r"gb([+-][\w.]+)$", name)
-    return suffix[1] if suffix else ""
+def _instance(device: MigDevice, index: int, parent: Gpu, minors: str) -> MigInstance:
+    # The capability table goes by the parent's minor, not its index.
+    capabilities = re.findall(rf"gpu{parent.minor}/gi{device.gi}/(?:ci{device.ci}/)?access (\d+)", minors)
+    found = optional(pynvml.nvmlDeviceGetAttributes, device.handle)
+    name = optional(pynvml.nvmlDeviceGetName, device.handle) or ""
+    if found and parent.memory_bytes:
+        slices, compute = found.gpuInstanceSliceCount, found.computeInstanceSliceCount
+        profile = profile_name(slices, compute, found.memorySizeMB, parent.memory_bytes, name)
+    else:  # only a privileged process may ask for the parent's memory
+        profile = name.partition("MIG ")[2]
+    return MigInstance(
+        uuid=device.uuid,
+        index=f"{index}:{device.position}",
+        gi=device.gi,
+        ci=device.ci,
+        profile=profile,
+        capability_nodes=tuple(f"/dev/nvidia-caps/nvidia-cap{number}" for number in capabilities),
+        attributes=tuple((key, getattr(found, field)) for key, field in _MIG_ATTRIBUTES.items() if found),
+    )
 
 
-def profile_name(slices: int, compute: int, memory_mib: int, gpu_bytes: int | None) -> str:
-    if not gpu_bytes:
-        return ""
+def profile_name(slices: int, compute_slices: int, memory_mib: int, gpu_bytes: int, nvml_name: str) -> str:
+    """A name like `1c.3g.20gb+me`, computed as NVIDIA's plugin does. Only the suffix comes from NVML's name."""
     eighths = math.ceil(8 * (memory_mib << 20) / gpu_bytes)
     gigabytes = int(eighths / 8 * math.ceil(gpu_bytes / (1 << 30)) + 0.5)
-    return f"{'' if compute == slices else f'{compute}c.'}{slices}g.{gigabytes}gb"
+    prefix = "" if compute_slices == slices else f"{compute_slices}c."
+    suffix = re.search(r"gb([+-][\w.]+)$", nvml_name)
+    return f"{prefix}{slices}g.{gigabytes}gb{suffix[1] if suffix else ''}"
 
 
-def links(found: list[tuple[Any, Gpu]]) -> tuple[tuple[str, str, int], ...]:
+def links(found: list[tuple[Any, Gpu]]) -> Links:
     """NVIDIA's score for each pair, with links through an NVSwitch counted like direct ones."""
     ends = {one.id: _link_ends(handle) for handle, one in found} if len(found) > 1 else {}
     scores = []
-    for position, (first_handle, first) in enumerate(found):
-        for second_handle, second in found[position + 1 :]:
-            level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, first_handle, second_handle)
-            count = ends[first.id][second.pci or ""] + min(ends[first.id]["switch"], ends[second.id]["switch"])
-            scores.append((first.id, second.id, _ANCESTOR_SCORES.get(level, 0) + _LINK_SCORE * min(count, 18)))
+    for (first_handle, first), (second_handle, second) in itertools.combinations(found, 2):
+        level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, first_handle, second_handle)
+        count = ends[first.id][second.pci or ""] + min(ends[first.id]["switch"], ends[second.id]["switch"])
+        scores.append((first.id, second.id, _ANCESTOR_SCORES.get(level, 0) + _LINK_SCORE * min(count, 18)))
     return tuple(scores)
 
 
 def _link_ends(handle: Any) -> Counter[str]:
     ends = Counter[str]()
-    for link in (link for link in range(_MAX_LINKS) if optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)):
+    for link in range(_MAX_LINKS):
+        if not optional(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+            continue
         if optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link) == _TO_A_SWITCH:
             ends["switch"] += 1
         elif (remote := optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)) and remote.busId:
@@ -240,30 +253,21 @@ def _link_ends(handle: Any) -> Counter[str]:
 
 
 def contexts(handle: Any) -> tuple[GpuProcess, ...]:
-    """Raises unless the list of compute processes is known. A GPU may rightly have no graphics and no MPS."""
-    found = _processes(
-        handle, pynvml.nvmlDeviceGetComputeRunningProcesses_v3, pynvml.nvmlDeviceGetComputeRunningProcesses_v2, True
-    )
-    for query, older, compute in (
-        (pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v2, True),
-        (pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, pynvml.nvmlDeviceGetGraphicsRunningProcesses_v2, False),
-    ):
-        try:
-            found += _processes(handle, query, older, compute)
-        except pynvml.NVMLError as error:
-            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
-                raise
+    """The GPU's processes. Raises unless the compute ones are known; a GPU may rightly have no MPS and no graphics."""
+    found = _processes(handle, "Compute")
+    for kind in ("MPSCompute", "Graphics"):
+        with contextlib.suppress(pynvml.NVMLError_NotSupported):
+            found += _processes(handle, kind)
     return tuple(dict.fromkeys(found))
 
 
 def processes_and_hidden(handle: Any) -> tuple[GpuProcess, ...]:
-    """Adds a hidden context wherever memory is in use and no process is listed."""
+    """Adds a hidden process for the GPU, or each GPU instance, whose memory is in use while no process is listed."""
     listed = contexts(handle)
-    mig_mode = optional(pynvml.nvmlDeviceGetMigMode, handle)
     parts: dict[int | None, Any] = {None: handle}
-    if mig_mode and mig_mode[0]:
-        parts = {gi: part for _, part, _, gi, _ in mig_devices(handle)}
-    explained = {context.gi for context in listed}
+    if mig_mode(handle):
+        parts = {device.gi: device.handle for device in mig_devices(handle)}
+    explained = {process.gi for process in listed}
     hidden = (gi for gi, part in parts.items() if gi not in explained and _may_be_in_use(part, is_mig=gi is not None))
     return (*listed, *(GpuProcess(HIDDEN, gi=gi) for gi in hidden))
 
@@ -276,15 +280,12 @@ def _may_be_in_use(handle: Any, *, is_mig: bool) -> bool:
     return memory is None or bool(memory.used > idle)
 
 
-def _processes(
-    handle: Any, query: Callable[[Any], Any], older: Callable[[Any], Any], compute: bool
-) -> list[GpuProcess]:
+def _processes(handle: Any, kind: str) -> list[GpuProcess]:
     try:
-        rows = query(handle)
-    except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            raise
-        rows = older(handle)  # all that driver 470 has
+        rows = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")(handle)
+    except pynvml.NVMLError_FunctionNotFound:  # driver 470 has only the second version
+        rows = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2")(handle)
+    compute = kind != "Graphics"
     return [
         GpuProcess(row.pid, compute, instance_number(row.gpuInstanceId), instance_number(row.computeInstanceId))
         for row in rows

@@ -32,16 +32,16 @@ def unmet_requirements(view: HostView, inventory: Inventory, settings: Settings)
     """Why pods would start without their GPU, where the plugin leaves injection to NVIDIA's runtime."""
     if settings.uses_cdi or not view.host.is_folder(_PODS_FOLDER):
         return []
-    needs = []
+    problems = []
     if not has_nvidia_runtime(view):
-        needs.append(
+        problems.append(
             f"pods get no GPU: only NVIDIA's container runtime reads {','.join(settings.device_list_strategy)}, and "
             f"this node has none. Set DEVICE_LIST_STRATEGY=cdi-cri and mount the host's {settings.cdi_dir}, or install "
             "that runtime (in kind: enable-gpu-in-kind.sh --runtime nvidia). `gpuplug doctor` has the steps"
         )
-    if lacking := missing_libcuda(view, inventory, settings):
-        needs.append(f"pods get no CUDA: {lacking}. Install the driver (in kind: enable-gpu-in-kind.sh)")
-    return needs
+    if reason := missing_libcuda(view, inventory, settings):
+        problems.append(f"pods get no CUDA: {reason}. Install the driver (in kind: enable-gpu-in-kind.sh)")
+    return problems
 
 
 def _driver(view: HostView, inventory: Inventory, settings: Settings) -> str:

@@ -11,12 +11,15 @@ _writers: dict[str, Writer] = {}
 
 
 def attach(kernel_root: str, writer: Writer) -> None:
-    """For a folder with no kernel behind it. `writer` takes the kernel's path and the text, and raises OSError."""
+    """Routes this process's writes under `kernel_root` to `writer`, for a folder with no kernel behind it.
+
+    `writer` takes the kernel's path and the text, and raises OSError as the kernel would.
+    """
     _writers[os.path.realpath(kernel_root)] = writer
 
 
 def write(view: HostView, path: str, text: str) -> None:
-    """Through the kernel root, not the host root: a pod has only the first writable."""
+    """Writes through the kernel root, not the host root, because in a pod only the first is writable."""
     try:
         if writer := _writers.get(view.kernel.folder):
             writer(path, text)

@@ -1,10 +1,11 @@
-"""Jetsons."""
+"""Recognising a Jetson, and describing its integrated GPU."""
 
 from msgspec.structs import replace
 
 import csvdiscovery
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import TEGRA, Gpu
+from deviceplugin.parsing.text import output_text
 
 RELEASE_FILE = "/etc/nv_tegra_release"
 GPU_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu", "/dev/nvidia0")
@@ -13,11 +14,11 @@ _MIG_IS_ON = "MIG is on, and gpuplug serves a Jetson's GPU only whole; turn it o
 
 
 def is_integrated(gpu: Gpu) -> bool:
-    return any(mark in (gpu.name or "") for mark in ("(nvgpu)", "NVIDIA Thor"))
+    return any(part in (gpu.name or "") for part in ("(nvgpu)", "NVIDIA Thor"))
 
 
-def has_marker(view: HostView, csv_dir: str) -> bool:
-    family = (view.driver.read(_FAMILY_FILE) or b"").decode(errors="replace") or view.kernel_text(_FAMILY_FILE)
+def has_jetson_files(view: HostView, csv_dir: str) -> bool:
+    family = output_text(view.driver.read(_FAMILY_FILE) or b"") or view.kernel_text(_FAMILY_FILE)
     return (
         view.driver.is_file(RELEASE_FILE)
         or family.lower().startswith("tegra")

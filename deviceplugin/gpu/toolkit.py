@@ -19,7 +19,7 @@ _HOOK, _CTK = "nvidia-cdi-hook", "nvidia-ctk"
 def find_toolkit(view: HostView, settings: Settings) -> Toolkit | None:
     for tree, path in _candidates(view, settings.hook_path):
         if tree.is_file(path):
-            # A link keeps its name, which tells how the program is called, unless only we can follow it.
+            # The name of a link says how the program is called, so it is kept where the host can follow the link.
             on_host = path if tree.on_host == "/" else tree.host_path(tree.resolve(path) or path)
             return Toolkit(on_host, find_version(tree, path))
     return None
@@ -36,7 +36,8 @@ def _candidates(view: HostView, given: str) -> Iterator[tuple[Tree, str]]:
         return
     # NVIDIA's default stands for the toolkit in /usr/bin, of whose programs the hook is the newer.
     usual = posixpath.dirname(DEFAULT_HOOK_PATH)
-    for tree, folder in ((view.driver, usual), *((view.host, f) for f in ([usual] if given else TOOLKIT_FOLDERS))):
+    folders = [usual] if given else TOOLKIT_FOLDERS
+    for tree, folder in [(view.driver, usual), *((view.host, folder) for folder in folders)]:
         yield tree, f"{folder}/{_HOOK}"
         yield tree, f"{folder}/{_CTK}"
 
@@ -54,10 +55,10 @@ def find_version(tree: Root, path: str) -> tuple[int, ...] | None:
 @functools.lru_cache(maxsize=8)
 def _version(program: str, _identity: FileIdentity | None) -> tuple[int, ...] | None:
     try:
-        answer = subprocess.run(
-            [program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=5, check=True
+        output = subprocess.check_output(
+            [program, "--version"], stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=5
         )
     except (OSError, subprocess.SubprocessError):
         return None
-    match = re.search(rb"version v?(\d+)\.(\d+)\.(\d+)", answer.stdout)
+    match = re.search(rb"version v?(\d+)\.(\d+)\.(\d+)", output)
     return tuple(map(int, match.groups())) if match else None

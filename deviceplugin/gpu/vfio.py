@@ -1,4 +1,4 @@
-"""Moving a GPU between NVIDIA's kernel driver and vfio-pci, or to none."""
+"""Rebinding a GPU between NVIDIA's kernel driver and vfio-pci, or unbinding it."""
 
 import contextlib
 import errno
@@ -18,18 +18,14 @@ from deviceplugin.model.inventory import Gpu
 _SECONDS = 10
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 5, 0.05
 _PERSISTENCED_SOCKETS = ("/run/nvidia-persistenced/socket", "/var/run/nvidia-persistenced/socket")
-_NO_GROUP = "is in no IOMMU group; turn the IOMMU on in the firmware and with intel_iommu=on, and reboot"
+_ENABLE_IOMMU = "turn the IOMMU on in the firmware and with intel_iommu=on, and reboot"
 _END_USERS = "end the processes that have it open (`fuser -v /dev/nvidia* /dev/vfio/*`)"
 _WRITABLE = "run privileged, with the host's /sys mounted writable at /sys"
-_ADVICE: dict[int | None, str] = {
-    errno.EBUSY: _END_USERS,
-    errno.EROFS: _WRITABLE,
-    errno.EACCES: _WRITABLE,
-    errno.EPERM: _WRITABLE,
-}
+_REMEDIES: dict[int | None, str] = dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), _WRITABLE)
+_REMEDIES[errno.EBUSY] = _END_USERS
 
-# An unbind blocks in the kernel for as long as the GPU is open. No other move of that GPU starts meanwhile.
-_moves = Deadlines()
+# An unbind blocks in the kernel for as long as the GPU is open. No other rebind of that GPU starts meanwhile.
+_rebinds = Deadlines()
 
 
 def check(view: HostView, gpu: Gpu) -> None:
@@ -37,7 +33,7 @@ def check(view: HostView, gpu: Gpu) -> None:
     if gpu.pci is None:
         raise GpuplugError(f"{gpu.id} is no PCI device, so it cannot be passed through", "claim it as a GPU")
     if iommu_group(view, gpu.pci) is None:
-        raise GpuplugError(f"{gpu.pci} {_NO_GROUP}")
+        raise GpuplugError(f"{gpu.pci} is in no IOMMU group", _ENABLE_IOMMU)
     if "bind" not in names_in(view, f"{DRIVERS}/{VFIO}"):
         raise GpuplugError("the kernel module vfio_pci is not loaded", "run `modprobe vfio_pci` on the host")
     functions = f"{DEVICES}/{gpu.pci}/sriov_numvfs"
@@ -59,33 +55,33 @@ def set_persistence(view: HostView, run_dir: str, pci: str, on: bool) -> None:
 
 def bind(view: HostView, pci: str) -> None:
     """After a failure the GPU may have no driver, until `restore`."""
-    _move_in_time(view, pci, VFIO)
+    _rebind_in_time(view, pci, VFIO)
 
 
 def restore(view: HostView, pci: str) -> None:
-    _move_in_time(view, pci, NVIDIA)
+    _rebind_in_time(view, pci, NVIDIA)
 
 
 def unbind(view: HostView, pci: str) -> None:
     """Leaves the GPU without a driver, so that it can be pulled."""
-    _move_in_time(view, pci, None)
+    _rebind_in_time(view, pci, None)
 
 
 def nodes(view: HostView, pci: str, *, iommufd: bool, api_device: bool) -> tuple[str, ...]:
-    """Of a GPU on vfio-pci, spelled like `Gpu.node`. A kernel without IOMMUFD gives the legacy ones."""
+    """The device nodes of a GPU on vfio-pci, spelled like `Gpu.node`. Without IOMMUFD they are the legacy ones."""
     if not is_vfio(driver_of(view, pci)):
-        raise GpuplugError(f"{pci} is not bound to {VFIO}, so it has no VFIO nodes", "start the pod anew")
+        raise GpuplugError(f"{pci} is not bound to {VFIO}, so it has no VFIO nodes", "restart the pod")
     if iommufd and _exists(view, "/dev/iommu"):
         for name in names_in(view, f"{DEVICES}/{pci}/vfio-dev"):
             if _exists(view, node := f"/dev/vfio/devices/{name}"):
                 return (node, "/dev/iommu") if api_device else (node,)
     if (group := iommu_group(view, pci)) is None:
-        raise GpuplugError(f"{pci} {_NO_GROUP}")
+        raise GpuplugError(f"{pci} is in no IOMMU group", _ENABLE_IOMMU)
     return (f"/dev/vfio/{group}", "/dev/vfio/vfio") if api_device else (f"/dev/vfio/{group}",)
 
 
 def _exists(view: HostView, node: str) -> bool:
-    """Not by the view's snapshot, which is older than the binding."""
+    """Asks the file system itself, because the view's snapshot is older than the binding."""
     return any(os.path.exists(root.local(node)) for root in (view.dev, view.kernel))
 
 
@@ -96,18 +92,18 @@ def _own_driver(view: HostView, pci: str) -> str | None:
     return driver
 
 
-def _move_in_time(view: HostView, pci: str, target: str | None) -> None:
+def _rebind_in_time(view: HostView, pci: str, target: str | None) -> None:
     failure = f"cannot bind {pci} to {target}" if target else f"cannot unbind {pci}"
     try:
-        _moves.call((view.kernel.folder, pci), _SECONDS, partial(_move, view, pci, target))
+        _rebinds.call((view.kernel.folder, pci), _SECONDS, partial(_rebind, view, pci, target))
     except TimeoutError as error:
-        raise GpuplugError(f"{failure}: the kernel has not answered in {_SECONDS:g} s", f"{_END_USERS}") from error
+        raise GpuplugError(f"{failure}: the kernel has not answered in {_SECONDS:g} s", _END_USERS) from error
     except OSError as error:
-        advice = _ADVICE.get(error.errno, "`dmesg` on the host has the kernel's reason")
-        raise GpuplugError(f"{failure}: {describe(error)}", advice) from error
+        remedy = _REMEDIES.get(error.errno, "`dmesg` on the host has the kernel's reason")
+        raise GpuplugError(f"{failure}: {describe(error)}", remedy) from error
 
 
-def _move(view: HostView, pci: str, target: str | None) -> None:
+def _rebind(view: HostView, pci: str, target: str | None) -> None:
     driver, override = _own_driver(view, pci), f"{DEVICES}/{pci}/driver_override"
     if (VFIO if is_vfio(driver) else driver) != target:
         if driver:
@@ -129,7 +125,7 @@ def _unbind(view: HostView, pci: str, driver: str) -> None:
     lock = f"/proc/driver/nvidia/gpus/{pci}/unbindLock"
     has_lock = driver == NVIDIA and os.path.exists(view.kernel.local(lock))
     if has_lock:
-        _take(view, lock)
+        _take_unbind_lock(view, lock)
     try:
         sysfs.write(view, f"{DRIVERS}/{driver}/unbind", pci)
     except OSError:
@@ -139,8 +135,8 @@ def _unbind(view: HostView, pci: str, driver: str) -> None:
         raise
 
 
-def _take(view: HostView, lock: str) -> None:
-    """The driver grants it only while the GPU is closed."""
+def _take_unbind_lock(view: HostView, lock: str) -> None:
+    """The driver grants the lock only while the GPU is closed."""
     for _ in range(_LOCK_TRIES):
         sysfs.write(view, lock, "1")
         if view.kernel_text(lock) == "1":

@@ -16,6 +16,8 @@ class Placement(Struct, frozen=True):
 
 
 class MigProfile(Struct, frozen=True):
+    """A kind of GPU instance that a GPU can have, and where it can lie."""
+
     id: int
     name: str  # 1g.5gb, 1g.5gb+me
     # memory (in bytes), multiprocessors, copyEngines, decoders, encoders, jpegEngines, ofaEngines
@@ -32,6 +34,8 @@ class Partition(Struct, frozen=True):
 
 
 class GpuAttributes(Struct, frozen=True, kw_only=True):
+    """What a ResourceSlice publishes of a GPU, beyond the fields of `Gpu`."""
+
     brand: str | None = None
     architecture: str | None = None
     addressing_mode: str | None = None

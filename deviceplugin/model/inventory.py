@@ -1,4 +1,4 @@
-"""What discovery found, whatever the source."""
+"""The GPUs that discovery found, in the same form for every platform."""
 
 import re
 from typing import Literal
@@ -8,12 +8,13 @@ from msgspec import Struct
 from deviceplugin.model.attributes import GpuAttributes
 
 Platform = Literal["nvml", "tegra", "wsl"]
+Links = tuple[tuple[str, str, int], ...]  # for each pair of GPUs, their IDs and a score of how well they are connected
 
 TEGRA = "tegra"
 WSL = "all"
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 IMEX_NODE = "/dev/nvidia-caps-imex-channels/channel0"
-# The optional CDI classes, in the order in which answers name them, with their nodes.
+# The optional CDI classes, in the order in which Allocate's responses name them, with their nodes.
 CLASS_NODES = {
     "imex-channel": (IMEX_NODE,),
     "gdrcopy": ("/dev/gdrdrv",),
@@ -24,6 +25,8 @@ PCI_ADDRESS = re.compile(r"([0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.
 
 
 class MigInstance(Struct, frozen=True, kw_only=True):
+    """A MIG compute instance, which is what a container can get. `gi` is the GPU instance that holds it."""
+
     uuid: str
     index: str
     gi: int
@@ -34,6 +37,8 @@ class MigInstance(Struct, frozen=True, kw_only=True):
 
 
 class HealthReadings(Struct, frozen=True):
+    """What a probe reads of a GPU's health. `health/policy.py` judges it."""
+
     uncorrected_ecc: int | None = None
     remapping_failed: bool = False
     recovery_action: int | None = None
@@ -41,7 +46,7 @@ class HealthReadings(Struct, frozen=True):
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
-    """One GPU. A field is None where the driver does not tell."""
+    """One GPU. A field is None where the driver does not report it."""
 
     id: str  # the UUID; TEGRA or WSL for those platforms' single device
     index: str
@@ -62,8 +67,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     clique: str | None = None
     attributes: GpuAttributes = GpuAttributes()  # empty unless they were asked for
     passed_through: bool = False  # bound to VFIO, so the driver rightly does not answer for it
-    timed_out: bool = False  # the fault is silence, not an error
-    warnings: tuple[str, ...] = ()  # what the driver does not tell of it, though it may still be used
+    timed_out: bool = False  # the fault is a call that hangs, not an error
+    warnings: tuple[str, ...] = ()  # queries that the driver refuses; the GPU may still be used
     missing: bool = False  # listed only because it was here before
     remembered: bool = False  # missing since before this process started
 
@@ -86,6 +91,8 @@ class Toolkit(Struct, frozen=True):
 
 
 class Inventory(Struct, frozen=True, kw_only=True):
+    """A node's GPUs, with the driver and the toolkit around them."""
+
     platform: Platform
     gpus: tuple[Gpu, ...]
     driver_version: str | None = None
@@ -94,7 +101,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     classes: frozenset[str] = frozenset()  # those of CLASS_NODES that have a node
     toolkit: Toolkit | None = None
     warnings: tuple[str, ...] = ()
-    links: tuple[tuple[str, str, int], ...] = ()  # the score of each pair of GPUs
+    links: Links = ()
     machine: str = ""
     boot_id: str = ""
     dev_root: str = ""  # the host folder that holds the nodes' `dev/`

@@ -1,15 +1,25 @@
 """What is kept on disk about which GPUs a node has, and which of them an exclusion means."""
 
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from msgspec import field
+from msgspec import Struct, field
 
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.inventory import Gpu, MigInstance, Platform
 
+S = TypeVar("S", bound=Struct)
+
+
+def _copied(source: Struct, kind: type[S], **changes: Any) -> S:
+    """A `kind` with every field that `source` has too. So a field of `Gpu` is stored once `KnownGpu` names it."""
+    shared = {name: getattr(source, name) for name in kind.__struct_fields__ if name in source.__struct_fields__}
+    return kind(**shared | changes)
+
 
 class KnownInstance(Record, frozen=True):
+    """Enough of a MIG instance to list it while its GPU is missing."""
+
     uuid: str
     index: str
     gi: int
@@ -18,7 +28,7 @@ class KnownInstance(Record, frozen=True):
     attributes: tuple[tuple[str, int], ...] = ()
 
     def __post_init__(self) -> None:
-        atom(f"GPU-0/gi{self.gi}/ci{self.ci}")
+        atom(f"GPU-0/gi{self.gi}/ci{self.ci}")  # raises for numbers that no atom can have
 
 
 class KnownGpu(Record, frozen=True, kw_only=True):
@@ -44,43 +54,13 @@ class KnownGpu(Record, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, gpu: Gpu, binding: str | None) -> "KnownGpu":
-        return cls(
-            id=gpu.id,
-            index=gpu.index,
-            name=gpu.name,
-            uuid=gpu.uuid,
-            pci=gpu.pci,
-            numa=gpu.numa,
-            memory_bytes=gpu.memory_bytes,
-            compute_capability=gpu.compute_capability,
-            mig_enabled=gpu.mig_enabled,
-            instances=tuple(KnownInstance(i.uuid, i.index, i.gi, i.ci, i.profile, i.attributes) for i in gpu.instances),
-            pci_class=gpu.pci_class,
-            minor=gpu.minor,
-            binding=binding,
-        )
+        return _copied(gpu, cls, instances=tuple(_copied(one, KnownInstance) for one in gpu.instances), binding=binding)
 
     def recalled(self, binding: str | None) -> Gpu:
-        """`binding` is the one that the GPU's PCI address has now."""
-        return Gpu(
-            id=self.id,
-            index=self.index,
-            name=self.name,
-            uuid=self.uuid,
-            pci=self.pci,
-            numa=self.numa,
-            memory_bytes=self.memory_bytes,
-            compute_capability=self.compute_capability,
-            mig_enabled=self.mig_enabled,
-            instances=tuple(
-                MigInstance(uuid=i.uuid, index=i.index, gi=i.gi, ci=i.ci, profile=i.profile, attributes=i.attributes)
-                for i in self.instances
-            ),
-            mig_capable=self.mig_enabled,
-            pci_class=self.pci_class,
-            minor=self.minor if binding and binding == self.binding else None,
-            remembered=True,
-        )
+        """The GPU as a remembered one. `binding` is the one that its PCI address has now."""
+        instances = tuple(_copied(one, MigInstance) for one in self.instances)
+        minor = self.minor if binding and binding == self.binding else None
+        return _copied(self, Gpu, instances=instances, minor=minor, mig_capable=self.mig_enabled, remembered=True)
 
 
 class KnownGpus(Record, frozen=True):

@@ -11,6 +11,8 @@ from deviceplugin.settings.table import Settings
 
 
 class Choice(msgspec.Struct, frozen=True):
+    """`config-choice.json`: the value of the node's label."""
+
     version: Literal[1]
     name: str = ""  # empty: the node has no label
 
@@ -46,6 +48,5 @@ def chosen_file(settings: Settings, label: str) -> str:
             return ""
         if (strategy == "named" and "default" in names) or (strategy == "single" and len(names) == 1):
             return os.path.join(folder, "default" if strategy == "named" else names[0])
-    raise BadInputError(
-        f"no config is chosen, and {available}", f"label the node {settings.config_label}, or set a default"
-    )
+    remedy = f"label the node {settings.config_label}, or set a default"
+    raise BadInputError(f"no config is chosen, and {available}", remedy)

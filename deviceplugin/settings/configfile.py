@@ -19,19 +19,18 @@ _SHARING = [
 ]
 _RENAMES = ["resources.gpus", "resources.mig"]
 # The same file configures NVIDIA's labeller.
-_LABELLER = [
-    "flags.useNodeFeatureAPI",
-    *(f"flags.gfd.{key}" for key in ("oneshot", "sleepInterval")),
-]
+_LABELLER = ["flags.useNodeFeatureAPI", "flags.gfd.oneshot", "flags.gfd.sleepInterval"]
 _LEAVES = ["version", *(s.key for s in SETTINGS.values() if s.key), *_SHARING, *_RENAMES, *_LABELLER]
 _SECTIONS = sorted({".".join(key.split(".")[:n]) for key in _LEAVES for n in range(1, key.count(".") + 1)})
 
 
 class ConfigFile(Struct, frozen=True):
+    """A config file whose keys have been checked, but not yet its values."""
+
     values: dict[str, Any] = {}  # by dotted key, still text
     mistakes: tuple[str, ...] = ()  # unknown or misplaced keys
     notes: tuple[str, ...] = ()
-    error: str = ""  # why the chosen file was passed over
+    error: str = ""  # why the chosen file was ignored
 
 
 def read_config_file(path: str) -> ConfigFile:
@@ -74,6 +73,5 @@ def _likely_place(key: str) -> str:
     known = _LEAVES + _SECTIONS
     name = nearest(last(key), {last(candidate) for candidate in known})
     places = [candidate for candidate in known if last(candidate) == name]
-    return (
-        f"; it probably belongs at {' or '.join(places)}" if places else "; see docs/reference/settings.md for the keys"
-    )
+    hint = f"it probably belongs at {' or '.join(places)}" if places else "see docs/reference/settings.md for the keys"
+    return f"; {hint}"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.model.inventory import PCI_ADDRESS, TEGRA, pci_address
 from deviceplugin.parsing.documents import BOOLEANS, match_key
@@ -15,10 +16,12 @@ _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 
 
 class Kind(Struct, frozen=True):
+    """A type of value: how its text is parsed, and how help and errors describe it."""
+
     allowed: str
     parse: Callable[[str], Any]
     metavar: str
-    many: bool = False
+    many: bool = False  # a list, of which `parse` takes one item
     may_be_empty: bool = True
     words: tuple[str, ...] = ()  # for a shell to complete
 
@@ -71,9 +74,7 @@ def one_of(*words: str) -> Kind:
 
 
 def list_of(kind: Kind, *, may_be_empty: bool = True) -> Kind:
-    return Kind(
-        f"a list of: {kind.allowed}", kind.parse, "LIST", many=True, may_be_empty=may_be_empty, words=kind.words
-    )
+    return replace(kind, allowed=f"a list of: {kind.allowed}", metavar="LIST", many=True, may_be_empty=may_be_empty)
 
 
 SIZE = Kind("bytes, or a size like 2Gi", parse_size, "SIZE")
@@ -90,7 +91,7 @@ _PORT = r"([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5])
 ADDRESS = matching(rf"(([\w.-]*|\[[0-9a-fA-F:]+\]):{_PORT})?", "HOST:PORT, or :PORT for every address", "ADDRESS")
 HOST_FOLDER = matching(r"/[^\x00-\x1f]*", "an absolute path on the host", "PATH")
 LABEL_KEY = matching(rf"({_DNS_NAME}/)?[\w.-]{{1,63}}", "a label's key", "LABEL")
-# As in NVIDIA's plugin, other words are passed over.
+# As in NVIDIA's plugin, other words are ignored.
 CHECKS = Kind("a list of: Xid numbers, all", lambda text: text.lower().lstrip("0") or "0", "LIST", many=True)
 URL = matching(r"(https?://(?![^/]*@)[!-~]+)?", "an http:// or https:// address without a user name", "URL")
 FILE_NAME = matching(r"[^/\x00-\x1f]*", "a file's name, which is a key of the ConfigMap", "KEY")

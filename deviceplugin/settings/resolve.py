@@ -1,4 +1,4 @@
-"""Flag > variable > file > default, resolved once."""
+"""Resolving the settings once: a flag wins over a variable, which wins over the config file, then the default."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -12,15 +12,19 @@ from deviceplugin.settings.configfile import ConfigFile, read_config_file
 from deviceplugin.settings.sharing import SharingReader
 from deviceplugin.settings.table import SETTINGS, Group, Setting, Settings
 
+Flags = Mapping[str, Sequence[str]]  # what was typed for each setting, by its name in Settings
+
 
 class Resolved(Struct, frozen=True):
+    """The settings, and where each came from."""
+
     settings: Settings
     origins: dict[str, str]  # of the settings that are not defaults
     file: ConfigFile
 
     def lines(self) -> list[str]:
         return [
-            f"{SETTINGS[name].flags[0][2:]} = {as_text(getattr(self.settings, name))} (from {origin})"
+            f"{SETTINGS[name].name} = {as_text(getattr(self.settings, name))} (from {origin})"
             for name, origin in self.origins.items()
         ]
 
@@ -31,15 +35,16 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def resolve(groups: Collection[Group], flags: Mapping[str, Sequence[str]], environ: Mapping[str, str]) -> Resolved:
-    """The settings of `groups`. `flags` has what was typed for each setting, by its name in Settings."""
+def resolve(groups: Collection[Group], flags: Flags, environ: Mapping[str, str]) -> Resolved:
+    """The settings of `groups`. All others keep their defaults."""
     # Which file counts cannot depend on the file.
-    outside = Settings(**_values([group for group in groups if group == "files"], flags, environ, ConfigFile(), "")[0])
-    path, file = _file_in_force(outside, groups)
+    early_groups = [group for group in groups if group == "files"]
+    without_file = Settings(**_values(early_groups, flags, environ, ConfigFile(), "")[0])
+    path, file = _file_in_force(without_file, groups)
     values, origins = _values(groups, flags, environ, file, path)
     settings = replace(Settings(**values), config_file=path)
-    if outside.config_choices and path:
-        origins["config_file"] = f"the choice in {outside.config_choices}"
+    if without_file.config_choices and path:
+        origins["config_file"] = f"the choice in {without_file.config_choices}"
     if "plugin" not in groups:
         return Resolved(settings, origins, file)
     reader = SharingReader(file.values, path, per_device=settings.per_device_config)
@@ -50,11 +55,13 @@ def resolve(groups: Collection[Group], flags: Mapping[str, Sequence[str]], envir
     return Resolved(settings, origins, file)
 
 
-def _file_in_force(outside: Settings, groups: Collection[Group]) -> tuple[str, ConfigFile]:
-    if not outside.config_choices:
-        return outside.config_file, read_config_file(outside.config_file) if outside.config_file else ConfigFile()
+def _file_in_force(without_file: Settings, groups: Collection[Group]) -> tuple[str, ConfigFile]:
+    if not without_file.config_choices:
+        return without_file.config_file, read_config_file(
+            without_file.config_file
+        ) if without_file.config_file else ConfigFile()
     try:
-        path = chosen_file(outside, stored_choice(outside))
+        path = chosen_file(without_file, stored_choice(without_file))
         return path, read_config_file(path) if path else ConfigFile()
     except BadInputError as error:
         if "plugin" in groups:
@@ -64,11 +71,7 @@ def _file_in_force(outside: Settings, groups: Collection[Group]) -> tuple[str, C
 
 
 def _values(
-    groups: Collection[Group],
-    flags: Mapping[str, Sequence[str]],
-    environ: Mapping[str, str],
-    file: ConfigFile,
-    path: str,
+    groups: Collection[Group], flags: Flags, environ: Mapping[str, str], file: ConfigFile, path: str
 ) -> tuple[dict[str, Any], dict[str, str]]:
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
@@ -92,9 +95,7 @@ def _parse(setting: Setting, raw: Any, origin: str) -> Any:
     kind = setting.kind
 
     def refusal(verb: str, wrong: Any) -> BadInputError:
-        return BadInputError(
-            f"{setting.flags[0][2:]} (from {origin}) {verb} {wrong!r:.200}", f"allowed: {kind.allowed}"
-        )
+        return BadInputError(f"{setting.name} (from {origin}) {verb} {wrong!r:.200}", f"allowed: {kind.allowed}")
 
     def parsed(text: str) -> Any:
         try:

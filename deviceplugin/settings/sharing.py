@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.sharing import Mode, Replication, Sharing
 from deviceplugin.parsing.documents import match_key, nearest
 from deviceplugin.settings.kinds import BOOLEAN
 
+T = TypeVar("T")
+
 DOMAIN = "nvidia.com/"
-MAX_REPLICAS = 60_000  # of one GPU, they already fill the 4 MiB that the kubelet receives
+MAX_REPLICAS = 60_000  # that many of one GPU already fill the 4 MiB that the kubelet receives
 _MODES: dict[str, Mode] = {"mps": "mps", "timeSlicing": "time-slicing"}  # with both, the first wins
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _DEVICE = r"(?ai)\d+(:\d+)?|(GPU|MIG)-[0-9a-f-]+|MIG-GPU-[0-9a-f-]+/\d+/\d+|tegra"
@@ -22,32 +24,35 @@ def is_resource_name(name: str) -> bool:
 
 
 class SharingReader:
+    """Reads those blocks once. A wrong value raises; unknown keys go to `mistakes`, and ignored ones to `notes`."""
+
     def __init__(self, values: dict[str, Any], path: str, *, per_device: bool) -> None:
         self._values, self._path, self._per_device = values, path, per_device
         self.mistakes: list[str] = []
         self.notes: list[str] = []
 
     def read(self) -> Sharing:
-        names = [self._opted_in(key, self._names(key), ()) for key in ("resources.gpus", "resources.mig")]
+        gpu_names, mig_names = self._names("resources.gpus"), self._names("resources.mig")
         blocks = [name for name in _MODES if any(key.startswith(f"sharing.{name}.") for key in self._values)]
-        parsed = [(name, self._replications(f"sharing.{name}.resources")) for name in blocks]
-        if not parsed:
-            return Sharing(gpu_names=names[0], mig_names=names[1])
-        if len(parsed) > 1:
+        replications = [self._replications(f"sharing.{name}.resources") for name in blocks]
+        if not blocks:
+            return Sharing(gpu_names=gpu_names, mig_names=mig_names)
+        if len(blocks) > 1:
             self.notes.append(f"{self._path}: sharing.timeSlicing is ignored, because sharing.mps is set")
-        name, replications = parsed[0]
+        name = blocks[0]
         rename = self._boolean(f"sharing.{name}.renameByDefault", default=False)
         one_at_a_time = self._boolean(f"sharing.{name}.failRequestsGreaterThanOne", default=name == "mps")
-        return Sharing(_MODES[name], rename, one_at_a_time, replications, names[0], names[1])
+        return Sharing(_MODES[name], rename, one_at_a_time, replications[0], gpu_names, mig_names)
 
     def _wrong(self, key: str, value: Any, allowed: str) -> BadInputError:
         found = "is missing" if value is None else f"is {value!r:.200}"
         return BadInputError(f"{key} in {self._path} {found}", f"allowed: {allowed}")
 
-    def _opted_in(self, key: str, value: Any, otherwise: Any) -> Any:
+    def _opted_in(self, key: str, value: T) -> T | None:
+        """The value of a key that NVIDIA's plugin ignores, if the user has asked us not to."""
         if value and not self._per_device:
             self.notes.append(f"{self._path}: {key} {_OPT_IN}")
-        return value if self._per_device else otherwise
+        return value if self._per_device else None
 
     def _boolean(self, key: str, *, default: bool) -> bool:
         value = self._values.get(key, str(default))
@@ -69,8 +74,8 @@ class SharingReader:
                 self.mistakes.append(f"{self._path}: unknown key {key}[{number}].{name}; {hint}")
             yield f"{key}[{number}]", {match_key(name, known) or name: value for name, value in entry.items()}
 
-    def _text(self, key: str, value: Any, allowed: str, fits: Callable[[str], object]) -> str:
-        if not isinstance(value, str) or not fits(value.strip()):
+    def _text(self, key: str, value: Any, allowed: str, is_valid: Callable[[str], object]) -> str:
+        if not isinstance(value, str) or not is_valid(value.strip()):
             raise self._wrong(key, value, allowed)
         return value.strip()
 
@@ -82,13 +87,11 @@ class SharingReader:
         return full(self._text(key, value, allowed, lambda name: is_resource_name(full(name))))
 
     def _names(self, key: str) -> tuple[tuple[str, str], ...]:
-        return tuple(
-            (
-                self._text(f"{at}.pattern", entry.get("pattern"), "a name with `*` wildcards", bool),
-                self._resource(f"{at}.name", entry.get("name")),
-            )
-            for at, entry in self._entries(key, ("pattern", "name"))
-        )
+        names = []
+        for at, entry in self._entries(key, ("pattern", "name")):
+            pattern = self._text(f"{at}.pattern", entry.get("pattern"), "a name with `*` wildcards", bool)
+            names.append((pattern, self._resource(f"{at}.name", entry.get("name"))))
+        return self._opted_in(key, tuple(names)) or ()
 
     def _replications(self, key: str) -> tuple[Replication, ...]:
         def in_range(text: str) -> bool:
@@ -100,14 +103,9 @@ class SharingReader:
             replicas = int(self._text(f"{at}.replicas", entry.get("replicas"), allowed, in_range))
             rename = self._resource(f"{at}.rename", entry["rename"]) if entry.get("rename") else None
             devices = self._devices(f"{at}.devices", entry.get("devices"))
-            found.append(
-                Replication(
-                    self._resource(f"{at}.name", entry.get("name")),
-                    replicas,
-                    self._opted_in(f"{at}.rename", rename, None),
-                    self._opted_in(f"{at}.devices", devices, None),
-                )
-            )
+            resource = self._resource(f"{at}.name", entry.get("name"))
+            rename, devices = self._opted_in(f"{at}.rename", rename), self._opted_in(f"{at}.devices", devices)
+            found.append(Replication(resource, replicas, rename, devices))
         if not found:
             raise self._wrong(key, None, "a list with at least one entry of name and replicas")
         return tuple(found)
@@ -116,7 +114,6 @@ class SharingReader:
         allowed = 'all, a count above 0, or a list of indexes (0, "0:1") and UUIDs'
         if isinstance(value, list) and value:
             return tuple(self._text(key, item, allowed, re.compile(_DEVICE).fullmatch).lower() for item in value)
-        text = self._text(
-            key, "all" if value is None else value, allowed, re.compile(r"(?i)all|[1-9][0-9]{0,3}").fullmatch
-        )
+        is_count = re.compile(r"(?i)all|[1-9][0-9]{0,3}").fullmatch
+        text = self._text(key, "all" if value is None else value, allowed, is_count)
         return int(text) if text.isdecimal() else None

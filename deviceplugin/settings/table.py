@@ -1,9 +1,24 @@
-"""Every setting, once: its names, its kind, its default and its meaning."""
+"""Every setting, once: its names, its kind, its default and its meaning.
+
+To add a setting:
+
+1. Add a field to `Settings`, next to those of its group:
+
+       stuck_after: Annotated[float, _ours(
+           "agent", "stuck-after", kinds.SECONDS, "When a pending release is reported as stuck.")] = 300
+
+   That gives the flag `--stuck-after`, the variable `GPUPLUG_STUCK_AFTER` and the file key `gpuplug.stuckAfter`. Use
+   `_named` where NVIDIA has chosen the names. The group decides which commands take the setting, and the kind
+   (`kinds.py`) which values it allows. Parsing, help and completion follow from the field.
+2. Read it as `settings.stuck_after`.
+3. Run `python scripts/settings_reference.py`, which rewrites docs/reference/settings.md.
+4. Helm users can already set it, through the chart's `env` or `config`. If it deserves a value of its own, add that to
+   manifests/helm/gpuplug/values.yaml, and pass it on as a variable in the templates.
+"""
 
 import inspect
 import platform
 import posixpath
-import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
@@ -13,6 +28,7 @@ from deviceplugin.model.sharing import Sharing
 from deviceplugin.settings import gates, kinds
 from deviceplugin.settings.kinds import BOOLEAN, HOST_PATH, OPTIONAL_PATH, PATH, Kind, list_of, one_of
 
+# Each command names the groups whose settings it takes.
 Group = Literal[
     "general",
     "driver",
@@ -31,6 +47,7 @@ Group = Literal[
     "mps",
     "helper",
 ]
+# A command also takes the group on the left if it names one of those on the right.
 _SHARED_BY = {
     "devices": {"plugin", "dra"},
     "node": {"plugin", "cluster", "agent", "dra", "fabric"},
@@ -61,12 +78,18 @@ _FEATURE_FLAGS = (
 
 
 class Setting(Struct, frozen=True):
+    """How one field of `Settings` is given."""
+
     group: Group
     flags: tuple[str, ...]
     variables: tuple[str, ...]
     key: str | None  # in the config file
     kind: Kind
     help: str
+
+    @property
+    def name(self) -> str:
+        return self.flags[0].removeprefix("--")
 
     def is_for(self, groups: Collection[Group]) -> bool:
         return self.group == "general" or not {self.group, *_SHARED_BY.get(self.group, ())}.isdisjoint(groups)
@@ -81,13 +104,16 @@ def _named(group: Group, names: str, kind: Kind, help: str) -> Setting:
 
 
 def _ours(group: Group, name: str, kind: Kind, help: str) -> Setting:
+    """A setting of gpuplug's own, whose flag, variable and file key all follow from one name."""
     variable = "GPUPLUG_" + name.upper().replace("-", "_")
-    key = "gpuplug." + re.sub("-(.)", lambda match: match[1].upper(), name)
+    key = "gpuplug." + name[0] + name.title().replace("-", "")[1:]
     return Setting(group, (f"--{name}",), (variable,), key, kind, help)
 
 
 # fmt: off
 class Settings(Struct, frozen=True, kw_only=True):
+    """The value of every setting, after `resolve.py` has merged flags, variables and the config file."""
+
     config_file: Annotated[str, _named(
         "general", "--config-file CONFIG_FILE", OPTIONAL_PATH,
         "The config file, YAML or JSON.")] = ""
@@ -331,7 +357,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     fabric_lease: Annotated[float, _ours(
         "fabric", "fabric-lease", kinds.SECONDS, "How long a dead leader keeps the others waiting.")] = 15
     # fmt: on
+
+    # These have no flag and no variable.
     sharing: Sharing = Sharing()  # from the config file alone
+    gpu_files_suffix: str = ""  # in the names of the state files about GPUs, to keep other hardware's files apart
 
     @property
     def uses_cdi(self) -> bool:
@@ -363,6 +392,6 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 _HINTS = inspect.get_annotations(Settings)
 SETTINGS: dict[str, Setting] = {
-    name: hint.__metadata__[0] for name, hint in _HINTS.items() if name != "sharing"
+    name: hint.__metadata__[0] for name, hint in _HINTS.items() if hasattr(hint, "__metadata__")
 }
 DEFAULTS: dict[str, Any] = structs.asdict(Settings())

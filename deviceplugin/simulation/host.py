@@ -21,7 +21,7 @@ _MPS_CONTROL, _MPS_SERVER = "usr/bin/nvidia-cuda-mps-control", "usr/bin/nvidia-c
 
 
 class SimulatedHost:
-    """Laid out on first use. Every process that names the same root sees the same hardware."""
+    """Simulated hardware in a folder, laid out on first use. Every process that names that folder shares it."""
 
     def __init__(self, host: str, root: Path) -> None:
         self.root = root.absolute()
@@ -49,6 +49,7 @@ class SimulatedHost:
         return cls(settings.simulate, root)
 
     def _create(self, description: bytes, laid_out: Path) -> None:
+        # Most starts find the host laid out already, and change nothing in it, so these are imported late.
         from deviceplugin.simulation.recording.files import tree_of
         from deviceplugin.simulation.tree import files_of, lay_out
 
@@ -76,6 +77,8 @@ class SimulatedHost:
             container_driver_root=root,
             host_root=host_root(settings),
             kernel_root=root,
+            # With the usual files, a real node would list the simulated GPUs as missing after a trial.
+            gpu_files_suffix=f".{Path(settings.simulate).stem}" if settings.simulate else "",
             create_device_nodes=False,  # only the real host has a program for it
             hook_path=root + DEFAULT_HOOK_PATH if settings.hook_path in ("", DEFAULT_HOOK_PATH) else settings.hook_path,
         )

@@ -7,17 +7,17 @@ def with_attributes(rig):
 
 
 def test_not_asked_for(make_rig):
-    """Without the switch, discovery gathers no facts."""
+    """Without the switch, discovery gathers no attributes."""
     assert {gpu.attributes for gpu in make_rig("mig").scan().gpus} == {GpuAttributes()}
 
 
 def test_identity_and_bus(make_rig):
     """Names are NVIDIA's, and GPUs on one switch share their PCIe root."""
-    facts = [gpu.attributes for gpu in with_attributes(make_rig("h100")).scan().gpus]
-    assert {(f.brand, f.architecture, f.addressing_mode, f.pci_device_id, f.iommu, f.iommufd) for f in facts} == {
+    attributes = [gpu.attributes for gpu in with_attributes(make_rig("h100")).scan().gpus]
+    assert {(f.brand, f.architecture, f.addressing_mode, f.pci_device_id, f.iommu, f.iommufd) for f in attributes} == {
         ("Nvidia", "Hopper", "HMM", "0x2330", True, True)
     }
-    assert [(f.bus_index, f.pcie_root) for f in facts] == list(enumerate(["pci0000:18"] * 2 + ["pci0000:9a"] * 2))
+    assert [(f.bus_index, f.pcie_root) for f in attributes] == list(enumerate(["pci0000:18"] * 2 + ["pci0000:9a"] * 2))
 
 
 def test_plain_gpu(make_rig):
@@ -36,7 +36,7 @@ def test_plain_gpu(make_rig):
 
 
 def test_profiles_and_partitions(make_rig):
-    """Profiles are told with MIG mode on or off, and each instance with its placement."""
+    """Profiles are reported with MIG mode on or off, and each instance with its placement."""
     split, whole = with_attributes(make_rig("mig")).scan().gpus
     profiles = {profile.name: profile for profile in whole.attributes.profiles}
     assert set(profiles) == {"1g.5gb", "1g.5gb+me", "1g.10gb", "2g.10gb", "3g.20gb", "4g.20gb", "7g.40gb"}
@@ -48,7 +48,7 @@ def test_profiles_and_partitions(make_rig):
 
 
 def test_asked_until_told(make_rig):
-    """Profiles that the driver withheld are asked for again, and those that it told are not."""
+    """Profiles that the driver withheld are asked for again, and those that it reported are not."""
     rig, query = with_attributes(make_rig("mig")), "nvmlDeviceGetGpuInstanceProfileInfoV"
     counts = []
     for fault in ("unsupport", "support", "unsupport"):

@@ -75,12 +75,12 @@ def test_single_device_platforms(make_rig, host, only):
     assert list(offer(rig.scan(), rig.settings, EVERYTHING)[0].devices) == [only]
 
 
-@pytest.mark.parametrize("marker", ["etc/nv_tegra_release", "etc/nvidia-container-runtime"])
-def test_jetson_without_nvml(make_rig, marker):
+@pytest.mark.parametrize("path", ["etc/nv_tegra_release", "etc/nvidia-container-runtime"])
+def test_jetson_without_nvml(make_rig, path):
     """Without NVML, the release file alone or the CSV lists alone mark a Jetson."""
     rig = make_rig("orin")
     shutil.rmtree(rig.root / "usr/lib")
-    (rig.root / marker).rename(rig.root / "moved")
+    (rig.root / path).rename(rig.root / "moved")
     assert [(gpu.id, gpu.fault) for gpu in rig.scan().gpus] == [("tegra", None)]
 
 

@@ -81,14 +81,14 @@ def test_a_running_process_gives_up_a_minor_that_may_be_anothers(make_node, cond
     assert (gone.missing, gone.node, {i.capability_nodes for i in gone.instances}) == (True, None, {()})
 
 
-@pytest.mark.parametrize("look", [restarted, lambda rig: rig.scan()])
-def test_a_replaced_gpu_is_not_missed(make_node, look):
+@pytest.mark.parametrize("scan", [restarted, lambda rig: rig.scan()])
+def test_a_replaced_gpu_is_not_missed(make_node, scan):
     rig = make_node()
     rig.inject("remove", "1")
     rig.inject("remove", "2")
     rig.scan()
     rig.inject("replace", "1")
-    assert list(missing(look(rig))) == list(missing(restarted(rig))) == [rig.ids[2]]
+    assert list(missing(scan(rig))) == list(missing(restarted(rig))) == [rig.ids[2]]
 
 
 def test_a_neighbour_that_moves_into_the_slot_is_no_replacement(make_node):
@@ -169,8 +169,9 @@ def test_a_list_that_cannot_be_written_costs_only_a_warning(make_node, caplog):
     assert "a restart would forget a GPU" in caplog.text
 
 
-def test_simulated_gpus_stay_out_of_the_real_list():
-    assert known_file(Settings(simulate="a100")) != known_file(Settings())
+def test_simulated_gpus_stay_out_of_the_real_list(make_rig):
+    simulated = known_file(make_rig("a100", simulate="a100").settings)
+    assert (simulated.name, known_file(Settings()).name) == ("gpus.a100.json", "gpus.json")
 
 
 def excluded(rig, kubelet_plugin, *names):

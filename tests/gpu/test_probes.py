@@ -34,7 +34,7 @@ def scores(inventory):
 
 
 def test_vitals(make_rig):
-    """Counters, remapping, the recovery action and the fabric are read anew at each probe, for the right GPU."""
+    """Counters, remapping, the recovery action and the fabric are read again at each probe, for the right GPU."""
     rig = make_rig()
     view = HostView(rig.settings)
     rig.discovery.scan(view, rig.settings)
@@ -89,7 +89,7 @@ def test_event_during_the_first_probe(listening, monkeypatch):
 
 
 def test_events_around_a_lost_gpu(listening):
-    """While a GPU is lost, its own last Xid and the others' events are heard, and so are its events once it is back."""
+    """While a GPU is lost, its own last Xid and the others' events arrive, and so do its events once it is back."""
     rig, next_event = listening
     gpus = rig.scan().gpus
     rig.inject("lose", "1")

@@ -37,7 +37,7 @@ class Turnstile:
     def __init__(self, monkeypatch, rig, position):
         self._arrived, self._passes = threading.Semaphore(0), threading.Semaphore(0)
         self.is_open = False
-        uuid, health = rig.card(position).uuid, queries._vitals
+        uuid, health = rig.card(position).uuid, queries._health_readings
 
         def slowly(handle, fabric_problem):
             for _ in range(2):
@@ -46,7 +46,7 @@ class Turnstile:
                     self._passes.acquire()
             return health(handle, fabric_problem)
 
-        monkeypatch.setattr(queries, "_vitals", slowly)
+        monkeypatch.setattr(queries, "_health_readings", slowly)
 
     def await_arrival(self):
         assert self._arrived.acquire(timeout=20)
@@ -80,7 +80,7 @@ def test_slow_calls_add_up_to_no_hang(rig, clock, monkeypatch):
 
 
 def test_hang(rig, clock, monkeypatch):
-    """After 20 s of silence that GPU alone is out, the scanner is told when to look, and an answer ends it."""
+    """After 20 s of silence that GPU alone is out, the scanner learns when to scan, and an answer ends it."""
     turnstile = Turnstile(monkeypatch, rig, 1)
     settle(rig, 1)
     turnstile.await_arrival()

@@ -21,7 +21,7 @@ def settle(tmp_path):
     @click.command()
     @with_settings(*get_args(Group))
     def command(resolver):
-        seen.append(resolver().settings)
+        results.append(resolver().settings)
 
     def run(flags="", file=None, **env):
         if file is not None:
@@ -30,9 +30,9 @@ def settle(tmp_path):
         unset = {variable: None for setting in SETTINGS.values() for variable in setting.variables}
         result = CliRunner().invoke(command, flags, env=unset | env, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        return seen.pop()
+        return results.pop()
 
-    seen = []
+    results = []
     return run
 
 

@@ -17,6 +17,8 @@ _GROUPED = re.compile(
 
 
 class SimulatedApi:
+    """Serves one node, its pods and a few other kinds. Tests read and change its attributes directly."""
+
     def __init__(self, kubeconfig: Path, allocatable: Callable[[], Json], evict: Callable[[str, bool], int]) -> None:
         self.kubeconfig = kubeconfig
         self.allocatable = allocatable
@@ -48,15 +50,12 @@ class SimulatedApi:
         self.kubeconfig.write_text(json.dumps(config))
 
     def stop(self) -> None:
-        self.set_available(False)
+        with self.changed:
+            self.available = False
+            self.changed.notify_all()
         if self._server:
             self._server.shutdown()
             self._server.server_close()
-
-    def set_available(self, available: bool) -> None:
-        with self.changed:
-            self.available = available
-            self.changed.notify_all()
 
     def patch_node(self, metadata: Json) -> None:
         with self.changed:
@@ -104,11 +103,6 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._reply(404, {"message": f"{self.path} not found"})
 
-    def do_PATCH(self) -> None:
-        self.do_POST()
-
-    do_PUT = do_DELETE = do_PATCH
-
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         if not self.api.available:
@@ -130,7 +124,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.api.events.append(body)
             self._reply(201, body)
 
+    do_PATCH = do_PUT = do_DELETE = do_POST
+
     def _grouped(self, body: Json) -> None:
+        """Serves the kinds that `Objects` stores."""
         url = urlsplit(self.path)
         namespace, kind, name = _GROUPED.findall(url.path)[0]
         objects, query = self.api.objects[kind], dict(parse_qsl(url.query))
@@ -161,8 +158,8 @@ class _Handler(BaseHTTPRequestHandler):
         with self.api.changed:
             while self.api.available:
                 try:
-                    news = (change for change in changes[version:] if matches(change["object"], selector))
-                    self.wfile.writelines(json.dumps(change).encode() + b"\n" for change in news)
+                    unsent = (change for change in changes[version:] if matches(change["object"], selector))
+                    self.wfile.writelines(json.dumps(change).encode() + b"\n" for change in unsent)
                 except OSError:
                     return
                 version = len(changes)

@@ -4,7 +4,6 @@ import datetime
 import threading
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +14,15 @@ from msgspec import Struct
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.kubelet.api import deviceplugin_pb2, podresources_pb2
-from deviceplugin.kubelet.channel import address
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.simulation.apiserver import SimulatedApi
-from deviceplugin.simulation.kubelet import SimulatedKubelet
+from deviceplugin.simulation.kubelet import SimulatedKubelet, serve
 from deviceplugin.simulation.proc import SimulatedProc
 
 
 class SimulatedPod(Struct, kw_only=True):
+    """A pod with one container, which has one process."""
+
     name: str
     uid: str
     resource: str
@@ -35,6 +35,8 @@ class SimulatedPod(Struct, kw_only=True):
 
 
 class SimulatedCluster(SimulatedKubelet):
+    """A kubelet that runs pods, with its API server and its /proc."""
+
     grace_seconds = 30
     seconds_to_stop = 0.3
 
@@ -51,11 +53,7 @@ class SimulatedCluster(SimulatedKubelet):
 
     def start(self) -> None:
         super().start()
-        methods: dict[str, Any] = {"List": grpc.unary_unary_rpc_method_handler(self._list)}
-        handler = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
-        self._lister = grpc.server(ThreadPoolExecutor(1), [handler])
-        self._lister.add_insecure_port(address(str(self.pod_resources_socket)))
-        self._lister.start()
+        self._lister = serve(self.pod_resources_socket, "v1.PodResourcesLister", "List", self._list)
 
     def stop(self) -> None:
         super().stop()
@@ -116,7 +114,8 @@ class SimulatedCluster(SimulatedKubelet):
 
     def _list(self, _request: bytes, _context: grpc.ServicerContext) -> bytes:
         response = podresources_pb2.ListPodResourcesResponse()
-        for pod in (pod for pod in list(self.pods.values()) if pod.active):
+        active = [pod for pod in list(self.pods.values()) if pod.active]
+        for pod in active:
             namespace, name = pod.name.split("/")
             container = response.pod_resources.add(name=name, namespace=namespace).containers.add(name="main")
             container.devices.add(resource_name=pod.resource, device_ids=pod.ids)
@@ -128,7 +127,5 @@ class SimulatedCluster(SimulatedKubelet):
 
 def _manifest(pod: SimulatedPod, **metadata: str) -> dict[str, Any]:
     namespace, name = pod.name.split("/")
-    return {
-        "metadata": {"name": name, "namespace": namespace, "uid": pod.uid, **metadata},
-        "status": {"phase": "Running"},
-    }
+    metadata = {"name": name, "namespace": namespace, "uid": pod.uid, **metadata}
+    return {"metadata": metadata, "status": {"phase": "Running"}}

@@ -1,4 +1,4 @@
-"""What can be done to a simulated host."""
+"""The faults and other changes that `gpuplug simulate fault` can inject into a simulated host."""
 
 import re
 import uuid
@@ -14,6 +14,8 @@ from deviceplugin.simulation.nvml import is_function, is_gpu_query, unversioned
 
 
 class Fault(Struct, frozen=True):
+    """One entry of `FAULTS`."""
+
     parameters: tuple[str, ...]
     help: str
     apply: Callable[..., Any]  # takes the GPU if that is the first parameter, else the machine
@@ -28,7 +30,8 @@ def _setting(field: str, value: object) -> Callable[[object], None]:
 
 def _mend(card: Card) -> None:
     card.condition, card.processes = "ok", []
-    card.remapping_failed, card.fabric = False, "none" if card.fabric == "none" else "ready"
+    card.remapping_failed = False
+    card.fabric = "none" if card.fabric == "none" else "ready"
 
 
 def _support(card: Card, function: str) -> None:
@@ -85,14 +88,9 @@ def _xid(card: Card, number: str, gi: str | None = None) -> None:
     card.incidents.append(Incident(int(number), None if gi is None else int(gi)))
 
 
-def _ecc(card: Card) -> None:
+def _ecc(card: Card, xid: int | None = None) -> None:
     card.uncorrected_ecc += 1
-    card.incidents.append(Incident(None))
-
-
-def _contained_ecc(card: Card) -> None:
-    card.uncorrected_ecc += 1
-    card.incidents.append(Incident(94))
+    card.incidents.append(Incident(xid))
 
 
 def _want_recovery(card: Card, action: str) -> None:
@@ -151,7 +149,7 @@ FAULTS = {
     "xid": Fault(("GPU", "NUMBER"), "The GPU reports an Xid", _xid),
     "instance-xid": Fault(("GPU", "NUMBER", "GI"), "One GPU instance reports an Xid", _xid),
     "ecc": Fault(("GPU",), "An uncorrected ECC error", _ecc),
-    "contained-ecc": Fault(("GPU",), "An uncorrected ECC error that the GPU contains", _contained_ecc),
+    "contained-ecc": Fault(("GPU",), "An uncorrected ECC error that the GPU contains", lambda c: _ecc(c, 94)),
     "recovery": Fault(("GPU", "NUMBER"), "The driver asks for that recovery action; 0 is none", _want_recovery),
     "wedge": Fault(("GPU",), "The GPU answers RESET_REQUIRED until it is reset", _setting("wedged", True)),
     "split": Fault(("GPU", "COUNT"), "MIG is on, with that many new 1g instances", _split),
@@ -184,14 +182,13 @@ def inject(machine: Machine, name: str, arguments: tuple[str, ...]) -> None:
     if len(arguments) != len(fault.parameters) or not all(
         re.fullmatch(_FORMS[parameter], text) for parameter, text in zip(fault.parameters, arguments, strict=True)
     ):
-        call = ", where CALL is an NVML function or a file such as nvidia/unbind" * ("CALL" in fault.parameters)
+        call = ", where CALL is an NVML function or a file such as nvidia/unbind" if "CALL" in fault.parameters else ""
         raise BadInputError(f"wrong arguments for {name}", f"write `{fault.usage(name)}`{call}")
     if fault.parameters[:1] != ("GPU",):
         fault.apply(machine, *arguments)
         return
     cards = {key: card for n, card in enumerate(machine.gpus) for key in (str(n), card.uuid)}
     if arguments[0] not in cards:
-        raise BadInputError(
-            f"the host has no GPU {arguments[0]!r}", f"name a UUID or an index below {len(machine.gpus)}"
-        )
+        remedy = f"name a UUID or an index below {len(machine.gpus)}"
+        raise BadInputError(f"the host has no GPU {arguments[0]!r}", remedy)
     fault.apply(cards[arguments[0]], *arguments[1:])

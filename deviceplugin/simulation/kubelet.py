@@ -1,6 +1,6 @@
 """A kubelet's device manager, on real sockets. It behaves as the real one was seen to."""
 
-import os
+import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +24,15 @@ def wait_for(condition: Callable[[], T | None], what: str = "a condition", secon
             raise GpuplugError(f"gave up waiting for {what} after {seconds:g} s")
         time.sleep(0.02)
     return result
+
+
+def serve(socket: Path, service: str, method: str, answer: Callable[[bytes, Any], bytes]) -> grpc.Server:
+    """Starts a gRPC server that has one method."""
+    methods: dict[str, Any] = {method: grpc.unary_unary_rpc_method_handler(answer)}
+    server = grpc.server(ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler(service, methods)])
+    server.add_insecure_port(address(str(socket)))
+    server.start()
+    return server
 
 
 class Connection:
@@ -57,13 +66,11 @@ class Connection:
         return list(response.container_responses[0].deviceIDs)
 
     def watch(self) -> None:
-        try:
+        with contextlib.suppress(grpc.RpcError, ValueError):  # ValueError: closed before the stream began
             stream: Any = self._channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")
             for message in stream(b""):
                 self.devices = list(api.ListAndWatchResponse.FromString(message).devices)
                 self._on_list()
-        except (grpc.RpcError, ValueError):  # ValueError: closed before the stream began
-            pass
         self.devices = None
 
     def close(self) -> None:
@@ -72,6 +79,8 @@ class Connection:
 
 
 class SimulatedKubelet:
+    """Takes registrations, and watches each plugin. Like the real one, it removes every socket when it starts."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.socket = folder / "kubelet.sock"
@@ -80,14 +89,10 @@ class SimulatedKubelet:
         self._server: grpc.Server | None = None
 
     def start(self) -> None:
-        os.makedirs(self.folder, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         for socket in self.folder.glob("*.sock"):
             socket.unlink(missing_ok=True)
-        methods: dict[str, Any] = {"Register": grpc.unary_unary_rpc_method_handler(self._register)}
-        handler = grpc.method_handlers_generic_handler("v1beta1.Registration", methods)
-        self._server = grpc.server(ThreadPoolExecutor(2), [handler])
-        self._server.add_insecure_port(address(str(self.socket)))
-        self._server.start()
+        self._server = serve(self.socket, "v1beta1.Registration", "Register", self._register)
 
     def stop(self) -> None:
         if self._server:

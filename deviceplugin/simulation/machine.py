@@ -37,6 +37,8 @@ class _Record(Struct, rename="camel", forbid_unknown_fields=True):
 
 
 class Instance(_Record, kw_only=True):
+    """A MIG compute instance, or in `Card.bare_mig` a GPU instance that has none."""
+
     uuid: str
     gi: int
     slices: int
@@ -48,6 +50,8 @@ class Instance(_Record, kw_only=True):
 
 
 class Process(_Record):
+    """A process that uses a GPU."""
+
     pid: int
     kind: Literal["compute", "graphics", "mps"] = "compute"
     gi: int | None = None
@@ -56,12 +60,16 @@ class Process(_Record):
 
 
 class Incident(_Record):
+    """An event that NVML reports."""
+
     xid: int | None  # None: a double-bit ECC error
     gi: int | None = None
     ci: int | None = None
 
 
 class Card(_Record, kw_only=True):
+    """One GPU, as a host file describes it and as faults have changed it."""
+
     uuid: str
     name: str
     minor: int | None = None
@@ -94,6 +102,8 @@ class Card(_Record, kw_only=True):
 
 
 class Machine(_Record, kw_only=True):
+    """A host file, which once laid out is also the state in `simulation.json`."""
+
     description: str
     platform: Literal["discrete", "jetson", "wsl"] = "discrete"
     version: Literal[1] = 1
@@ -127,9 +137,8 @@ def host_names() -> list[str]:
 def host_file(host: str) -> Path:
     path = HOSTS / f"{host}.yaml" if host in host_names() else Path(host)
     if not path.is_file():
-        raise BadInputError(
-            f"simulate is {host!r}", f"allowed: {', '.join(host_names())}, or the path of a host file or a recording"
-        )
+        allowed = f"allowed: {', '.join(host_names())}, or the path of a host file or a recording"
+        raise BadInputError(f"simulate is {host!r}", allowed)
     return path
 
 
@@ -154,7 +163,8 @@ def read_host(host: str) -> "Machine | Recording":
             described = convert(document, Machine)
     except (OSError, msgspec.ValidationError) as error:
         raise BadInputError(f"{path} is no {what}: {describe(error)}") from None
-    for problem in _problems(described) if isinstance(described, Machine) else problems(described):
+    problems_found = _problems(described) if isinstance(described, Machine) else problems(described)
+    if problem := next(problems_found, None):
         raise BadInputError(f"{path} is no {what}: {problem}")
     return described
 
@@ -167,8 +177,9 @@ def _problems(machine: Machine) -> Iterator[str]:
         yield f"it has more than {_MAX_GPUS} GPUs"
     if not re.fullmatch(r"[0-9][0-9.]{0,30}", machine.driver):
         yield f"driver is {machine.driver!r:.80}; allowed: a version like 570.124.06"
-    for path in (path for path in machine.extra_nodes if not re.fullmatch(_NODE_PATH, path)):
-        yield f"extraNodes has {path!r:.80}; allowed: a path like /dev/gdrdrv"
+    for path in machine.extra_nodes:
+        if not re.fullmatch(_NODE_PATH, path):
+            yield f"extraNodes has {path!r:.80}; allowed: a path like /dev/gdrdrv"
     for number, card in enumerate(machine.gpus):
         if card.pci and not PCI_ADDRESS.fullmatch(card.pci):
             yield f"gpus[{number}].pci is {card.pci!r:.80}; allowed: an address like 0000:3b:00.0"
@@ -180,8 +191,8 @@ def _problems(machine: Machine) -> Iterator[str]:
             yield f"gpus[{number}].nvlinks must have positions in gpus, from 0 to {len(machine.gpus) - 1}"
 
 
-class Bell:
-    """Rings when the state is written, as the driver wakes a waiting thread. Without inotify, it rings often."""
+class StateWatch:
+    """Wakes a thread when the state is written, as the driver does for an event. Without inotify, it polls."""
 
     def __init__(self, root: Path) -> None:
         libc = ctypes.CDLL(None)
@@ -201,17 +212,18 @@ class Bell:
 
 
 class SharedState:
+    """The state file of a simulated host, through which all processes see the same hardware."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.path = root / _STATE_FILE
-        self._name = str(self.path)
         self._nvml_lock: int | None = None
         self._cached: tuple[object, Machine] | None = None
 
     def read(self) -> Machine:
-        seen = identity(self._name)
-        if self._cached is None or (seen and self._cached[0] != seen):
-            self._cached = seen, self.read_anew()
+        current = identity(self.path)
+        if self._cached is None or (current and self._cached[0] != current):
+            self._cached = current, self.read_anew()
         return self._cached[1]
 
     def read_anew(self) -> Machine:

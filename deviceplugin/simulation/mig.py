@@ -14,6 +14,8 @@ _RESERVED_MIB = {1: 256, 2: 256, 4: 384, 8: 640}  # by size
 
 
 class Profile(Struct, frozen=True):
+    """A GPU instance profile, with the memory slices at which it can start."""
+
     id: int
     slices: int
     size: int  # in memory slices
@@ -44,6 +46,10 @@ def _is_ampere(card: Card) -> bool:
 
 def memory_mib(card: Card, profile: Profile) -> int:
     return math.ceil((card.memory_mib or 0) / 1024) * 1024 * profile.size // 8 - _RESERVED_MIB[profile.size]
+
+
+def name(slices: int, memory_mib: int, suffix: str) -> str:
+    return f"{slices}g.{math.ceil(memory_mib / 1024)}gb{suffix}"
 
 
 def multiprocessors(card: Card, slices: int) -> int:
@@ -121,16 +127,9 @@ def create_gpu_instance(card: Card, profile: Profile, start: int, size: int) -> 
     media_taken = profile.suffix and any(other.suffix == profile.suffix for other in others.values())
     if gi in others or media_taken or taken.intersection(range(start, start + size)):
         raise StatusError(Status.INSUFFICIENT_RESOURCES)
-    card.bare_mig.append(
-        Instance(
-            uuid="",
-            gi=gi,
-            slices=profile.slices,
-            memory_mib=memory_mib(card, profile),
-            suffix=profile.suffix,
-            made=True,
-        )
-    )
+    memory = memory_mib(card, profile)
+    instance = Instance(uuid="", gi=gi, slices=profile.slices, memory_mib=memory, suffix=profile.suffix, made=True)
+    card.bare_mig.append(instance)
     return gi
 
 
@@ -140,8 +139,8 @@ def create_compute_instance(card: Card, gi: int, slices: int) -> int:
     if slices + sum(sibling.compute_slices or sibling.slices for sibling in siblings) > parent.slices:
         raise StatusError(Status.INSUFFICIENT_RESOURCES)
     ci = min(set(range(len(siblings) + 1)) - {sibling.ci for sibling in siblings})
-    name = uuid.uuid5(uuid.NAMESPACE_OID, f"{card.uuid}/{profile_of(card, parent).id}/{gi}/{ci}")
-    card.mig = [*(card.mig or ()), replace(parent, uuid=f"MIG-{name}", ci=ci, compute_slices=slices)]
+    own_uuid = uuid.uuid5(uuid.NAMESPACE_OID, f"{card.uuid}/{profile_of(card, parent).id}/{gi}/{ci}")
+    card.mig = [*(card.mig or ()), replace(parent, uuid=f"MIG-{own_uuid}", ci=ci, compute_slices=slices)]
     card.bare_mig = [instance for instance in card.bare_mig if instance.gi != gi]
     return ci
 
@@ -167,6 +166,7 @@ def reset(card: Card, *, reboot: bool) -> None:
     if card.mig is not None:
         card.mig = [instance for instance in card.mig if not instance.made]
     if card.mig_pending:
-        card.mig, card.mig_pending = [] if card.mig is None else None, False
+        card.mig = [] if card.mig is None else None
+        card.mig_pending = False
     if reboot and not card.mig and not _is_ampere(card):  # only Ampere stores the mode
         card.mig = None

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.host.live import read_live
 from deviceplugin.model.status import Status
 from deviceplugin.settings.table import SETTINGS
@@ -16,16 +17,20 @@ from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
 
+_LOG_TAIL = 2000  # characters
+
 
 class SimulatedNode:
+    """A simulated host and kubelet, with the variables that point every gpuplug command at them."""
+
     def __init__(self, folder: Path, host: str) -> None:
         self.folder = folder
         self.host = SimulatedHost(host, folder / "host")
         self.kubelet = SimulatedCluster(folder)
         self.cdi_dir = folder / "run/cdi"
         self._processes: list[subprocess.Popen[bytes]] = []
-        theirs = {variable for setting in SETTINGS.values() for variable in setting.variables}
-        self.env = {key: value for key, value in os.environ.items() if key not in theirs} | {
+        ours = {variable for setting in SETTINGS.values() for variable in setting.variables}
+        self.env = {key: value for key, value in os.environ.items() if key not in ours} | {
             "GPUPLUG_SIMULATE": host,
             "GPUPLUG_SIMULATE_ROOT": str(self.host.root),
             "GPUPLUG_SCAN_INTERVAL": "0.2",
@@ -74,7 +79,10 @@ class SimulatedNode:
         """Starts the API server and an agent, and waits until the agent knows the GPUs."""
         self.kubelet.api.start()
         agent = self.start("agent", **env)
-        wait_for(lambda: self.status().gpus, "the agent")
+        try:
+            wait_for(lambda: self.status().gpus, "the agent")
+        except GpuplugError as error:
+            raise GpuplugError(f"{error}. Its log ends:\n{self.log('agent')[-_LOG_TAIL:]}") from None
         return agent
 
     def status(self) -> Status:

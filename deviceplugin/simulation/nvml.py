@@ -6,25 +6,26 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation import mig
-from deviceplugin.simulation.machine import Bell, Card, Instance, Machine, Process, SharedState
+from deviceplugin.simulation.machine import Card, Instance, Machine, Process, SharedState, StateWatch
 from deviceplugin.simulation.status import Status, StatusError
 
 _NO_INSTANCE = 0xFFFFFFFF
 _MIG_SLOTS = 7
-_IDLE_MIB, _CONTEXT_MIB = 1, 400
+_IDLE_MIB, _PROCESS_MIB = 1, 400
 _HIDES_FROM_DRIVER = 545
 _XID, _DOUBLE_BIT_ECC = 0x8, 0x2
 _TESLA, _NVIDIA = 2, 14
+_SAME_SWITCH, _SAME_NUMA_NODE, _SAME_SYSTEM = 10, 40, 50
 _ARCHITECTURES = {(7, 0): 5, (7, 5): 6, (8, 0): 7, (8, 9): 8, (9, 0): 9, (10, 0): 10}  # by the first compute capability
 
 
-def _given(value: Any) -> Any:
+def _supported(value: Any) -> Any:
     if value is None:
         raise StatusError(Status.NOT_SUPPORTED)
     return value
@@ -35,6 +36,7 @@ def _put(reference: Any, value: int) -> None:
 
 
 def _point(pointer: Any, table: list[Any], target: object) -> None:
+    """Writes a handle, which is the position of its target in `table`, plus 1."""
     if target not in table:
         table.append(target)
     ctypes.c_void_p.from_buffer(pointer).value = table.index(target) + 1
@@ -48,20 +50,21 @@ def _slot(array: Any, position: int) -> Any:
     return ctypes.c_void_p.from_buffer(array, position * ctypes.sizeof(ctypes.c_void_p))
 
 
-def _mig_name(slices: int, memory_mib: int, suffix: str) -> str:
-    return f"MIG {slices}g.{-(-memory_mib // 1024)}gb{suffix}"
-
-
 class SimulatedLibrary:
-    """Each `nvml…` attribute is a function of the library."""
+    """Answers NVML's calls from the simulated host's state.
+
+    To add a function, add a method with its name in snake case: `nvmlDeviceGetName_v2` is `_device_get_name`. In place
+    of a handle it gets the Card and the MIG Instance, if any. It writes its results through the other arguments, and
+    fails by raising StatusError.
+    """
 
     def __init__(self, state: SharedState, proc_root: str) -> None:
         self._state = state
         self._proc_root = own_proc(proc_root)
         self._driver = state.read().driver  # a loaded library keeps its version
         self._users = 0
-        self._heard: dict[str, int] = {}  # for each GPU with events registered, how many it has had
-        self._bell: Bell | None = None
+        self._delivered: dict[str, int] = {}  # for each GPU with events registered, how many of its incidents are past
+        self._watch: StateWatch | None = None
         self._handles: list[tuple[str, str | None]] = []
         self._gpu_instances: list[tuple[str, int]] = []
         self._compute_instances: list[tuple[str, int, int]] = []
@@ -121,7 +124,7 @@ class SimulatedLibrary:
             yield next(card for card in machine.gpus if card.uuid == uuid)
 
     def _running(self, card: Card) -> list[Process]:
-        """As in the driver, a context ends with its process."""
+        """As in the driver, a process leaves the list when it ends."""
         return [p for p in card.processes if p.outside or os.path.exists(f"{self._proc_root}/{p.pid}")]
 
     def _working(self, uuid: str, machine: Machine | None = None) -> Card:
@@ -185,7 +188,7 @@ class SimulatedLibrary:
         buffer.value = (instance or card).uuid.encode()
 
     def _device_get_name(self, card: Card, instance: Instance | None, buffer: Any, _size: Any) -> None:
-        profile = f" {_mig_name(instance.slices, instance.memory_mib, instance.suffix)}" if instance else ""
+        profile = f" MIG {mig.name(instance.slices, instance.memory_mib, instance.suffix)}" if instance else ""
         buffer.value = (card.name + profile).encode()
 
     def _device_get_brand(self, card: Card, _instance: None, brand: Any) -> None:
@@ -193,21 +196,21 @@ class SimulatedLibrary:
 
     def _device_get_architecture(self, card: Card, _instance: None, architecture: Any) -> None:
         reached = (number for first, number in _ARCHITECTURES.items() if first <= card.compute_capability)
-        _put(architecture, _given(max(reached, default=None)))
+        _put(architecture, _supported(max(reached, default=None)))
 
     def _device_get_addressing_mode(self, card: Card, _instance: None, mode: Any) -> None:
-        mode._obj.value = _given(1 if card.compute_capability >= (9, 0) else None)  # HMM
+        mode._obj.value = _supported(1 if card.compute_capability >= (9, 0) else None)  # HMM
 
     def _device_get_minor_number(self, card: Card, _instance: None, minor: Any) -> None:
-        _put(minor, _given(card.minor))
+        _put(minor, _supported(card.minor))
 
     def _device_get_pci_info(self, card: Card, _instance: None, info: Any) -> None:
-        info._obj.busId = "0000" + pci_address(_given(card.pci)).upper()
+        info._obj.busId = "0000" + pci_address(_supported(card.pci)).upper()
 
     def _device_get_memory_info(self, card: Card, instance: Instance | None, memory: Any) -> None:
-        memory._obj.total = _given((instance or card).memory_mib) << 20
+        memory._obj.total = _supported((instance or card).memory_mib) << 20
         running = [process for process in self._running(card) if instance is None or process.gi == instance.gi]
-        memory._obj.used = (_IDLE_MIB + _CONTEXT_MIB * len(running)) << 20
+        memory._obj.used = (_IDLE_MIB + _PROCESS_MIB * len(running)) << 20
 
     def _device_get_cuda_compute_capability(self, card: Card, _instance: None, major: Any, minor: Any) -> None:
         _put(major, card.compute_capability[0])
@@ -224,14 +227,14 @@ class SimulatedLibrary:
             _put(activation, mig.set_mode(changed, bool(mode), busy=bool(self._running(changed))))
 
     def _device_get_gpu_instance_profile_info_v(self, card: Card, _instance: None, number: int, info: Any) -> None:
-        profile = _given(mig.PROFILES.get(number) if mig.is_capable(card) and card.memory_mib else None)
-        told = info._obj
-        told.id, told.sliceCount, told.copyEngineCount = profile.id, profile.slices, profile.slices
-        told.instanceCount = 1 if profile.suffix else len(profile.starts)
-        told.multiprocessorCount = mig.multiprocessors(card, profile.slices)
-        told.decoderCount, told.jpegCount, told.ofaCount = mig.engines(card, profile)
-        told.memorySizeMB = mig.memory_mib(card, profile)
-        told.name = _mig_name(profile.slices, told.memorySizeMB, profile.suffix)
+        profile = _supported(mig.PROFILES.get(number) if mig.is_capable(card) and card.memory_mib else None)
+        result = info._obj
+        result.id, result.sliceCount, result.copyEngineCount = profile.id, profile.slices, profile.slices
+        result.instanceCount = 1 if profile.suffix else len(profile.starts)
+        result.multiprocessorCount = mig.multiprocessors(card, profile.slices)
+        result.decoderCount, result.jpegCount, result.ofaCount = mig.engines(card, profile)
+        result.memorySizeMB = mig.memory_mib(card, profile)
+        result.name = f"MIG {mig.name(profile.slices, result.memorySizeMB, profile.suffix)}"
 
     def _device_get_gpu_instance_possible_placements(
         self, _card: Card, _instance: None, profile_id: int, places: Any, count: Any
@@ -307,30 +310,19 @@ class SimulatedLibrary:
         self._hand_out(handle, card, instances[index.value])
 
     def _device_get_gpu_instance_id(self, _card: Card, instance: Instance | None, number: Any) -> None:
-        _put(number, _given(instance).gi)
+        _put(number, _supported(instance).gi)
 
     def _device_get_compute_instance_id(self, _card: Card, instance: Instance | None, number: Any) -> None:
-        _put(number, _given(instance).ci)
+        _put(number, _supported(instance).ci)
 
     def _device_get_attributes(self, card: Card, instance: Instance, attributes: Any) -> None:
-        attributes._obj.gpuInstanceSliceCount = _given(instance).slices
-        attributes._obj.computeInstanceSliceCount = instance.compute_slices or instance.slices
-        attributes._obj.memorySizeMB = instance.memory_mib
-        attributes._obj.multiprocessorCount = mig.multiprocessors(card, attributes._obj.computeInstanceSliceCount)
-        attributes._obj.sharedCopyEngineCount = instance.slices
-        told = attributes._obj
-        told.sharedDecoderCount, told.sharedJpegCount, told.sharedOfaCount = mig.engines(
-            card, mig.profile_of(card, instance)
-        )
-
-    def _device_get_compute_running_processes(self, card: Card, _instance: None, count: Any, rows: Any) -> None:
-        self._processes("compute", card, count, rows)
-
-    def _device_get_graphics_running_processes(self, card: Card, _instance: None, count: Any, rows: Any) -> None:
-        self._processes("graphics", card, count, rows)
-
-    def _device_get_mpscompute_running_processes(self, card: Card, _instance: None, count: Any, rows: Any) -> None:
-        self._processes("mps", card, count, rows)
+        result = attributes._obj
+        result.gpuInstanceSliceCount = result.sharedCopyEngineCount = _supported(instance).slices
+        result.computeInstanceSliceCount = instance.compute_slices or instance.slices
+        result.memorySizeMB = instance.memory_mib
+        result.multiprocessorCount = mig.multiprocessors(card, result.computeInstanceSliceCount)
+        engines = mig.engines(card, mig.profile_of(card, instance))
+        result.sharedDecoderCount, result.sharedJpegCount, result.sharedOfaCount = engines
 
     def _device_get_total_ecc_errors(self, card: Card, _instance: None, _kind: Any, _span: Any, count: Any) -> None:
         _put(count, card.uncorrected_ecc)
@@ -352,14 +344,15 @@ class SimulatedLibrary:
         _put(mode, card.compute_mode)
 
     def _device_set_compute_mode(self, card: Card, _instance: None, mode: Any) -> None:
-        with self._state.locked():
-            machine = self._state.read_anew()
-            next(other for other in machine.gpus if other.uuid == card.uuid).compute_mode = mode.value
-            self._state.write(machine)
+        with self._changing(card.uuid) as changed:
+            changed.compute_mode = mode.value
 
     def _device_get_topology_common_ancestor(self, card: Card, _instance: None, handle: Any, level: Any) -> None:
         other = self._target(handle)[0]
-        _put(level, 10 if card.switch and card.switch == other.switch else 40 if card.numa == other.numa else 50)
+        if card.switch and card.switch == other.switch:
+            _put(level, _SAME_SWITCH)
+        else:
+            _put(level, _SAME_NUMA_NODE if card.numa == other.numa else _SAME_SYSTEM)
 
     def _device_get_nv_link_state(self, card: Card, _instance: None, link: int, state: Any) -> None:
         if link >= len(card.nvlinks) + card.nvswitch_links:
@@ -371,16 +364,16 @@ class SimulatedLibrary:
 
     def _device_get_nv_link_remote_pci_info(self, card: Card, _instance: None, link: int, info: Any) -> None:
         far_end = card.nvlinks[link] if link < len(card.nvlinks) else None
-        self._device_get_pci_info(self._state.read().gpus[_given(far_end)], None, info)
+        self._device_get_pci_info(self._state.read().gpus[_supported(far_end)], None, info)
 
     def _event_set_create(self, event_set: Any) -> None:
         self._event_set_free(event_set)
-        self._bell = Bell(self._state.root)
+        self._watch = StateWatch(self._state.root)
 
     def _event_set_free(self, _event_set: Any) -> None:
-        bell, self._bell, self._heard = self._bell, None, {}
-        if bell:
-            bell.close()
+        watch, self._watch, self._delivered = self._watch, None, {}
+        if watch:
+            watch.close()
 
     def _device_get_supported_event_types(self, _card: Card, _instance: None, kinds: Any) -> None:
         _put(kinds, _XID | _DOUBLE_BIT_ECC)
@@ -388,15 +381,15 @@ class SimulatedLibrary:
     def _device_register_events(self, card: Card, _instance: None, kinds: Any, _event_set: Any) -> None:
         if kinds.value & ~(_XID | _DOUBLE_BIT_ECC):
             raise StatusError(Status.NOT_SUPPORTED)
-        self._heard.setdefault(card.uuid, len(card.incidents))  # earlier events are lost
+        self._delivered.setdefault(card.uuid, len(card.incidents))  # earlier events are lost
 
     def _event_set_wait(self, _event_set: Any, reference: Any, milliseconds: Any) -> None:
         data, end = reference._obj, time.monotonic() + milliseconds.value / 1000
         while time.monotonic() < end:
-            cards = [card for card in self._cards() if card.uuid in self._heard]
-            for card in (card for card in cards if len(card.incidents) > self._heard[card.uuid]):
-                incident = card.incidents[self._heard[card.uuid]]
-                self._heard[card.uuid] += 1
+            cards = [card for card in self._cards() if card.uuid in self._delivered]
+            if card := next((card for card in cards if len(card.incidents) > self._delivered[card.uuid]), None):
+                incident = card.incidents[self._delivered[card.uuid]]
+                self._delivered[card.uuid] += 1
                 self._hand_out(ctypes.byref(data.device), card, None)
                 data.eventType, data.eventData = (_DOUBLE_BIT_ECC, 0) if incident.xid is None else (_XID, incident.xid)
                 data.gpuInstanceId = _NO_INSTANCE if incident.gi is None else incident.gi
@@ -404,10 +397,10 @@ class SimulatedLibrary:
                 return
             if any(card.condition == "lost" for card in cards):
                 raise StatusError(Status.GPU_IS_LOST)
-            _given(self._bell).wait(max(end - time.monotonic(), 0))
+            _supported(self._watch).wait(max(end - time.monotonic(), 0))
         raise StatusError(Status.TIMEOUT)
 
-    def _processes(self, kind: str, card: Card, count: Any, rows: Any) -> None:
+    def _processes(self, kind: str, card: Card, _instance: None, count: Any, rows: Any) -> None:
         running = [process for process in self._running(card) if process.kind == kind]
         if int(self._driver.partition(".")[0]) >= _HIDES_FROM_DRIVER:
             running = [process for process in running if not process.outside]
@@ -419,6 +412,10 @@ class SimulatedLibrary:
             row.pid = process.pid
             row.gpuInstanceId = _NO_INSTANCE if process.gi is None else process.gi
             row.computeInstanceId = _NO_INSTANCE if process.ci is None else process.ci
+
+    _device_get_compute_running_processes = partialmethod(_processes, "compute")
+    _device_get_graphics_running_processes = partialmethod(_processes, "graphics")
+    _device_get_mpscompute_running_processes = partialmethod(_processes, "mps")
 
 
 def unversioned(symbol: str) -> str:

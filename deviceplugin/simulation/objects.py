@@ -11,7 +11,7 @@ Reply = tuple[int, Json]
 
 
 class Objects:
-    """Call under the server's lock."""
+    """The objects of one kind, and their changes for watches. Call it under the server's lock."""
 
     def __init__(self) -> None:
         self.items: dict[tuple[str, str], Json] = {}  # by namespace and name
@@ -39,7 +39,7 @@ class Objects:
             return 409, {"message": f"{key[1]} exists, or has been modified"}
         if why := self.admit(body):
             return 422, {"message": why}
-        metadata["uid"] = old["metadata"]["uid"] if old else metadata.get("uid") or str(uuid.uuid4())
+        metadata["uid"] = (old or body)["metadata"].get("uid") or str(uuid.uuid4())
         if not dry:
             self.items[key] = self._record("MODIFIED" if old else "ADDED", body)
         return 201 if create else 200, body
@@ -63,19 +63,15 @@ class Objects:
 def _merged(old: Any, patch: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(patch, dict)):
         return patch
-    return {
-        key: value for key in old | patch if (value := _merged(old.get(key), patch.get(key, old.get(key)))) is not None
-    }
+    merged = {key: _merged(old.get(key), value) for key, value in (old | patch).items()}
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def matches(item: Json, selector: str) -> bool:
     for path, _, wanted in (term.partition("=") for term in selector.split(",") if term):
         section, _, field = path.partition(".")
-        found = (
-            item.get(section, {}).get(field)
-            if section in ("spec", "metadata")
-            else item["metadata"].get("labels", {}).get(path)
-        )
+        is_field = section in ("spec", "metadata")
+        found = item.get(section, {}).get(field) if is_field else item["metadata"].get("labels", {}).get(path)
         if (found or "") != wanted:
             return False
     return True

@@ -8,6 +8,8 @@ from pathlib import Path
 
 
 class SimulatedProc:
+    """A folder that gpuplug reads as `--proc-root`. A process appears and ends in one step."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._pids = itertools.count(1000)

@@ -16,6 +16,7 @@ _SMI_COMMAND = r"--gpu-reset -i \S+|compute-policy -i \S+ --set-timeslice [0-3]|
 
 
 def _smi(root: Path, arguments: list[str]) -> str | None:
+    """Returns the error message, if it fails."""
     from deviceplugin.model.inventory import pci_address
     from deviceplugin.simulation.faults import reset
     from deviceplugin.simulation.machine import SharedState
@@ -47,11 +48,8 @@ def _smi(root: Path, arguments: list[str]) -> str | None:
 
 
 def _device_names(root: Path) -> set[str]:
-    cards = [
-        card
-        for card in json.loads((root / "simulation.json").read_bytes())["gpus"]
-        if card.get("boundTo", "nvidia") == "nvidia"
-    ]
+    gpus = json.loads((root / "simulation.json").read_bytes())["gpus"]
+    cards = [card for card in gpus if card.get("boundTo", "nvidia") == "nvidia"]
     instances = (instance for card in cards for instance in card["mig"] or ())
     return {*map(str, range(len(cards))), *(device["uuid"] for device in (*cards, *instances))}
 
@@ -84,7 +82,7 @@ def _mps_control(root: Path, arguments: list[str]) -> str | None:
             return "the pipe or log folder is missing, or a daemon is already running"
         if not _device_names(root).issuperset(visible.split(",")):
             return f"CUDA_VISIBLE_DEVICES={visible} names a device that the host lacks"
-        daemon.write_text(f"started for {visible}{' multi-user' * ('-M' in arguments)}\n")
+        daemon.write_text(f"started for {visible}{' multi-user' if '-M' in arguments else ''}\n")
         return None
     if arguments:
         return f"the simulation does not know {arguments}"

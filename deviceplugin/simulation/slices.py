@@ -1,4 +1,4 @@
-"""A simulated host's slices: one JSON record each."""
+"""A simulated host's systemd slices, each a JSON file."""
 
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from deviceplugin.simulation.machine import SharedState
 
 
 class RecordedSlices:
+    """Stands in for systemd: records each hold's limits, and enforces none."""
+
     def __init__(self, state: SharedState, proc_root: str) -> None:
         self._state, self._proc_root = state, proc_root
         self._folder = state.root / "slices"

@@ -19,5 +19,7 @@ class Status(IntEnum):
 
 
 class StatusError(Exception):
+    """Ends a simulated NVML call with a status other than success."""
+
     def __init__(self, code: int) -> None:
         self.code = int(code)

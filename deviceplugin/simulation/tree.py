@@ -40,6 +40,8 @@ class Symlink(Struct, frozen=True):
 
 
 class Special(Struct, frozen=True):
+    """A device node."""
+
     minor: int
     mode: int = 0o666
     gid: int = 0
@@ -49,7 +51,8 @@ class Folder(Struct, frozen=True):
     """Needed only for one that may stay empty."""
 
 
-Tree = dict[str, Regular | Symlink | Special | Folder]
+Entry = Regular | Symlink | Special | Folder
+Tree = dict[str, Entry]  # by absolute path
 
 
 @contextlib.contextmanager
@@ -79,13 +82,14 @@ def lay_out(root: Path, tree: Tree, before: Tree | None = None) -> None:
             continue
         make_folder(path.parent)
         if name in before:  # other processes are reading it
-            _make(beside := path.with_name(f".{path.name}.new"), entry)
+            beside = path.with_name(f".{path.name}.new")
+            _make(beside, entry)
             beside.replace(path)
         else:
             _make(path, entry)
 
 
-def _make(path: Path, entry: Regular | Symlink | Special | Folder) -> None:
+def _make(path: Path, entry: Entry) -> None:
     if isinstance(entry, Folder):
         make_folder(path)
         return
@@ -134,7 +138,8 @@ def program(output: str) -> Regular:
 
 
 def _memory(machine: Machine) -> Tree:
-    nodes, pool = {max(card.numa, 0) for card in machine.gpus} or {0}, "hugepages/hugepages-1048576kB/nr_hugepages"
+    nodes = {max(card.numa, 0) for card in machine.gpus} or {0}
+    pool = "hugepages/hugepages-1048576kB/nr_hugepages"
     return {
         "/sys/devices/system/cpu/online": Regular(b"0-63\n"),
         "/proc/meminfo": Regular(b"MemTotal:  %d kB\n" % (machine.memory_gib << 20)),
@@ -171,8 +176,10 @@ def _kernel(machine: Machine) -> Tree:
         for instance in (*(card.mig or ()), *card.bare_mig):
             first = 3 + 135 * card.minor + 9 * instance.gi  # the driver's own numbering
             prefix = f"gpu{card.minor}/gi{instance.gi}"
-            compute = [(f"{prefix}/ci{instance.ci}", first + 1 + instance.ci)] if instance.uuid else []
-            for key, number in ((prefix, first), *compute):
+            numbers = {prefix: first}
+            if instance.uuid:  # it has a compute instance
+                numbers[f"{prefix}/ci{instance.ci}"] = first + 1 + instance.ci
+            for key, number in numbers.items():
                 access = b"DeviceFileMinor: %d\nDeviceFileMode: 292\nDeviceFileModify: 1\n" % number
                 tree[f"{_CAPABILITIES}/{key.replace('/', '/mig/', 1)}/access"] = Regular(access)
                 capabilities.append(f"{key}/access {number}\n")

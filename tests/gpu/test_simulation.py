@@ -6,8 +6,10 @@ import pytest
 from click.testing import CliRunner
 
 from deviceplugin.cli import main
+from deviceplugin.errors import GpuplugError
 from deviceplugin.model.inventory import GpuProcess
 from deviceplugin.simulation.faults import FAULTS
+from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.machine import Card, Machine, host_names
 
 PAGE = Path(__file__).parents[2] / "docs/guides/simulation.md"
@@ -90,3 +92,15 @@ def test_documented_host_file(make_rig, tmp_path):
     (tmp_path / "lab.yaml").write_text(re.search(r"```yaml\n(.*?)```", PAGE.read_text(), re.DOTALL)[1])
     gpus = make_rig(str(tmp_path / "lab.yaml")).scan().gpus
     assert [(gpu.node, gpu.numa) for gpu in gpus] == [("/dev/nvidia0", 0), ("/dev/nvidia1", 1)]
+
+
+def test_an_agent_that_does_not_start_shows_its_log(make_node, monkeypatch):
+    node = make_node("t4")
+
+    def give_up(*_arguments):
+        wait_for(lambda: "stuck-after" in node.log("agent"))
+        raise GpuplugError("gave up")
+
+    monkeypatch.setattr("deviceplugin.simulation.node.wait_for", give_up)
+    with pytest.raises(GpuplugError, match=r"(?s)gave up.*stuck-after"):
+        node.start_agent(GPUPLUG_STUCK_AFTER="never")

@@ -25,6 +25,8 @@ FABRIC_FAULTS = {
 
 
 class Move(Struct, frozen=True, rename="camel"):
+    """One line of the log: an attach or a detach that was asked for."""
+
     action: Literal["attach", "detach"]
     gpu: str
     node: str
@@ -36,6 +38,8 @@ class Move(Struct, frozen=True, rename="camel"):
 
 
 class Description(Struct, frozen=True, rename="camel"):
+    """`fabric.json`: how to reach the fabric, and the UUID of each of its GPUs."""
+
     version: Literal[1]
     url: str
     credentials: str
@@ -44,6 +48,8 @@ class Description(Struct, frozen=True, rename="camel"):
 
 
 class FabricFolder:
+    """A simulated fabric as other processes see it. Each injected fault is an empty file."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self._description = self.folder / "fabric.json"
@@ -56,9 +62,8 @@ class FabricFolder:
         try:
             return msgspec.json.decode(self._description.read_bytes(), type=Description)
         except (FileNotFoundError, msgspec.MsgspecError):
-            raise BadInputError(
-                f"{self.folder} holds no fabric", "name the folder of `gpuplug simulate fabric`"
-            ) from None
+            remedy = "name the folder of `gpuplug simulate fabric`"
+            raise BadInputError(f"{self.folder} holds no fabric", remedy) from None
 
     @property
     def config(self) -> RedfishConfig:

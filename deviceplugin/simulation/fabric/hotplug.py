@@ -43,7 +43,7 @@ class System(Struct, frozen=True):
             )
 
     def pull(self, uuids: tuple[str, ...]) -> tuple[str | None, tuple[int, ...]]:
-        """Whether it is in use or not. Returns the driver and the live processes that the card had."""
+        """Removes the card even if it is in use. Returns the driver and the live processes that it had."""
         if self.root is None:
             return None, ()
         with changing(SharedState(self.root)) as machine:

@@ -31,21 +31,23 @@ def _links(collection: str, names: Iterable[str]) -> list[Json]:
 
 
 class Resources:
+    """Renders the JSON body for each path."""
+
     def __init__(self, switch: Switch) -> None:
         self._switch = switch
         self.nodes = {f"system-{n}": node for n, node in enumerate(switch.systems)}
         self._system_ids = {node: system for system, node in self.nodes.items()}
+        self._collections: dict[str, tuple[str, Iterable[str]]] = {  # the kind and the names of the members
+            BLOCKS: ("ResourceBlock", [*switch.blocks, *self.nodes]),
+            SYSTEMS: ("ComputerSystem", self.nodes),
+            ZONES: ("Zone", switch.zones),
+            TASKS: ("Task", switch.tasks),
+        }
 
     def get(self, path: str, skip: int = 0, *, expand: bool = False) -> Json | None:
         switch = self._switch
-        if path == BLOCKS:
-            return self._page(path, "ResourceBlock", [*switch.blocks, *self.nodes], skip, expand)
-        if path == SYSTEMS:
-            return self._page(path, "ComputerSystem", list(self.nodes), skip, expand)
-        if path == ZONES:
-            return self._page(path, "Zone", list(switch.zones), skip, expand)
-        if path == TASKS:
-            return self._page(path, "Task", list(switch.tasks), skip, expand)
+        if path in self._collections:
+            return self._page(path, skip, expand)
         parent, _, name = path.rpartition("/")
         if parent == BLOCKS and name in switch.blocks:
             return self._gpu_block(switch.blocks[name])
@@ -85,25 +87,28 @@ class Resources:
             "TaskService": {"Tasks": link(TASKS)},
         }
         kind = path.removeprefix(f"{ROOT}/")
-        return (
-            resource(path, kind, ServiceEnabled=True, Status=_HEALTHY, **services[kind]) if kind in services else None
-        )
+        if kind not in services:
+            return None
+        return resource(path, kind, ServiceEnabled=True, Status=_HEALTHY, **services[kind])
 
-    def _page(self, path: str, kind: str, names: list[str], skip: int, expand: bool) -> Json:
-        end = skip + self._switch.options.page_size
-        members = [
-            self.get(f"{path}/{name}")
-            if expand and not self._switch.folder.has("unavailable", name)
-            else link(f"{path}/{name}")
-            for name in names[skip:end]
-        ]
-        page = {"@odata.id": path, "@odata.type": f"#{kind}Collection.{kind}Collection", "Name": f"{kind}s"}
-        more = {"Members@odata.nextLink": f"{path}?$skip={end}{'&$expand=.' * expand}"} if end < len(names) else {}
-        return {**page, "Members@odata.count": len(names), "Members": members, **more}
+    def _page(self, path: str, skip: int, expand: bool) -> Json:
+        kind, members = self._collections[path]
+        names, end = list(members), skip + self._switch.options.page_size
+        page: Json = {"@odata.id": path, "@odata.type": f"#{kind}Collection.{kind}Collection", "Name": f"{kind}s"}
+        page["Members@odata.count"] = len(names)
+        page["Members"] = [self._member(path, name, expand) for name in names[skip:end]]
+        if end < len(names):
+            page["Members@odata.nextLink"] = f"{path}?$skip={end}{'&$expand=.' if expand else ''}"
+        return page
+
+    def _member(self, collection: str, name: str, expand: bool) -> Json | None:
+        path = f"{collection}/{name}"
+        return self.get(path) if expand and not self._switch.folder.has("unavailable", name) else link(path)
 
     def _gpu_block(self, block: Block) -> Json:
         has, path = self._switch.folder.has, f"{BLOCKS}/{block.id}"
-        state = "Composing" if block.composing else "Composed" if block.node else "Unused"
+        settled = "Composed" if block.node else "Unused"
+        state = "Composing" if block.composing else settled
         holders = [self._system_ids[block.node]] if block.node else []
         return resource(
             path,
@@ -148,10 +153,11 @@ class Resources:
         return resource(f"{ZONES}/{zone}", "Zone", Status=_HEALTHY, Links={"ResourceBlocks": blocks})
 
     def task(self, task: Task) -> Json:
+        state = "Completed" if task.ended.is_set() else "Running"
         return resource(
             f"{TASKS}/{task.id}",
             "Task",
-            TaskState="Exception" if task.failure else "Completed" if task.ended.is_set() else "Running",
+            TaskState="Exception" if task.failure else state,
             TaskStatus="Critical" if task.failure else "OK",
             TaskMonitor=f"{MONITORS}/{task.id}",
             Messages=[{"MessageId": "Base.1.0.InternalError", "Message": task.failure}] if task.failure else [],

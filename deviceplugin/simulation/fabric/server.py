@@ -25,7 +25,7 @@ _REQUESTS_KEPT = 100_000
 
 
 class SimulatedFabric(FabricFolder):
-    """Serves until it is closed. Takes the fields of `Options` as keywords."""
+    """A Redfish service that attaches GPUs to `systems`, until it is closed. Takes `Options` as keywords."""
 
     def __init__(self, folder: Path, systems: Sequence[System], **options: Any) -> None:
         super().__init__(folder)

@@ -5,7 +5,6 @@ import re
 import secrets
 import time
 from collections.abc import Mapping
-from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
@@ -62,6 +61,8 @@ class _Patch(Struct, rename="pascal", forbid_unknown_fields=True):
 
 
 class Service:
+    """Answers each Redfish request by reading `Resources`, or by starting a task on the switch."""
+
     def __init__(self, switch: Switch, username: str, password: str) -> None:
         self._switch, self._resources = switch, Resources(switch)
         self._login = _Login(username, password)
@@ -188,6 +189,6 @@ class Service:
         return {} if seconds is None else {"Retry-After": str(seconds)}
 
     def _error(self, status: int, code: str, message: str) -> Reply:
-        details: list[Any] = [{"MessageId": f"Base.1.0.{code}", "Message": message}]
+        details = [{"MessageId": f"Base.1.0.{code}", "Message": message}]
         body = {"error": {"code": f"Base.1.0.{code}", "message": message, "@Message.ExtendedInfo": details}}
         return Reply(status, body, self._retry_after() if status == 503 else {})

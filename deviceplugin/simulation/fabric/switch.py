@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.simulation.fabric.folder import FabricFolder, Move
@@ -19,6 +20,8 @@ _HANG_SECONDS = 0.02
 
 
 class Options(Struct, frozen=True):
+    """How the simulated fabric behaves, and which of Redfish's optional features it has."""
+
     gpus: int = 4
     zones: Mapping[str, Sequence[str]] = {}  # the nodes that each reaches; GPUs are dealt out in turn
     attach_seconds: float = 0
@@ -34,6 +37,8 @@ class Options(Struct, frozen=True):
 
 
 class Block(Struct):
+    """A GPU of the fabric, which Redfish calls a resource block."""
+
     id: str
     zone: str
     node: str | None = None
@@ -49,17 +54,19 @@ class Block(Struct):
 
 
 class Task(Struct):
+    """An attach or a detach that has begun."""
+
     id: str
     ended: threading.Event
     failure: str = ""
 
 
 class ConflictError(Exception):
-    pass
+    """The GPU's state does not allow the attach or detach."""
 
 
 class Switch:
-    """Callers hold `lock`, so that what they have checked still holds when they start a task."""
+    """The fabric's state. Callers hold `lock`, so that what they have checked is still true when they start a task."""
 
     def __init__(self, folder: FabricFolder, systems: Sequence[System], options: Options) -> None:
         self.folder, self.options = folder, options
@@ -80,16 +87,15 @@ class Switch:
         self._closed = threading.Event()
 
     def start(self, action: Action, block: Block, node: str) -> Task:
-        started = time.time()
+        now = time.time()
+        move = Move(action=action, gpu=block.id, node=node, outcome="refused", started=now, ended=now)
         if objection := self._objection(action, block, node):
-            self.folder.note(
-                Move(action=action, gpu=block.id, node=node, outcome="refused", started=started, ended=started)
-            )
+            self.folder.note(move)
             raise ConflictError(f"{block.id} {objection}")
         block.composing = True
         task = Task(str(len(self.tasks) + 1), threading.Event())
         self.tasks[task.id] = task
-        threading.Thread(target=self._run, args=(task, action, block, node, started), daemon=True).start()
+        threading.Thread(target=self._run, args=(task, block, move), daemon=True).start()
         return task
 
     def _objection(self, action: Action, block: Block, node: str) -> str | None:
@@ -101,34 +107,33 @@ class Switch:
             return "is in use"
         return None if node in self.zones[block.zone] else "is in another zone than this system"
 
-    def _run(self, task: Task, action: Action, block: Block, node: str, started: float) -> None:
-        self._closed.wait(self.options.attach_seconds if action == "attach" else self.options.detach_seconds)
+    def _run(self, task: Task, block: Block, move: Move) -> None:
+        self._closed.wait(self.options.attach_seconds if move.action == "attach" else self.options.detach_seconds)
         while self.folder.has("hang", block.id) and not self._closed.is_set():
             self._closed.wait(_HANG_SECONDS)
         with self.lock:
-            found: tuple[str | None, tuple[int, ...]] = None, ()
             try:
-                found = self._move(action, block, self.systems[node])
+                move = self._carry_out(move, block)
             except (GpuplugError, OSError) as error:
                 task.failure = describe(error)
             block.composing = False
             if not self._closed.is_set():
-                outcome: Literal["done", "failed"] = "failed" if task.failure else "done"
-                self.folder.note(Move(action, block.id, node, outcome, started, time.time(), *found))
+                self.folder.note(replace(move, outcome="failed" if task.failure else "done", ended=time.time()))
             task.ended.set()
 
-    def _move(self, action: Action, block: Block, system: System) -> tuple[str | None, tuple[int, ...]]:
-        if self._closed.is_set() or self.folder.has(f"fail-{action}", block.id):
-            raise GpuplugError(f"the switch could not {action} {block.id}")
-        if action == "detach":
-            found = system.pull((block.uuid, block.wrong_uuid))
+    def _carry_out(self, move: Move, block: Block) -> Move:
+        system = self.systems[move.node]
+        if self._closed.is_set() or self.folder.has(f"fail-{move.action}", block.id):
+            raise GpuplugError(f"the switch could not {move.action} {block.id}")
+        if move.action == "detach":
+            bound_to, pids = system.pull((block.uuid, block.wrong_uuid))
             block.node = None
-            return found
+            return replace(move, bound_to=bound_to, pids=pids)
         if not self.folder.has("no-show", block.id):
-            told = block.wrong_uuid if self.folder.has("wrong-uuid", block.id) else block.uuid
-            system.plug(Card(uuid=told, name=MODEL, memory_mib=MEMORY_MIB, compute_capability=_COMPUTE_CAPABILITY))
+            shown = block.wrong_uuid if self.folder.has("wrong-uuid", block.id) else block.uuid
+            system.plug(Card(uuid=shown, name=MODEL, memory_mib=MEMORY_MIB, compute_capability=_COMPUTE_CAPABILITY))
         block.node = system.node
-        return None, ()
+        return move
 
     def close(self) -> None:
         with self.lock:

@@ -1,4 +1,4 @@
-"""Recording and replaying NVML at the level of C calls, so that no belief of ours stands between the two."""
+"""Recording and replaying NVML at the level of C calls, so that a replay has none of our assumptions."""
 
 import ctypes
 import re
@@ -16,6 +16,8 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Recorder:
+    """Notes each call to the real library and its results, with the GPUs' UUIDs replaced."""
+
     def __init__(self) -> None:
         self._calls: dict[tuple[str, tuple[str, ...]], NvmlCall] = {}
         self._replacements: dict[str, uuid.UUID] = {}
@@ -54,7 +56,7 @@ class Recorder:
 
 
 class ReplayedLibrary:
-    """Has only the functions that were called. With other arguments, they answer NOT_SUPPORTED."""
+    """NVML from a recording. It has only the recorded functions; other arguments give NOT_SUPPORTED."""
 
     def __init__(self, calls: Iterable[NvmlCall]) -> None:
         self._calls = {(call.function, call.arguments): call for call in calls}

@@ -25,6 +25,8 @@ class NvmlCall(_Record, frozen=True):
 
 
 class Entry(_Record, frozen=True):
+    """A file, folder, link or device node of the recorded host."""
+
     type: Literal["folder", "file", "link", "node"]
     target: str = ""  # of a link
     text: str = ""  # of a file that gpuplug reads; any other's content is not recorded
@@ -34,6 +36,8 @@ class Entry(_Record, frozen=True):
 
 
 class Recording(_Record, frozen=True):
+    """What a real host showed to gpuplug: NVML's calls, and the files by their paths."""
+
     recording: Literal[1]  # the format's version, and what tells a recording from a host file
     description: str
     toolkit: str | None = None
@@ -42,7 +46,7 @@ class Recording(_Record, frozen=True):
 
 
 def problems(recording: Recording) -> Iterator[str]:
-    """Recordings come from strangers, so nothing in one may lead out of the folder in which it is laid out."""
+    """Recordings are untrusted, so nothing in one may lead out of the folder in which it is laid out."""
     for path, entry in recording.files.items():
         if not re.fullmatch(r"(/[^/\0]{1,255})+", path) or posixpath.normpath(path) != path or path in _RESERVED:
             yield f"files has {path!r:.80}; allowed: a plain absolute path"

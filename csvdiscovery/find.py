@@ -1,4 +1,4 @@
-"""From lists to what exists."""
+"""Finding the files and device nodes that the lists name."""
 
 from typing import NamedTuple
 
@@ -11,12 +11,16 @@ _BASE_LISTS = ("devices.csv", "drivers.csv", "l4t.csv")
 
 
 class Found(NamedTuple):
+    """Something that a list names, and that exists."""
+
     kind: str
     path: str  # as listed, with wildcards filled in
     real_path: str
 
 
 class Discovery(NamedTuple):
+    """The lists that were read, and what came of their entries."""
+
     files: tuple[str, ...]
     found: tuple[Found, ...]
     missing: tuple[Entry, ...]
@@ -26,7 +30,8 @@ class Discovery(NamedTuple):
 def list_files(root: Root, folder: str = DEFAULT_FOLDER) -> list[str]:
     """The driver's lists. Others (cuDNN, TensorRT) would shadow an image's own, so they count only alone."""
     names = [name for name in root.names(folder) if name.lower().endswith(".csv")]
-    return [f"{folder}/{name}" for name in [n for n in names if n.lower() in _BASE_LISTS] or names]
+    base = [name for name in names if name.lower() in _BASE_LISTS]
+    return [f"{folder}/{name}" for name in base or names]
 
 
 def discover(root: Root, folder: str = DEFAULT_FOLDER, dev_root: Root | None = None) -> Discovery:

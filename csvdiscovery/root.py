@@ -3,14 +3,12 @@
 import fnmatch
 import os
 import posixpath
-import re
 import stat
 from typing import NamedTuple
 
 from csvdiscovery.errors import CannotLookError, raise_unless_absent
 
 _MAX_LINKS = 40  # as the kernel
-_WILDCARD = re.compile(r"[*?[]")
 # CDI's node types. Anything else at a node's path is a mistake, such as a folder left by `docker -v`.
 _NODE_TYPES = (stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO)
 
@@ -48,7 +46,7 @@ class Root:
         self._statuses: dict[str, os.stat_result | None] = {}
         self._names: dict[str, list[str]] = {}
         self._resolved: dict[str, str | None] = {}
-        self._witnesses: set[str] = set()
+        self._witnesses: set[str] = set()  # folders visited and files read: while none changes, no answer does
         self.denied: set[str] = set()  # as this process names them
         self._status("/")
 
@@ -100,7 +98,7 @@ class Root:
         """The paths that match (`*`, `?`, `[..]`) and resolve, sorted."""
         paths = [""]
         for part in filter(None, pattern.split("/")):
-            if _WILDCARD.search(part):
+            if "*" in part or "?" in part or "[" in part:
                 paths = [f"{p}/{name}" for p in paths for name in fnmatch.filter(self.names(p or "/"), part)]
             else:
                 paths = [f"{p}/{part}" for p in paths]

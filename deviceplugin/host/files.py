@@ -1,4 +1,4 @@
-"""Files that are never seen half-written."""
+"""Writing, listing and removing files, so that none is ever seen half-written."""
 
 import contextlib
 import fnmatch
@@ -72,6 +72,7 @@ def has_content(path: Path, data: bytes, mode: int = 0o644) -> bool:
 
 
 def write_if_changed(path: Path, data: bytes, mode: int = 0o644) -> bool:
+    """Returns whether it wrote."""
     if has_content(path, data, mode):
         return False
     with replacing(path, data, mode):
@@ -79,6 +80,7 @@ def write_if_changed(path: Path, data: bytes, mode: int = 0o644) -> bool:
 
 
 def remove(path: Path) -> bool:
+    """Returns whether the file existed."""
     try:
         path.unlink()
     except FileNotFoundError:

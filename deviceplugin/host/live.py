@@ -26,6 +26,8 @@ _PRIVATE = 0o600
 
 
 class LiveFile:
+    """The writer's side: a file that counts until it is removed, or until this process ends."""
+
     def __init__(self, path: Path, mode: int = 0o644, owner: int | None = None) -> None:
         self._owner = owner
         self.path = path
@@ -95,7 +97,7 @@ def _whole_file(lock_type: int) -> bytes:
 
 
 def open_lock_file(path: Path) -> int:
-    """A file that exists only to be locked. It is closed to others, who could else take the lock and keep it."""
+    """A file that exists only to be locked. It is closed to others, who could otherwise take the lock and keep it."""
     return os.open(path, os.O_RDWR | os.O_CREAT, _PRIVATE)
 
 

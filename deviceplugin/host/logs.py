@@ -1,10 +1,9 @@
-"""Logs that are quiet while nothing changes."""
+"""The log's two formats, and logging a message only when it becomes true."""
 
-import datetime
-import json
 import logging
 import sys
 from collections.abc import Iterable
+from datetime import datetime, timezone
 
 from deviceplugin.parsing.text import MAX_LINE, escaped, one_line, shortened
 
@@ -22,8 +21,12 @@ class _Text(logging.Formatter):
 
 
 class _Json(logging.Formatter):
+    """One JSON object for each record."""
+
     def format(self, record: logging.LogRecord) -> str:
-        time = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc).isoformat(timespec="milliseconds")
+        import json  # slow to import, and most starts log text
+
+        time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
         message = shortened(super().format(record), MAX_LINE)
         return json.dumps({"time": time, "level": record.levelname.lower(), "message": message})
 
@@ -45,7 +48,7 @@ def log_fatal(message: str) -> None:
 
 
 class ChangeLog:
-    """Logs a message when it becomes true, not on every pass in which it still is."""
+    """Logs a message when it becomes true, not on every reconcile in which it still is."""
 
     def __init__(self, log: logging.Logger, level: int = logging.WARNING) -> None:
         self._log, self._level = log, level

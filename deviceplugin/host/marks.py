@@ -19,7 +19,7 @@ _LIMIT = re.compile(rb"^Max file locks +(\d{19}) ", re.MULTILINE)
 _LONGEST_VALUE = 16 << 10
 _MOST_GRANTS = 256
 
-# These outlive the job that started them, and never compute. What they start counts by itself.
+# Bystanders outlive the job that started them, and never compute. A process that they start is judged by itself.
 _PODMAN_PAUSE = ("catatonit", "podman pause")
 _MULTIPLEXERS = ("tmux", "tmux: server", "tmux: client", "screen", "SCREEN")
 _AGENTS = ("ssh-agent", "gpg-agent", "dirmngr", "keyboxd", "dbus-daemon")
@@ -35,11 +35,13 @@ def mark_descendants(bind: str) -> None:
 
 
 def from_limit(folder: str) -> Iterator[str]:
+    """The mark that `mark_descendants` has set. `folder` is the process's, in /proc."""
     if found := _LIMIT.search(read(f"{folder}/limits")):
         yield bind_mark(f"{int(found[1]) - _LIMIT_BASE:0{BIND_DIGITS}x}")
 
 
 def from_grants(folder: str) -> Iterator[str]:
+    """The marks that a hold's CDI spec has mounted into the process's container."""
     path = f"{folder}/root{GRANTS_FOLDER}"
     # A container chooses what is there, so nothing about it may fail our reading of the host.
     with contextlib.suppress(OSError), os.scandir(path) as entries:
@@ -48,6 +50,7 @@ def from_grants(folder: str) -> Iterator[str]:
 
 
 def from_variables(folder: str, *, by_name_too: bool) -> Iterator[str]:
+    """The marks in the environment. `by_name_too` also accepts a hold's name, for a process that lacks its bind."""
     environ = b"\0" + read(f"{folder}/environ")
     if b"\0GPUPLUG_" not in environ:
         return

@@ -1,18 +1,24 @@
-"""The processes that may bear on a GPU, kept from one reading to the next.
+"""The processes that may be using a GPU, read from /proc and kept from one reading to the next.
 
-Reading 20,000 processes takes a second, and listing them a few hundredths. So a process is read when it is new, and
-again only while it is young or of interest. A young one may still be between `fork` and `exec`, or on its way into a
-container's cgroup. An old one rarely changes, and the reading that ends a release asks for all of them afresh.
+A GPU is free only when no process of its last owner is left, so a reading must miss none. But reading 20,000
+processes takes a second, while listing them takes a few hundredths. So every reading lists them all, and reads a
+process only in these cases:
 
-Marks are remembered for as long as their process lives, and pass to its children. So a process stays a hold's after it
-has overwritten its environment or lost its parent.
+- It is new. The inode of its folder and its start time show when a PID has been reused.
+- It is *young*, and so may still be between `fork` and `exec`, or on its way into a container's cgroup.
+- It is of interest: it has a mark, is in a hold's systemd slice, is in a pod that has ended, or is named by the query.
+- The query asks for all of them afresh, as the reading that ends a release does.
+
+A process can fork and end between the listing and our reading of it. So whenever one has ended, /proc is listed again.
+
+Marks are remembered for as long as their process lives, and are handed down to its children. So a process stays a
+hold's after it has overwritten its environment or lost its parent.
 """
 
 import heapq
 import os
 import time
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 
 from msgspec import Struct
 
@@ -38,28 +44,43 @@ class Member(Struct, frozen=True):
     marks: tuple[str, ...]
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Reading(Struct, frozen=True):
+    """What stays the same throughout one `ProcessTable.read`."""
+
+    query: ProcessQuery
+    nodes: Nodes
+    outer_pods: list[str]  # the pods that this whole node runs in, as a kind node in CI does
+
+
+class _Entry(Struct):
+    """What is known of one PID."""
+
     inode: int  # of its folder, which differs when the PID is used again
     started: int = 0
     parent: int = 0
     young: bool = False
     process: Process | None = None  # None: a zombie, or of no interest
 
+    @property
+    def marks(self) -> frozenset[str]:
+        return self.process.marks if self.process else frozenset()
+
 
 class ProcessTable:
+    """Reads the processes of one /proc again and again, each time only those that may have changed."""
+
     def __init__(self, proc_root: str, *, with_marks: bool = True) -> None:
-        """Marks can be read only by root."""
+        """Only root can read marks, so others pass `with_marks=False`."""
         self._root, self._with_marks = proc_root, with_marks
         self._entries: dict[int, _Entry] = {}
 
     def read(self, query: ProcessQuery, nodes: Nodes) -> tuple[Process, ...] | Unknown:
         try:
             require_list(self._root)
-            self._refresh(query, nodes, self._pods_around())
+            self._refresh(_Reading(query, nodes, self._outer_pods()))
         except OSError as error:
-            advice = "; the agent needs root, and in a pod hostPID and privilege"
-            return Unknown(f"cannot read {describe(error)}{advice if isinstance(error, PermissionError) else ''}")
+            remedy = "; the agent needs root, and in a pod hostPID and privilege"
+            return Unknown(f"cannot read {describe(error)}{remedy if isinstance(error, PermissionError) else ''}")
         found = (entry.process for entry in self._entries.values() if entry.process)
         return tuple(one for one in found if query.pods or one.marks or one.slice or one.pid in query.pids)
 
@@ -68,71 +89,64 @@ class ProcessTable:
         return self._entries[pid].started
 
     def members(self) -> list[Member]:
-        marked = ((pid, entry, entry.process.marks) for pid, entry in self._entries.items() if entry.process)
-        return [Member(pid, entry.started, tuple(sorted(marks))) for pid, entry, marks in marked if marks]
+        marked = ((pid, entry) for pid, entry in self._entries.items() if entry.process and entry.marks)
+        return [Member(pid, entry.started, tuple(sorted(entry.marks))) for pid, entry in marked]
 
     def recall(self, members: Iterable[Member]) -> None:
-        """One counts only if a process with its PID and start time is found."""
+        """Takes over the members from before a restart. One counts only if its PID and start time are found again."""
         for member in members:
             process = Process(pid=member.pid, marks=frozenset(member.marks))
             self._entries[member.pid] = _Entry(0, member.started, young=True, process=process)
 
-    def _pods_around(self) -> list[str]:
+    def _outer_pods(self) -> list[str]:
         try:
             return pod_uids(read(f"{self._root}/1/cgroup"))
         except FileNotFoundError:
             return []
 
-    def _refresh(self, query: ProcessQuery, nodes: Nodes, around: list[str]) -> None:
-        listed = self._list()
+    def _refresh(self, reading: _Reading) -> None:
+        query, listed = reading.query, self._list()
         for pid in self._entries.keys() - listed.keys():
             del self._entries[pid]
         if query.newest:
             for pid in heapq.nlargest(query.newest, self._entries, key=self.started):
                 self._entries[pid].young = True
         due = [pid for pid, inode in listed.items() if _is_due(self._entries.get(pid), pid, inode, query)]
-        # Listed again, since a child may have been forked by a process that ended before we read it.
         for _ in range(_MAX_LISTINGS):
             missed = False
             for pid in due:
-                if entry := self._entry(pid, listed[pid], query, nodes, around):
-                    self._entries[pid] = entry
-                else:
-                    self._entries[pid], missed = _Entry(listed[pid]), True
+                entry = self._read_entry(pid, listed[pid], reading)
+                self._entries[pid] = entry or _Entry(listed[pid])
+                missed |= entry is None
             if not missed:
                 break
             known, listed = listed, self._list()
             due = [pid for pid in listed if pid not in known]
-        self._pass_marks_down(query, nodes, around)
+        self._hand_marks_down(reading)
 
     def _list(self) -> dict[int, int]:
         with os.scandir(self._root) as entries:
             return {int(entry.name): entry.inode() for entry in entries if entry.name.isdecimal()}
 
-    def _pass_marks_down(self, query: ProcessQuery, nodes: Nodes, around: list[str]) -> None:
+    def _hand_marks_down(self, reading: _Reading) -> None:
+        """Gives each unmarked process its parent's marks, one generation at a time."""
         entries = self._entries
-        givers = {pid: entry.process.marks for pid, entry in entries.items() if entry.process and entry.process.marks}
-        while givers:
-            children = [(pid, entry) for pid, entry in entries.items() if entry.parent in givers]
-            parents, givers = givers, {}
-            for pid, entry in (pair for pair in children if not (pair[1].process and pair[1].process.marks)):
-                inherited = parents[entry.parent]
-                child = self._entry(pid, entry.inode, query, nodes, around, inherited)
+        marked = {pid: entry.marks for pid, entry in entries.items() if entry.process and entry.marks}
+        while marked:
+            children = [(pid, entry) for pid, entry in entries.items() if entry.parent in marked and not entry.marks]
+            parents, marked = marked, {}
+            for pid, entry in children:
+                child = self._read_entry(pid, entry.inode, reading, parents[entry.parent])
                 if child and child.parent != entry.parent:  # its real parent has ended, and another has that PID
                     entry.parent = child.parent
                 elif child:
-                    entries[pid], givers[pid] = child, inherited
+                    entries[pid], marked[pid] = child, parents[entry.parent]
 
-    def _entry(
-        self,
-        pid: int,
-        inode: int,
-        query: ProcessQuery,
-        nodes: Nodes,
-        around: list[str],
-        inherited: frozenset[str] = frozenset(),
+    def _read_entry(
+        self, pid: int, inode: int, reading: _Reading, inherited: frozenset[str] = frozenset()
     ) -> _Entry | None:
         """None if the process has ended."""
+        query, nodes = reading.query, reading.nodes
         try:
             stat = stat_fields(f"{self._root}/{pid}")
             if (folder := living_folder(f"{self._root}/{pid}", stat)) is None:
@@ -141,7 +155,7 @@ class ProcessTable:
             young = time.clock_gettime(time.CLOCK_BOOTTIME) - started / _TICKS < _YOUNG_SECONDS
             entry = _Entry(inode, started, int(stat[_PARENT]), young)
             cgroup = read(f"{folder}/cgroup")
-            pod = pod_uid(cgroup, around)
+            pod = pod_uid(cgroup, reading.outer_pods)
             in_slice = slice_owner(cgroup.decode(errors="replace")) if b"gpuplug" in cgroup else None
             earlier = self._entries.get(pid)
             if earlier is None or earlier.started != started:
@@ -150,10 +164,10 @@ class ProcessTable:
             # without need. The host's init is no hold's workload, and may be closed even to root.
             reads_marks = self._with_marks and pid != 1 and (earlier.young or query.afresh)
             own = _marks(folder, pod, nodes) if reads_marks else frozenset()
-            carried = own or inherited or (earlier.process.marks if earlier.process else frozenset())
+            carried = own or inherited or earlier.marks
             if pod or in_slice or carried or pid in query.pids:
                 command = command_in(folder)
-                sees = _seen_gpus(folder, nodes) if pod and query.has_ended(pod) else frozenset()
+                sees = _visible_gpus(folder, nodes) if pod and query.has_ended(pod) else frozenset()
                 bystander = bool(carried or in_slice) and marks.is_bystander(folder, command)
                 entry.process = Process(
                     pid=pid, command=command, pod_uid=pod, marks=carried, sees=sees, slice=in_slice, bystander=bystander
@@ -164,7 +178,7 @@ class ProcessTable:
 
 
 def read_processes(proc_root: str) -> tuple[Process, ...] | Unknown:
-    """Those that are in a pod or in a hold's slice."""
+    """The processes that are in a pod or in a hold's systemd slice, read once."""
     return ProcessTable(proc_root, with_marks=False).read(ProcessQuery(pods=True), {})
 
 
@@ -181,12 +195,12 @@ def _marks(folder: str, pod: str | None, nodes: Nodes) -> frozenset[str]:
     except ProcessLookupError:  # a kernel thread has no environment
         return frozenset()
     # Whoever may create a pod chooses its variables, but not its devices.
-    if variables and pod and not _seen_gpus(folder, nodes):
+    if variables and pod and not _visible_gpus(folder, nodes):
         variables = []
     return frozenset([*variables, *marks.from_limit(folder), *marks.from_grants(folder)])
 
 
-def _seen_gpus(folder: str, nodes: Nodes) -> frozenset[str]:
+def _visible_gpus(folder: str, nodes: Nodes) -> frozenset[str]:
     return frozenset(gpu for gpu in nodes if any(_may_exist(f"{folder}/root{node}") for node in nodes[gpu]))
 
 
@@ -195,6 +209,6 @@ def _may_exist(path: str) -> bool:
         os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
-    except OSError:
-        return True
+    except OSError:  # unknown never means free
+        pass
     return True

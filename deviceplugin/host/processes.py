@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection
 
 from deviceplugin.errors import GpuplugError
+from deviceplugin.parsing.text import output_text
 
 CUDA_NODE = "/dev/nvidia-uvm"  # CUDA opens it, and a monitor does not
 
@@ -17,7 +18,10 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 
 
 def pod_uids(cgroup: bytes) -> list[str]:
-    """Outermost first. Unanchored, since prefixes vary by runtime and a cgroup namespace hides the upper levels."""
+    """The pods in a cgroup path, outermost first.
+
+    The pattern is unanchored, since prefixes vary by runtime and a cgroup namespace hides the upper levels.
+    """
     return [found.decode().replace("_", "-") for found in _POD.findall(cgroup)] if b"pod" in cgroup else []
 
 
@@ -66,12 +70,9 @@ def shows_whole_machine(proc_root: str) -> bool:
 def openers(proc_root: str, nodes: Collection[str], *, cuda_only: bool = False) -> list[int]:
     """The processes that have one of the nodes open."""
     require_list(proc_root)
-    found = []
-    for pid in (int(name) for name in os.listdir(proc_root) if name.isdecimal() and name != "1"):
-        files = _open_files(f"{proc_root}/{pid}")
-        if _has_any(files, nodes) and (not cuda_only or _has_any(files, [CUDA_NODE])):
-            found.append(pid)
-    return found
+    pids = (int(name) for name in os.listdir(proc_root) if name.isdecimal() and name != "1")
+    opened = ((pid, _open_files(f"{proc_root}/{pid}")) for pid in pids)
+    return [pid for pid, files in opened if _has_any(files, nodes) and (not cuda_only or _has_any(files, [CUDA_NODE]))]
 
 
 def _open_files(folder: str) -> list[str]:
@@ -79,7 +80,7 @@ def _open_files(folder: str) -> list[str]:
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         for descriptor in os.listdir(f"{folder}/fd"):
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                # A node can be made anew while the old one is open.
+                # A node can be made again while the old one is open.
                 files.append(os.readlink(f"{folder}/fd/{descriptor}").removesuffix(" (deleted)"))
     return files
 
@@ -106,7 +107,7 @@ def living_folder(folder: str, stat: list[bytes]) -> str | None:
 
 
 def stat_fields(folder: str) -> list[bytes]:
-    """From the state on, which is the third field in proc(5)."""
+    """The fields of `stat` from the state on, which is the third in proc(5)."""
     return read(f"{folder}/stat").rpartition(b")")[2].split()
 
 
@@ -118,13 +119,13 @@ def command_of(proc_root: str, pid: int) -> str:
 
 
 def command_in(folder: str) -> str:
-    """Any pod can choose these bytes, and they reach logs and root's terminal."""
-    name = read(f"{folder}/comm").decode(errors="replace").strip()
+    """The process's name, made printable: any pod can choose it, and it reaches logs and root's terminal."""
+    name = output_text(read(f"{folder}/comm"))
     return "".join(character if character.isprintable() else "?" for character in name)
 
 
 def read(path: str) -> bytes:
-    """Without a file object, which would double the cost of reading every process."""
+    """Reads a file without a file object, which would double the cost of reading every process."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         parts = []
@@ -136,7 +137,7 @@ def read(path: str) -> bytes:
 
 
 def wait_until_unused(proc_root: str, node: str, seconds: float) -> None:
-    """For processes that are not ours. They are named, and never ended."""
+    """Waits until no process has the device node open. They are not ours, so they are named and never ended."""
     end = time.monotonic() + seconds
     while pids := openers(proc_root, [node]):
         if time.monotonic() > end:

@@ -48,6 +48,7 @@ def _is_folder(path: str) -> bool:
 
 
 def host_root(settings: Settings) -> str:
+    """Where this process finds the host's `/`."""
     mounted = settings.driver_root in ("", "/") and _is_folder(settings.container_driver_root)
     return settings.host_root or (settings.container_driver_root if mounted else "/")
 
@@ -55,7 +56,7 @@ def host_root(settings: Settings) -> str:
 class HostView:
     """A snapshot of the driver's, the device nodes', the host's and the kernel's trees.
 
-    Making one, and each question to it, raises CannotLookError where it cannot look.
+    Making one, and each question to it, raises CannotLookError for a path that cannot be examined.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -81,12 +82,13 @@ class HostView:
             self.dev = self.host if self.host.is_folder("/dev") else Tree("/", "/")
 
     def changed(self) -> bool:
+        """Whether a new view could give other answers."""
         if not self.driver_visible or (self._searched and self.module_version() != self._module):
             return True
         return any(root.changed() for root in (self.driver, self.dev, self.host, *self._searched))
 
     def denied(self) -> str | None:
-        """Says what was closed to us. Add it wherever something is reported as missing, since it may be there."""
+        """A message about what was closed to us. Add it to any report of something missing, which may be there."""
         roots = self.driver, self.dev, self.host, self.kernel, *self._searched
         paths = sorted({path for root in roots for path in root.denied.copy()})
         if not paths:
@@ -101,7 +103,7 @@ class HostView:
         return any(tree.has_real_path(host_path, node=node) for tree in (self.driver, self.dev, self.host))
 
     def kernel_text(self, path: str) -> str:
-        """A file of sysfs or procfs, read anew; empty if it is missing."""
+        """A file of sysfs or procfs, never cached; empty if it is missing."""
         try:
             with open(self.kernel.local(path), encoding="utf-8", errors="replace") as file:
                 return file.read().strip()

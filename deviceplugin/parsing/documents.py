@@ -4,18 +4,21 @@ Every scalar stays text (or None), and the field that takes it decides what it m
 are alike, and YAML's guesses (`no` is false, `010` is 8, `0:1` is 1) never reach a value.
 """
 
-import codecs
 import re
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from deviceplugin.errors import BadInputError
+from deviceplugin.parsing.text import file_text
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 BOOLEANS = dict.fromkeys(("1", "t", "true", "yes", "on"), True)
 BOOLEANS |= dict.fromkeys(("", "0", "f", "false", "no", "off"), False)
+_WRONG_FILE = "check that it is the right file"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _ESCAPES = r"(?i)\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})"
 # What pasting from a web page or another format leaves behind, and YAML's own message does not name.
@@ -39,8 +42,9 @@ def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> An
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "".join(f" ({fix})" for mark, fix in _PASTED.items() if re.search(mark, text, re.MULTILINE))
         raise BadInputError(f"{origin}:{line}: not valid YAML or JSON: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
-        raise BadInputError(f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}") from None
+    except yaml.YAMLError as error:  # a character that YAML forbids, such as the NUL bytes of UTF-16 without a mark
+        problem = f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}"
+        raise BadInputError(problem, "save the file as UTF-8, without control characters") from None
     if len(documents) > 1:
         raise BadInputError(f"{origin} holds {len(documents)} documents", "keep one, and remove the `---`")
     return documents[0] if documents else None
@@ -48,12 +52,9 @@ def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> An
 
 def _yaml_text(data: bytes, origin: str) -> str:
     if len(data) > MAX_BYTES:
-        raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB", "check that it is the right file")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not utf16 and b"\0" in data[:2]:
-        raise BadInputError(f"{origin}:1: not UTF-8 text", "save the file as UTF-8")
+        raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB", _WRONG_FILE)
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = file_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{origin}:{line}: not UTF-8 text", "save the file as UTF-8") from None
@@ -86,10 +87,8 @@ def refuse_cut_values(data: bytes, origin: str) -> None:
         # A key that has its colon is announced by a token of its own.
         is_bare_key = (last, kind) == ("FlowEntryToken", "ScalarToken") and brackets[-1] == "FlowMappingStartToken"
         if is_bare_key and before_last in ("ScalarToken", "ValueToken"):
-            raise BadInputError(
-                f"{where}: inside {{ }} a comma ends the value, so {token.value!r:.80} is cut off",
-                "put the whole value in quotes",
-            )
+            problem = f"{where}: inside {{ }} a comma ends the value, so {token.value!r:.80} is cut off"
+            raise BadInputError(problem, "put the whole value in quotes")
         before_last, last = last, kind
 
 
@@ -112,16 +111,16 @@ def nearest(key: str, known: Collection[str]) -> str | None:
 
 
 def fields_of(value: Any, known: Collection[str], where: str) -> dict[str, Any]:
+    """A mapping with its keys in their known spelling. Refuses an unknown or repeated key."""
     if not isinstance(value, dict):
-        empty = "is empty, and " * (value is None)
+        empty = "is empty, and " if value is None else ""
         raise BadInputError(f"{where} {empty}must be a mapping with the keys {', '.join(sorted(known))}")
     fields: dict[str, Any] = {}
     for key, item in value.items():
         name = match_key(key, known)
         if name is None:
-            hint = (
-                f"did you mean {close}?" if (close := nearest(key, known)) else f"allowed: {', '.join(sorted(known))}"
-            )
+            close = nearest(key, known)
+            hint = f"did you mean {close}?" if close else f"allowed: {', '.join(sorted(known))}"
             if item is None and fields and not close:
                 hint += ". If a comma inside { } has cut it off a value, put that value in quotes"
             raise BadInputError(f"{where}: unknown key {key!r:.80}", hint)
@@ -146,7 +145,9 @@ def word_of(fields: dict[str, Any], key: str, allowed: tuple[str, ...], where: s
     return word
 
 
-class _Anchored(NamedTuple):
+class _Anchored(Struct, frozen=True):
+    """A value that an alias can repeat, with the size that each repetition counts for."""
+
     value: Any
     values: int
     characters: int
@@ -154,6 +155,8 @@ class _Anchored(NamedTuple):
 
 
 class _Builder:
+    """Builds values from the YAML parser's events, and stops as soon as a limit is passed."""
+
     def __init__(self, events: Iterator[Any], origin: str, max_values: int) -> None:
         self._events = events
         self._origin = origin
@@ -167,29 +170,30 @@ class _Builder:
             if type(event).__name__ == "DocumentStartEvent":
                 yield self._value(next(self._events), 0)
 
-    def _refusal(self, event: Any, reason: str) -> BadInputError:
-        return BadInputError(f"{self._origin}:{event.start_mark.line + 1}: {reason}")
+    def _refusal(self, event: Any, problem: str, remedy: str = "") -> BadInputError:
+        return BadInputError(f"{self._origin}:{event.start_mark.line + 1}: {problem}", remedy)
 
     def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
         self._values += values
         self._characters += characters
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
-            raise self._refusal(event, f"nested deeper than {MAX_DEPTH}; check that it is the right file")
+            raise self._refusal(event, f"nested deeper than {MAX_DEPTH}", _WRONG_FILE)
         if self._values > self._max_values:
-            raise self._refusal(event, f"more than {self._max_values} keys and values; check that it is the right file")
+            raise self._refusal(event, f"more than {self._max_values} keys and values", _WRONG_FILE)
         if self._characters > MAX_BYTES:
-            raise self._refusal(event, f"its aliases make it larger than {MAX_BYTES >> 20} MiB; repeat less")
+            raise self._refusal(event, f"its aliases make it larger than {MAX_BYTES >> 20} MiB", "repeat less")
 
     def _value(self, event: Any, depth: int) -> Any:
         kind = type(event).__name__
         if kind == "AliasEvent":
             if event.anchor not in self._anchors:
-                raise self._refusal(event, f"*{event.anchor:.80} names no anchor; quote text that starts with *")
+                raise self._refusal(event, f"*{event.anchor:.80} names no anchor", "quote text that starts with *")
             known = self._anchors[event.anchor]
             self._count(event, known.values, known.characters, depth + known.height)
             return known.value
-        values, characters, deepest, self._deepest = self._values, self._characters, self._deepest, depth
+        values, characters = self._values, self._characters
+        deepest, self._deepest = self._deepest, depth
         self._count(event, 1, len(event.value) if kind == "ScalarEvent" else 0, depth)
         if kind == "ScalarEvent":
             value = None if not event.style and event.value in _NULLS else event.value
@@ -198,8 +202,8 @@ class _Builder:
         else:
             value = self._mapping(depth + 1)
         if event.anchor:
-            size = self._values - values, self._characters - characters, self._deepest - depth
-            self._anchors[event.anchor] = _Anchored(value, *size)
+            height = self._deepest - depth
+            self._anchors[event.anchor] = _Anchored(value, self._values - values, self._characters - characters, height)
         self._deepest = max(self._deepest, deepest)
         return value
 
@@ -215,7 +219,7 @@ class _Builder:
             if not isinstance(key, str):
                 raise self._refusal(event, "a key must be a plain word")
             if key in own:
-                raise self._refusal(event, f"the key {key!r:.80} appears twice; keep one")
+                raise self._refusal(event, f"the key {key!r:.80} appears twice", "keep one")
             if key != "<<":
                 own[key] = value
                 continue

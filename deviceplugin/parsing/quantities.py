@@ -1,7 +1,10 @@
 """Kubernetes quantities, such as `64Gi` and `500m`, as exact numbers."""
 
 import re
-from fractions import Fraction
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fractions import Fraction
 
 _BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTPE", 1)}
 _EXPONENTS = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
@@ -9,8 +12,10 @@ _QUANTITY = r"([+-]?(?:[0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30}))([KMGTPE]i|[numk
 _TYPED_SIZE = r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([kKMGT]|[kKmMgGtT][iI]|)B?"
 
 
-def parse(text: str) -> Fraction | None:
-    """As strictly as the API server does."""
+def parse(text: str) -> "Fraction | None":
+    """None for a text that the API server would refuse."""
+    from fractions import Fraction  # slow to import, and most starts of `serve` read no quantity
+
     if not (match := re.fullmatch(_QUANTITY, text)):
         return None
     number, suffix = Fraction(match[1]), match[2]
@@ -19,8 +24,10 @@ def parse(text: str) -> Fraction | None:
     return number * Fraction(10) ** (_EXPONENTS[suffix] if suffix in _EXPONENTS else int(suffix[1:]))
 
 
-def amount(text: str) -> Fraction:
+def amount(text: str) -> "Fraction":
     """The value of a field that the API server has validated."""
+    from fractions import Fraction
+
     return parse(text) or Fraction(0)
 
 
@@ -32,7 +39,7 @@ def parse_size(text: str, name: str = "the size") -> int:
     return int(amount(match[1] + suffix))
 
 
-def spell(value: Fraction | int) -> str:
+def spell(value: "Fraction | int") -> str:
     """Exactly, in the largest binary unit that divides it."""
     if value.denominator != 1:
         return f"{float(value):g}"

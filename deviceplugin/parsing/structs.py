@@ -11,28 +11,29 @@ from deviceplugin.parsing.documents import BOOLEANS, match_key
 
 T = TypeVar("T")
 
-_shape_of: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
 def convert(document: Any, kind: type[T]) -> T:
     """Keys and words match in any letter case, and an empty key is not set. Raises msgspec.ValidationError."""
     if document is None:
         raise msgspec.ValidationError("it is empty")
-    return msgspec.convert(_spelled(document, _shape_of(kind)), kind, strict=False)
+    return msgspec.convert(_spelled(document, _type_info(kind)), kind, strict=False)
 
 
-def _spelled(value: Any, shape: inspect.Type) -> Any:
-    match shape, value:
+def _spelled(value: Any, info: inspect.Type) -> Any:
+    """The value with its keys and words spelled as the type has them."""
+    match info, value:
         case inspect.UnionType(), _:
-            return functools.reduce(_spelled, shape.types, value)
+            return functools.reduce(_spelled, info.types, value)
         case inspect.StructType(), dict():
-            return _fields(value, {field.encode_name: field for field in shape.fields})
+            return _fields(value, {field.encode_name: field for field in info.fields})
         case inspect.CollectionType(), list():
-            return [_spelled(item, shape.item_type) for item in value]
+            return [_spelled(item, info.item_type) for item in value]
         case inspect.DictType(), dict():
-            return {key: _spelled(item, shape.value_type) for key, item in value.items() if item is not None}
+            return {key: _spelled(item, info.value_type) for key, item in value.items() if item is not None}
         case inspect.LiteralType(), str():
-            words = {str(word): word for word in shape.values}
+            words = {str(word): word for word in info.values}
             return words.get(match_key(value, words) or "", value)
         case inspect.BoolType(), str():
             return BOOLEANS.get(value.strip().lower(), value)
@@ -54,5 +55,5 @@ def _fields(given: dict[str, Any], known: dict[str, inspect.Field]) -> dict[str,
     return fields
 
 
-def _takes_none(shape: inspect.Type) -> bool:
-    return isinstance(shape, inspect.UnionType) and shape.includes_none
+def _takes_none(info: inspect.Type) -> bool:
+    return isinstance(info, inspect.UnionType) and info.includes_none

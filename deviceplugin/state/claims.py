@@ -13,14 +13,17 @@ _RESERVE_STEP_BYTES = 1 << 16
 
 
 def read_prepared(path: Path, boot_id: str) -> dict[str, PreparedClaim]:
-    """A reboot undoes every preparation, and the kubelet then asks again."""
+    """The prepared claims. A reboot undoes every preparation, and the kubelet then asks again."""
     found = stored.load(path, PreparedClaims)
     rebooted = found and boot_id and found.boot_id not in ("", boot_id)
     return dict(found.claims) if found and not rebooted else {}
 
 
 def write_prepared(path: Path, boot_id: str, claims: dict[str, PreparedClaim]) -> None:
-    """A pod cannot end until its claim is dropped, and ending pods is how a full disk is mended. So room is kept."""
+    """Stores the claims, and keeps a spare file whose space lets them shrink on a full disk.
+
+    A pod cannot end until its claim is dropped, and ending pods is how the kubelet frees a full disk.
+    """
     if not claims:
         files.remove(path)
         return
@@ -28,7 +31,7 @@ def write_prepared(path: Path, boot_id: str, claims: dict[str, PreparedClaim]) -
     try:
         files.write_if_changed(path, data)
     except OSError as error:
-        # Undoing a preparation first turns a `true` into a `false`.
+        # The spare is only for undoing a preparation, which adds one byte as it turns a `true` into a `false`.
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(data) > _size(path) + 1 or not files.remove(reserve):
             raise
         files.write_if_changed(path, data)

@@ -1,4 +1,16 @@
-"""A front end's half of the protocol: follow the ledger, and say what was applied."""
+"""A kubelet plugin's half of the ownership protocol: following the ledger, and acknowledging it in an offer.
+
+The agent gives a GPU to a new owner only after every live plugin has acknowledged the ledger in which it is leaving.
+So in each reconcile a plugin calls `owners`, makes its handlers obey the result, and only then calls `acknowledge`.
+The offer is a live file, so the agent never waits for a plugin that has died.
+
+A plugin has to tell two cases apart. Where no agent has ever run there is no ledger, and `serve` offers every GPU.
+Where the ledger is unreadable or lost, a GPU may be held, so the plugin keeps its last view, which at first is nothing.
+A missing ledger counts as lost if any other file shows that GPUs are held, claimed or leaving. A pod that lacks the
+mount of the state folder would mistake its node for the first case, so files are also sought through the host's root.
+
+docs/dev/ownership.md has the whole protocol.
+"""
 
 import contextlib
 import os
@@ -24,10 +36,12 @@ _FIRST_LEDGER_SECONDS = 3
 
 
 class _MissingLedgerError(stored.DamagedError):
-    pass
+    """There is no ledger, although other files show that there was one."""
 
 
 class LedgerClient:
+    """One plugin process's view of the ledger, and its offer. `problems` has what to report, by topic."""
+
     def __init__(self, settings: Settings, instance: str, kubelet_plugin: Owner = Owner.KUBERNETES) -> None:
         self._kubelet_plugin = kubelet_plugin
         self._paths = Paths(settings)
@@ -35,22 +49,22 @@ class LedgerClient:
         self._instance = instance
         self._file = LiveFile(self._paths.offers / f"{instance}.json")
         self._owners = NOTHING
-        self._applied: tuple[str | None, int] = None, 0
+        self._applied: tuple[str | None, int] = None, 0  # the epoch and sequence of the last ledger read
         self._missed_at: float | None = None
         self.problems: dict[str, str] = {}
 
     def folders(self) -> list[Path]:
-        return [path.parent for path in self._places(self._paths.ledger)]
+        return [path.parent for path in self._locations(self._paths.ledger)]
 
     def ledger(self) -> Ledger | None:
         """None only where no agent has ever run."""
-        ledger = next(filter(None, (stored.load(p, Ledger) for p in self._places(self._paths.ledger))), None)
-        if ledger is None and self._agent_left_claims():
+        ledger = next(filter(None, (stored.load(p, Ledger) for p in self._locations(self._paths.ledger))), None)
+        if ledger is None and self._has_traces_of_owners():
             raise _MissingLedgerError(f"{self._paths.ledger} is missing, though GPUs are held, claimed or leaving")
         return ledger
 
     def owners(self) -> Owners:
-        """Where the ledger cannot be read: the last view, which at first is nothing."""
+        """What the plugin may offer now. Where the ledger cannot be read, that is the last view."""
         try:
             ledger = self.ledger()
         except (stored.DamagedError, OSError) as error:
@@ -64,7 +78,7 @@ class LedgerClient:
         return self._owners
 
     def stranded(self, gpu_ids: Iterable[str]) -> dict[str, str]:
-        """The GPUs that the ledger does not know, while no agent runs that would enter them, with the way back."""
+        """The GPUs that the ledger does not list while no agent runs to add them, each with a message."""
         listed = self._owners.offered | self._owners.leaving | self._owners.elsewhere
         unknown = [gpu_id for gpu_id in gpu_ids if Atom(gpu_id) not in listed]
         if not (unknown and self._applied[0]) or self._agent_runs():
@@ -81,7 +95,7 @@ class LedgerClient:
         reshape: tuple[str, ...] = (),
         places: dict[str, str] | None = None,
     ) -> None:
-        """Call once the handlers answer by the last `owners()`, and once before the first."""
+        """Writes the offer. Call it once the handlers obey the last `owners()`, and once before the first."""
         epoch, sequence = self._applied
         offer = Offer(
             version=1,
@@ -98,8 +112,8 @@ class LedgerClient:
         except OSError as error:
             if self._applied[0]:  # with no agent, nobody reads it
                 self.problems["offer"] = f"cannot write {describe(error)}, so no GPU can be handed over"
-            return
-        self.problems.pop("offer", None)
+        else:
+            self.problems.pop("offer", None)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -107,11 +121,11 @@ class LedgerClient:
 
     def _agent_runs(self) -> bool:
         try:
-            return any(read_live(place) is not None for place in self._places(self._paths.status))
+            return any(read_live(place) is not None for place in self._locations(self._paths.status))
         except OSError:
             return False
 
-    def _places(self, path: Path) -> list[Path]:
+    def _locations(self, path: Path) -> list[Path]:
         """The path itself and, for a pod that lacks the mount, the same through the host's root."""
         if self._host_root == "/":
             return [path]
@@ -120,29 +134,28 @@ class LedgerClient:
 
     def _first_ledger_is_due(self) -> bool:
         """An agent records its first moves a moment before it writes its first ledger."""
-        if self._applied[0] or not any(map(os.path.lexists, self._places(self._paths.releases))):
+        if self._applied[0] or not any(map(os.path.lexists, self._locations(self._paths.releases))):
             return False
         if self._missed_at is None:
             self._missed_at = time.monotonic()
         return time.monotonic() - self._missed_at < _FIRST_LEDGER_SECONDS
 
-    def _agent_left_claims(self) -> bool:
+    def _has_traces_of_owners(self) -> bool:
         traces = self._paths.releases, self._paths.marker, self._paths.claims
-        if any(os.path.lexists(place) for path in traces for place in self._places(path)):
+        if any(os.path.lexists(place) for path in traces for place in self._locations(path)):
             return True
-        specs = (
-            spec for place in self._places(self._paths.spec("*")) for spec in list_folder(place.parent, place.name)
-        )
+        patterns = self._locations(self._paths.spec("*"))
+        specs = (spec for pattern in patterns for spec in list_folder(pattern.parent, pattern.name))
         return any(f'"{HOLD_KIND}"'.encode() in read_file(spec, MAX_STORED_BYTES) for spec in specs)
 
 
 def live_offers(paths: Paths) -> tuple[Offer, ...] | Unknown:
-    """Also clears away the files of front ends that died."""
+    """The offers of the kubelet plugins that are running. Also removes the files of those that have died."""
     offers = []
     try:
         for path in list_folder(paths.offers, "*.json"):
             if (data := read_live(path)) is None:
-                with contextlib.suppress(PermissionError):  # an unprivileged agent leaves it lying
+                with contextlib.suppress(PermissionError):  # an unprivileged agent cannot remove it
                     path.unlink(missing_ok=True)
             else:
                 offers.append(stored.decode(data, Offer, path))

@@ -8,6 +8,8 @@ HOLD_KIND = "gpuplug.dev/gpu"
 
 
 class Paths:
+    """The files and folders that the processes of a node share. docs/reference/files.md describes them."""
+
     def __init__(self, settings: Settings) -> None:
         config, state, run = (Path(p).absolute() for p in (settings.config_dir, settings.state_dir, settings.run_dir))
         self.assignments = config / "assignments.yaml"
@@ -15,7 +17,7 @@ class Paths:
         self.borrows = run / "assignments.d"
         self.ledger = state / "owners.json"
         self.releases = state / "releasing.json"
-        self.marker = state / "releasing.unreadable"
+        self.marker = state / "releasing.unreadable"  # while it exists, the agent is in safe mode
         self.claims = state / "claims.json"
         self.journal = state / "events.jsonl"
         self.journal_marks = state / "journal.json"

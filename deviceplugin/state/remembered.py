@@ -1,4 +1,4 @@
-"""What the plugin keeps across restarts. It serves even where that cannot be stored, and says so."""
+"""A value that a plugin keeps across restarts. The plugin serves even where it cannot be stored."""
 
 import contextlib
 import logging
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class Remembered(Generic[T]):
+    """One value in one file. A file that cannot be read is set aside, and a failed write shows in `problem`."""
+
     def __init__(self, path: Path, empty: T) -> None:
         self._path = path
         self.problem: str | None = None
@@ -28,7 +30,7 @@ class Remembered(Generic[T]):
                 stored.set_aside(path, time.time())
 
     def keep(self, value: T, *, matters: bool) -> None:
-        """`matters`: whether losing this value at a restart would be worth a warning."""
+        """Stores the value. `matters` says whether losing it at a restart would be worth a warning."""
         if value == self.value and self.problem is None:
             return
         self.value, self.problem = value, None

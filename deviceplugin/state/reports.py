@@ -1,4 +1,4 @@
-"""The front ends' reports, each live for as long as its process."""
+"""The kubelet plugins' reports for `status` and `doctor`, each a live file."""
 
 import contextlib
 from pathlib import Path
@@ -15,7 +15,7 @@ def reports_folder(settings: Settings, kubelet_plugin: Owner = Owner.KUBERNETES)
 
 
 class ReportFile:
-    """A plugin that lacks the run folder still serves, so failures here are passed over."""
+    """One plugin's report. A plugin that lacks the run folder still serves, so failures here are ignored."""
 
     def __init__(self, settings: Settings, instance: str, kubelet_plugin: Owner = Owner.KUBERNETES) -> None:
         folder = reports_folder(settings, kubelet_plugin)

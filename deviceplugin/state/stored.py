@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 
 class DamagedError(GpuplugError):
-    pass
+    """A stored file is not what gpuplug writes."""
 
 
 class NewerFormatError(DamagedError):
-    pass
+    """A stored file is from a later release, and must not be overwritten."""
 
 
 class _Versioned(msgspec.Struct):
@@ -27,7 +27,7 @@ class _Versioned(msgspec.Struct):
 
 
 def encode(value: object) -> bytes:
-    """What could not be read back is refused like a full disk."""
+    """Raises OSError, as a full disk would, for a value that is too large to be read back."""
     data = msgspec.json.format(msgspec.json.encode(value), indent=2) + b"\n"
     if len(data) > MAX_STORED_BYTES:
         limit = limit_text(MAX_STORED_BYTES)

@@ -43,6 +43,23 @@ def test_huge_file():
     assert (entries, problem.line) == ([], 0)
 
 
+def test_list_in_the_style_of_jetpack():
+    """Wildcards, folders with a final slash, repeats, blank lines and a last line without its end are all read."""
+    text = (
+        "dev, /dev/dri/card*\ndev, /dev/nvgpu/igpu0/ctrl\ndev, /dev/video[0-9]\n\n"
+        "dir, /lib/firmware/example/\nlib, /usr/lib/example/libone.so.1.0\nlib,  /usr/lib/example//libone.so.1.0 \n"
+        "lib, /etc/example/icd.json\nsym, /usr/lib/example/libone++.so"
+    )
+    entries = [
+        *(Entry("dev", path) for path in ("/dev/dri/card*", "/dev/nvgpu/igpu0/ctrl", "/dev/video[0-9]")),
+        Entry("dir", "/lib/firmware/example"),
+        Entry("lib", "/usr/lib/example/libone.so.1.0"),
+        Entry("lib", "/etc/example/icd.json"),
+        Entry("sym", "/usr/lib/example/libone++.so"),
+    ]
+    assert parse(text.encode()) == (entries, [])
+
+
 def test_real_lists(samples):
     """Every real list loads whole; only the one that is wrong on purpose has a problem."""
     files = sorted((samples / "csv").glob("*/*.csv"))

@@ -354,7 +354,7 @@ WORD = {"pool": "p", "device": "d", "token": "t"}
 @given(st.one_of(spoiled({"version": 1, "gpus": {"GPU-a": WORD | {"state": s}}}) for s in ("expect", "present")))
 @example(b'{"x":' + DEEP)
 def test_fabric_annotations(data):
-    """A node with a damaged echo is still listed, and a wish names only whole GPUs."""
+    """A node with a damaged attach status is still listed, and an attach request names only whole GPUs."""
     assert list(Mailboxes(OneNode({STATUS_ANNOTATION: data.decode(errors="replace")})).all()[0]) == ["n"]
     wishes = answer(lambda: stored.decode(data, AttachRequests, Path(REQUESTS_ANNOTATION)).gpus, stored.DamagedError)
     assert all(Atom.parse(uuid) == Atom(uuid) for uuid in wishes or ())

@@ -1,1 +1,1 @@
-"""The side process: observe, plan, act."""
+"""`gpuplug agent`, which moves GPUs between owners, and the side of its files that the commands use."""

@@ -1,10 +1,13 @@
-"""The assignment files. A file that is not wholly understood changes nothing."""
+"""Reads the assignments files. A file that is not wholly understood changes nothing."""
 
+import contextlib
 import hashlib
 import os
 import re
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError, describe
 from deviceplugin.host.live import read_live
@@ -26,7 +29,7 @@ _SUFFIXES = (".yaml", ".yml")
 # Names that were probably meant to be read, unlike those of backups, notes and editors' temporary files.
 _MEANT_AS_DROP_IN = re.compile(r"(?i)(?!readme$)[^.#~]+|[^.].*\.(ya?ml|json)(\.txt)?\s*")
 _MEANT_AS_MAIN = re.compile(r"(?i)assignments\.(ya?ml|json)(\.txt)?\s*")
-_MAX_MISNAMED = 10  # each raises an alarm
+_MAX_MISNAMED = 10  # Each raises an alarm.
 
 
 def read_desired_state(paths: Paths) -> DesiredState:
@@ -50,7 +53,7 @@ def read_desired_state(paths: Paths) -> DesiredState:
     if paths.assignments not in files:
         missing |= {str(paths.assignments)}
     for path in files:
-        if (shown := os.fsencode(path).decode(errors="replace")) != str(path):  # no ledger could store it
+        if (shown := os.fsencode(path).decode(errors="replace")) != str(path):  # No ledger could store it.
             unreadable[shown] = f"the name of {shown} is not UTF-8; rename the file"
             continue
         try:
@@ -58,12 +61,12 @@ def read_desired_state(paths: Paths) -> DesiredState:
             if data is None:
                 continue
             found, default = parse_assignments(data, str(path), main=path == paths.assignments)
-            for twin in (assignments[a.id] for a in found if a.id in assignments):
-                raise BadInputError(f"{path}: the id {twin.id} is already used in {twin.source}", "rename one")
+            if used := next((assignments[a.id] for a in found if a.id in assignments), None):
+                raise BadInputError(f"{path}: the id {used.id} is already used in {used.source}", "rename one")
         except (BadInputError, OSError) as error:
-            if path != paths.assignments and _is_absent(path) and path.parent.is_dir():  # released since the listing
-                continue
-            unreadable[str(path)] = describe(error)
+            was_released = path != paths.assignments and _is_absent(path) and path.parent.is_dir()
+            if not was_released:
+                unreadable[str(path)] = describe(error)
             continue
         assignments |= {assignment.id: assignment for assignment in found}
         unassigned = unassigned if default is None else default
@@ -87,26 +90,23 @@ def _misnamed(paths: Paths) -> dict[str, str]:
 def _files_in(folder: Path) -> list[str]:
     try:
         return sorted(name for name in os.listdir(folder) if not os.path.isdir(folder / name))
-    except OSError:  # reading the assignments themselves reports it
+    except OSError:  # Reading the assignments themselves reports it.
         return []
 
 
 def drop_ins(folder: Path) -> list[Path]:
+    """The folder's assignments files, oldest first."""
     dated = []
-    try:
-        names = os.listdir(folder)
-    except FileNotFoundError:
-        return []
-    for name in (name for name in names if name.endswith(_SUFFIXES) and not name.startswith(".")):
-        try:
-            dated.append((os.lstat(folder / name).st_mtime_ns, folder / name))
-        except FileNotFoundError:
-            continue
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(folder):
+            if name.endswith(_SUFFIXES) and not name.startswith("."):
+                with contextlib.suppress(FileNotFoundError):
+                    dated.append((os.lstat(folder / name).st_mtime_ns, folder / name))
     return [path for _, path in sorted(dated)]
 
 
 def _is_absent(path: Path) -> bool:
-    """False if that cannot be told."""
+    """False also where that is unknown."""
     try:
         os.lstat(path)
     except OSError as error:
@@ -127,24 +127,22 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
     if len(listed) > MAX_ASSIGNMENTS:
         raise BadInputError(f"{path} has more than {MAX_ASSIGNMENTS} assignments", "check that it is the right file")
     unassigned = text_of(top, "unassigned", path) and word_of(top, "unassigned", (*KUBELET_PLUGINS, Owner.NOBODY), path)
-    origin = {
-        "generation": text_of(top, "generation", path),
-        "source": path,
-        "digest": hashlib.sha256(data).hexdigest()[:16],
-    }
-    if len(origin["generation"]) > MAX_TEXT_BYTES:  # each assignment, even a refused one, is stored with a copy
+    generation = text_of(top, "generation", path)
+    if len(generation) > MAX_TEXT_BYTES:  # Each assignment, even a refused one, is stored with a copy.
         raise BadInputError(f"{path}: generation is larger than {MAX_TEXT_BYTES >> 10} KiB", "shorten it")
+    digest = hashlib.sha256(data).hexdigest()[:16]
     assignments: dict[str, Assignment] = {}
     for number, entry in enumerate(listed):
-        assignment = _assignment(entry, f"{path}: assignments[{number}]", origin)
-        if assignments.setdefault(assignment.id, assignment) is not assignment:
+        assignment = _assignment(entry, f"{path}: assignments[{number}]")
+        if assignment.id in assignments:
             raise BadInputError(f"{path}: the id {assignment.id!r:.80} is used twice", "rename one")
+        assignments[assignment.id] = replace(assignment, generation=generation, source=path, digest=digest)
     if b"!" in data or any("" in assignment.env.values() for assignment in assignments.values()):
-        refuse_cut_values(data, path)  # a second reading, so only where a tag or a comma can have cut one
+        refuse_cut_values(data, path)  # This parses again, so it runs only where YAML may have cut a value.
     return list(assignments.values()), unassigned if main else None
 
 
-def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
+def _assignment(entry: Any, where: str) -> Assignment:
     fields = fields_of(entry, _KEYS, where)
     if not text_of(fields, "id", where):
         raise BadInputError(f"{where} has no id", "add one")
@@ -165,7 +163,7 @@ def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
     except ValueError as error:
         raise BadInputError(f"{where}: {error}") from None
     return Assignment(
-        # This cuts only an id that will be refused, and under which the ledger and the status will list that.
+        # An id that is this long will be refused. It is cut because the ledger and the status list the refusal by id.
         id=shortened(text_of(fields, "id", where), MAX_LABEL),
         devices=tuple(device.strip() for device in devices),
         binding=text_of(fields, "binding", where).lower() or "hold",
@@ -174,7 +172,4 @@ def _assignment(entry: Any, where: str, origin: dict[str, str]) -> Assignment:
         env={key.strip(): value or "" for key, value in env.items()},
         force=force,
         limits=limits,
-        generation=origin["generation"],
-        source=origin["source"],
-        digest=origin["digest"],
     )

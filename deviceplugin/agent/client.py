@@ -1,10 +1,14 @@
-"""Asking the agent for a hold, through its files alone."""
+"""The commands' side of the agent's files: asks for holds, ends them, and waits for the outcome.
+
+A request is an assignments file, and the answer is in `status.json`. So a command needs no credentials, and it can wait
+through a restart of the agent.
+"""
 
 import contextlib
-import functools
 import json
 import os
 import signal
+import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,90 +18,82 @@ import click
 import msgspec
 
 from deviceplugin.agent.assignments import MAX_DROP_INS, drop_ins
-from deviceplugin.agent.caller import ancestry
-from deviceplugin.agent.planner.reasons import PODS, WORKLOAD
+from deviceplugin.agent.planner.reasons import PODS, PROCESSES, WORKLOAD
 from deviceplugin.agent.status_file import full_folder, read_status
-from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
-from deviceplugin.model.assignments import IF_BUSY, Assignment, text_problem
+from deviceplugin.host.processes import stat_fields
+from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.limits import Limits, parse_limits
 from deviceplugin.model.status import AssignmentStatus, Blocker, Status
+from deviceplugin.parsing.documents import MAX_BYTES
+from deviceplugin.parsing.files import read_file
 from deviceplugin.parsing.text import MAX_LINE, shortened
-from deviceplugin.settings.kinds import SECONDS
 from deviceplugin.state.paths import Paths
 
+_PUBLIC, _PRIVATE = 0o644, 0o600
 _POLL_SECONDS = 0.05
-_PATIENCE_SECONDS = 2  # the steps of every hand-over take less, and are no news
+_ROUTINE_SECONDS = 2  # The routine steps of a move take less, and are not worth showing.
+_REMAINING_SECONDS = 1.5  # It is less than that, so that the end of a borrow shows no routine step.
 
 
 class InterruptedWaitError(GpuplugError):
-    pass
+    """A timeout or a signal has ended a wait."""
 
 
-def _seconds(_context: click.Context, _parameter: click.Parameter, text: str | None) -> float | None:
-    try:
-        return None if text is None else float(SECONDS.parse(text))
-    except ValueError:
-        raise BadInputError(f"--timeout is {text!r}", f"allowed: {SECONDS.allowed}") from None
-
-
-timeout_option = click.option("--timeout", metavar="SECONDS", callback=_seconds, help="Stop waiting after this long.")
-
-
-def request_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = (
-        click.option("--gpu", "gpus", multiple=True, required=True, help="An index, a UUID or an atom. Repeatable."),
-        click.option(
-            "--if-busy",
-            type=click.Choice(IF_BUSY),
-            default="evict",
-            show_default=True,
-            help="What to do about pods on the GPU.",
-        ),
-        click.option("--env", multiple=True, metavar="NAME=VALUE", help="Add a line to the hold's env file."),
-        click.option("--reservation", default="", help="Passed through to the spec, the env file and events."),
-        click.option("--cpus", metavar="LIST", help="The CPUs that the hold's slice may use, as in 0-7."),
-        click.option("--cpu-millis", metavar="N", help="Its CPU quota; 1000 is one CPU."),
-        click.option("--memory", metavar="SIZE", help="Its memory limit, as in 64Gi."),
-        click.option("--mems", metavar="LIST", help="The NUMA nodes that its memory may come from."),
-        click.option("--hugepages", multiple=True, metavar="SIZE=COUNT", help="Its huge pages, as in 1Gi=8."),
-        timeout_option,
-    )
-
-    @functools.wraps(command)
-    def with_limits(
-        *, cpus: str, cpu_millis: str, memory: str, mems: str, hugepages: Sequence[str], **rest: Any
-    ) -> None:
-        pairs = [pair.partition("=")[::2] for text in hugepages for pair in text.split(",")]
-        if len(pages := dict(pairs)) < len(pairs) or not all(pages.values()):
-            raise BadInputError(f"--hugepages is {','.join(hugepages)!r:.80}", "write SIZE=COUNT once for each size")
-        fields = {"cpus": cpus, "cpuMillis": cpu_millis, "memory": memory, "mems": mems, "hugepages": pages}
+@contextlib.contextmanager
+def holding(paths: Paths, path: Path, request: Assignment) -> Iterator[None]:
+    """Writes the hold's file for good, but restores the earlier one if the block fails or is interrupted."""
+    earlier = read_file(path, MAX_BYTES) if path.exists() else None
+    earlier_mode = _PUBLIC if earlier is None or path.stat().st_mode & stat.S_IROTH else _PRIVATE
+    text = file_text(request)
+    mode = _PRIVATE if request.env else _PUBLIC  # The values of variables may be secrets.
+    with interruptible():
         try:
-            limits = parse_limits(fields)
-        except ValueError as error:
-            raise BadInputError(str(error)) from None
-        command(limits=limits, **rest)
-
-    decorated: Callable[..., None] = with_limits
-    for option in reversed(options):
-        decorated = option(decorated)
-    return decorated
-
-
-def borrow_file(paths: Paths, request: Assignment) -> LiveFile:
-    """Closed to others, who could prolong the hold by locking it."""
-    return LiveFile(paths.borrows / f"{request.id}.yaml", 0o600, _agent_user(paths))
+            _write_hold_file(paths, path, text, mode)
+            yield
+        except (GpuplugError, OSError) as error:
+            if not files.has_content(path, text, mode):  # It was never written, or another command has replaced it.
+                raise
+            if earlier is None:
+                files.remove(path)
+            else:
+                _write_hold_file(paths, path, earlier, earlier_mode)
+            raise GpuplugError(f"{describe(error)}\nThe request is taken back.") from error
 
 
-def write_hold_file(paths: Paths, path: Path, text: bytes, *, private: bool) -> None:
-    """A file with the values of variables has to be private, since they may be secrets."""
-    if not private:
+@contextlib.contextmanager
+def borrowing(paths: Paths, request: Assignment, timeout: float | None) -> Iterator[LiveFile]:
+    """Waits for a hold that lasts as long as the block. Its file is closed to others, who could prolong the lock."""
+    file = LiveFile(paths.borrows / f"{request.id}.yaml", _PRIVATE, _agent_user(paths))
+    try:
+        with interruptible():
+            file.write(file_text(request))
+            wait_until_bound(paths, file.path, request, timeout)
+        yield file
+    finally:
+        file.remove()  # The agent still waits for any process that has the hold's marks.
+
+
+def end_hold(paths: Paths, status: Status, allocation_id: str) -> None:
+    path = paths.holds / f"{allocation_id}.yaml"
+    if other := next((a for a in status.assignments if a.id == allocation_id and a.source != str(path)), None):
+        is_borrow = other.source == str(paths.borrows / path.name)
+        advice = "it ends with its command" if is_borrow else "gpuplug never edits that file; remove it there"
+        raise GpuplugError(f"{allocation_id} comes from {other.source}: {advice}")
+    _check_file_is_its_own(allocation_id, status, path)
+    known = {a.id for a in status.assignments} | {r.allocation for r in status.releases}
+    if not files.remove(path) and allocation_id not in known and not status.stale:
+        raise GpuplugError(f"there is no hold {allocation_id}", "`gpuplug status` lists them")
+
+
+def _write_hold_file(paths: Paths, path: Path, text: bytes, mode: int) -> None:
+    if mode == _PUBLIC:
         files.write_if_changed(path, text)
         return
     owner = _agent_user(paths)
-    with files.replacing(path, text, 0o600) as temporary:
+    with files.replacing(path, text, mode) as temporary:
         if owner is not None:
             os.chown(temporary, owner, -1, follow_symlinks=False)
 
@@ -108,7 +104,7 @@ def _agent_user(paths: Paths) -> int | None:
         return None
     try:
         return paths.status.stat().st_uid
-    except FileNotFoundError:  # the agent has stopped since, and a request is being taken back
+    except FileNotFoundError:  # The agent has stopped since, and a request is being taken back.
         return paths.agent_lock.stat().st_uid
 
 
@@ -117,43 +113,23 @@ def agent_status(paths: Paths) -> Status | None:
 
 
 def require_agent(paths: Paths) -> Status:
-    status = agent_status(paths)
-    if status is None:
-        absent = f"no agent is running (nothing holds {paths.status}); start `gpuplug agent` on this node"
-        raise GpuplugError(full_folder(paths.status) or absent)
-    return status
+    if status := agent_status(paths):
+        return status
+    if problem := full_folder(paths.status):
+        raise GpuplugError(problem)
+    raise GpuplugError(f"no agent is running (nothing holds {paths.status})", "start `gpuplug agent` on this node")
 
 
-def new_request(
-    allocation_id: str,
-    atoms: tuple[str, ...],
-    if_busy: str,
-    env: Sequence[str],
-    reservation: str,
-    force: bool = False,
-    limits: Limits | None = None,
-) -> Assignment:
-    for pair in (pair for pair in env if "=" not in pair):
-        raise BadInputError(f"--env is {pair!r}", "write NAME=VALUE")
-    variables = dict(pair.split("=", 1) for pair in env)
-    # A generation of its own tells the agent's answer to this request from an earlier one's.
-    request = Assignment(
-        id=allocation_id,
-        devices=atoms,
-        binding="hold",
-        reservation=reservation,
-        if_busy=if_busy,
-        env=variables,
-        force=force,
-        limits=limits,
-        generation=str(time.time_ns()),
-    )
-    if problem := text_problem(request):
-        raise BadInputError(problem)
-    return request
+def accepted(status: Status) -> list[AssignmentStatus]:
+    return [assignment for assignment in status.assignments if assignment.state != "refused"]
+
+
+def is_assigned(status: Status, allocation_id: str) -> bool:
+    return any(assignment.id == allocation_id for assignment in status.assignments)
 
 
 def file_text(request: Assignment) -> bytes:
+    """The assignments file that asks for one hold."""
     entry: dict[str, Any] = {"id": request.id, "binding": request.binding, "devices": request.devices}
     entry |= {"ifBusy": request.if_busy, "reservation": request.reservation, "env": request.env, "force": request.force}
     if request.limits:
@@ -165,21 +141,18 @@ def file_text(request: Assignment) -> bytes:
     return f"version: v1\ngeneration: {request.generation}\nassignments:\n  - {body}\n".encode()
 
 
-def check_file_is_its_own(allocation_id: str, status: Status, path: Path) -> None:
+def _check_file_is_its_own(allocation_id: str, status: Status, path: Path) -> None:
     """Writing or removing one hold's file must not end another hold."""
-    others = [a for a in status.assignments if a.id != allocation_id and a.state != "refused"]
-    if sharing := [a.id for a in others if a.source == str(path)]:
+    if sharing := [a.id for a in accepted(status) if a.id != allocation_id and a.source == str(path)]:
         raise GpuplugError(f"{path} also has {', '.join(sharing)}, so gpuplug leaves it alone", "edit it yourself")
 
 
 def check_id_is_free(request: Assignment, status: Status, path: Path) -> None:
-    check_file_is_its_own(request.id, status, path)
-    orphans = [a.id for a in status.assignments if Path(a.source).parent == path.parent and a.state != "refused"]
+    _check_file_is_its_own(request.id, status, path)
+    orphans = ", ".join(a.id for a in accepted(status) if Path(a.source).parent == path.parent)
     if orphans and not path.parent.exists():
-        raise GpuplugError(
-            f"{path.parent} is missing, and making it would release {', '.join(orphans)}",
-            "restore it, or make it empty",
-        )
+        problem = f"{path.parent} is missing, and making it would release {orphans}"
+        raise GpuplugError(problem, "restore it, or make it empty")
     if not path.exists() and len(drop_ins(path.parent)) >= MAX_DROP_INS:
         raise GpuplugError(f"{path.parent} has {MAX_DROP_INS} files, and the agent reads no more", "release some")
     for other in (a for a in status.assignments if a.id == request.id):
@@ -209,7 +182,7 @@ def interruptible() -> Iterator[None]:
     """Turns the signals that end a wait into an error, so that the request can be taken back."""
 
     def interrupt(number: int, _frame: object) -> None:
-        for other in numbers:  # a second Ctrl-C must not cut the taking back short
+        for other in numbers:  # A second Ctrl-C must not interrupt the clean-up.
             signal.signal(other, signal.SIG_IGN)
         raise InterruptedWaitError(f"interrupted by {signal.Signals(number).name}")
 
@@ -223,7 +196,7 @@ def interruptible() -> Iterator[None]:
 
 
 def follow(paths: Paths, timeout: float | None, waiting_for: Callable[[Status], Sequence[Blocker] | None]) -> None:
-    """Shows what is waited for, each thing once, until `waiting_for` gives None."""
+    """Polls the status until `waiting_for` returns None, and shows each blocker that it returns once."""
     end = None if timeout is None else time.monotonic() + timeout
     shown: set[str] = set()
     since: dict[str, float] = {}
@@ -235,8 +208,8 @@ def follow(paths: Paths, timeout: float | None, waiting_for: Callable[[Status], 
         now = time.monotonic()
         since = {blocker.message: since.get(blocker.message, now) for blocker in blockers}
         for blocker in blockers:
-            is_news = blocker.reason in (PODS, WORKLOAD) or now - since[blocker.message] >= _PATIENCE_SECONDS
-            if is_news and blocker.message not in shown:
+            worth_showing = blocker.reason in (PODS, WORKLOAD) or now - since[blocker.message] >= _ROUTINE_SECONDS
+            if worth_showing and blocker.message not in shown:
                 shown.add(blocker.message)
                 click.echo(f"waiting: {printable(describe_blocker(blocker))}", err=True)
         if end is not None and now > end:
@@ -250,24 +223,84 @@ def _no_agent(paths: Paths) -> Blocker:
 
 
 def wait_until_bound(paths: Paths, path: Path, request: Assignment, timeout: float | None) -> None:
-    callers = set(ancestry(os.getpid()))
-
-    def answer(status: Status) -> AssignmentStatus | None:
-        return next((a for a in status.assignments if (a.id, a.generation) == (request.id, request.generation)), None)
+    callers = _callers()
 
     def waiting_for(status: Status) -> Sequence[Blocker] | None:
-        found = answer(status)
         if not path.exists():
             raise GpuplugError(f"{request.id} was released while it waited")
-        if found and found.state == "refused":
+        found = next((a for a in status.assignments if (a.id, a.generation) == (request.id, request.generation)), None)
+        if found is None:
+            return _problems(status)
+        if found.state == "refused":
             raise GpuplugError(f"{request.id} is refused ({found.reason}): {found.message}")
-        if found and found.state == "bound" and not found.waiting_for:  # else its files are still the old ones
+        if found.state == "bound" and not found.waiting_for:  # With a blocker, its files are still the old ones.
             return None
-        for blocker in (b for b in (found.waiting_for if found else ()) if callers & set(b.pids)):
+        if own := next((blocker for blocker in found.waiting_for if callers & set(blocker.pids)), None):
             raise GpuplugError(
-                f"{request.id} would wait for this command itself: {blocker.message}. Start it from a shell that "
+                f"{request.id} would wait for this command itself: {own.message}. Start it from a shell that "
                 "is not that hold's, or use `gpuplug release --force` with that hold's id"
             )
-        return (found and found.waiting_for) or [Blocker("Problem", problem) for problem in status.problems]
+        return found.waiting_for or _problems(status)
 
     follow(paths, timeout, waiting_for)
+
+
+def wait_until_released(paths: Paths, hold_id: str, timeout: float | None, *, force: bool, earlier_only: bool) -> bool:
+    """Returns whether the workload has left. It cannot have if this command is part of it.
+
+    `earlier_only` ignores a present hold of that name.
+    """
+    callers = _callers()
+    has_variable = os.environ.get("GPUPLUG_ALLOCATION_ID") == hold_id  # In a container, our PIDs are not the agent's.
+    has_left = True
+
+    def waiting_for(status: Status) -> Sequence[Blocker] | None:
+        nonlocal has_left
+        is_bound = not earlier_only and is_assigned(status, hold_id)
+        if status.stale or is_bound or (force and hold_id in status.late_holds):
+            return _problems(status)
+        leaving = [release for release in status.releases if release.allocation == hold_id]
+        blockers = [blocker for release in leaving for blocker in release.waiting_for]
+        if not force and any(b.reason == WORKLOAD and (has_variable or callers & set(b.pids)) for b in blockers):
+            has_left = False
+            return None
+        return blockers if leaving else None
+
+    request = LiveFile(paths.forced / f"{hold_id}.force")
+    try:
+        with interruptible():
+            if force:
+                request.write(b"")
+            follow(paths, timeout, waiting_for)
+    except InterruptedWaitError as error:
+        raise GpuplugError(f"{error}\nThe release goes on", "`gpuplug status` shows it.") from error
+    finally:
+        request.remove()
+    return has_left
+
+
+def remaining_workload(paths: Paths, hold_id: str) -> list[Blocker]:
+    """The processes that keep the GPUs of a borrow that has just ended. It waits only briefly for the agent."""
+    remaining: list[Blocker] = []
+
+    def waiting_for(status: Status) -> Sequence[Blocker] | None:
+        blockers = [b for release in status.releases if release.allocation == hold_id for b in release.waiting_for]
+        remaining.extend(blocker for blocker in blockers if blocker.reason in (WORKLOAD, PROCESSES))
+        return [] if (blockers or is_assigned(status, hold_id)) and not remaining else None
+
+    with contextlib.suppress(GpuplugError), interruptible():
+        follow(paths, _REMAINING_SECONDS, waiting_for)
+    return remaining
+
+
+def _problems(status: Status) -> list[Blocker]:
+    return [Blocker("Problem", problem) for problem in status.problems]
+
+
+def _callers() -> set[int]:
+    """This process, its parent, and so on, for as far as they can be read."""
+    pids = [os.getpid()]
+    with contextlib.suppress(OSError):
+        while parent := int(stat_fields(f"/proc/{pids[-1]}")[1]):
+            pids.append(parent)
+    return set(pids)

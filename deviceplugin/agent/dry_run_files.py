@@ -15,6 +15,8 @@ _POLL_SECONDS = 0.05
 
 
 class DryRunRequest(Record, frozen=True):
+    """A live file, which the command writes."""
+
     version: Literal[1]
     pods: tuple[str, ...]  # namespace/name
 
@@ -25,13 +27,16 @@ class EvictionRefusal(Record, frozen=True):
 
 
 class DryRunAnswers(Record, frozen=True):
+    """A live file, which the agent writes."""
+
     version: Literal[1]
     refusals: dict[str, dict[str, EvictionRefusal]] = {}  # by the name of the request's file, then by pod
 
 
 def try_evictions(paths: Paths, pods: Sequence[str], seconds: float) -> dict[str, EvictionRefusal]:
     """The pods whose eviction the API server would refuse now. Raises where that cannot be found out."""
-    request, end = LiveFile(paths.dry_runs / f"{os.urandom(8).hex()}.json"), time.monotonic() + seconds
+    request = LiveFile(paths.dry_runs / f"{os.urandom(8).hex()}.json")
+    end = time.monotonic() + seconds
     try:
         request.write(stored.encode(DryRunRequest(1, tuple(pods))))
         while (data := read_live(paths.dry_run_answers)) is not None:

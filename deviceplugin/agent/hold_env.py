@@ -1,6 +1,6 @@
 """Keeps the values of the holds' variables out of the ledger and the specs, which everybody can read."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +15,7 @@ Variables = dict[str, dict[str, str]]  # by an assignment's id and digest
 
 
 class HoldEnv(Record, frozen=True):
-    """`hold-env.json`."""
+    """`hold-env.json`, which only the agent can read."""
 
     version: Literal[1]
     variables: Variables = {}
@@ -24,10 +24,9 @@ class HoldEnv(Record, frozen=True):
 def load(path: Path) -> Variables:
     """The assignments files have the values too, so a damaged file is not worth stopping for."""
     try:
-        found = stored.load(path, HoldEnv)
+        return (stored.load(path, HoldEnv) or HoldEnv(1)).variables
     except stored.DamagedError:
         return {}
-    return found.variables if found else {}
 
 
 def save(path: Path, variables: Variables) -> None:
@@ -38,11 +37,13 @@ def save(path: Path, variables: Variables) -> None:
 
 
 def variables_of(ledger: Ledger) -> Variables:
-    return {_key(assignment): assignment.env for assignment in _assignments(ledger) if assignment.env}
+    allocations = [*ledger.allocations.values(), *(terminating.allocation for terminating in ledger.terminating)]
+    assignments = [a.assignment for a in allocations] + [refusal.assignment for refusal in ledger.refusals.values()]
+    return {_key(assignment): assignment.env for assignment in assignments if assignment.env}
 
 
 def public_ledger(ledger: Ledger) -> Ledger:
-    return _changed(ledger, _without_env)
+    return _map_assignments(ledger, _without_env)
 
 
 def public_allocation(allocation: Allocation) -> Allocation:
@@ -50,7 +51,7 @@ def public_allocation(allocation: Allocation) -> Allocation:
 
 
 def whole_ledger(ledger: Ledger, variables: Variables) -> Ledger:
-    return _changed(ledger, lambda assignment: _with_env(assignment, variables)) if variables else ledger
+    return _map_assignments(ledger, lambda assignment: _with_env(assignment, variables)) if variables else ledger
 
 
 def whole_allocation(allocation: Allocation, variables: Variables) -> Allocation:
@@ -69,18 +70,13 @@ def _with_env(assignment: Assignment, variables: Variables) -> Assignment:
     return replace(assignment, env=variables.get(_key(assignment), assignment.env))
 
 
-def _assignments(ledger: Ledger) -> Iterable[Assignment]:
-    allocations = (*ledger.allocations.values(), *(departure.allocation for departure in ledger.terminating))
-    return (*(a.assignment for a in allocations), *(refusal.assignment for refusal in ledger.refusals.values()))
-
-
-def _changed(ledger: Ledger, change: Callable[[Assignment], Assignment]) -> Ledger:
+def _map_assignments(ledger: Ledger, change: Callable[[Assignment], Assignment]) -> Ledger:
     def changed(allocation: Allocation) -> Allocation:
         return replace(allocation, assignment=change(allocation.assignment))
 
     return replace(
         ledger,
         allocations={key: changed(allocation) for key, allocation in ledger.allocations.items()},
-        terminating=tuple(replace(d, allocation=changed(d.allocation)) for d in ledger.terminating),
+        terminating=tuple(replace(t, allocation=changed(t.allocation)) for t in ledger.terminating),
         refusals={key: replace(r, assignment=change(r.assignment)) for key, r in ledger.refusals.items()},
     )

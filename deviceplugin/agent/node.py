@@ -1,7 +1,4 @@
-"""The agent's work on its Node object: labels, the choice of config, health Events, and the fabric's annotations.
-
-It runs on a thread of its own, so that a slow API server never delays a pass.
-"""
+"""Keeps the agent's Node object up to date: labels, the choice of config, health Events, the fabric's annotations."""
 
 import itertools
 import logging
@@ -40,10 +37,10 @@ from deviceplugin.state.reports import live_reports, reports_folder
 log = logging.getLogger(__name__)
 
 OUR_LABELS = "gpuplug.dev/labels"  # the annotation that lists them, so that no other label is ever removed
-_BACKSTOP_SECONDS = 60
+_RESYNC_SECONDS = 60
 _RETRY_SECONDS = 10
-_BREATH_SECONDS = 0.2
-_REWRITE_SECONDS = 5  # against another labeller that undoes our work
+_MIN_INTERVAL_SECONDS = 0.2
+_REWRITE_SECONDS = 5  # between two equal patches, in case another labeller keeps undoing ours
 
 
 def label_patch(node: Node, wanted: dict[str, str]) -> dict[str, object] | None:
@@ -57,7 +54,7 @@ def label_patch(node: Node, wanted: dict[str, str]) -> dict[str, object] | None:
 
 
 def health_news(announced: dict[str, str], report: PluginReport) -> dict[str, str | None]:
-    """By atom, each new fault, and None for each that has ended."""
+    """By atom, each fault that has not been announced, and None for each announced one that has ended."""
     news: dict[str, str | None] = {where: why for where, why in report.faults.items() if announced.get(where) != why}
     # A plugin that cannot serve lists no faults, and neither does it for a GPU that has vanished.
     for where in announced.keys() - report.faults.keys():
@@ -67,17 +64,22 @@ def health_news(announced: dict[str, str], report: PluginReport) -> dict[str, st
 
 
 class NodeReconciler:
-    def __init__(self, settings: Settings, api: Api, on_news: Callable[[], None]) -> None:
-        self._settings, self._api, self._on_news = settings, api, on_news
-        self._echoes: dict[str, AttachStatus] | None = None
+    """Works on a thread of its own, so that a slow API server never delays the agent's reconcile."""
+
+    def __init__(self, settings: Settings, api: Api, on_change: Callable[[], None]) -> None:
+        self._settings = settings
+        self._api = api
+        self._on_change = on_change
+        self._attach_statuses: dict[str, AttachStatus] | None = None
         self._waker = Waker()
         self._node: Watch[Node] | None = None
         if settings.labels == "node" or settings.config_choices or settings.fabric:
             self._node = Watch(api.own_node, api.node_changes, self._on_node_change)
         self._started = str(int(time.time()))
-        self._patched: tuple[object, float] = None, 0
-        self._due: float = _BACKSTOP_SECONDS
-        self._faults: dict[str, str] = {}
+        self._last_patch: object = None
+        self._patched_at = 0.0
+        self._requeue_after: float = _RESYNC_SECONDS
+        self._announced: dict[str, str] = {}
         self._numbers = itertools.count(1)
         self._problems = ChangeLog(log)
         threading.Thread(target=self._run, name="node", daemon=True).start()
@@ -87,6 +89,7 @@ class NodeReconciler:
         return self._problems.current
 
     def wishes(self) -> dict[str, AttachRequest] | Unknown:
+        """What the fabric controller asks of this node, by GPU."""
         try:
             if not self._settings.fabric or (node := self._own_node()) is None:
                 return Unknown("the Node is not followed")
@@ -95,31 +98,34 @@ class NodeReconciler:
         except GpuplugError as error:
             return Unknown(str(error))
 
-    def echo(self, echoes: dict[str, AttachStatus]) -> None:
-        if echoes != self._echoes:
-            self._echoes = echoes
+    def echo(self, statuses: dict[str, AttachStatus]) -> None:
+        """Sets the answers to the fabric controller, which the thread then publishes."""
+        if statuses != self._attach_statuses:
+            self._attach_statuses = statuses
             self._waker.wake()
 
     def _on_node_change(self) -> None:
         self._waker.wake()
         if self._settings.fabric:
-            self._on_news()
+            self._on_change()
 
     def _run(self) -> None:
         folders = FolderWatch(self._waker.wake)
+        tasks = self._publish_attach_statuses, self._choose_config, self._publish_labels, self._announce_health
         while True:
             folders.follow(filter(None, [reports_folder(self._settings), self._settings.config_choices]))
-            before, problems, self._due = self.problems, [], _BACKSTOP_SECONDS
-            for duty in (self._publish_echoes, self._choose_config, self._publish_labels, self._announce_health):
+            self._requeue_after = _RESYNC_SECONDS
+            before, problems = self.problems, []
+            for task in tasks:
                 try:
-                    duty()
+                    task()
                 except (GpuplugError, OSError) as error:
                     problems.append(describe(error))
             self._problems.log(problems)
             if self.problems != before:
-                self._on_news()
-            time.sleep(_BREATH_SECONDS)
-            self._waker.wait(min(self._due, jittered(_RETRY_SECONDS)) if problems else self._due)
+                self._on_change()
+            time.sleep(_MIN_INTERVAL_SECONDS)
+            self._waker.wait(min(self._requeue_after, jittered(_RETRY_SECONDS)) if problems else self._requeue_after)
 
     def _own_node(self) -> Node | None:
         if self._node is None or not self._node.tried.is_set():
@@ -129,19 +135,16 @@ class NodeReconciler:
         return next(iter(found.values()), None)
 
     def _report(self) -> PluginReport | None:
-        """While the plugin restarts, what it last said stands."""
+        """None while the plugin restarts, and the labels then stay as they are."""
         return next((report for report in live_reports(self._settings) if report.labels is not None), None)
 
-    def _publish_echoes(self) -> None:
-        if not self._settings.fabric or self._echoes is None or (node := self._own_node()) is None:
+    def _publish_attach_statuses(self) -> None:
+        if not self._settings.fabric or self._attach_statuses is None or (node := self._own_node()) is None:
             return
-        if isinstance(wishes := self.wishes(), Unknown):
-            raise GpuplugError(f"cannot follow the fabric controller: the annotation {wishes.why}")
-        text = (
-            msgspec.json.encode(AttachStatuses(1, self._echoes), order="deterministic").decode()
-            if self._echoes
-            else None
-        )
+        if isinstance(requests := self.wishes(), Unknown):
+            raise GpuplugError(f"cannot follow the fabric controller: the annotation {requests.why}")
+        encoded = msgspec.json.encode(AttachStatuses(1, self._attach_statuses), order="deterministic")
+        text = encoded.decode() if self._attach_statuses else None
         if node.annotations.get(STATUS_ANNOTATION) != text:
             self._api.patch_node({"annotations": {STATUS_ANNOTATION: text}})
 
@@ -150,10 +153,10 @@ class NodeReconciler:
         if not settings.config_choices or (node := self._own_node()) is None:
             return
         label = node.labels.get(settings.config_label, "")
-        try:  # only a choice that the plugin could start with is stored
-            resolve(("driver", "cdi", "plugin"), {"config_file": [chosen_file(settings, label)]}, {})
+        try:  # Only a choice that both the plugin and the agent could start with is stored.
+            resolve(("driver", "cdi", "plugin", "agent"), {"config_file": [chosen_file(settings, label)]}, {})
         except GpuplugError as error:
-            raise GpuplugError(f"keeping the last good config: {error}") from error
+            raise GpuplugError(f"keeping the last good config: {error.problem}", error.remedy) from error
         if write_if_changed(Path(choice_file(settings)), stored.encode(Choice(1, label))):
             log.info("the node's config is now %s", label or "the default")
 
@@ -171,22 +174,21 @@ class NodeReconciler:
             else:
                 remove(Path(settings.labels_file))
         elif (node := self._own_node()) and (patch := label_patch(node, wanted)):
-            if self._patched[0] == patch and time.monotonic() - self._patched[1] < _REWRITE_SECONDS:
-                self._due = _REWRITE_SECONDS  # not a sleep, which would hold Events and the config up
+            if self._last_patch == patch and time.monotonic() - self._patched_at < _REWRITE_SECONDS:
+                self._requeue_after = _REWRITE_SECONDS  # A sleep would delay the Events and the config too.
                 return
             self._api.patch_node(patch)
-            self._patched = patch, time.monotonic()
+            self._last_patch, self._patched_at = patch, time.monotonic()
 
     def _announce_health(self) -> None:
         if (report := self._report()) is None:
             return
-        for where, why in health_news(self._faults, report).items():
-            kind, text = ("GpuUnhealthy", f"is unhealthy: {why}") if why else ("GpuHealthy", "is healthy again")
-            self._api.post_event(
-                Event(version=1, sequence=next(self._numbers), time=time.time(), type=kind, message=f"{where} {text}"),
-                warning=bool(why),
-            )
+        for where, why in health_news(self._announced, report).items():
+            kind = "GpuUnhealthy" if why else "GpuHealthy"
+            message = f"{where} is unhealthy: {why}" if why else f"{where} is healthy again"
+            event = Event(version=1, sequence=next(self._numbers), time=time.time(), type=kind, message=message)
+            self._api.post_event(event, warning=bool(why))
             if why:
-                self._faults[where] = why
+                self._announced[where] = why
             else:
-                del self._faults[where]
+                del self._announced[where]

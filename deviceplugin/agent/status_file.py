@@ -1,4 +1,4 @@
-"""The agent's `status.json`, which has to tell the truth even when the run folder is full."""
+"""Writes and reads the agent's `status.json`, which has to be true even when the run folder is full."""
 
 import contextlib
 import os
@@ -11,6 +11,8 @@ from deviceplugin.state import stored
 
 
 class StatusFile:
+    """The live file by which the commands know that an agent runs, and what it knows."""
+
     def __init__(self, path: Path) -> None:
         self._file = LiveFile(path)
 
@@ -20,21 +22,22 @@ class StatusFile:
             self._file.write(stored.encode(status))
         except OSError as error:
             problem = _no_room(self._file.path, describe(error))
-            self._write_only(problem)
+            self._write_problem(problem)
             return problem
         return None
 
-    def _write_only(self, problem: str) -> None:
+    def _write_problem(self, problem: str) -> None:
         brief = stored.encode(Status(version=1, problems=(problem,), stale=True))
-        if self._try(brief):
+        if self._try_write(brief):
             return
-        # An empty file needs no room, and still shows that we live. Either way the old file's room comes free.
-        if not self._try(b""):
+        # An empty file needs no room, and still shows that the agent runs. Replacing or removing the old file frees
+        # its room, which may be enough for the problem.
+        if not self._try_write(b""):
             self.remove()
-        if not self._try(brief):
-            self._try(b"")
+        if not self._try_write(brief):
+            self._try_write(b"")
 
-    def _try(self, data: bytes) -> bool:
+    def _try_write(self, data: bytes) -> bool:
         try:
             self._file.write(data)
         except OSError:
@@ -42,7 +45,7 @@ class StatusFile:
         return True
 
     def remove(self) -> None:
-        with contextlib.suppress(OSError):  # the file stops counting when we end
+        with contextlib.suppress(OSError):  # The file stops counting anyway when this process ends.
             self._file.remove()
 
 

@@ -1,4 +1,4 @@
-"""A hold's systemd slice, on cgroup v2.
+"""Makes and removes each hold's systemd slice, on cgroup v2.
 
 No unit file is written, because that would need `systemctl daemon-reload`, which takes the GPUs from
 containers that got them from NVIDIA's runtime.
@@ -15,20 +15,24 @@ from typing import Protocol
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.limits import Limits, indexes, slice_name, slice_owner
+from deviceplugin.parsing.text import output_text
 
 SYSTEMD = "systemd"
 _PARENTS = ("gpuplug.slice", "gpuplug-alloc.slice")
-_SECONDS = 20
+_RUN_SECONDS = 20
 
 
 class SliceManager(Protocol):
-    def manager(self) -> str: ...
+    """What gives holds their limits: systemd, or the simulation's record of what it was asked."""
+
+    def manager(self) -> str:
+        """Its name, for the status."""
 
     def unavailable(self) -> str | None:
         """Why this host cannot have slices."""
 
     def existing(self) -> frozenset[str]:
-        """By allocation id."""
+        """The ids of the holds that have a slice."""
 
     def apply(self, allocation_id: str, limits: Limits) -> None: ...
 
@@ -37,6 +41,8 @@ class SliceManager(Protocol):
 
 
 class SystemdSlices:
+    """Drives the host's systemd with `systemctl`, also from inside a pod."""
+
     def __init__(self, proc_root: str) -> None:
         # In a pod with hostPID, the host's systemd is reached through its own root.
         on_host = can_join_slices()
@@ -62,7 +68,7 @@ class SystemdSlices:
     def apply(self, allocation_id: str, limits: Limits) -> None:
         name = slice_name(allocation_id)
         self._check_hardware(limits)
-        properties = {  # all of them each time, so that a limit that was dropped is lifted
+        properties = {  # All are set each time, so that a limit that was dropped is lifted.
             "AllowedCPUs": limits.cpus or "",
             "AllowedMemoryNodes": limits.mems or "",
             # systemd stores whole percents, and would round a fraction down when it reads the unit again.
@@ -74,14 +80,15 @@ class SystemdSlices:
         self._systemctl("start", name)
         self._limit_hugepages(self._parent / name, limits)
         wanted = {"cpuset.cpus": limits.cpus or limits.mems, "cpu.max": limits.cpu_millis, "memory.max": limits.memory}
-        for file in (file for file, value in wanted.items() if value and not (self._parent / name / file).exists()):
-            raise GpuplugError(f"{name} has no {file}: the kernel lacks that cgroup controller", "enable it")
+        for file, value in wanted.items():
+            if value and not (self._parent / name / file).exists():
+                raise GpuplugError(f"{name} has no {file}: the kernel lacks that cgroup controller", "enable it")
 
     def remove(self, allocation_id: str) -> bool:
         name = slice_name(allocation_id)
         events = self._parent / name / "cgroup.events"
         if events.exists() and "populated 1" in events.read_text():
-            return False  # stopping a slice kills what is in it
+            return False  # Stopping a slice kills what is in it.
         self._systemctl("stop", name)
         shutil.rmtree(self._root / f"run/systemd/system.control/{name}.d", ignore_errors=True)
         return True
@@ -116,18 +123,13 @@ def can_join_slices() -> bool:
 
 def join_slice(name: str) -> None:
     """Puts the calling process into a new scope in the slice."""
-    pid, service = str(os.getpid()), "org.freedesktop.systemd1"
-    call = (
-        "call",
-        service,
-        "/org/freedesktop/systemd1",
-        f"{service}.Manager",
-        "StartTransientUnit",
-        "ssa(sv)a(sa(sv))",
-    )
+    pid = str(os.getpid())
+    manager = ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager")
+    method = ("StartTransientUnit", "ssa(sv)a(sa(sv))")
+    # An array is its length and then its items: three properties, and no auxiliary unit.
     properties = ("3", "Slice", "s", name, "PIDs", "au", "1", pid, "CollectMode", "s", "inactive-or-failed", "0")
-    _run("busctl", *call, f"gpuplug-borrow-{pid}.scope", "fail", *properties)
-    end = time.monotonic() + _SECONDS
+    _run("busctl", "call", *manager, *method, f"gpuplug-borrow-{pid}.scope", "fail", *properties)
+    end = time.monotonic() + _RUN_SECONDS
     while name not in Path("/proc/self/cgroup").read_text():
         if time.monotonic() > end:
             raise GpuplugError(f"systemd has not moved the command into {name}")
@@ -136,8 +138,8 @@ def join_slice(name: str) -> None:
 
 def _run(*command: str) -> None:
     try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=False)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_RUN_SECONDS, check=False)
     except (OSError, subprocess.SubprocessError) as error:
         raise GpuplugError(f"cannot reach systemd: {describe(error)}") from error
     if done.returncode:
-        raise GpuplugError(f"systemd refuses: {done.stderr.decode(errors='replace').strip()}")
+        raise GpuplugError(f"systemd refuses: {output_text(done.stderr)}")

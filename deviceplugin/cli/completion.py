@@ -1,4 +1,4 @@
-"""What a shell offers for a value. The imports are late, because every start passes here."""
+"""Shell completion for the values of flags. The imports are late, because every command loads this module."""
 
 from typing import Any
 

@@ -70,21 +70,21 @@ def _resources(settings: Settings, host: str | None) -> Iterator[str]:
         yield "Resources (no GPU is found here, so use --simulate to count them):"
         yield from (f"  {line}" for line in _rules(settings))
         return
-    fitted = fit(inventory, settings)
+    effective = fit(inventory, settings)
     yield "Resources:"
-    kinds = Counter((s.resource, s.mode, s.replicas) for shape in fitted.wanted.values() for s in shape)
+    kinds = Counter((s.resource, s.mode, s.replicas) for shape in effective.wanted.values() for s in shape)
     for (resource, mode, replicas), count in kinds.items():
         yield f"  {resource}: {count * (replicas or 1)}" + (f" ({count} x {replicas} by {mode})" if replicas else "")
-    yield from (f"note: {warning}" for warning in fitted.warnings)
+    yield from (f"note: {warning}" for warning in effective.warnings)
 
 
 def _inventory(settings: Settings) -> Inventory | None:
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(NoGpuError):
-        if settings.simulate:  # in a folder of its own: a check leaves nothing behind
+        if settings.simulate:  # The host gets a folder of its own, so that a check leaves nothing behind.
             settings = replace(settings, simulate_root=folder)
             settings = SimulatedHost.of(settings).apply(settings)
         discovery = discovery_for(settings)
-        with contextlib.closing(discovery.nvml):  # open, it would be in the way of a reset
+        with contextlib.closing(discovery.nvml):  # While it is open, it is in the way of a reset.
             return discovery.scan(HostView(settings), settings)
     return None
 
@@ -92,7 +92,7 @@ def _inventory(settings: Settings) -> Inventory | None:
 def _rules(settings: Settings) -> Iterator[str]:
     sharing = settings.sharing
     each = "MIG instance, or without MIG each GPU" if settings.mig_strategy == "single" else "GPU"
-    unless = " that no line below takes" * bool(sharing.replications or sharing.gpu_names or sharing.mig_names)
+    unless = " that no line below takes" if sharing.replications or sharing.gpu_names or sharing.mig_names else ""
     yield f"{settings.resource_name}: one for each {each}{unless}"
     if settings.mig_strategy == "mixed":
         yield "nvidia.com/mig-<profile>: one for each MIG instance, in place of its GPU"

@@ -37,6 +37,8 @@ def demo(host: str) -> None:
 
 
 class _Demo:
+    """Plays the scenes, one after the other, on a simulated node."""
+
     def __init__(self, node: SimulatedNode, host: str) -> None:
         self._node = node
         self._settings = node.host.apply(Settings(simulate=host, simulate_root=str(node.host.root)))
@@ -54,13 +56,13 @@ class _Demo:
             self._console.print(f"\n{number}. {title}", style="bold")
             scene()
 
-    def _say(self, text: str) -> None:
+    def _print(self, text: str) -> None:
         for line in text.replace(str(self._node.folder), "…").splitlines():
             self._console.print(f"   {line}")
 
     def _discovery(self) -> None:
         inventory = discovery_for(self._settings).scan(HostView(self._settings), self._settings)
-        self._say(f"Simulated: {self._node.host.state.read().description}. Found through {inventory.platform}:")
+        self._print(f"Simulated: {self._node.host.state.read().description}. Found through {inventory.platform}:")
         table = Table("  GPU", "ID", "Name", "NUMA", box=None)
         for gpu in inventory.gpus:
             table.add_row(f"  {gpu.index}", gpu.id, gpu.name, "-" if gpu.numa is None else str(gpu.numa))
@@ -70,40 +72,40 @@ class _Demo:
         self._node.kubelet.start()
         self._node.start("serve", DEVICE_LIST_STRATEGY="envvar,cdi-cri")
         plugin = self._node.kubelet.plugin()
-        self._say(f"`gpuplug serve` registered {plugin.request.resource_name} on {plugin.request.endpoint}.")
-        self._say(f"The kubelet counts {len(plugin.healthy)} healthy.")
+        self._print(f"`gpuplug serve` registered {plugin.request.resource_name} on {plugin.request.endpoint}.")
+        self._print(f"The kubelet counts {len(plugin.healthy)} healthy.")
 
     def _allocation(self) -> None:
         plugin = self._node.kubelet.plugin()
         response = self._node.kubelet.run_pod("ml/train-0", plugin.prefer(plugin.healthy, 1)).response
         name = response.cdi_devices[0].name
-        self._say("\n".join(f"env     {key}={value}" for key, value in response.envs.items()))
-        self._say(f"CDI     {name}\nThe runtime looks that name up in the plugin's CDI spec, and adds:")
+        self._print("\n".join(f"env     {key}={value}" for key, value in response.envs.items()))
+        self._print(f"CDI     {name}\nThe runtime looks that name up in the plugin's CDI spec, and adds:")
         spec = wait_for(lambda: read_spec(spec_paths(self._node.cdi_dir)[0]).spec, "the CDI spec")
         edits = [d.container_edits for d in spec.devices if name.endswith(f"={d.name}")] + [spec.container_edits]
         mounts = [mount.container_path for part in edits for mount in part.mounts]
         cuda = next(path for path in mounts if path.endswith("/libcuda.so.1"))
-        self._say("nodes   " + " ".join(node.path for part in edits for node in part.device_nodes))
-        self._say(f"mounts  {cuda} and {len(mounts) - 1} more")
-        self._say(f"hooks   {sum(len(part.hooks) for part in edits) or 'none, so no container toolkit is needed'}")
+        self._print("nodes   " + " ".join(node.path for part in edits for node in part.device_nodes))
+        self._print(f"mounts  {cuda} and {len(mounts) - 1} more")
+        self._print(f"hooks   {sum(len(part.hooks) for part in edits) or 'none, so no container toolkit is needed'}")
 
     def _restart(self) -> None:
         self._node.kubelet.stop()
         started = time.monotonic()
         self._node.kubelet.start()
         self._node.kubelet.plugin()
-        self._say(f"The plugin registered again after {(time.monotonic() - started) * 1000:.0f} ms.")
+        self._print(f"The plugin registered again after {(time.monotonic() - started) * 1000:.0f} ms.")
 
     def _hand_over(self) -> None:
         self._node.start_agent()
         plugin = self._node.kubelet.plugin()
         count = len(plugin.healthy)
         command = f"borrow --gpu {self._node.status().gpus[0].index} -- printenv CUDA_VISIBLE_DEVICES"
-        self._say(f"$ gpuplug {command}")
+        self._print(f"$ gpuplug {command}")
         job = self._node.run(*command.split())
         if job.returncode != 0:
             raise GpuplugError(job.stderr)
-        self._say(job.stderr + job.stdout)
+        self._print(job.stderr + job.stdout)
         wait_for(lambda: len(plugin.healthy) == count, "the GPU to return")
-        self._say(f"The job has ended, and the kubelet counts {count} healthy again.\n$ gpuplug events")
-        self._say(self._node.run("events").stdout)
+        self._print(f"The job has ended, and the kubelet counts {count} healthy again.\n$ gpuplug events")
+        self._print(self._node.run("events").stdout)

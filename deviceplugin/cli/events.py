@@ -1,26 +1,24 @@
 """`gpuplug events`."""
 
 import contextlib
-import os
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import click
 import msgspec
 from click.core import ParameterSource
 
 from deviceplugin.agent import client
-from deviceplugin.agent.events.journal import parse_lines, read_marks
+from deviceplugin.agent.events import journal
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
+from deviceplugin.model.events import EventType
 from deviceplugin.model.ledger import Event
 from deviceplugin.parsing.files import open_file
 from deviceplugin.state.paths import Paths
 
-_POLL_SECONDS = 0.2
+_MESSAGE_HAS_THE_ID = (EventType.ALLOCATION_BOUND, EventType.ALLOCATION_RELEASED)
 
 
 @click.group(invoke_without_command=True)
@@ -36,22 +34,21 @@ def events(resolver: Resolver, follow: bool, output: str) -> None:
     """
     context = click.get_current_context()
     if name := context.invoked_subcommand:
-        for option in context.command.params:  # passed over, --state-dir would have another journal verified
+        for option in context.command.params:  # If --state-dir were ignored here, another journal would be verified.
             if context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE:
-                raise BadInputError(
-                    f"{option.opts[0]} stands before `{name}`", f"write `gpuplug events {name} OPTIONS`"
-                )
+                problem = f"{option.opts[0]} stands before `{name}`"
+                raise BadInputError(problem, f"write `gpuplug events {name} OPTIONS`")
         return
     paths = Paths(resolver().settings)
     path = paths.journal
     if read_live(paths.status) is None:
         click.echo("no agent is running, so nothing is added until `gpuplug agent` starts", err=True)
     try:
-        path.stat()  # `exists` can take a missing right for a missing file
+        path.stat()  # `exists` can take a missing permission for a missing file.
     except FileNotFoundError:
         click.echo(f"no events yet: an agent has not written {path}", err=True)
     with contextlib.suppress(KeyboardInterrupt):
-        for event in _read(path, follow):
+        for event in journal.follow(path) if follow else journal.read(path):
             click.echo(msgspec.json.encode(event) if output == "json" else _line(event))
 
 
@@ -75,16 +72,16 @@ def verify(resolver: Resolver, file: Path | None, key: Path, first: int | None) 
     except (FileNotFoundError, IsADirectoryError) as error:
         raise BadInputError(f"--key {describe(error)}", "name the node.pub from the agent's state folder") from None
     try:
-        with open_file(file or paths.journal) as journal:
-            lines = [line for line in journal if line.strip()]
+        with open_file(file or paths.journal) as stream:
+            lines = [line for line in stream if line.strip()]
     except FileNotFoundError as error:
-        raise GpuplugError(f"{describe(error)}", "name a journal, or the agent's --state-dir") from None
+        raise GpuplugError(describe(error), "name a journal, or the agent's --state-dir") from None
     found = list(signing.numbered_events(lines))
     if unread := len(lines) - len(found):
         click.echo(f"lines that are torn or no event, and were passed over: {unread}", err=True)
     if not found:
         raise GpuplugError(f"{file or paths.journal} has no event", "name a journal")
-    first = first or (1 if file else read_marks(paths.journal_marks).trimmed + 1)
+    first = first or (1 if file else journal.read_cursor(paths.journal_marks).trimmed + 1)
     if problems := list(signing.violations(found, public, first)):
         raise GpuplugError("\n  ".join(["the events do not verify:", *problems]))
     numbers = [event["sequence"] for event in found]
@@ -92,43 +89,9 @@ def verify(resolver: Resolver, file: Path | None, key: Path, first: int | None) 
     click.echo(f"events {min(numbers)} to {max(numbers)} are whole and in order; {signed} are signed")
 
 
-def _read(path: Path, follow: bool) -> Iterator[Event]:
-    last = 0
-    while True:
-        with contextlib.suppress(FileNotFoundError), open_file(path) as file:
-            for line in _growing(path, file) if follow else file:
-                for event in parse_lines(line):
-                    if event.sequence > last or not follow:  # a trimmed journal is a new file with old lines
-                        last = event.sequence
-                        yield event
-        if not follow:
-            return
-        time.sleep(_POLL_SECONDS)
-
-
-def _growing(path: Path, file: BinaryIO) -> Iterator[bytes]:
-    """Whole lines, until the file is replaced and read to its end: the trim may have dropped its last ones."""
-    offset = 0
-    while True:
-        try:
-            replaced = not os.path.samestat(os.fstat(file.fileno()), path.stat())
-        except FileNotFoundError:
-            replaced = True
-        size = os.fstat(file.fileno()).st_size
-        if size < offset:
-            return
-        data = os.pread(file.fileno(), size - offset, offset)
-        whole = data[: data.rfind(b"\n") + 1]
-        offset += len(whole)
-        yield from whole.splitlines()
-        if replaced:
-            return
-        time.sleep(_POLL_SECONDS)
-
-
 def _line(event: Event) -> str:
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
-    text = f"{event.allocation}: " if event.allocation and not event.message.startswith(f"{event.allocation} ") else ""
+    text = f"{event.allocation}: " if event.allocation and event.type not in _MESSAGE_HAS_THE_ID else ""
     text += f"{event.reason}: {event.message}" if event.reason else event.message
     if unnamed := [name for name in event.atoms if name not in text]:
         text += f" ({', '.join(unnamed)})"

@@ -1,6 +1,7 @@
 """`gpuplug health`."""
 
 import time
+from collections.abc import Callable
 
 import click
 
@@ -20,9 +21,9 @@ from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
-_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 _POLL_SECONDS = 0.05
-_SETTLE_SECONDS = 3  # the plugin stores its decision first, and reports it next
+_SETTLE_SECONDS = 3  # The plugin stores its decision first, and reports it next.
 
 
 @click.group()
@@ -62,12 +63,17 @@ def clear(resolver: Resolver, gpu: str) -> None:
         _forget(settings, gpu_id)
         click.echo(f"{gpu_id} was missing, and is forgotten; it is listed again if it returns")
         return
-    end = time.monotonic() + _SETTLE_SECONDS
-    while faults := _faults(settings, gpu_id):
-        if time.monotonic() > end:
-            raise GpuplugError(f"{gpu_id} is still unhealthy: {faults[0]}")
-        time.sleep(_POLL_SECONDS)
+    _eventually(lambda: not _faults(settings, gpu_id), _SETTLE_SECONDS)
+    if faults := _faults(settings, gpu_id):
+        raise GpuplugError(f"{gpu_id} is still unhealthy: {faults[0]}")
     click.echo(f"{gpu_id} is healthy")
+
+
+def _eventually(condition: Callable[[], bool], seconds: float) -> bool:
+    end = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < end:
+        time.sleep(_POLL_SECONDS)
+    return holds
 
 
 def _reports(settings: Settings) -> list[PluginReport]:
@@ -92,23 +98,19 @@ def _is_missing(settings: Settings, gpu_id: str) -> bool:
 
 def _forget(settings: Settings, gpu_id: str) -> None:
     forget(settings, gpu_id)
-    end = time.monotonic() + _SECONDS
-    while _is_missing(settings, gpu_id):
-        if time.monotonic() > end:
-            raise GpuplugError(
-                f"{gpu_id} is still listed after {_SECONDS} s. Each process follows at its next scan, if it can write "
-                f"{settings.state_dir}",
-                "a fabric's GPU stays until it is detached",
-            )
-        time.sleep(_POLL_SECONDS)
+    if not _eventually(lambda: not _is_missing(settings, gpu_id), _TIMEOUT_SECONDS):
+        raise GpuplugError(
+            f"{gpu_id} is still listed after {_TIMEOUT_SECONDS} s. Each process follows at its next scan, if it can "
+            f"write {settings.state_dir}; a fabric's GPU stays until it is detached"
+        )
 
 
 def _wait_until_applied(settings: Settings, kubelet_plugin: Owner, gpu_id: str, token: str) -> None:
-    end = time.monotonic() + _SECONDS
-    while time.monotonic() < end:
+    def is_applied() -> bool:
         memory = stored.load(faults_file(settings, kubelet_plugin), HealthMemory)
-        if memory and gpu_id in memory.gpus and memory.gpus[gpu_id].cleared == token:
-            return
-        time.sleep(_POLL_SECONDS)
-    who = "the plugin" if kubelet_plugin == Owner.KUBERNETES else "the DRA driver"
-    raise GpuplugError(f"{who} has not applied it after {_SECONDS} s", f"check that it shares {settings.state_dir}")
+        return memory is not None and gpu_id in memory.gpus and memory.gpus[gpu_id].cleared == token
+
+    if not _eventually(is_applied, _TIMEOUT_SECONDS):
+        who = "the plugin" if kubelet_plugin == Owner.KUBERNETES else "the DRA driver"
+        problem = f"{who} has not applied it after {_TIMEOUT_SECONDS} s"
+        raise GpuplugError(problem, f"check that it shares {settings.state_dir}")

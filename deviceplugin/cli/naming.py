@@ -1,4 +1,4 @@
-"""Which GPU a word on the command line names."""
+"""Finds the GPU that a word on the command line names."""
 
 import re
 from collections import Counter
@@ -11,20 +11,26 @@ from deviceplugin.model.status import Status
 _INDEX = re.compile(r"([0-9]{1,9})(:[0-9]+)?")
 
 
-def find_atoms(words: Sequence[str], status: Status) -> tuple[str, ...]:
-    """Indexes change, so a request stores UUIDs."""
+def indexes_of(status: Status) -> dict[str, str]:
+    """The index of each GPU that the agent knows."""
     if not status.gpus:
         raise GpuplugError("\n".join(["the agent knows no GPU yet", *status.problems]))
+    return {gpu.id: gpu.index for gpu in status.gpus}
+
+
+def find_atoms(words: Sequence[str], status: Status) -> tuple[str, ...]:
+    """Indexes change, so a request stores UUIDs."""
+    indexes = indexes_of(status)
     known = {name.lower(): gpu.id for gpu in status.gpus for name in (gpu.index, gpu.id)}
     known |= {name.lower(): i.atom for gpu in status.gpus for i in gpu.instances for name in (i.index, i.uuid)}
     atoms = []
     for word in (word.strip() for text in words for word in text.split(",")):
         head, slash, rest = word.partition("/")
-        _refuse_shifted(head, {gpu.id: gpu.index for gpu in status.gpus})
+        _refuse_shifted(head, indexes)
         parsed = Atom.parse(known.get(head.lower(), head) + slash + rest)
         if parsed is None:
-            indexes = ", ".join(gpu.index for gpu in status.gpus)
-            raise BadInputError(f"--gpu is {word!r}", f"allowed: an index ({indexes}), a UUID or an atom like 0/slot1")
+            listed = ", ".join(indexes.values())
+            raise BadInputError(f"--gpu is {word!r}", f"allowed: an index ({listed}), a UUID or an atom like 0/slot1")
         atoms.append(str(parsed))
     return tuple(dict.fromkeys(atoms))
 
@@ -43,7 +49,7 @@ def find_gpu(word: str, *views: Mapping[str, str]) -> str:
 
 
 def _refuse_shifted(word: str, indexes: Mapping[str, str]) -> None:
-    """A GPU that has vanished keeps its index, and the driver moves each later GPU down by one."""
+    """A GPU that has vanished keeps its index, and the driver moves each later GPU down by one, so two share one."""
     shared = [int(index) for index, count in Counter(indexes.values()).items() if count > 1 and index.isdecimal()]
     if shared and (asked := _INDEX.fullmatch(word)) and int(asked[1]) >= min(shared):
         raise BadInputError(

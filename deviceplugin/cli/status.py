@@ -6,31 +6,17 @@ from collections.abc import Iterator, Sequence
 import click
 
 from deviceplugin.agent import client
+from deviceplugin.agent.forecast import _claims, describe_pids
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
-from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import HIDDEN
-from deviceplugin.model.inventory import TEGRA, WSL
-from deviceplugin.model.owners import Owner, units_of
+from deviceplugin.model.atoms import atom
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import GpuStatus, Status
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
-
-# Problems that leave no doubt about who owns another GPU. Any other one makes that unknown.
-_NO_DOUBT = (
-    "events wait in the journal",
-    "the slice of ",
-    "cannot stop the slice of ",
-    "holds are bound without ",
-    "KubernetesReleaseStuck: ",
-    "HoldReleaseStuck: ",
-    "HoldBlocked: ",
-    "HostProcessOnGpu: ",
-    "the spec of ",
-)
 
 
 @click.command(short_help="Show each GPU's health, owner and users.")
@@ -56,17 +42,24 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
             click.echo(client.printable(line))
     current = client.require_agent(Paths(settings))
     if check_free is not None:
-        try:
-            atoms = find_atoms([check_free], current)
-        except BadInputError:  # an index also goes missing, or shifts, when a GPU falls off the bus
-            raise GpuplugError(f"{check_free!r} is not known to be free: the agent does not know it") from None
-        for reason in (reason for name in atoms for reason in _claims(name, current)):
-            raise GpuplugError(f"{', '.join(atoms)} is not known to be free: {reason}")
-        click.echo(f"{', '.join(atoms)} is free")
-        return
-    if output == "json":
+        _check_free(check_free, current)
+    elif output == "json":
         click.echo(stored.encode(current), nl=False)
-        return
+    else:
+        _show(current)
+
+
+def _check_free(word: str, current: Status) -> None:
+    try:
+        atoms = find_atoms([word], current)
+    except BadInputError:  # An index also goes missing, or shifts, when a GPU falls off the bus.
+        raise GpuplugError(f"{word!r} is not known to be free: the agent does not know it") from None
+    if reasons := [reason for name in atoms for reason in _claims(name, current)]:
+        raise GpuplugError(f"{', '.join(atoms)} is not known to be free: {reasons[0]}")
+    click.echo(f"{', '.join(atoms)} is free")
+
+
+def _show(current: Status) -> None:
     _table(("GPU", "ID", "HEALTH", "OWNER", "PODS", "PROCESSES"), list(_gpu_rows(current)))
     click.echo(f"\ncapabilities: {_capabilities(current)}")
     if current.assignments:
@@ -108,48 +101,6 @@ def _plugin_notes(settings: Settings) -> Iterator[str]:
         yield from (f"{gpu} keeps its old shape: {why}" for gpu, why in report.old_shapes.items())
 
 
-def _claims(name: str, current: Status) -> Iterator[str]:
-    wanted = atom(name)
-    gpu = next((gpu for gpu in current.gpus if gpu.id == wanted.gpu), None)
-    if gpu is None or (wanted.gi is not None and not client.overlapping([name], [i.atom for i in gpu.instances])):
-        yield "the agent does not know it"
-        return
-    if gpu.excluded:
-        yield "it is excluded, which keeps it for a use that gpuplug does not know"
-    for release in (r for r in current.releases if client.overlapping([str(wanted.unit)], r.atoms)):
-        yield f"its release from {release.source} is pending"
-    for other in (a for a in current.assignments if a.state != "refused"):
-        if client.overlapping([str(wanted.unit)], other.atoms):
-            yield f"{other.binding} {other.id} {'has' if other.state == 'bound' else 'waits for'} it"
-    for unit in units_of(wanted, frozenset(map(atom, gpu.owners))):
-        if (owner := gpu.owners.get(str(unit), "an unknown owner")) != Owner.NOBODY:
-            yield f"{owner} has it"
-    if gpu.pods is None or any(client.overlapping([name], pod.atoms) for pod in gpu.pods):
-        yield "a pod may be on it"
-    if gpu.missing:
-        yield str(gpu.fault)
-    yield from _processes_on(wanted, gpu)
-    yield from (blocker.message for blocker in gpu.late_processes)
-    yield from (problem for problem in current.problems if not problem.startswith(_NO_DOUBT))
-
-
-def _processes_on(wanted: Atom, gpu: GpuStatus) -> Iterator[str]:
-    if gpu.processes is None:
-        if gpu.id not in (TEGRA, WSL):  # these never have a process list, so their owner alone decides
-            yield "its processes cannot be listed"
-        return
-    pids = set(gpu.processes)
-    parts = [instance.processes for instance in gpu.instances if atom(instance.atom).overlaps(wanted.unit)]
-    if wanted.gi is not None and None not in parts:
-        pids = {pid for processes in parts for pid in processes or ()}
-    if computing := sorted(pids.difference(gpu.graphics_only)):
-        yield f"these processes compute on it: {_pids(computing)}"
-
-
-def _pids(pids: Sequence[int]) -> str:
-    return ", ".join("a hidden one" if pid == HIDDEN else str(pid) for pid in pids)
-
-
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
@@ -157,14 +108,13 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(client.printable, row))
-    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)  # a cut UUID is of no use
+    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)  # A cut UUID is of no use.
 
 
 def _owner(gpu: GpuStatus, unit: str, current: Status) -> str:
     owner = gpu.shown_owner(unit)
     if owner == Owner.HOLD:
-        admitted = (a for a in current.assignments if a.id in gpu.holds and a.state != "refused")
-        holds = [a.id for a in admitted if client.overlapping([unit], a.atoms)]
+        holds = [a.id for a in client.accepted(current) if a.id in gpu.holds and client.overlapping([unit], a.atoms)]
         owner = " ".join([Owner.HOLD, ", ".join(holds)]).strip()
     listed = unit if unit in gpu.owners else gpu.id
     release = next((r for r in current.releases if any(str(atom(a).unit) == listed for a in r.atoms)), None)
@@ -174,18 +124,12 @@ def _owner(gpu: GpuStatus, unit: str, current: Status) -> str:
 def _gpu_rows(current: Status) -> Iterator[tuple[str, ...]]:
     for gpu in current.gpus:
         pods = "unknown" if gpu.pods is None else ", ".join(pod.name for pod in gpu.pods) or "-"
-        processes = "unknown" if gpu.processes is None else _pids(gpu.processes) or "-"
+        processes = "unknown" if gpu.processes is None else describe_pids(gpu.processes) or "-"
         yield gpu.index, gpu.id, "unhealthy" if gpu.fault else "healthy", _owner(gpu, gpu.id, current), pods, processes
         for instance in gpu.instances:
             name = f"  {instance.atom.partition('/')[2]} {instance.profile}"
-            yield (
-                instance.index,
-                name,
-                "unhealthy" if instance.fault else "healthy",
-                _owner(gpu, instance.atom.rpartition("/")[0], current),
-                "",
-                "",
-            )
+            owner = _owner(gpu, instance.atom.rpartition("/")[0], current)
+            yield instance.index, name, "unhealthy" if instance.fault else "healthy", owner, "", ""
 
 
 def _notes(current: Status) -> Iterator[str]:

@@ -28,7 +28,7 @@ assignments:
 """
 
 
-def wish(name):
+def asking_for(name):
     return f"assignments: [{{id: {name}, devices: [GPU-1]}}]".encode()
 
 
@@ -62,7 +62,7 @@ def test_values(encoding, newline):
 
 def test_any_change_is_a_generation():
     """Even a new comment gives the file's assignments another try."""
-    assert parse_assignments(wish("a"), "f") != parse_assignments(wish("a") + b" # again", "f")
+    assert parse_assignments(asking_for("a"), "f") != parse_assignments(asking_for("a") + b" # again", "f")
 
 
 @pytest.mark.parametrize(
@@ -110,24 +110,24 @@ def test_text_that_could_escape(fields, cause):
 
 def test_order_and_bad_neighbours(paths):
     """The main file comes first, then drop-ins by age, then live borrows, and a bad file silences only itself."""
-    paths.assignments.write_bytes(wish("main"))
+    paths.assignments.write_bytes(asking_for("main"))
     names = {"z.yaml": "old", "a.yml": "new", "twin.yaml": "main", ".x.yaml": "hidden", "x.yaml~": "backup"}
     for age, (name, allocation_id) in enumerate(names.items()):
-        (paths.holds / name).write_bytes(wish(allocation_id))
+        (paths.holds / name).write_bytes(asking_for(allocation_id))
         os.utime(paths.holds / name, (age, age))
     os.mkfifo(paths.holds / "pipe.yaml")
     (paths.holds / "link.yaml").symlink_to("nowhere")
     live = LiveFile(paths.borrows / "live.yaml")
-    live.write(wish("live"))
-    (paths.borrows / "dead.yaml").write_bytes(wish("dead"))
-    wanted = read_desired_state(paths)
+    live.write(asking_for("live"))
+    (paths.borrows / "dead.yaml").write_bytes(asking_for("dead"))
+    desired = read_desired_state(paths)
     live.remove()
-    assert [assignment.id for assignment in wanted.assignments] == ["main", "old", "new", "live"]
-    assert set(wanted.unreadable) == {str(paths.holds / name) for name in ("twin.yaml", "pipe.yaml", "link.yaml")}
-    assert not wanted.missing
+    assert [assignment.id for assignment in desired.assignments] == ["main", "old", "new", "live"]
+    assert set(desired.unreadable) == {str(paths.holds / name) for name in ("twin.yaml", "pipe.yaml", "link.yaml")}
+    assert not desired.missing
 
 
-def test_release_during_a_pass(paths, monkeypatch):
+def test_release_during_a_reconcile(paths, monkeypatch):
     """A drop-in that is removed between listing and reading raises no alarm."""
     monkeypatch.setattr(assignments, "drop_ins", lambda folder: [folder / "gone.yaml"])
     assert read_desired_state(paths).unreadable == {}
@@ -157,6 +157,6 @@ def test_a_file_name_that_is_no_text_is_reported(tmp_path):
     paths = Paths(settings_in(tmp_path))
     paths.holds.mkdir(parents=True)
     (paths.holds / "a\udcff.yaml").write_text("assignments: [{id: a, devices: [GPU-a]}]")
-    wanted = read_desired_state(paths)
-    assert not wanted.assignments
-    assert b"is not UTF-8; rename the file" in stored.encode(wanted.unreadable)
+    desired = read_desired_state(paths)
+    assert not desired.assignments
+    assert b"is not UTF-8; rename the file" in stored.encode(desired.unreadable)

@@ -48,8 +48,8 @@ def test_dry_run_foretells_refusals(alone):
         ("GPU-0000", "device-missing", "GPU-0000"),
     ):
         for flags in (("--dry-run",), ()):
-            said = alone.cli("hold", "second", "--gpu", gpus, *flags, code=1).stderr
-            assert f"refused ({reason})" in said and named in said
+            output = alone.cli("hold", "second", "--gpu", gpus, *flags, code=1).stderr
+            assert f"refused ({reason})" in output and named in output
         assert not (alone.paths.holds / "second.yaml").exists()
     assert alone.event_types("second") == ["AllocationFailed"] * 5
     assert alone.cli("hold", "second", "--gpu", "0:1", "--dry-run").stdout == "no pod would be evicted\n"
@@ -82,8 +82,8 @@ def test_release_waits_for_the_workload(alone):
     alone.fault("use", "1", str(computing))
     alone.cli("release", "job", "--no-wait")
     wait_for(lambda: f"process {marked} (python) of hold job still runs" in alone.cli("status").stdout, "the blocker")
-    said = alone.cli("release", "job", "--timeout", "0.1", code=1).stderr
-    assert f"waiting: process {computing} (cuda) still computes" in said and "The release goes on" in said
+    output = alone.cli("release", "job", "--timeout", "0.1", code=1).stderr
+    assert f"waiting: process {computing} (cuda) still computes" in output and "The release goes on" in output
     assert "has not left yet" in alone.cli("hold", "next", "--gpu", "1", "--if-busy", "refuse", code=1).stderr
     assert alone.status().gpus[1].processes == (computing,)
     proc.end(marked)
@@ -173,5 +173,5 @@ def test_no_agent(make_rig, left_behind):
         rig.paths.status.write_text('{"version": 1}')
     for command in (("status",), ("hold", "x", "--gpu", "0"), ("release", "x"), ("borrow", "--gpu", "0", "true")):
         assert "no agent is running" in rig.cli(*command, code=1).stderr
-    said = rig.cli("events").stderr
-    assert "no agent is running" in said and "no events yet" in said
+    output = rig.cli("events").stderr
+    assert "no agent is running" in output and "no events yet" in output

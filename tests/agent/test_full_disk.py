@@ -23,7 +23,7 @@ def little_room():
 
 
 def test_failed_writes_wake_nobody(tmp_path, little_room):
-    """Or each would start the pass that tries it again, in every process that watches the folder."""
+    """Or each would start the reconcile that tries it again, in every process that watches the folder."""
     events, woken_by = tmp_path / "events.jsonl", []
     events.touch()
 
@@ -45,7 +45,7 @@ def test_failed_writes_wake_nobody(tmp_path, little_room):
 
 
 def test_agent_goes_on_soon_after_there_is_room(make_rig):
-    """No file event tells of it, and the slow retry timer alone would outlast this test's patience."""
+    """No file event tells of it, and the slow retry timer alone would outlast this test's timeout."""
     rig = make_rig("t4").start_alone(GPUPLUG_SCAN_INTERVAL="600", **NO_BYTECODE)
     before = resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE, (8192, before[1]))  # enough for its status and log
@@ -60,7 +60,7 @@ def test_release_is_not_done_while_a_new_agent_cannot_act(make_rig):
     rig = make_rig("t4").start_alone()
     rig.cli("hold", "a", "--gpu", "0", "--reservation", "x" * 16384)
     rig.kill_agent()
-    rig.wish({"id": "refused", "devices": rig.gpus})  # so the first pass has to write
+    rig.wish({"id": "refused", "devices": rig.gpus})  # so the first reconcile has to write
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     rig.agent = rig.start("agent", "--no-kubernetes", **NO_BYTECODE)
     resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE, (8192, before[1]))

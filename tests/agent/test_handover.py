@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from deviceplugin.agent import client as requests
+from deviceplugin.agent import client
 from deviceplugin.model.status import Blocker, Status
 from deviceplugin.simulation.kubelet import wait_for
 
@@ -52,7 +52,7 @@ def test_evict_and_give_back(node):
 def test_leaving_and_taken_back(node):
     """A leaving GPU cannot be allocated but stays in the CDI spec, and Ctrl-C or a timeout returns it."""
     pod = run_pod(node, "ml/long", 1)
-    hold = node.start("hold", "patient", "--gpu", "1", "--if-busy", "wait")
+    hold = node.start("hold", "slow", "--gpu", "1", "--if-busy", "wait")
     wait_for(lambda: "waiting: ml/long holds it" in node.log("hold"), "the wait")
     node.offers(0, 2, 3)
     with pytest.raises(grpc.RpcError):
@@ -68,15 +68,15 @@ def test_leaving_and_taken_back(node):
     assert "interrupted by SIGINT\nThe request is taken back." in node.log("hold")
     node.offers(0, 1, 2, 3)
 
-    said = node.cli("hold", "patient", "--gpu", "1", "--if-busy", "wait", "--timeout", "0.3", code=1).stderr
-    assert "timed out after 0.3 s" in said and not (node.paths.holds / "patient.yaml").exists()
+    output = node.cli("hold", "slow", "--gpu", "1", "--if-busy", "wait", "--timeout", "0.3", code=1).stderr
+    assert "timed out after 0.3 s" in output and not (node.paths.holds / "slow.yaml").exists()
     node.settle()
     node.offers(0, 1, 2, 3)
-    assert pod.active and node.events("patient") == []
+    assert pod.active and node.events("slow") == []
 
 
 def test_force(node):
-    """A disruption budget blocks a hold, and --force overrides it in the journal's sight."""
+    """A disruption budget blocks a hold, and --force overrides it, which is journaled."""
     pod = run_pod(node, "ml/guarded", 2)
     pod.protected = True
     assert "is requested" in node.cli("hold", "urgent", "--gpu", "2", "--no-wait").stdout
@@ -92,9 +92,9 @@ def test_routine_steps_are_not_shown(monkeypatch, capsys):
     quick, slow, pod = Blocker("Confirming", "quick"), Blocker("Confirming", "slow"), Blocker("PodsHoldDevices", "pod")
     seconds = [[quick], [quick, pod], [slow], [slow], [slow], [slow], None]
     clock = itertools.count()
-    monkeypatch.setattr(requests, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
-    monkeypatch.setattr(requests, "agent_status", lambda _: Status(version=1))
-    requests.follow(None, None, lambda _: seconds.pop(0))
+    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
+    monkeypatch.setattr(client, "agent_status", lambda _: Status(version=1))
+    client.follow(None, None, lambda _: seconds.pop(0))
     assert capsys.readouterr().err == "waiting: pod\nwaiting: slow\n"
 
 
@@ -124,7 +124,7 @@ def test_another_dra_driver_blocks_while_it_runs(node):
 
 
 def test_a_claim_of_another_dra_driver_blocks_until_its_pod_ends(node):
-    """Also without a context, and after that driver has been removed."""
+    """Also without a GPU process, and after that driver has been removed."""
     pod = node.kubelet.run_pod("ml/theirs", [])
     pod.claims = ["gpu-claim"]
     node.cli("hold", "job", "--gpu", "1", "--no-wait")
@@ -134,15 +134,15 @@ def test_a_claim_of_another_dra_driver_blocks_until_its_pod_ends(node):
 
 
 def test_a_host_process_on_a_gpu_of_pods_is_reported(node):
-    """With an event and on the Node, while a pod's own context is not; and no hold binds over it."""
+    """With an event and on the Node, while a pod's own process is not; and no hold binds over it."""
     pod = run_pod(node, "ml/train", 0)
     node.fault("use", "0", str(node.kubelet.proc.spawn("cuda", f"/kubepods/pod{pod.uid}/0123")))
     node.cli("hold", "gone", "--gpu", "2")
     variables = node.variables("gone")
     node.cli("release", "gone")
-    late, stranger = node.kubelet.proc.spawn("python", **variables), node.kubelet.proc.spawn("miner")
-    node.fault("use", "1", str(stranger))
-    node.problem(f"{node.gpus[1]} belongs to pods, but process {stranger} (miner) computes on it")
+    late, miner = node.kubelet.proc.spawn("python", **variables), node.kubelet.proc.spawn("miner")
+    node.fault("use", "1", str(miner))
+    node.problem(f"{node.gpus[1]} belongs to pods, but process {miner} (miner) computes on it")
     node.problem(f"{node.gpus[2]} belongs to pods, but process {late} (python) of the released hold gone runs")
     alarms = wait_for(lambda: (found := [e for e in node.events() if e["type"] == "HostProcessOnGpu"])[1:] and found)
     assert sorted(alarm["atoms"][0] for alarm in alarms) == sorted(node.gpus[1:3])
@@ -150,6 +150,6 @@ def test_a_host_process_on_a_gpu_of_pods_is_reported(node):
 
     node.cli("hold", "job", "--gpu", "1", "--no-wait")
     wait_for(lambda: node.status().gpus[1].owners == {node.gpus[1]: "none"}, "the GPU to leave Kubernetes")
-    assert [blocker.pids for blocker in node.assignment("job", "waiting").waiting_for] == [(stranger,)]
-    node.kubelet.proc.end(stranger)
+    assert [blocker.pids for blocker in node.assignment("job", "waiting").waiting_for] == [(miner,)]
+    node.kubelet.proc.end(miner)
     node.assignment("job", "bound")

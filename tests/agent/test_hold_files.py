@@ -59,6 +59,40 @@ def test_schema(samples, alone):
     Draft7Validator(schema, registry=registry).validate(alone.spec("valid"))
 
 
+def test_cdi_rules(make_rig):
+    """A hold's spec follows CDI's rules, granting or withdrawn. Unlike the schema, these need no samples."""
+    rig = make_rig("mig").start_alone()
+    rig.cli("hold", "valid", "--gpu", "0:0,1/slot3")
+    check_cdi_rules(rig.spec("valid"))
+    rig.fault("unload")
+    wait_for(lambda: "/dev/nvidia" not in rig.paths.spec("valid").read_text(), "the withdrawal")
+    check_cdi_rules(rig.spec("valid"))
+
+
+def check_cdi_rules(spec):
+    """Written from CDI 0.6.0's text, and apart from the validator that the writer uses."""
+    assert spec.keys() <= {"cdiVersion", "kind", "annotations", "devices", "containerEdits"}
+    assert spec["cdiVersion"] == "0.6.0" and re.fullmatch(r"[a-z][a-z0-9.-]*/[A-Za-z][\w.-]*", spec["kind"])
+    names = [device["name"] for device in spec["devices"]]
+    assert names and len(set(names)) == len(names)
+    for device in spec["devices"]:
+        assert re.fullmatch(r"[A-Za-z0-9]([\w.:-]*[A-Za-z0-9])?", device["name"], re.ASCII)
+        assert device.keys() <= {"name", "annotations", "containerEdits"} and any(device["containerEdits"].values())
+    for part in (spec, *spec["devices"]):
+        for key, value in part.get("annotations", {}).items():
+            assert re.fullmatch(r"[a-z0-9.-]+/[A-Za-z0-9][\w.-]{0,62}", key) and isinstance(value, str)
+        edits = part["containerEdits"]
+        assert edits.keys() <= {"env", "deviceNodes", "mounts", "hooks"}
+        assert all(re.match(r"[^=]+=", pair) for pair in edits.get("env", ()))
+        for node in edits.get("deviceNodes", ()):
+            assert node["path"].startswith("/") and set(node.get("permissions", "")) <= set("rwm")
+        for mount in edits.get("mounts", ()):
+            assert mount.keys() <= {"hostPath", "containerPath", "type", "options"}
+            assert mount["hostPath"].startswith("/") and mount["containerPath"].startswith("/")
+        for hook in edits.get("hooks", ()):
+            assert hook["hookName"] == "createContainer" and hook["path"].startswith("/")
+
+
 def test_failed_write(alone):
     """Somebody else's spec is left alone, and no event is sent until the hold's own can be written."""
     foreign = {"cdiVersion": "0.5.0", "kind": "example.com/x", "devices": [{"name": "x", "containerEdits": {}}]}
@@ -78,7 +112,10 @@ def test_silent_files_change_nothing(alone):
     alone.wish({"id": "kept", "devices": [alone.gpus[1]]})
     alone.assignment("kept", "bound")
     for text, problem in (("assignments: [", "not valid YAML"), ("", "is empty"), (None, "is missing")):
-        alone.paths.assignments.unlink() if text is None else alone.paths.assignments.write_text(text)
+        if text is None:
+            alone.paths.assignments.unlink()
+        else:
+            alone.paths.assignments.write_text(text)
         alone.problem(problem)
         assert alone.paths.env_file("kept").exists()
         assert problem in alone.events()[-1]["message"]
@@ -106,7 +143,7 @@ def test_repairs(make_rig):
     with rig.paths.journal.open("a") as journal:
         journal.write('{"version":1,"sequence":2,"ti')
     drop_in = rig.paths.holds / "train.yaml"
-    wish = drop_in.read_bytes()
+    text = drop_in.read_bytes()
     drop_in.write_bytes(b"")  # so that only the spec can tell of the hold
 
     rig.start_alone().assignment("train", "bound")
@@ -115,7 +152,7 @@ def test_repairs(make_rig):
     assert len(list(rig.paths.ledger.parent.glob("owners.json.unreadable-*"))) == 1
     assert [(e["sequence"], e["type"]) for e in rig.events()] == [(1, "AllocationBound"), (2, "AssignmentsUnreadable")]
 
-    drop_in.write_bytes(wish)
+    drop_in.write_bytes(text)
     rig.paths.spec("train").write_text("{")
     wait_for(lambda: rig.paths.spec("train").read_text() != "{", "the repair")
     assert rig.spec("train") == spec
@@ -138,8 +175,8 @@ def test_jetson(make_rig):
 def test_cdi_cap_and_a_late_kubelet(make_rig):
     """Under a CDI cap a hold is refused, and --no-kubernetes ends when a kubelet's checkpoint appears."""
     rig = make_rig("t4").start_alone(GPUPLUG_CDI_MAX_VERSION="0.5.0")
-    said = rig.cli("hold", "train", "--gpu", "0", code=1).stderr
-    assert "unsupported-binding" in said and "needs CDI 0.6.0" in said
+    output = rig.cli("hold", "train", "--gpu", "0", code=1).stderr
+    assert "unsupported-binding" in output and "needs CDI 0.6.0" in output
     assert not rig.paths.spec("train").exists()
 
     rig.kubelet.on_list()

@@ -51,8 +51,8 @@ def test_a_hidden_process_keeps_its_gpu_and_an_idle_gpu_changes_hands(nested, dr
     assert "the agent cannot see processes outside" in rig.run("doctor").stdout
     rig.cli("hold", "job", "--gpu", "0")
     run_outside(rig, 0, "compute")
-    said = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr
-    assert "a process outside the agent's PID namespace may be using" in said
+    output = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr
+    assert "a process outside the agent's PID namespace may be using" in output
     rig.cli("hold", "idle", "--gpu", "1")
     rig.cli("release", "idle")
     rig.fault("lose", "0")
@@ -77,10 +77,10 @@ def test_with_the_hosts_proc_a_job_outside_is_seen_and_a_desktop_is_told_from_cu
     rig.cli("hold", "job", "--gpu", "0")
     with subprocess.Popen(["sleep", "60"], env=rig.variables("job")) as job:
         try:
-            said = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr
+            output = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr
         finally:
             job.kill()
-    assert f"host process {job.pid} (sleep) of hold job still runs" in said
+    assert f"host process {job.pid} (sleep) of hold job still runs" in output
     rig.settle()
 
     (tmp_path / "dev").mkdir()

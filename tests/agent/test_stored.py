@@ -1,4 +1,4 @@
-"""Files as version 1 wrote them, and how a front end follows the ledger. Never regenerate `formats/`."""
+"""Files as version 1 wrote them, and how a kubelet plugin follows the ledger. Never regenerate `formats/`."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,7 @@ from deviceplugin.agent.privileged.hold_files import HoldFiles
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.ledger import Ledger, Releases
 from deviceplugin.model.limits import Limits
-from deviceplugin.state import ledger_client as frontend
+from deviceplugin.state import ledger_client as ledger_client_module
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import LedgerClient, live_offers
 from deviceplugin.state.paths import Paths
@@ -63,11 +63,11 @@ def test_version_1_opens(paths):
 
 
 def test_version_1_verifies():
-    """Signatures that version 1 made still hold, and the journal's marks still open."""
+    """Signatures that version 1 made still hold, and the journal's cursor still opens."""
     events = list(signing.numbered_events((FORMATS / "events.jsonl").read_bytes().splitlines()))
     assert ["signature" in event for event in events] == [True, True, False]
     assert list(signing.violations(events, signing.read_public_key(FORMATS / "node.pub"), 1)) == []
-    assert journal.read_marks(FORMATS / "journal.json") == journal.Marks(1, delivered=3)
+    assert journal.read_cursor(FORMATS / "journal.json") == journal.Cursor(1, delivered=3)
 
 
 def test_newer_format(tmp_path):
@@ -114,7 +114,7 @@ def test_lost_ledger(paths, make_ledger_client, claim):
 def test_first_ledger_is_awaited_in_silence(paths, make_ledger_client, monkeypatch):
     """A release that is recorded just before the first ledger is no problem, unless that ledger does not come."""
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(frontend, "time", clock)
+    monkeypatch.setattr(ledger_client_module, "time", clock)
     ledger_client = make_ledger_client()
     place(paths.releases)
     assert (offered(ledger_client), ledger_client.problems) == ([], {})

@@ -64,7 +64,7 @@ def waited_for(host, allocation_id):
 
 
 def test_a_job_that_has_not_opened_the_gpu_keeps_it_until_forced(host, spawn):
-    """The wait raises the alarm, and only `--force` ends it, in the journal's sight."""
+    """The wait raises the alarm, and only `--force` ends it, which is journaled."""
     host.cli("hold", "slow", "--gpu", "0")
     job = spawn(env=host.variables("slow"))
     host.cli("release", "slow", "--no-wait")
@@ -117,8 +117,8 @@ def test_tmux_keeps_the_gpu_only_while_a_job_runs_in_it(host, tmp_path):
     job = f"until [ -e {tmp_path}/done ]; do sleep 0.1; done"
     try:
         start = [*tmux, "new-session", "-d", "bash", "--norc", ";", "new-window", "sh", "-c", job]
-        said = host.run("borrow", "--gpu", "0", "--", *start).stderr
-        assert "(sh) of hold borrow-" in said and "tmux" not in said
+        output = host.run("borrow", "--gpu", "0", "--", *start).stderr
+        assert "(sh) of hold borrow-" in output and "tmux" not in output
         (tmp_path / "done").touch()
         host.settle()
         assert subprocess.run([*tmux, "has-session"], check=False).returncode == 0
@@ -145,7 +145,7 @@ def test_each_bind_has_its_own_workload(host, spawn):
     wait_for(lambda: not host.status().releases, "the old GPU")
 
 
-def test_a_strangers_variable_keeps_nothing(host, spawn):
+def test_another_users_variable_keeps_nothing(host, spawn):
     """A job that passes on only the name and the GPU, as with the first release, is still the hold's."""
     host.cli("hold", "guessed", "--gpu", "0")
     name = {"GPUPLUG_ALLOCATION_ID": "guessed"}
@@ -206,11 +206,11 @@ def test_force_spares_a_new_hold_of_the_same_name(host, spawn):
     assert [gpu.holds for gpu in host.status().gpus[:2]] == [(), ("moved",)] and not host.status().releases
 
 
-def test_a_holds_context_on_another_gpu_keeps_that_one_and_raises_the_alarm(host, spawn):
+def test_a_holds_process_on_another_gpu_keeps_that_one_and_raises_the_alarm(host, spawn):
     host.cli("hold", "stray", "--gpu", "1")
     job = spawn(env=host.variables("stray"))
     host.fault("use", "0", str(job.pid))
-    wait_for(lambda: host.status().gpus[0].processes, "the context")
+    wait_for(lambda: host.status().gpus[0].processes, "the GPU process")
     assert f"wait for the host's process {job.pid}" in host.cli("hold", "next", "--gpu", "0", "--dry-run").stdout
     assert "still computes" in host.cli("hold", "next", "--gpu", "0", "--if-busy", "refuse", code=1).stderr
     host.cli("hold", "next", "--gpu", "0", "--no-wait")
@@ -236,7 +236,7 @@ def test_a_command_that_carries_an_old_holds_marks_does_not_wait_for_itself(host
     assert done.returncode == 1 and "would wait for this command itself" in done.stderr
 
 
-def test_force_also_passes_over_a_late_job(host, spawn):
+def test_force_also_overrides_a_late_job(host, spawn):
     host.cli("hold", "past", "--gpu", "0")
     variables = host.variables("past")
     host.cli("release", "past")

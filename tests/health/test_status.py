@@ -72,6 +72,6 @@ def test_no_other_user_can_open_the_lock_that_a_clear_waits_for(tmp_path):
 
 def test_a_clock_that_was_set_back_is_named(showing):
     release = ReleaseStatus(("GPU-a",), "kubernetes", "hold", time.time() + 3600, ())
-    said = showing(Status(version=1, gpus=(IDLE,), releases=(release,)))("status").stdout
-    assert "for an unknown time, because the clock was set back" in said
-    assert "for -" not in said
+    output = showing(Status(version=1, gpus=(IDLE,), releases=(release,)))("status").stdout
+    assert "for an unknown time, because the clock was set back" in output
+    assert "for -" not in output

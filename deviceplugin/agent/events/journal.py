@@ -3,9 +3,10 @@
 import contextlib
 import io
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 
@@ -16,10 +17,11 @@ from deviceplugin.parsing.files import open_file
 from deviceplugin.state import stored
 
 _TAIL_BYTES = 1 << 16
+_POLL_SECONDS = 0.2
 
 
 def parse_lines(data: bytes) -> Iterator[Event]:
-    """Passes over what a crash or a full disk tore. The ledger still had those events, and sent them again."""
+    """Skips lines that a crash or a full disk tore. The ledger still had those events, so they were appended again."""
     for line in io.BytesIO(data):
         try:
             yield msgspec.json.decode(line, type=Event)
@@ -27,8 +29,8 @@ def parse_lines(data: bytes) -> Iterator[Event]:
             continue
 
 
-class Marks(Record, frozen=True):
-    """`journal.json`."""
+class Cursor(Record, frozen=True):
+    """`journal.json`: how far the journal has been delivered and trimmed, as sequence numbers."""
 
     version: Literal[1]
     delivered: int = 0  # the last event that the endpoint has acknowledged
@@ -36,17 +38,17 @@ class Marks(Record, frozen=True):
     signed: int = 0  # the last signed one among those
 
 
-def read_marks(path: Path) -> Marks:
+def read_cursor(path: Path) -> Cursor:
     try:
-        return stored.load(path, Marks) or Marks(1)
+        return stored.load(path, Cursor) or Cursor(1)
     except stored.NewerFormatError:
         raise
-    except stored.DamagedError:  # then everything is sent again, which receivers must bear anyway
-        return Marks(1)
+    except stored.DamagedError:  # Everything is then sent again, which a receiver has to expect anyway.
+        return Cursor(1)
 
 
 def tail(path: Path, enough: Callable[[list[Event]], object]) -> list[Event]:
-    """The last events: `enough` of them, or else all."""
+    """The last events. It reads further back until `enough` accepts them, or it has the whole file."""
     try:
         with open_file(path) as file:
             size, window = file.seek(0, os.SEEK_END), _TAIL_BYTES
@@ -60,18 +62,57 @@ def tail(path: Path, enough: Callable[[list[Event]], object]) -> list[Event]:
         return []
 
 
+def read(path: Path) -> Iterator[Event]:
+    with contextlib.suppress(FileNotFoundError), open_file(path) as file:
+        for line in file:
+            yield from parse_lines(line)
+
+
+def follow(path: Path) -> Iterator[Event]:
+    """Each event once, and then each new one as it comes. It never ends."""
+    last = 0
+    while True:
+        with contextlib.suppress(FileNotFoundError), open_file(path) as file:
+            for event in _follow_file(path, file):
+                if event.sequence > last:  # A trimmed journal is a new file with old lines.
+                    last = event.sequence
+                    yield event
+        time.sleep(_POLL_SECONDS)
+
+
+def _follow_file(path: Path, file: BinaryIO) -> Iterator[Event]:
+    """Ends once the file is replaced and has been read to its end, because the trim may have dropped its last lines."""
+    offset = 0
+    while True:
+        try:
+            replaced = not os.path.samestat(os.fstat(file.fileno()), path.stat())
+        except FileNotFoundError:
+            replaced = True
+        size = os.fstat(file.fileno()).st_size
+        if size < offset:
+            return
+        data = os.pread(file.fileno(), size - offset, offset)
+        whole_lines = data[: data.rfind(b"\n") + 1]
+        offset += len(whole_lines)
+        yield from parse_lines(whole_lines)
+        if replaced:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
 def last_sequence(path: Path) -> int:
     return max((event.sequence for event in tail(path, bool)), default=0)
 
 
 def append(path: Path, events: Iterable[Event]) -> None:
+    data = b"".join(msgspec.json.encode(event) + b"\n" for event in events)
     make_folder(path.parent)
     with open(path, "a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         if size == 0:
             os.fchmod(file.fileno(), 0o644)
-        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        data = b"\n" * torn + b"".join(msgspec.json.encode(event) + b"\n" for event in events)
+        elif os.pread(file.fileno(), 1, size - 1) != b"\n":  # The last line is torn.
+            data = b"\n" + data
         try:
             while data:
                 data = data[file.write(data) :]
@@ -79,6 +120,6 @@ def append(path: Path, events: Iterable[Event]) -> None:
             if size == 0:
                 sync_folder(path.parent)
         except OSError as error:
-            with contextlib.suppress(OSError):  # what may not be on the disk must not count as journaled
+            with contextlib.suppress(OSError):  # What may not be on the disk must not count as journaled.
                 file.truncate(size)
             raise OSError(error.errno, error.strerror, str(path)) from error

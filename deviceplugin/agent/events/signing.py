@@ -1,4 +1,4 @@
-"""Signed events: the node's key, and checking a run of events against it."""
+"""Signs events with the node's key, and checks a run of events against that key."""
 
 import base64
 import json
@@ -14,11 +14,17 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.host.files import write_if_changed
+from deviceplugin.model.events import EventType
 from deviceplugin.model.ledger import Event
 from deviceplugin.parsing.files import MAX_SMALL_BYTES, read_file
 
 PURPOSE = "attested-report"
-SIGNED = ("AllocationBound", "AllocationReleased", "KubernetesReleased", "ReleaseForced")
+SIGNED = (
+    EventType.ALLOCATION_BOUND,
+    EventType.ALLOCATION_RELEASED,
+    EventType.KUBERNETES_RELEASED,
+    EventType.RELEASE_FORCED,
+)
 
 
 def canonical_body(event: dict[str, Any]) -> bytes:
@@ -28,6 +34,8 @@ def canonical_body(event: dict[str, Any]) -> bytes:
 
 
 class Signer:
+    """Signs events with the node's key, which it creates on first use."""
+
     def __init__(self, key_file: Path, node: str, boot_id: str) -> None:
         self._key_file, self._node, self._boot_id = key_file, node, boot_id
 
@@ -41,14 +49,13 @@ class Signer:
         path = self._key_file
         if not path.exists():
             new = Ed25519PrivateKey.generate()
-            write_if_changed(
-                path, new.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()), 0o600
-            )
+            data = new.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())
+            write_if_changed(path, data, 0o600)
         try:
             key = pem.load_pem_private_key(read_file(path, MAX_SMALL_BYTES), None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
             key = None
-        if not isinstance(key, Ed25519PrivateKey):  # never replaced unasked: others trust its public half
+        if not isinstance(key, Ed25519PrivateKey):  # It is never replaced, because others trust its public half.
             raise GpuplugError(f"{path} is no Ed25519 key", "restore it, or remove it to get a new one")
         public = key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)
         write_if_changed(path.with_suffix(".pub"), public)
@@ -66,17 +73,17 @@ def read_public_key(path: Path) -> Ed25519PublicKey:
 
 
 def numbered_events(lines: Iterable[bytes]) -> Iterator[dict[str, Any]]:
-    """As they were written, unknown fields too. A torn line is passed over, and shows as a gap if it mattered."""
+    """The events as they were written, with unknown fields too. A torn line is skipped, and may show as a gap."""
     for line in lines:
         try:
-            event = json.loads(line, object_pairs_hook=_without_twins)
+            event = json.loads(line, object_pairs_hook=_without_duplicates)
         except (ValueError, RecursionError):
             continue
         if isinstance(event, dict) and type(event.get("sequence")) is int:
             yield event
 
 
-def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Parsers disagree on which of two equal keys counts, so a reader could see what was never signed."""
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key appears twice")
@@ -84,12 +91,13 @@ def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def violations(events: list[dict[str, Any]], key: Ed25519PublicKey, first: int) -> Iterator[str]:
+    """Each sign that the events were tampered with. `first` is the number with which they should begin."""
     unique: dict[int, dict[str, Any]] = {}
     highest = 0
     for event in events:
         number = event["sequence"]
         if unique.get(number) == event:
-            continue  # sent again, after an acknowledgement was lost
+            continue  # It was sent again, after an acknowledgement was lost.
         if number in unique:
             yield f"event {number} is forged: it appears twice, with other content"
         elif number < highest:
@@ -100,12 +108,10 @@ def violations(events: list[dict[str, Any]], key: Ed25519PublicKey, first: int) 
         highest = max(highest, number)
     expected = first
     for number, event in sorted(unique.items()):
-        if number > expected:
-            yield (
-                f"event {expected} is missing"
-                if number == expected + 1
-                else f"events {expected} to {number - 1} are missing"
-            )
+        if number == expected + 1:
+            yield f"event {expected} is missing"
+        elif number > expected:
+            yield f"events {expected} to {number - 1} are missing"
         expected = max(expected, number + 1)
         previous = event.get("previousSigned")
         if isinstance(previous, int) and previous in unique and "signature" not in unique[previous]:

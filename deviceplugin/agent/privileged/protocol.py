@@ -66,16 +66,9 @@ class ReadOpeners(_Request, frozen=True, tag="ReadOpeners"):
     gpu: str
 
 
-Request = (
-    WriteFiles
-    | RemoveFiles
-    | ApplySlice
-    | RemoveSlice
-    | ReadCheckpoint
-    | ReadPodResources
-    | ReadProcesses
-    | ReadOpeners
-)
+_Change = WriteFiles | RemoveFiles | ApplySlice | RemoveSlice
+_Read = ReadCheckpoint | ReadPodResources | ReadProcesses | ReadOpeners
+Request = _Change | _Read
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):

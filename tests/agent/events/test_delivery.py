@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization as pem
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from deviceplugin.agent.events import webhook
-from deviceplugin.agent.events.journal import read_marks
+from deviceplugin.agent.events.journal import read_cursor
 from deviceplugin.agent.events.webhook import WebhookSender
 from deviceplugin.errors import BadInputError
 from deviceplugin.simulation.kubelet import wait_for
@@ -41,7 +41,7 @@ def test_outages_on_both_sides(make_rig):
         public = rig.paths.node_key.with_suffix(".pub")
         assert public.exists()
         rig.cli("hold", "a", "--gpu", "0")
-        wait_for(lambda: read_marks(rig.paths.journal_marks).delivered == 1, "the acknowledgement")
+        wait_for(lambda: read_cursor(rig.paths.journal_marks).delivered == 1, "the acknowledgement")
     rig.cli("hold", "b", "--gpu", "1")
     rig.cli("release", "a")
     rig.problem("events wait in the journal")
@@ -67,9 +67,9 @@ def test_outages_on_both_sides(make_rig):
 
 
 def test_https(tmp_path, monkeypatch):
-    """Nothing goes to a stranger or past a refusal; a rotated token is picked up, and a lost answer means again."""
+    """Nothing goes to an unverified server or past a refusal. A rotated token is used, and no answer means a resend."""
     monkeypatch.setattr(webhook, "_FIRST_RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(webhook, "_LAST_RETRY_SECONDS", 0.02)
+    monkeypatch.setattr(webhook, "_LONGEST_RETRY_SECONDS", 0.02)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(own := certificate(tmp_path / "own.pem"))
     ca, token = certificate(tmp_path / "ca.pem"), tmp_path / "token"
@@ -77,14 +77,14 @@ def test_https(tmp_path, monkeypatch):
     with Receiver(tls).running() as receiver:
         url = f"https://127.0.0.1:{receiver.port}/in?a=%20"
         settings = settings_in(tmp_path, events_url=url, events_ca_file=str(ca), events_token_file=str(token))
-        book = writer(Paths(settings), delivering=True)
-        sender = WebhookSender(settings, "node", book, lambda: None)
+        journal = writer(Paths(settings), delivering=True)
+        sender = WebhookSender(settings, "node", journal, lambda: None)
 
         def fails(why):
             wait_for(lambda: why in "".join(sender.problems), why)
 
         receiver.token = "Bearer new"
-        book.append(made(1, 2))
+        journal.append(made(1, 2))
         fails("CERTIFICATE_VERIFY_FAILED")
         assert not receiver.refused
         ca.write_bytes(own.read_bytes())
@@ -95,7 +95,7 @@ def test_https(tmp_path, monkeypatch):
         receiver.status = None
         wait_for(lambda: receiver.taken, "an event")
         receiver.status = 204
-        wait_for(lambda: not (book.undelivered() or sender.problems), "the acknowledgements")
+        wait_for(lambda: not (journal.undelivered() or sender.problems), "the acknowledgements")
     assert {event["sequence"] for event in receiver.refused} == {1}
     assert receiver.numbers == [1] * max(len(receiver.numbers) - 1, 2) + [2]
     assert receiver.paths == {"/in?a=%20"}

@@ -12,7 +12,6 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from deviceplugin.agent.events import journal
 from deviceplugin.agent.events import writer as journal_writer
-from deviceplugin.cli import events as command
 from deviceplugin.cli import main
 from deviceplugin.errors import GpuplugError
 from deviceplugin.state.paths import Paths
@@ -54,7 +53,7 @@ def test_the_documented_body(paths):
 
 
 def test_verify_with_wrong_arguments(paths, tmp_path):
-    """Each names its fix, and an option in the wrong place is not passed over."""
+    """Each names its fix, and an option in the wrong place is not ignored."""
     writer(paths).append(made(1))
     assert "--state-dir" in verify(paths, str(tmp_path / "absent"), code=1)
     for key in (tmp_path / "absent", tmp_path):
@@ -66,11 +65,11 @@ def test_verify_with_wrong_arguments(paths, tmp_path):
 
 def test_verify(paths, tmp_path):
     """Each kind of tampering is named, and an event that was sent twice is none."""
-    stranger = Paths(settings_in(tmp_path / "other"))
-    for where in (paths, stranger):
+    other_node = Paths(settings_in(tmp_path / "other"))
+    for where in (paths, other_node):
         writer(where).append(made(1, 2) + made(3, kind="AllocationFailed") + made(4))
     a, b, c, d = paths.journal.read_text().splitlines()
-    forged = stranger.journal.read_text().splitlines()[1]
+    forged = other_node.journal.read_text().splitlines()[1]
     unsigned = json.dumps({key: value for key, value in json.loads(b).items() if key != "signature"})
     cases = [
         ([a, b.replace('"job"', '"other"'), c, d], "event 2 is changed or forged"),
@@ -89,8 +88,8 @@ def test_verify(paths, tmp_path):
         paths.journal.write_text("\n".join(lines))
         assert finding in verify(paths, code=1)
     paths.journal.write_text("\n".join([b, c, d[:40], d, b]))
-    said = verify(paths, str(paths.journal), "--first", "2")
-    assert "passed over: 1" in said and "events 2 to 4 are whole and in order; 2 are signed" in said
+    output = verify(paths, str(paths.journal), "--first", "2")
+    assert "passed over: 1" in output and "events 2 to 4 are whole and in order; 2 are signed" in output
 
 
 def test_a_damaged_key(paths):
@@ -104,84 +103,84 @@ def test_a_damaged_key(paths):
 
 def test_the_cap(paths):
     """Only acknowledged events go, the rest still verifies, and the chain of signatures outlasts the trim."""
-    book = writer(paths, 500, delivering=True)
-    book.append(made(1, 2) + made(*range(3, 12), kind="AllocationFailed"))
-    assert not book.make_room() and numbers(paths) == list(range(1, 12))
-    book.delivered(3)
-    assert not book.make_room() and numbers(paths) == list(range(4, 12))
-    book = writer(paths, 500, delivering=True)
-    assert [event.sequence for event in book.undelivered()] == list(range(4, 12))
-    book.delivered(11)
-    assert book.make_room() and paths.journal.stat().st_size <= 250
-    book.append(made(12))
-    assert book.undelivered()[0].previous_signed == 2
+    events = writer(paths, 500, delivering=True)
+    events.append(made(1, 2) + made(*range(3, 12), kind="AllocationFailed"))
+    assert not events.make_room() and numbers(paths) == list(range(1, 12))
+    events.delivered(3)
+    assert not events.make_room() and numbers(paths) == list(range(4, 12))
+    events = writer(paths, 500, delivering=True)
+    assert [event.sequence for event in events.undelivered()] == list(range(4, 12))
+    events.delivered(11)
+    assert events.make_room() and paths.journal.stat().st_size <= 250
+    events.append(made(12))
+    assert events.undelivered()[0].previous_signed == 2
     assert "to 12 are whole" in verify(paths)
 
 
 def test_a_cap_below_one_event(paths):
     """With nothing to deliver there is always room."""
-    book = writer(paths, 10)
-    book.append(made(1, 2))
-    assert book.make_room() and numbers(paths) == [2]
+    events = writer(paths, 10)
+    events.append(made(1, 2))
+    assert events.make_room() and numbers(paths) == [2]
 
 
 def test_a_long_backlog(paths):
     """Undelivered events are all found, however far back they begin."""
-    book = writer(paths, delivering=True)
-    book.append(made(*range(1, 3001), kind="AllocationFailed"))
-    book.delivered(7)
-    assert [event.sequence for event in book.undelivered()] == list(range(8, 3001))
+    events = writer(paths, delivering=True)
+    events.append(made(*range(1, 3001), kind="AllocationFailed"))
+    events.delivered(7)
+    assert [event.sequence for event in events.undelivered()] == list(range(8, 3001))
 
 
 def test_a_trim_that_fails_halfway(paths, monkeypatch):
     """It is finished once the disk has room, also by a new agent."""
-    book = writer(paths, 1000, delivering=True)
-    book.append(made(1, 2, 3, 4, 5))
-    book.delivered(4)
+    events = writer(paths, 1000, delivering=True)
+    events.append(made(1, 2, 3, 4, 5))
+    events.delivered(4)
     write = journal_writer.write_if_changed
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(
             journal_writer, "write_if_changed", lambda p, data: (no_space if p == paths.journal else write)(p, data)
         )
-        book.make_room()
+        events.make_room()
     assert writer(paths, 1000, delivering=True).make_room() and numbers(paths) == [5]
 
 
 def test_a_full_disk(paths, monkeypatch):
-    """A write that is cut short or not synced is neither counted nor sent, and delivery goes on without marks."""
-    book = writer(paths, delivering=True)
-    book.append(made(1, 2))
+    """A write that is cut short or not synced is neither counted nor sent, and delivery goes on without its cursor."""
+    events = writer(paths, delivering=True)
+    events.append(made(1, 2))
     before, limits = paths.journal.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 400, limits[1]))
     try:
         with pytest.raises(OSError, match=r"events\.jsonl"):
-            book.append(made(3, 4))
+            events.append(made(3, 4))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", no_space)
         with pytest.raises(OSError, match="No space"):
-            book.append(made(3, 4))
-        book.delivered(1)
-    assert paths.journal.read_bytes() == before and book.last_sequence() == 2
-    book.append(made(3, 4))
-    assert [event.sequence for event in book.undelivered()] == [2, 3, 4]
+            events.append(made(3, 4))
+        events.delivered(1)
+    assert paths.journal.read_bytes() == before and events.last_sequence() == 2
+    events.append(made(3, 4))
+    assert [event.sequence for event in events.undelivered()] == [2, 3, 4]
     assert "4 are signed" in verify(paths)
 
 
 def test_following_across_a_trim(paths, monkeypatch):
-    """`events -f` prints each event once, also those that were dropped before it looked again."""
-    book = writer(paths, 1000)
-    book.append(made(1, 2))
+    """`events -f` prints each event once, also those that were dropped before it read again."""
+    events = writer(paths, 1000)
+    events.append(made(1, 2))
     batches = [made(3, 4, 5, 6), made(7), made(8), made(9, 10, 11), [], []]
 
     def meanwhile(_seconds):
         if not batches:
             raise KeyboardInterrupt
-        book.append(batches.pop(0))
-        book.make_room()
+        events.append(batches.pop(0))
+        events.make_room()
 
-    monkeypatch.setattr(command, "time", type("Time", (), {"sleep": meanwhile}))
+    monkeypatch.setattr(journal, "time", type("Time", (), {"sleep": meanwhile}))
     result = CliRunner().invoke(main, ["events", "-f", "-o", "json", "--state-dir", str(paths.journal.parent)])
     assert [json.loads(line)["sequence"] for line in result.stdout.splitlines()] == list(range(1, 12))
     assert numbers(paths) == [11]

@@ -1,0 +1,112 @@
+"""Reads from the agent's last status what it would do about a request, and whether a GPU is free.
+
+Only the agent decides. These answers are for `hold --dry-run` and `status --check-free`, which change nothing.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from deviceplugin.agent.client import accepted, overlapping
+from deviceplugin.errors import GpuplugError
+from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.atoms import Atom, atom
+from deviceplugin.model.events import EventType
+from deviceplugin.model.evidence import HIDDEN
+from deviceplugin.model.inventory import TEGRA, WSL
+from deviceplugin.model.owners import Owner, units_of
+from deviceplugin.model.status import GpuStatus, Status
+
+# These problems do not bear on who owns another GPU, and any other problem makes that unknown. The status gives a
+# problem only as text, so they are known by how they begin.
+_HARMLESS_PROBLEMS = (
+    "events wait in the journal",
+    "the slice of ",
+    "cannot stop the slice of ",
+    "holds are bound without ",
+    "the spec of ",
+    f"{EventType.KUBERNETES_RELEASE_STUCK}: ",
+    f"{EventType.HOLD_RELEASE_STUCK}: ",
+    f"{EventType.HOLD_BLOCKED}: ",
+    f"{EventType.HOST_PROCESS_ON_GPU}: ",
+)
+
+
+def _check_admission(request: Assignment, status: Status, units: list[str]) -> None:
+    if request.limits and "devices.limits" not in status.capabilities:
+        raise GpuplugError("would be refused: limits need systemd on cgroup v2, and an agent with root or a helper")
+    existing = {name for gpu in status.gpus for name in (gpu.id, *(i.atom for i in gpu.instances))}
+    atoms = [atom(name) for name in request.devices]
+    for held in atoms:
+        if not any(held.overlaps(a) and (a.gi is None) == (held.gi is None) for a in map(atom, existing)):
+            raise GpuplugError(f"would be refused (device-missing): this node has no {held}")
+    for held, second in itertools.combinations(atoms, 2):
+        if held.overlaps(second):
+            raise GpuplugError(f"would be refused (overlap): {held} overlaps {second} of the same assignment")
+    for other in accepted(status):
+        wanted = request.devices if other.binding == request.binding else units
+        if other.id != request.id and overlapping(wanted, other.atoms):
+            raise GpuplugError(f"would be refused (overlap): {other.binding} {other.id} has {', '.join(other.atoms)}")
+
+
+def obstacles_to(request: Assignment, status: Status) -> dict[str, bool]:
+    """What is in the request's way, by name, and whether the agent would evict it. Raises if it would refuse."""
+    units = [str(atom(name).unit) for name in request.devices]
+    _check_admission(request, status, units)
+    obstacles = {}
+    for gpu in (gpu for gpu in status.gpus if overlapping(units, [gpu.id])):
+        if gpu.pods is None:
+            raise GpuplugError("\n".join([f"the agent cannot tell which pods hold {gpu.id}", *status.problems]))
+        for pod in (pod for pod in gpu.pods if overlapping(units, pod.atoms)):
+            obstacles[pod.name] = request.if_busy == "evict" and not pod.static
+        if not (gpu.pods or gpu.holds or gpu.instances):  # Otherwise a process may be a pod's or another hold's.
+            computing = (pid for pid in gpu.processes or () if pid not in gpu.graphics_only)
+            obstacles |= {f"the host's process {pid or 'that is hidden'}": False for pid in computing}
+        obstacles |= {f"the host, where {blocker.message}": False for blocker in gpu.late_processes}
+    for release in (r for r in status.releases if overlapping(request.devices, r.atoms)):
+        obstacles[f"the pending release of {', '.join(release.atoms)}"] = False
+    if obstacles and request.if_busy == "refuse" and not request.force:
+        raise GpuplugError(f"would be refused (overlap) because of {', '.join(obstacles)}")
+    return obstacles
+
+
+def _claims(name: str, status: Status) -> Iterator[str]:
+    """Each reason why an atom is not known to be free."""
+    wanted = atom(name)
+    gpu = next((gpu for gpu in status.gpus if gpu.id == wanted.gpu), None)
+    if gpu is None or (wanted.gi is not None and not overlapping([name], [i.atom for i in gpu.instances])):
+        yield "the agent does not know it"
+        return
+    if gpu.excluded:
+        yield "it is excluded, which keeps it for a use that gpuplug does not know"
+    for release in (r for r in status.releases if overlapping([str(wanted.unit)], r.atoms)):
+        yield f"its release from {release.source} is pending"
+    for other in accepted(status):
+        if overlapping([str(wanted.unit)], other.atoms):
+            yield f"{other.binding} {other.id} {'has' if other.state == 'bound' else 'waits for'} it"
+    for unit in units_of(wanted, frozenset(map(atom, gpu.owners))):
+        if (owner := gpu.owners.get(str(unit), "an unknown owner")) != Owner.NOBODY:
+            yield f"{owner} has it"
+    if gpu.pods is None or any(overlapping([name], pod.atoms) for pod in gpu.pods):
+        yield "a pod may be on it"
+    if gpu.missing:
+        yield str(gpu.fault)
+    yield from _processes_on(wanted, gpu)
+    yield from (blocker.message for blocker in gpu.late_processes)
+    yield from (problem for problem in status.problems if not problem.startswith(_HARMLESS_PROBLEMS))
+
+
+def _processes_on(wanted: Atom, gpu: GpuStatus) -> Iterator[str]:
+    if gpu.processes is None:
+        if gpu.id not in (TEGRA, WSL):  # These never have a process list, so their owner alone decides.
+            yield "its processes cannot be listed"
+        return
+    pids = set(gpu.processes)
+    parts = [instance.processes for instance in gpu.instances if atom(instance.atom).overlaps(wanted.unit)]
+    if wanted.gi is not None and None not in parts:
+        pids = {pid for processes in parts for pid in processes or ()}
+    if computing := sorted(pids.difference(gpu.graphics_only)):
+        yield f"these processes compute on it: {describe_pids(computing)}"
+
+
+def describe_pids(pids: Sequence[int]) -> str:
+    return ", ".join("a hidden one" if pid == HIDDEN else str(pid) for pid in pids)

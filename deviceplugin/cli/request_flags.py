@@ -1,0 +1,72 @@
+"""The flags with which `hold`, `borrow` and `reset` ask for GPUs."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from deviceplugin.errors import BadInputError
+from deviceplugin.model.assignments import IF_BUSY, Assignment, text_problem
+from deviceplugin.model.limits import parse_limits
+from deviceplugin.settings.kinds import SECONDS
+
+_LIMIT_KEYS = {"cpus": "cpus", "cpu_millis": "cpuMillis", "memory": "memory", "mems": "mems"}  # by flag
+
+
+def _seconds(_context: click.Context, _parameter: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else float(SECONDS.parse(text))
+    except ValueError:
+        raise BadInputError(f"--timeout is {text!r}", f"allowed: {SECONDS.allowed}") from None
+
+
+timeout_option = click.option("--timeout", metavar="SECONDS", callback=_seconds, help="Stop waiting after this long.")
+if_busy_option = click.option(
+    "--if-busy",
+    type=click.Choice(IF_BUSY),
+    default="evict",
+    show_default=True,
+    help="What to do about pods on the GPU.",
+)
+_OPTIONS = (
+    click.option("--gpu", "gpus", multiple=True, required=True, help="An index, a UUID or an atom. Repeatable."),
+    if_busy_option,
+    click.option("--env", multiple=True, metavar="NAME=VALUE", help="Add a line to the hold's env file."),
+    click.option("--reservation", default="", help="Passed through to the spec, the env file and events."),
+    click.option("--cpus", metavar="LIST", help="The CPUs that the hold's slice may use, as in 0-7."),
+    click.option("--cpu-millis", metavar="N", help="Its CPU quota; 1000 is one CPU."),
+    click.option("--memory", metavar="SIZE", help="Its memory limit, as in 64Gi."),
+    click.option("--mems", metavar="LIST", help="The NUMA nodes that its memory may come from."),
+    click.option("--hugepages", multiple=True, metavar="SIZE=COUNT", help="Its huge pages, as in 1Gi=8."),
+    timeout_option,
+)
+
+
+def request_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The command takes `gpus` and `timeout` itself, and gives the other flags to `new_request`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def new_request(
+    allocation_id: str, *, env: Sequence[str] = (), hugepages: Sequence[str] = (), **flags: Any
+) -> Assignment:
+    """The hold that the flags describe, still without its devices."""
+    pairs = [pair.partition("=")[::2] for text in hugepages for pair in text.split(",")]
+    if len(pages := dict(pairs)) < len(pairs) or not all(pages.values()):
+        raise BadInputError(f"--hugepages is {','.join(hugepages)!r:.80}", "write SIZE=COUNT once for each size")
+    fields = {key: flags.pop(name, None) for name, key in _LIMIT_KEYS.items()}
+    try:
+        limits = parse_limits(fields | {"hugepages": pages})
+    except ValueError as error:
+        raise BadInputError(str(error)) from None
+    if malformed := [pair for pair in env if "=" not in pair]:
+        raise BadInputError(f"--env is {malformed[0]!r}", "write NAME=VALUE")
+    variables = dict(pair.split("=", 1) for pair in env)
+    generation = str(time.time_ns())  # It tells the agent's answer to this request from that to an earlier one.
+    request = Assignment(id=allocation_id, devices=(), env=variables, limits=limits, generation=generation, **flags)
+    if problem := text_problem(request):
+        raise BadInputError(problem)
+    return request

@@ -7,6 +7,7 @@ from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, slices_
 from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
+from deviceplugin.settings.resolve import Resolved
 
 
 @click.command()
@@ -18,7 +19,16 @@ def agent(resolver: Resolver) -> None:
     Example:
       sudo gpuplug agent --kubeconfig admin.conf --node-name gpu-1
     """
-    run_daemon(resolver, _build)
+    run_daemon(lambda: _checked(resolver()), _build)
+
+
+def _checked(resolved: Resolved) -> Resolved:
+    """A reload has to refuse what the re-executed agent would exit on."""
+    from deviceplugin.agent.events.webhook import check_endpoint
+
+    if resolved.settings.events_url:
+        check_endpoint(resolved.settings)
+    return resolved
 
 
 def _build(config: Reloader, waker: Waker) -> Reconciler:

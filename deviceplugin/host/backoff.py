@@ -2,10 +2,13 @@
 
 import random
 
+# Retries run on background threads, which must not disturb the global generator that Hypothesis seeds and checks.
+_random = random.Random()
+
 
 def jittered(seconds: float) -> float:
     """Waits differ from node to node, so that thousands of nodes that fail together do not return together."""
-    return seconds * random.uniform(0.5, 1.5)
+    return seconds * _random.uniform(0.5, 1.5)
 
 
 class Backoff:

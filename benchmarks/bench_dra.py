@@ -53,11 +53,11 @@ def _measure(node: Node) -> list[float]:
     metadata = dra.claim_of(names[0])["metadata"]
     turns = (SOCKET, "Unprepare"), (SOCKET, "Prepare"), (FLOOR_SOCKET, "Prepare")
     calls = [_call(node, socket, verb, metadata) for socket, verb in turns]
-    rounds = [[_after_a_pause(call) for call in calls] for _ in range(CALLS)]
+    samples = [[_after_a_pause(call) for call in calls] for _ in range(CALLS)]
     reads = sum(uri.endswith(f"/resourceclaims/{names[0]}") for _, uri in node.audit())
     if reads < 2 * CALLS:
         raise RuntimeError(f"only {reads} of {2 * CALLS} calls read the claim")
-    return [median(column) for column in zip(*rounds, strict=True)]
+    return [median(column) for column in zip(*samples, strict=True)]
 
 
 def rows() -> Iterator[Row]:

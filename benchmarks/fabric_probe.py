@@ -8,18 +8,16 @@ import queue
 import sys
 import threading
 import time
-from typing import Any
 
 from deviceplugin.fabric.types import FAILED, READY
 from deviceplugin.kube.client import Client, timestamp
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION
-from deviceplugin.model.claims import DRIVER
+from deviceplugin.model.claims import DRIVER, Json
 
 CLAIMS = "apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
 MAPS, NODES = "api/v1/namespaces/default/configmaps", "api/v1/nodes"
 ANSWERS = {"expect": "expecting", "attached": "present"}
 PAUSE_SECONDS = 0.3  # so that what one turn sets off does not fall on the next
-Json = dict[str, Any]
 
 
 def named(name: str) -> Json:
@@ -31,12 +29,13 @@ def annotate(client: Client, key: str, value: object) -> None:
 
 
 def be_the_agent(client: Client) -> None:
-    said: Json = {}
+    sent: Json = {}
     for _, node, _ in client.changes(NODES, Json, None, client.items(NODES, Json)[1], metadata_only=True):
-        wishes = json.loads(node["metadata"].get("annotations", {}).get(REQUESTS_ANNOTATION, "{}")).get("gpus", {})
-        echoes = {uuid: {"token": wish["token"], "state": ANSWERS[wish["state"]]} for uuid, wish in wishes.items()}
-        if echoes and echoes != said:
-            annotate(client, STATUS_ANNOTATION, {"version": 1, "gpus": (said := echoes)})
+        asked = json.loads(node["metadata"].get("annotations", {}).get(REQUESTS_ANNOTATION, "{}")).get("gpus", {})
+        statuses = {uuid: {"token": one["token"], "state": ANSWERS[one["state"]]} for uuid, one in asked.items()}
+        if statuses and statuses != sent:
+            annotate(client, STATUS_ANNOTATION, {"version": 1, "gpus": statuses})
+            sent = statuses
 
 
 def report_ready_claims(client: Client, ready: "queue.Queue[str]") -> None:
@@ -62,14 +61,14 @@ def allocate(client: Client, name: str, result: Json) -> float:
 
 
 def write_as_an_attach_must(client: Client, name: str, result: Json) -> None:
-    """The record's four phases, two wishes, two echoes and the condition."""
+    """The record's four phases, two requests, two statuses and the condition."""
     client.request("POST", MAPS, object, json=named(name))
     for phase in range(3):
         client.request("PUT", f"{MAPS}/{name}", object, json=named(name) | {"data": {"a": str(phase)}})
     for step in range(4):
         annotate(client, "floor", [name, step])
-    said = {"type": READY, "status": "True", "reason": "Floor", "message": "", "lastTransitionTime": timestamp()}
-    client.patch(f"{CLAIMS}/{name}/status", {"status": {"devices": [result | {"conditions": [said]}]}})
+    ready = {"type": READY, "status": "True", "reason": "Floor", "message": "", "lastTransitionTime": timestamp()}
+    client.patch(f"{CLAIMS}/{name}/status", {"status": {"devices": [result | {"conditions": [ready]}]}})
 
 
 def main(kubeconfig: str, pool: str, *devices: str) -> None:

@@ -1,4 +1,4 @@
-"""The driver's records of prepared claims, in memory and on disk alike."""
+"""The driver's checkpoint of prepared claims, `claims.json`."""
 
 import logging
 import time
@@ -11,24 +11,26 @@ from deviceplugin.state.claims import read_prepared, write_prepared
 log = logging.getLogger(__name__)
 
 
-class Records:
+class Checkpoint:
+    """Each change is on disk before it shows in `claims`."""
+
     def __init__(self, path: Path, boot_id: str) -> None:
         self.claims: dict[str, PreparedClaim] = {}  # replaced, never changed, so any thread may read it
-        self.damage: str | None = None  # the file then stays, so that the agent too takes no GPU for free
+        self.error: str | None = None  # a damaged file stays in place, so that the agent too takes no GPU for free
         self._path, self._boot_id = path, boot_id
         try:
             self._store(read_prepared(path, boot_id))
         except stored.NewerFormatError:
             raise
         except stored.DamagedError as error:
-            self.damage = f"{error}; nothing is offered until this node's pods that have claims have ended"
+            self.error = f"{error}; nothing is offered until this node's pods that have claims have ended"
 
-    def start_afresh(self) -> None:
+    def set_aside(self) -> None:
         kept = stored.set_aside(self._path, time.time()) if self._path.exists() else "no file"
         log.warning("no claim is prepared any more; kept %s. What those claims changed on their GPUs stays", kept)
-        self.damage = None
+        self.error = None
 
-    def keep(self, record: PreparedClaim) -> None:
+    def save(self, record: PreparedClaim) -> None:
         if self.claims.get(record.uid) != record:
             self._store(self.claims | {record.uid: record})
 

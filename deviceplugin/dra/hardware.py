@@ -42,7 +42,7 @@ from deviceplugin.sharing.mps_shm import prepare_shared_memory
 
 log = logging.getLogger(__name__)
 
-Note = Callable[[Change], None]  # stores a change, in place of an earlier one of its type and target
+Store = Callable[[Change], None]  # puts a change in the checkpoint, in place of an earlier one of its type and target
 
 # With the wait for another claim, these stay below the kubelet's 45 s.
 _CLOSE_SECONDS = 12
@@ -59,31 +59,34 @@ def same_change(one: Change, other: Change) -> bool:
 
 
 class Hardware:
+    """Changes MIG, sharing and VFIO, and stores each change before it makes it. Call under the preparer's lock."""
+
     def __init__(self, settings: Settings, nvml: Nvml, scanner: Scanner) -> None:
         self._settings, self._nvml, self._scanner = settings, nvml, scanner
         self._limited: set[MpsDaemon] = set()  # the daemons whose limits have been read back
 
-    def make(self, device: PreparedDevice, scan: Scan, theirs: Collection[Change], note: Note) -> PreparedDevice:
+    def make(self, device: PreparedDevice, scan: Scan, theirs: Collection[Change], store: Store) -> PreparedDevice:
         """Brings a device into being. `theirs` are the changes of the other claims."""
         if device.pci:
-            self._pass_through(_gpu(device, scan), device.pci, scan.view, note)
+            self._pass_through(_gpu(device, scan), device.pci, scan.view, store)
         elif device.placement:
             if MigMode(device.gpu) in theirs or not _gpu(device, scan).mig_enabled:
-                note(MigMode(device.gpu))
+                store(MigMode(device.gpu))
                 self._retry_if_in_use(scan.view, partial(mig.set_mode, self._nvml, device.gpu, True))
-            return self._partition(device, device.placement, note)
+            return self._partition(device, device.placement, store)
         return device
 
-    def share(self, record: PreparedClaim, scan: Scan, theirs: Collection[Change], note: Note) -> None:
+    def share(self, record: PreparedClaim, scan: Scan, theirs: Collection[Change], store: Store) -> None:
         daemons = list(mps_daemons(record, self._settings.mps_root))
-        for device in (device for device in record.owned if device.type == "gpu"):
-            if device.config.mps or device.config.time_slice is not None:
-                self._set_mode(device.gpu, EXCLUSIVE_PROCESS if device.config.mps else _DEFAULT_MODE, theirs, note)
-            if device.config.time_slice is not None:
-                note(TimeSlice(device.gpu))
+        for device in record.owned:
+            if device.type == "gpu" and device.config.mps:
+                self._set_mode(device.gpu, EXCLUSIVE_PROCESS, theirs, store)
+            elif device.type == "gpu" and device.config.time_slice is not None:  # a config never has both
+                self._set_mode(device.gpu, _DEFAULT_MODE, theirs, store)
+                store(TimeSlice(device.gpu))
                 self._set_time_slice(scan.view, device.gpu, device.config.time_slice)
         for daemon in daemons:
-            note(daemon)
+            store(daemon)
             self.keep_running(daemon, scan.view)
 
     def keep_running(self, wanted: MpsDaemon, view: HostView) -> None:
@@ -121,8 +124,9 @@ class Hardware:
             case ComputeMode(gpu_id, earlier):
                 self._nvml.set_compute_mode(gpu_id, earlier)
             case MigPartition(_, gpu_id):
-                for partition in (p for p in mig.partitions(self._nvml, gpu_id) if is_made_by(p, change)):
-                    self._retry_if_in_use(view, partial(mig.destroy, self._nvml, gpu_id, partition.gi))
+                for partition in mig.partitions(self._nvml, gpu_id):
+                    if is_made_by(partition, change):
+                        self._retry_if_in_use(view, partial(mig.destroy, self._nvml, gpu_id, partition.gi))
                 self.rescan()
             case MigMode(gpu_id):
                 if not mig.partitions(self._nvml, gpu_id):  # else somebody has made one by hand since
@@ -134,15 +138,14 @@ class Hardware:
     def unplug(self, pci: str, node: str | None, view: HostView) -> None:
         """Takes a GPU from its kernel driver, after which nothing can open it."""
         if vfio.is_persistent(view):
-            with contextlib.suppress(
-                GpuplugError
-            ):  # a broken GPU does not answer, and a daemon that has it is named below
+            # A broken GPU does not answer. If the persistence daemon still has the GPU open, the wait below names it.
+            with contextlib.suppress(GpuplugError):
                 vfio.set_persistence(view, self._settings.run_dir, pci, False)
         with self._unused(node):
             vfio.unbind(view, pci)
 
     def rescan(self) -> Scan:
-        """Before a change's record goes, or what it made would be published as somebody else's."""
+        """Call before a change leaves the checkpoint, or the last scan would show its result as somebody else's."""
         return self._scanner.fresh(_SCAN_SECONDS)
 
     def _retry_if_in_use(self, view: HostView, change: Callable[[], None]) -> None:
@@ -157,26 +160,26 @@ class Hardware:
                 change()
             self.rescan()  # opens NVML again for the next step
 
-    def _partition(self, device: PreparedDevice, placement: Placement, note: Note) -> PreparedDevice:
+    def _partition(self, device: PreparedDevice, placement: Placement, store: Store) -> PreparedDevice:
         if any(not placement.slices.isdisjoint(p.placement.slices) for p in mig.partitions(self._nvml, device.gpu)):
             raise GpuplugError(f"a MIG instance is in the way of {device.name}", "`nvidia-smi mig -lgi` lists them")
         change = MigPartition(f"{device.gpu}@{placement.start}", device.gpu, placement)
-        note(change)
+        store(change)
         gi = mig.create_gpu_instance(self._nvml, device.gpu, placement)
-        note(change := replace(change, gi=gi))
+        store(change := replace(change, gi=gi))
         mig.create_compute_instance(self._nvml, device.gpu, gi)
         scan = self.rescan()
-        for instance in (instance for instance in _gpu(device, scan).instances if instance.gi == gi):
-            note(replace(change, uuid=instance.uuid))
+        if instance := next((one for one in _gpu(device, scan).instances if one.gi == gi), None):
+            store(replace(change, uuid=instance.uuid))
             mig.ensure_nodes(scan.view, instance)
             return replace(device, atom=str(Atom(device.gpu, gi, instance.ci)), uuid=instance.uuid)
         raise GpuplugError(f"the driver does not show the instance that it made for {device.name}")
 
-    def _set_mode(self, gpu_id: str, mode: int, theirs: Collection[Change], note: Note) -> None:
+    def _set_mode(self, gpu_id: str, mode: int, theirs: Collection[Change], store: Store) -> None:
         current = self._nvml.compute_mode(gpu_id)
         shared = next((c for c in theirs if isinstance(c, ComputeMode) and c.target == gpu_id), None)
         if current is not None and (shared or current != mode):
-            note(shared or ComputeMode(gpu_id, current))
+            store(shared or ComputeMode(gpu_id, current))
             self._nvml.set_compute_mode(gpu_id, mode)
 
     def _set_time_slice(self, view: HostView, gpu_id: str, level: int) -> None:
@@ -186,9 +189,9 @@ class Hardware:
     def _daemon(self, change: MpsDaemon, view: HostView) -> Daemon:
         return Daemon(view, self._settings.run_dir, change.target, *change.devices)
 
-    def _pass_through(self, gpu: Gpu, pci: str, view: HostView, note: Note) -> None:
+    def _pass_through(self, gpu: Gpu, pci: str, view: HostView, store: Store) -> None:
         vfio.check(view, gpu)
-        note(change := VfioBinding(pci, vfio.is_persistent(view)))
+        store(change := VfioBinding(pci, vfio.is_persistent(view)))
         if change.persistent:
             vfio.set_persistence(view, self._settings.run_dir, pci, False)
         with self._unused(gpu.node):
@@ -204,7 +207,8 @@ class Hardware:
     def _take_back(self, pci: str, persistent: bool, view: HostView) -> None:
         with contextlib.ExitStack() as stack:
             if vfio.driver_of(view, pci) != NVIDIA:
-                with contextlib.suppress(GpuplugError):  # only so that each process finds the GPU when it opens NVML
+                # Closing NVML only makes each process find the GPU again, so a failure must not stop the undo.
+                with contextlib.suppress(GpuplugError):
                     stack.enter_context(self._nvml_closed())
             vfio.restore(view, pci)
         if persistent:
@@ -216,6 +220,6 @@ class Hardware:
 
 
 def _gpu(device: PreparedDevice, scan: Scan) -> Gpu:
-    if found := scan.inventory and scan.inventory.gpu(device.gpu):
+    if scan.inventory and (found := scan.inventory.gpu(device.gpu)):
         return found
     raise GpuplugError(scan.problem or f"the driver does not show {device.gpu}")

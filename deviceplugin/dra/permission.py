@@ -1,4 +1,4 @@
-"""The ledger's leave to prepare a claim."""
+"""Whether the ledger permits a claim to be prepared."""
 
 from collections.abc import Callable
 
@@ -15,7 +15,10 @@ def require_leave(
     read_releases: Callable[[], tuple[Release, ...]],
     read_claim: Callable[[str], Claim | None],
 ) -> None:
-    """Call once the record is stored: the agent withdraws first and reads the records after, so one sees the other.
+    """Raises NotYetError unless every device of the record may go to the claim's pods.
+
+    Only a call after the record is stored is proof. The agent marks a GPU as leaving first, and reads the checkpoint
+    after, so either it sees the record or this check sees the mark.
 
     A GPU that is leaving may still go to a pod that was scheduled before, or a hold that waits for that pod would
     wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod.
@@ -23,8 +26,9 @@ def require_leave(
     if ledger is None:
         raise NotYetError("there is no ledger, so DRA has no GPU", "run `gpuplug agent` on this node")
     owners = ledger.view(Owner.DRA)
-    for device in (device for device in record.devices if not owners.may_inject(atom(device.atom))):
-        raise NotYetError(f"{device.name} is not DRA's now, as `gpuplug status` shows", "delete the pod")
+    for device in record.devices:
+        if not owners.may_inject(atom(device.atom)):
+            raise NotYetError(f"{device.name} is not DRA's now, as `gpuplug status` shows", "delete the pod")
     listed = frozenset(map(atom, ledger.units))
     leaving = owners.leaving & {unit for device in record.owned for unit in units_of(atom(device.atom), listed)}
     if not leaving:

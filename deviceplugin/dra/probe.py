@@ -1,4 +1,4 @@
-"""Finding out what the cluster keeps. With a gate off, it accepts a slice and drops the fields."""
+"""Finds out by dry runs which DRA features the cluster has."""
 
 from msgspec.structs import replace
 
@@ -27,8 +27,6 @@ def probe(slices: ResourceSlices, node: str, features: Features) -> Features:
             if error.code != _INVALID:
                 raise
             features = replace(features, counters="apart" if keeps(None, _COUNTERS) else "dropped")
-    return replace(
-        features,
-        keeps_taints=HEALTH_TAINTS in features.gates and keeps(_TAINTED),
-        keeps_shares=SHARES in features.gates and keeps({"allowMultipleAllocations": True}),
-    )
+    taints = HEALTH_TAINTS in features.gates and keeps(_TAINTED)
+    sharing = SHARES in features.gates and keeps({"allowMultipleAllocations": True})
+    return replace(features, taints=taints, sharing=sharing)

@@ -1,4 +1,4 @@
-"""The two sockets that the kubelet dials: one tells it of the driver, and the other serves claims."""
+"""The two sockets that the kubelet dials: one registers the driver, and the other serves claims."""
 
 import logging
 import os
@@ -25,10 +25,12 @@ _GRACE_SECONDS = 5
 
 
 class Sockets:
+    """Serves the kubelet's gRPC calls on worker threads, and hands each claim to the preparer."""
+
     def __init__(self, settings: Settings, preparer: Preparer, on_change: Callable[[], None]) -> None:
         self.meter: Meter | None = None
         self.problem: str | None = "the kubelet has not registered the driver yet"
-        self.noticed = threading.Event()  # by the kubelet
+        self.noticed = threading.Event()  # set once the kubelet has accepted or refused the registration
         self.service = Path(settings.kubelet_plugins_dir, DRIVER, "dra.sock")
         self.registration = Path(settings.registrar_dir, f"{DRIVER}-reg.sock")
         self._preparer, self._on_change = preparer, on_change
@@ -39,11 +41,12 @@ class Sockets:
             if len(bytes(path)) > MAX_SOCKET_PATH:
                 raise BadInputError(f"{path} is too long for a Unix socket", "give the kubelet a shorter folder")
         # NVIDIA's driver adds its pod's UID to the name during a rolling update.
-        for path in (path for path in self.service.parent.glob("dra*.sock") if listener_pid(str(path)) is not None):
-            raise GpuplugError(f"another driver for {DRIVER} listens on {path}", "stop it")
+        for path in self.service.parent.glob("dra*.sock"):
+            if listener_pid(str(path)) is not None:
+                raise GpuplugError(f"another driver for {DRIVER} listens on {path}", "stop it")
 
     def keep_open(self) -> None:
-        """A kubelet that restarts finds the sockets by itself, so they are made anew only if one is gone."""
+        """A kubelet that restarts finds the sockets by itself, so they are made again only if one is gone."""
         if self._bound == [identity(self.service), identity(self.registration)]:
             return
         self.close()
@@ -89,18 +92,17 @@ class Sockets:
         return b""
 
     def _prepare(self, data: bytes, context: grpc.ServicerContext) -> bytes:
-        response, asked_at = dra_pb2.NodePrepareResourcesResponse(), time.monotonic()
+        response = dra_pb2.NodePrepareResourcesResponse()
+        asked_at = time.monotonic()
         for claim in dra_pb2.NodePrepareResourcesRequest.FromString(data).claims:
-            answer = response.claims[claim.uid]
+            result, name = response.claims[claim.uid], f"{claim.namespace}/{claim.name}"
             try:
-                record = self._preparer.prepare(
-                    claim.uid, f"{claim.namespace}/{claim.name}", asked_at, context.is_active
-                )
+                record = self._preparer.prepare(claim.uid, name, asked_at, context.is_active)
             except (GpuplugError, OSError) as error:
-                answer.error = _failure("prepare", claim, error)
+                result.error = _failure("prepare", claim, error)
                 continue
             for device in record.devices:
-                answer.devices.add(
+                result.devices.add(
                     request_names=[device.request.partition("/")[0]],
                     pool_name=device.pool,
                     device_name=device.name,
@@ -113,11 +115,11 @@ class Sockets:
     def _unprepare(self, data: bytes, _context: grpc.ServicerContext) -> bytes:
         response = dra_pb2.NodeUnprepareResourcesResponse()
         for claim in dra_pb2.NodeUnprepareResourcesRequest.FromString(data).claims:
-            answer = response.claims[claim.uid]
+            result = response.claims[claim.uid]
             try:
                 self._preparer.unprepare(claim.uid)
             except (GpuplugError, OSError) as error:
-                answer.error = _failure("unprepare", claim, error)
+                result.error = _failure("unprepare", claim, error)
         self._on_change()
         return response.SerializeToString()
 

@@ -1,5 +1,6 @@
 """One CDI spec for each prepared claim. It defines only the devices whose nodes are known now."""
 
+import functools
 import posixpath
 from collections.abc import Collection
 from pathlib import Path
@@ -10,9 +11,9 @@ from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
 from deviceplugin.cdi.nodes import has_known_nodes
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Style, render
-from deviceplugin.cdi.requirements import File, Requirements, merged, node_at
+from deviceplugin.cdi.requirements import File, HostRequirements, Requirements, merged, node_at
+from deviceplugin.cdi.sources import find_requirements
 from deviceplugin.cdi.spec import SpecError, allows, encode
-from deviceplugin.dra.allocatable import catalogue
 from deviceplugin.dra.policy.preparation import mps_folder
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import vfio
@@ -21,7 +22,21 @@ from deviceplugin.host import files
 from deviceplugin.model.claims import CLAIM_KIND, PreparedClaim, PreparedDevice, cdi_name
 
 
+@functools.lru_cache(maxsize=1)
+def host_requirements(scan: Scan) -> HostRequirements:
+    """What containers need for the scan's GPUs. If that cannot be found, each GPU is unavailable with the reason."""
+    if scan.inventory is None:
+        return HostRequirements(Requirements(), {})
+    try:
+        return find_requirements(scan.view, scan.inventory, scan.settings)
+    except SpecError as error:
+        unavailable = {gpu.id: f"no CDI spec can be made: {error}" for gpu in scan.inventory.gpus}
+        return HostRequirements(Requirements(), {}, unavailable)
+
+
 class ClaimSpecs:
+    """The claims' files in the CDI folder. A spec is rendered again only when its devices or the scan have changed."""
+
     def __init__(self, folder: str) -> None:
         self._folder = Path(folder)
         self._rendered: dict[str, tuple[object, bytes]] = {}
@@ -59,7 +74,7 @@ class ClaimSpecs:
             path.unlink(missing_ok=True)
 
     def ours(self, other_than: Collection[str] = ()) -> list[Path]:
-        """Raises where it cannot look, since no spec means that no claim is prepared."""
+        """Raises if the folder cannot be read, because an empty list means that no claim is prepared."""
         paths = set(files.list_folder(self._folder, self._path("*").name)) - set(map(self._path, other_than))
         return [path for path in paths if (spec := read_spec(path).spec) and spec.is_ours]
 
@@ -69,7 +84,7 @@ class ClaimSpecs:
 
 def _is_known(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> bool:
     try:
-        _needs(record, device, scan)
+        _requirements(record, device, scan)
     except GpuplugError:
         return False
     return True
@@ -79,29 +94,28 @@ def _render(record: PreparedClaim, scan: Scan) -> bytes:
     require_host_folder(scan.view, scan.settings)
     style = Style.choose(scan.settings, scan.inventory.toolkit if scan.inventory else None)
     if not allows(style.cap, "0.5.0"):
-        raise SpecError(
-            f"a claim's UID can start with a digit, which CDI {style.cap} forbids", "raise --cdi-max-version"
-        )
-    own = {device: _needs(record, device, scan) for device in record.devices}
-    common = catalogue(scan).common
+        problem = f"a claim's UID can start with a digit, which CDI {style.cap} forbids"
+        raise SpecError(problem, "raise --cdi-max-version")
+    own = {device: _requirements(record, device, scan) for device in record.devices}
+    common = host_requirements(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files
-        own = {device: needs if device.type == "vfio" else merged([common, needs]) for device, needs in own.items()}
+        own |= {device: merged([common, part]) for device, part in own.items() if device.type != "vfio"}
         common = Requirements()
-    named = {cdi_name(record.uid, device.name): needs for device, needs in own.items()}
+    named = {cdi_name(record.uid, device.name): part for device, part in own.items()}
     return encode(render(CLAIM_KIND, common, named, style, (NO_RUNTIME_INJECTION,)).spec)
 
 
-def _needs(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Requirements:
+def _requirements(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Requirements:
     if device.pci:
         paths = vfio.nodes(scan.view, device.pci, iommufd=device.config.iommufd, api_device=device.config.iommu_api)
         nodes = {path: node_at(scan.view.dev, path) or node_at(scan.view.host, path) for path in paths}
-        for path in (path for path, node in nodes.items() if node is None):
-            raise SpecError(f"the host has no device node {path}")
+        if missing := [path for path, node in nodes.items() if node is None]:
+            raise SpecError(f"the host has no device node {missing[0]}")
         return Requirements(nodes=frozenset(filter(None, nodes.values())))
     gpu = scan.inventory.gpu(device.gpu) if scan.inventory else None
     if gpu and not has_known_nodes(gpu):
         raise SpecError(f"{device.name} is in no CDI spec while the driver does not answer for {gpu.id}")
-    known = catalogue(scan)
+    known = host_requirements(scan)
     if device.uuid is None or device.uuid not in known.devices:
         why = known.unavailable.get(device.uuid or "") or known.unavailable.get(device.gpu) or scan.problem
         raise SpecError(f"{device.name}: {why or 'the driver does not show it'}")
@@ -109,10 +123,6 @@ def _needs(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> Require
         return known.devices[device.uuid]
     root = scan.settings.mps_root
     pipe = f"{mps_folder(record, device, root)}/pipe"
-    mounts = (
-        File(pipe, pipe, folder=True, ipc=True),
-        File("/dev/shm", posixpath.join(root, "shm"), folder=True, ipc=True),
-    )
-    return merged(
-        [known.devices[device.uuid], Requirements(files=frozenset(mounts), env=(f"CUDA_MPS_PIPE_DIRECTORY={pipe}",))]
-    )
+    shm = posixpath.join(root, "shm")
+    mounts = frozenset({File(pipe, pipe, folder=True, ipc=True), File("/dev/shm", shm, folder=True, ipc=True)})
+    return merged([known.devices[device.uuid], Requirements(files=mounts, env=(f"CUDA_MPS_PIPE_DIRECTORY={pipe}",))])

@@ -16,38 +16,45 @@ _RETRY_SECONDS = 30  # each try closes NVML on the whole node
 
 
 class Unplugger:
+    """Unbinds each released fabric GPU from its kernel driver, and never a later GPU at the same PCI address."""
+
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
-        self._failures: dict[str, tuple[float, str]] = {}
+        self._failures: dict[str, tuple[float, str]] = {}  # by GPU, when to try again and what went wrong
         self._unbound: set[str] = set()
 
     def unplug(self, scan: Scan, owners: Owners) -> dict[str, str]:
         """Call under the preparer's lock. Returns, by GPU, why it still has its driver."""
         bound = {uuid: pci for uuid, pci in owners.unplugging if pci and driver_of(scan.view, pci)}
-        # Whatever has the address of one that was unbound is another GPU, also before NVML can name it.
-        answering = {gpu.id for gpu in (scan.inventory.gpus if scan.inventory else ()) if gpu.answers}
-        self._unbound = {u for u, _ in owners.unplugging if u not in bound or u in self._unbound - answering}
-        bound = {uuid: pci for uuid, pci in bound.items() if uuid not in self._unbound}
-        now = time.monotonic()
-        self._failures = {u: f for u, f in self._failures.items() if u in bound and now - f[0] < _RETRY_SECONDS}
-        for uuid in sorted(
-            uuid for uuid in bound.keys() - self._failures.keys() if not _has_successor(uuid, bound[uuid], scan)
-        ):
-            gpu = scan.inventory.gpu(uuid) if scan.inventory else None
+        # Once a GPU is unbound, whatever has its address is another GPU, unless NVML names it as the same one.
+        still_unbound = self._unbound.difference(answering_gpus(scan))
+        self._unbound = {uuid for uuid, _ in owners.unplugging if uuid not in bound or uuid in still_unbound}
+        due, now = bound.keys() - self._unbound, time.monotonic()
+        self._failures = {uuid: (at, why) for uuid, (at, why) in self._failures.items() if uuid in due and now < at}
+        for uuid in sorted(due - self._failures.keys()):
             try:
-                if not _has_successor(uuid, bound[uuid], fresh := self._hardware.rescan()):
-                    self._hardware.unplug(bound[uuid], gpu.node if gpu else None, fresh.view)
-                    self._unbound.add(uuid)
-                    log.info("%s is ready to be detached", uuid)
-                    request_clear(scan.settings, [uuid], "reset")  # it returns without its faults, if ever
-                    self._hardware.rescan()
+                self._unplug(uuid, bound[uuid], scan)
             except (GpuplugError, OSError) as error:
-                self._failures[uuid] = time.monotonic(), f"it cannot be readied for its detach: {describe(error)}"
+                why = f"it cannot be readied for its detach: {describe(error)}"
+                self._failures[uuid] = time.monotonic() + _RETRY_SECONDS, why
         return {uuid: why for uuid, (_, why) in self._failures.items()}
+
+    def _unplug(self, uuid: str, pci: str, scan: Scan) -> None:
+        if _has_successor(uuid, pci, scan) or _has_successor(uuid, pci, fresh := self._hardware.rescan()):
+            return
+        gpu = scan.inventory.gpu(uuid) if scan.inventory else None
+        self._hardware.unplug(pci, gpu.node if gpu else None, fresh.view)
+        self._unbound.add(uuid)
+        log.info("%s is ready to be detached", uuid)
+        request_clear(scan.settings, [uuid], "reset")  # if the GPU returns, it does so without its faults
+        self._hardware.rescan()
+
+
+def answering_gpus(scan: Scan) -> dict[str, str | None]:
+    """The PCI address of each GPU that the driver answers for."""
+    return {gpu.id: gpu.pci for gpu in scan.inventory.gpus if gpu.answers} if scan.inventory else {}
 
 
 def _has_successor(uuid: str, pci: str, scan: Scan) -> bool:
-    """The fabric reuses addresses."""
-    return any(
-        gpu.answers and gpu.pci == pci and gpu.id != uuid for gpu in (scan.inventory.gpus if scan.inventory else ())
-    )
+    """Whether another GPU has this address now. The fabric reuses addresses."""
+    return any(address == pci and other != uuid for other, address in answering_gpus(scan).items())

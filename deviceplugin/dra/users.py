@@ -18,6 +18,7 @@ from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.settings.table import Settings
 
 _MAX_LISTINGS = 5
+_UNKNOWN = "whether its pods have ended is unknown"
 
 
 class PodProcesses:
@@ -25,8 +26,7 @@ class PodProcesses:
 
     def __init__(self, settings: Settings) -> None:
         # Without hostPID, only the host's own /proc shows the pods.
-        places = settings.proc_root, os.path.join(host_root(settings), "proc")
-        self._places = tuple(dict.fromkeys(places))
+        self._proc_roots = tuple(dict.fromkeys([settings.proc_root, os.path.join(host_root(settings), "proc")]))
         self._kubelet_socket = settings.kubelet_socket
         self._found: dict[str, tuple[str, int]] = {}  # by claim UID, a folder and a PID
 
@@ -35,21 +35,19 @@ class PodProcesses:
         try:
             found = self._found.pop(record.uid, None)
             if found is None or not _belongs_to(*found, record.pods):
-                if not (folders := [folder for folder in self._places if self._shows_pods(folder)]):
-                    return (
-                        f"whether its pods have ended is unknown: the host's processes are not listed in "
-                        f"{' or '.join(self._places)}; give this pod hostPID: true, or check --proc-root"
-                    )
+                if not (folders := [folder for folder in self._proc_roots if self._shows_pods(folder)]):
+                    problem = f"the host's processes are not listed in {' or '.join(self._proc_roots)}"
+                    return f"{_UNKNOWN}: {problem}; give this pod hostPID: true, or check --proc-root"
                 found = _search(folders, record.pods)
         except OSError as error:
-            return f"whether its pods have ended is unknown: cannot read {describe(error)}"
+            return f"{_UNKNOWN}: cannot read {describe(error)}"
         if found is None:
             return None
         self._found[record.uid] = found
         return f"process {found[1]} of one of its pods still runs"
 
     def _shows_pods(self, folder: str) -> bool:
-        """Not an empty folder, and not the list of our container alone."""
+        """False for an empty folder, and for one that lists only the processes of our own container."""
         try:
             require_list(folder)
         except OSError:
@@ -98,19 +96,16 @@ def _belongs_to(proc: str, pid: int, pods: Collection[str]) -> bool:
 
 
 def is_used(record: PreparedClaim, scan: Scan, nvml: Nvml) -> bool:
-    """By its pods or by anybody's compute context. True also where that is unknown."""
+    """Whether the claim's pods run, or any GPU process computes on its devices. Unknown counts as used."""
     if PodProcesses(scan.settings).in_use(record):
         return True
     # Others rightly work on a shared device, and the MPS server is the claim's own.
     alone = (d for d in record.owned if not (d.share or d.config.mps or d.pci or d.gpu in (TEGRA, WSL)))
-    for device in alone:
-        try:
-            if any(
-                Atom(device.gpu, c.gi, c.ci).overlaps(atom(device.atom))
-                for c in nvml.processes(device.gpu)
-                if c.compute
-            ):
-                return True
-        except NvmlError:
-            return True
-    return False
+    try:
+        return any(
+            process.compute and Atom(device.gpu, process.gi, process.ci).overlaps(atom(device.atom))
+            for device in alone
+            for process in nvml.processes(device.gpu)
+        )
+    except NvmlError:
+        return True

@@ -1,6 +1,6 @@
 """The calls to the fabric, on threads of their own, so that a slow one delays no other GPU."""
 
-import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -11,18 +11,18 @@ from deviceplugin.errors import describe
 from deviceplugin.fabric.policy.attachments import CALLS
 from deviceplugin.fabric.policy.observation import Outcome
 from deviceplugin.fabric.types import Attachment, Backend, FabricError, FabricGpu, FabricRefusedError
-
-log = logging.getLogger(__name__)
+from deviceplugin.host.backoff import Backoff
 
 _AT_ONCE = 16
-_BREATH_SECONDS = 0.5
-_FIRST_RETRY_SECONDS = 1
-_LAST_RETRY_SECONDS = 30
+_MIN_INTERVAL_SECONDS = 0.5
+_RETRY_SECONDS = 1, 30  # the first delay and the longest
 
 
 class Lister:
+    """Keeps the fabric's list of GPUs current: at each interval, and at once after a call has failed."""
+
     def __init__(self, backend: Backend, interval: float, on_change: Callable[[], None]) -> None:
-        self.latest: tuple[tuple[FabricGpu, ...], float | None] = (), None  # and when it was asked for
+        self.latest: tuple[tuple[FabricGpu, ...], float | None] = (), None  # with the time at which it was asked for
         self.problem: str | None = None
         self._backend, self._interval, self._on_change = backend, interval, on_change
         self._moved: dict[str, tuple[float, str | None]] = {}
@@ -30,7 +30,7 @@ class Lister:
         threading.Thread(target=self._run, name="lister", daemon=True).start()
 
     def moved(self, gpu_id: str, node: str | None) -> None:
-        """What a call has just done holds against every list that was asked for before."""
+        """Records what a call has just done, which overrides every list that was asked for earlier."""
         with self._lock:
             self._moved[gpu_id] = time.time(), node
             self._set(*self.latest)
@@ -49,7 +49,7 @@ class Lister:
         self.latest = tuple(corrected(gpu) if gpu.id in self._moved else gpu for gpu in gpus), asked_at
 
     def _run(self) -> None:
-        delay = _FIRST_RETRY_SECONDS
+        backoff = Backoff(*_RETRY_SECONDS)
         while True:
             self._again.clear()
             asked_at = time.time()
@@ -60,58 +60,61 @@ class Lister:
             else:
                 with self._lock:
                     self._set(gpus, asked_at)
-                self.problem, delay = None, _FIRST_RETRY_SECONDS
+                self.problem = None
+                backoff.reset()
             self._on_change()
             if self.problem:
-                time.sleep(min(delay, self._interval))
+                time.sleep(min(backoff.next_delay(), self._interval))
             elif self._again.wait(self._interval):
-                time.sleep(_BREATH_SECONDS)  # many failures are answered by one list
-            delay = min(delay * 2, _LAST_RETRY_SECONDS)
+                time.sleep(_MIN_INTERVAL_SECONDS)  # so that one list serves many failed calls
+
+
+class _Call:
+    """The attach or detach that one phase of one record asks for, over all its tries."""
+
+    def __init__(self) -> None:
+        self.outcome = Outcome("running")
+        self.backoff = Backoff(*_RETRY_SECONDS)
+        self.due_at = 0.0  # infinite while it runs, and once it is done
 
 
 class Calls:
+    """Makes the call of each stored record, until it has succeeded or the record has entered another phase."""
+
     def __init__(
         self, backend: Backend, lister: Lister, may_act: Callable[[], bool], on_change: Callable[[], None]
     ) -> None:
         self._backend, self._lister, self._may_act, self._on_change = backend, lister, may_act, on_change
         self._turns = threading.Semaphore(_AT_ONCE)
-        self._outcomes: dict[tuple[str, str], Outcome] = {}
-        self._retries: dict[tuple[str, str], tuple[float, float]] = {}  # when, and after what wait
+        self._calls: dict[tuple[str, str], _Call] = {}  # by token and phase
 
     def outcome(self, record: Attachment) -> Outcome | None:
-        return self._outcomes.get((record.token, record.phase))
+        call = self._calls.get((record.token, record.phase))
+        return call.outcome if call else None
 
-    def make(self, records: Collection[Attachment]) -> float | None:
-        """Starts the calls that the stored records ask for. Returns the seconds until one is to be tried again."""
-        due = {(record.token, str(record.phase)): record for record in records if record.phase in CALLS}
-        for key in list(self._outcomes.keys() - due.keys()):
-            del self._outcomes[key]
-            self._retries.pop(key, None)
-        waits, now = [], time.monotonic()
-        for key, record in due.items():
-            last = self._outcomes.get(key)
-            if last and last.state in ("running", "done"):
-                continue
-            if last and (left := self._retries[key][0] - now) > 0:
-                waits.append(left)
-                continue
-            self._outcomes[key] = Outcome("running", last.why if last else "")
-            threading.Thread(target=self._call, args=(key, record), name="fabric", daemon=True).start()
-        return min(waits, default=None)
+    def make(self, records: Collection[Attachment]) -> float:
+        """Starts the calls that are due. Returns the seconds until the next retry, which may be infinite."""
+        needed = {(record.token, str(record.phase)): record for record in records if record.phase in CALLS}
+        self._calls = {key: self._calls.get(key) or _Call() for key in needed}
+        now = time.monotonic()
+        for key, call in self._calls.items():
+            if call.due_at <= now:
+                call.outcome, call.due_at = Outcome("running", call.outcome.why), math.inf
+                threading.Thread(target=self._call, args=(call, needed[key]), name="fabric", daemon=True).start()
+        return min((call.due_at - now for call in self._calls.values()), default=math.inf)
 
-    def _call(self, key: tuple[str, str], record: Attachment) -> None:
-        attaching, outcome = CALLS[record.phase] == "attach", Outcome("done")
+    def _call(self, call: _Call, record: Attachment) -> None:
+        attaching = record.phase == "attaching"
         try:
             with self._turns:
                 if not self._may_act():  # a late renewal may yet bring the lead back
                     raise FabricError("this controller's Lease has run out")
                 (self._backend.attach if attaching else self._backend.detach)(record.gpu, record.node)
             self._lister.moved(record.gpu, record.node if attaching else None)
+            call.outcome = Outcome("done")
         except Exception as error:  # whatever it is, the record must not wait for a dead thread
             refused = isinstance(error, FabricRefusedError)
-            outcome = Outcome("refused" if refused else "failed", describe(error), time.time())
+            call.outcome = Outcome("refused" if refused else "failed", describe(error), time.time())
             self._lister.refresh()
-            wait = min(self._retries.get(key, (0, _FIRST_RETRY_SECONDS / 2))[1] * 2, _LAST_RETRY_SECONDS)
-            self._retries[key] = time.monotonic() + wait, wait
-        self._outcomes[key] = outcome
+            call.due_at = time.monotonic() + call.backoff.next_delay()  # last, because it lets the next try begin
         self._on_change()

@@ -1,11 +1,11 @@
-"""The claims that have fabric GPUs, and their conditions."""
+"""Reads the claims that have fabric GPUs, and writes their binding conditions."""
 
 from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.fabric.types import FAILED, READY, Condition, Demand
+from deviceplugin.fabric.types import FAILED, READY, AllocatedDevice, Condition
 from deviceplugin.kube.client import ApiError, Client, timestamp
 from deviceplugin.kube.resources import GROUP, ClaimObject, claim_path
 from deviceplugin.model.claims import DRIVER, Json
@@ -14,80 +14,84 @@ _PATH = f"{GROUP}/resourceclaims"
 _TRIES = 3
 
 
-class Demanding(Struct, frozen=True):
+class FabricClaim(Struct, frozen=True):
+    """A claim, with only its fabric GPUs."""
+
     uid: str
-    demands: tuple[Demand, ...]
+    devices: tuple[AllocatedDevice, ...]
 
 
 def _is_about(entry: Json, pool: str, device: str) -> bool:
     return (entry.get("driver"), entry.get("pool"), entry.get("device")) == (DRIVER, pool, device)
 
 
-def _demanding(found: ClaimObject) -> Demanding:
-    allocation, demands = found.status.allocation, []
-    for result in (r for r in allocation.devices.results if r.driver == DRIVER and READY in r.binding_conditions):
-        entries = (entry for entry in found.status.devices if _is_about(entry, result.pool, result.device))
-        ours = [
-            Condition(c["type"], c.get("status") == "True", c.get("reason", ""), c.get("message", ""))
-            for entry in entries
-            for c in entry.get("conditions") or ()
-            if c.get("type") in (READY, FAILED)
-        ]
-        when = allocation.allocation_timestamp
-        condition = max(ours, key=lambda c: (c.status, c.type == FAILED), default=None)
-        demands.append(
-            Demand(
-                claim=found.name,
-                uid=found.metadata.uid,
-                node=allocation.node or "",
-                allocated_at=when.timestamp() if when else None,
-                pool=result.pool,
-                device=result.device,
-                admin=bool(result.admin_access),
-                condition=condition,
-            )
+def _condition(found: ClaimObject, pool: str, device: str) -> Condition | None:
+    """The one of our conditions that counts: a true one before a false one, and FAILED before READY."""
+    ours = (
+        Condition(c["type"], c.get("status") == "True", c.get("reason", ""), c.get("message", ""))
+        for entry in found.status.devices
+        for c in entry.get("conditions") or ()
+        if _is_about(entry, pool, device) and c.get("type") in (READY, FAILED)
+    )
+    return max(ours, key=lambda c: (c.status, c.type == FAILED), default=None)
+
+
+def _fabric_claim(found: ClaimObject) -> FabricClaim:
+    allocation = found.status.allocation
+    devices = tuple(
+        AllocatedDevice(
+            claim=found.name,
+            uid=found.metadata.uid,
+            node=allocation.node,
+            allocated_at=allocation.allocation_timestamp.timestamp() if allocation.allocation_timestamp else None,
+            pool=result.pool,
+            device=result.device,
+            admin=bool(result.admin_access),
+            condition=_condition(found, result.pool, result.device),
         )
-    return Demanding(found.metadata.uid, tuple(demand for demand in demands if demand.node))
+        for result in allocation.devices.results
+        if result.driver == DRIVER and READY in result.binding_conditions and allocation.node
+    )
+    return FabricClaim(found.metadata.uid, devices)
 
 
-class Demands:
+class FabricClaims:
+    """The claims of the whole cluster, because claims cannot be selected by device."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def all(self) -> tuple[dict[str, Demanding], str]:
+    def all(self) -> tuple[dict[str, FabricClaim], str]:
         found, version = self._client.items(_PATH, ClaimObject)
-        return {one.uid: one for one in map(_demanding, found) if one.demands}, version
+        return {claim.uid: claim for claim in map(_fabric_claim, found) if claim.devices}, version
 
-    def changes(self, version: str) -> Iterator[tuple[str, Demanding, str]]:
-        """A claim without demands counts as deleted, so that the cluster's other claims cost nothing."""
-        for change, found, seen in self._client.changes(_PATH, ClaimObject, None, version):
-            one = _demanding(found)
-            yield change if one.demands or change == "BOOKMARK" else "DELETED", one, seen
+    def changes(self, version: str) -> Iterator[tuple[str, FabricClaim, str]]:
+        """A claim without a fabric GPU counts as deleted, so that the cluster's other claims cost nothing."""
+        for change, found, new_version in self._client.changes(_PATH, ClaimObject, None, version):
+            claim = _fabric_claim(found)
+            yield change if claim.devices or change == "BOOKMARK" else "DELETED", claim, new_version
 
-    def tell(self, demand: Demand, condition: Condition, uuid: str | None) -> None:
-        """Writes only to the very allocation of `demand`: on a later one, Ready would bind a pod that has no GPU."""
-        path = claim_path(demand.claim)
+    def set_condition(self, device: AllocatedDevice, condition: Condition, uuid: str | None) -> None:
+        """Writes only to the very allocation of `device`: on a later one, Ready would bind a pod that has no GPU."""
         for tries_left in reversed(range(_TRIES)):
-            found = self._client.find(path, ClaimObject)
-            same = [
-                d
-                for d in (_demanding(found).demands if found else ())
-                if replace(d, condition=demand.condition) == demand
-            ]
-            if found is None or not same or same[0].ready or same[0].failed or same[0].condition == condition:
+            if (found := self._client.find(claim_path(device.claim), ClaimObject)) is None:
                 return
-            said = {"type": condition.type, "status": str(condition.status), "reason": condition.reason}
-            said |= {"message": condition.message[:1000], "lastTransitionTime": timestamp()}
-            entry: Json = {"driver": DRIVER, "pool": demand.pool, "device": demand.device, "conditions": [said]}
-            others = [other for other in found.status.devices if not _is_about(other, demand.pool, demand.device)]
-            status = {"devices": [*others, entry | ({"data": {"uuid": uuid}} if uuid else {})]}
+            same = [d for d in _fabric_claim(found).devices if replace(d, condition=device.condition) == device]
+            if not same or same[0].ready or same[0].failed or same[0].condition == condition:
+                return
+            others = [other for other in found.status.devices if not _is_about(other, device.pool, device.device)]
+            status = {"devices": [*others, _status_entry(device, condition, uuid)]}
+            patch = {"metadata": {"resourceVersion": found.metadata.resource_version}, "status": status}
             try:
-                self._client.patch(
-                    f"{path}/status",
-                    {"metadata": {"resourceVersion": found.metadata.resource_version}, "status": status},
-                )
+                self._client.patch(f"{claim_path(device.claim)}/status", patch)
+                return
             except ApiError as error:
                 if error.code not in (404, 409) or not tries_left:
                     raise
-            else:
-                return
+
+
+def _status_entry(device: AllocatedDevice, condition: Condition, uuid: str | None) -> Json:
+    fields = {"type": condition.type, "status": str(condition.status), "reason": condition.reason}
+    fields |= {"message": condition.message[:1000], "lastTransitionTime": timestamp()}
+    entry: Json = {"driver": DRIVER, "pool": device.pool, "device": device.device, "conditions": [fields]}
+    return entry | {"data": {"uuid": uuid}} if uuid else entry

@@ -1,8 +1,9 @@
-"""The fabric file: the back end, and the pools."""
+"""Reads the fabric file, which names the back end and the pools."""
 
 import re
 from typing import Any
 
+from deviceplugin.dra.policy.attributes import VERSIONS
 from deviceplugin.errors import BadInputError, describe
 from deviceplugin.fabric.types import FabricConfig, Pool, RedfishConfig
 from deviceplugin.parsing.documents import MAX_BYTES, fields_of, parse_document, text_of, word_of
@@ -11,15 +12,7 @@ from deviceplugin.settings import kinds
 
 DEFAULT_CREDENTIALS = "/etc/gpuplug-credentials"
 _MAX_POOLS = 1000
-_ATTRIBUTES = (
-    "productName",
-    "brand",
-    "architecture",
-    "addressingMode",
-    "cudaComputeCapability",
-    "driverVersion",
-    "cudaDriverVersion",
-)
+_ATTRIBUTES = ("productName", "brand", "architecture", "addressingMode", *VERSIONS)
 _POOL_NAME = kinds.matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "up to 63 small letters, digits and inner -", "")
 _LABEL_VALUE = kinds.matching(r"([A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?)?", "a label's value", "")
 
@@ -38,9 +31,8 @@ def parse_config(data: bytes, path: str) -> FabricConfig:
         raise BadInputError(f"{path} needs one back end: either redfish or command")
     listed = top.get("pools")
     if not (isinstance(listed, list) and 0 < len(listed) <= _MAX_POOLS):
-        raise BadInputError(
-            f"{path}: pools must be a list of 1 to {_MAX_POOLS} pools, each with a name and a nodeSelector"
-        )
+        allowed = f"a list of 1 to {_MAX_POOLS} pools, each with a name and a nodeSelector"
+        raise BadInputError(f"{path}: pools must be {allowed}")
     pools: dict[str, Pool] = {}
     for number, entry in enumerate(listed):
         pool = _pool(entry, f"{path}: pools[{number}]")
@@ -73,7 +65,7 @@ def _uuid(text: str, where: str) -> str:
 
 def _command(words: Any, path: str) -> tuple[str, ...]:
     if not (isinstance(words, list) and all(isinstance(word, str) and "\0" not in word for word in words)):
-        raise BadInputError(f"{path}: command must be a list of the program and its arguments", "no shell reads it")
+        raise BadInputError(f"{path}: command must be a list of the program and its arguments; no shell reads it")
     return tuple(words)
 
 
@@ -82,32 +74,31 @@ def _redfish(entry: Any, where: str) -> RedfishConfig:
     url = text_of(fields, "url", where)
     if not re.fullmatch(r"https?://[^/@\s]+(/[^@\s]*)?", url):  # not quoted, since it may hold a password
         raise BadInputError(f"{where}: url must be an https:// address without a user name")
+    credentials = text_of(fields, "credentials", where) or DEFAULT_CREDENTIALS
     return RedfishConfig(
-        url,
-        _checked(kinds.PATH, text_of(fields, "credentials", where) or DEFAULT_CREDENTIALS, f"{where}: credentials"),
-        _checked(kinds.OPTIONAL_PATH, text_of(fields, "caFile", where), f"{where}: caFile"),
-        _checked(kinds.BOOLEAN, text_of(fields, "insecure", where), f"{where}: insecure"),
-        _texts(fields, "systems", where),
+        url=url,
+        credentials=_checked(kinds.PATH, credentials, f"{where}: credentials"),
+        ca_file=_checked(kinds.OPTIONAL_PATH, text_of(fields, "caFile", where), f"{where}: caFile"),
+        insecure=_checked(kinds.BOOLEAN, text_of(fields, "insecure", where), f"{where}: insecure"),
+        systems=_texts(fields, "systems", where),
     )
 
 
 def _pool(entry: Any, where: str) -> Pool:
     fields = fields_of(entry, ("name", "nodeSelector", "zone", "model", "attributes", "memory"), where)
-    labels = {
-        _checked(kinds.LABEL_KEY, key, f"{where}: a key of nodeSelector"): _checked(
-            _LABEL_VALUE, value, f"{where}: nodeSelector's {key}"
-        )
-        for key, value in _texts(fields, "nodeSelector", where).items()
-    }
+    labels = {}
+    for key, value in _texts(fields, "nodeSelector", where).items():
+        label = _checked(kinds.LABEL_KEY, key, f"{where}: a key of nodeSelector")
+        labels[label] = _checked(_LABEL_VALUE, value, f"{where}: nodeSelector's {key}")
     if not labels:
         raise BadInputError(f"{where} has no nodeSelector", "give it the labels of the nodes that the fabric reaches")
     attributes = fields_of(_texts(fields, "attributes", where), _ATTRIBUTES, f"{where}: attributes")
     memory = text_of(fields, "memory", where)
     return Pool(
-        _checked(_POOL_NAME, text_of(fields, "name", where), f"{where}: name"),
-        labels,
-        text_of(fields, "zone", where),
-        text_of(fields, "model", where),
-        attributes,
-        _checked(kinds.SIZE, memory, f"{where}: memory") if memory else None,
+        name=_checked(_POOL_NAME, text_of(fields, "name", where), f"{where}: name"),
+        node_selector=labels,
+        zone=text_of(fields, "zone", where),
+        model=text_of(fields, "model", where),
+        attributes=attributes,
+        memory=_checked(kinds.SIZE, memory, f"{where}: memory") if memory else None,
     )

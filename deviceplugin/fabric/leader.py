@@ -1,6 +1,12 @@
-"""A pass of the controller that leads: observe, decide, act."""
+"""The reconcile of the controller that holds the Lease.
+
+First each GPU's record is brought up to date and stored. Everything else follows from the stored records, and
+happens only if all those writes have succeeded: the calls to the fabric, the requests to the nodes, the
+ResourceSlices, the claims' conditions and the Events.
+"""
 
 import logging
+import math
 import os
 import time
 from collections import Counter, defaultdict
@@ -8,15 +14,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from deviceplugin.fabric.calls import Calls, Lister
-from deviceplugin.fabric.claims import Demands
-from deviceplugin.fabric.offering import GATE_OFF, Offering
-from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, request_of
-from deviceplugin.fabric.policy.conditions import verdicts
-from deviceplugin.fabric.policy.observation import Patience, Sight
-from deviceplugin.fabric.policy.pools import Listed, listed_devices
-from deviceplugin.fabric.policy.report import FAILURE, census, news
-from deviceplugin.fabric.records import Attachments, Mailbox, Mailboxes, requests_text
-from deviceplugin.fabric.types import Attachment, Backend, Demand, FabricConfig, FabricReport
+from deviceplugin.fabric.claims import FabricClaims
+from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_record, next_timeout, request_of
+from deviceplugin.fabric.policy.conditions import ConditionUpdate, condition_updates
+from deviceplugin.fabric.policy.observation import Observation, Timeouts
+from deviceplugin.fabric.policy.pools import ListedGpu, listed_devices
+from deviceplugin.fabric.policy.report import FAILURE, count_by_state, events_for, phase_of
+from deviceplugin.fabric.publisher import GATE_OFF, PoolPublisher
+from deviceplugin.fabric.records import Annotations, Attachments, Mailboxes, requests_text, status_at
+from deviceplugin.fabric.types import AllocatedDevice, Attachment, Backend, FabricConfig, FabricGpu, FabricReport
 from deviceplugin.kube.api import post_node_event
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.watch import Watch
@@ -27,12 +33,14 @@ from deviceplugin.settings.table import Settings
 
 log = logging.getLogger(__name__)
 
-_BACKSTOP_SECONDS = 30
+_RESYNC_SECONDS = 30
 _RETRY_SECONDS = 2
 _RELOAD_SECONDS = 60  # an operator may have removed a record
 
 
 class Leader:
+    """Attaches and detaches GPUs for the cluster's claims. It lives from the election until the process ends."""
+
     def __init__(
         self,
         settings: Settings,
@@ -44,53 +52,61 @@ class Leader:
     ) -> None:
         self.report = FabricReport(leads=True)
         self._config, self._client, self._may_act = config, client, may_act
-        self._patience = Patience(settings.fabric_idle, settings.fabric_deadline, settings.fabric_retry)
+        self._timeouts = Timeouts(settings.fabric_idle, settings.fabric_deadline, settings.fabric_retry)
         self._since = time.time()
         self._lister = Lister(backend, settings.fabric_poll, wake)
         self._calls = Calls(backend, self._lister, may_act, wake)
-        self._store, self._loaded_at = Attachments(client, settings.fabric_namespace), -float("inf")
-        self._demands, self._mailboxes = Demands(client), Mailboxes(client)
-        self._claims = Watch(self._demands.all, self._demands.changes, wake)
-        self._nodes = Watch(self._mailboxes.all, self._mailboxes.changes, wake)
-        self._offering = Offering(client, wake)
-        self._listed: tuple[object, dict[str, Listed], list[str]] = None, {}, []
+        self._store = Attachments(client, settings.fabric_namespace)
+        self._loaded_at = -math.inf
+        self._claims, self._nodes = FabricClaims(client), Mailboxes(client)
+        self._claim_watch = Watch(self._claims.all, self._claims.changes, wake)
+        self._node_watch = Watch(self._nodes.all, self._nodes.changes, wake)
+        self._publisher = PoolPublisher(client, wake)
+        self._gpus: tuple[FabricGpu, ...] | None = None  # the fabric's list, from which the next two were made
+        self._devices: dict[str, ListedGpu] = {}
+        self._list_warnings: list[str] = []
         self._failures: list[str] = []
         self._events: list[tuple[str, Event]] = []
         self._counts = Counter[str]()
-        for watch in (self._claims, self._nodes):
+        for watch in (self._claim_watch, self._node_watch):
             watch.tried.wait(10)
 
-    def one_pass(self) -> float:
+    def reconcile(self) -> float:
         """Returns the seconds until the next is due."""
-        self._failures, claims, nodes = [], self._claims.objects, self._nodes.objects
+        self._failures = []
+        claims, nodes = self._claim_watch.objects, self._node_watch.objects
         with self._trying("read the records"):
             if time.monotonic() - self._loaded_at > _RELOAD_SECONDS:
                 self._store.load()
                 self._loaded_at = time.monotonic()
         self._failures += [f"cannot follow the cluster: {s.why}" for s in (claims, nodes) if isinstance(s, Unknown)]
-        if self._failures or isinstance(claims, Unknown) or isinstance(nodes, Unknown):  # unknown never means unneeded
-            self._tell({})
+        # Without the claims, every attached GPU would look unneeded.
+        if self._failures or isinstance(claims, Unknown) or isinstance(nodes, Unknown):
+            self._update_report({})
             return _RETRY_SECONDS
-        demands: dict[str, list[Demand]] = defaultdict(list)
-        for demand in (demand for claim in claims.values() for demand in claim.demands):
-            demands[demand.device].append(demand)
-        devices, listed_at = self._devices()
-        notable = {name for name, one in devices.items() if one.gpu.state != "free"} | {*demands, *self._store.records}
-        sights = {}
-        for name in sorted(notable - self._store.unreadable.keys()):
+        allocated: dict[str, list[AllocatedDevice]] = defaultdict(list)
+        for claim in claims.values():
+            for device in claim.devices:
+                allocated[device.device].append(device)
+        devices, listed_at = self._listed()
+        not_free = {name for name, one in devices.items() if one.gpu.state != "free"}
+        observations = {}
+        for name in sorted({*not_free, *allocated, *self._store.records} - self._store.unreadable.keys()):
             with self._trying(f"store the record of {name}", reload=True):
-                sights[name] = self._settle(name, devices.get(name), listed_at, tuple(demands.get(name, ())), nodes)
-        # A write that failed may have happened. And unlike records, slices and wishes do not refuse a deposed leader.
+                observations[name] = self._settle(name, devices.get(name), listed_at, allocated[name], nodes)
+        # A write that failed may have happened all the same. And only records refuse the writes of a deposed leader.
         if self._failures or not self._may_act():
-            self._tell(sights)
+            self._update_report(observations)
             return _RETRY_SECONDS
-        waits = [self._calls.make(self._store.records.values()), _BACKSTOP_SECONDS]
-        self._post_wishes(nodes)
-        self._answer(sights, devices if listed_at else None)
+        next_call = self._calls.make(self._store.records.values())
+        self._send_requests(nodes)
+        # Until the fabric has answered, the ResourceSlices stay as the last leader left them.
+        withdrawn = self._publish(observations, devices) if listed_at else frozenset()
+        self._set_conditions(observations, withdrawn)
         self._post_events()
-        self._tell(sights)
-        waits += [at - time.time() for seen in sights.values() if (at := next_look(seen))]
-        return min(wait for wait in [*waits, _RETRY_SECONDS if self._failures else None] if wait is not None)
+        self._update_report(observations)
+        next_change = min(map(next_timeout, observations.values()), default=math.inf) - time.time()
+        return min(next_call, next_change, _RETRY_SECONDS if self._failures else _RESYNC_SECONDS)
 
     @contextmanager
     def _trying(self, what: str, *, reload: bool = False) -> Iterator[None]:
@@ -98,93 +114,90 @@ class Leader:
             yield
         except ApiError as error:
             self._failures.append(f"cannot {what}: {error}")
-            self._loaded_at = -float("inf") if reload else self._loaded_at
+            if reload:
+                self._loaded_at = -math.inf
 
-    def _devices(self) -> tuple[dict[str, Listed], float | None]:
+    def _listed(self) -> tuple[dict[str, ListedGpu], float | None]:
+        """The devices of the fabric's latest list, and when that was asked for, which is None before the first."""
         gpus, listed_at = self._lister.latest
-        if listed_at and gpus != self._listed[0]:
-            self._listed = gpus, *listed_devices(gpus, self._config)
-        return self._listed[1], listed_at
+        if listed_at and gpus != self._gpus:
+            self._gpus = gpus
+            self._devices, self._list_warnings = listed_devices(gpus, self._config)
+        return self._devices, listed_at
 
     def _settle(
         self,
         name: str,
-        listed: Listed | None,
-        listed_at: float | None,
-        demands: tuple[Demand, ...],
-        nodes: dict[str, Mailbox],
-    ) -> Sight:
+        listed: ListedGpu | None,
+        at: float | None,
+        allocated: list[AllocatedDevice],
+        nodes: Annotations,
+    ) -> Observation:
+        """Stores one GPU's next record until it changes no more. Returns the last observation."""
         while True:
-            record = self._store.records.get(name)
-            node, uuid = (
-                (record.node, record.uuid) if record else (listed.gpu.node, listed.uuid) if listed else ("", "")
-            )
-            echo = nodes[node].echoes.get(uuid) if node in nodes else None
-            outcome = self._calls.outcome(record) if record else None
-            seen = Sight(
+            if record := self._store.records.get(name):
+                node_status = status_at(nodes, record.node, record.uuid)
+            else:
+                node_status = status_at(nodes, listed.gpu.node, listed.uuid) if listed else None
+            observed = Observation(
                 now=time.time(),
-                patience=self._patience,
+                timeouts=self._timeouts,
                 leading_since=self._since,
                 fresh_token=os.urandom(8).hex(),
                 record=record,
                 listed=listed,
-                listed_at=listed_at,
-                demands=demands,
-                echo=echo,
-                outcome=outcome,
+                listed_at=at,
+                allocated=tuple(allocated),
+                node_status=node_status,
+                outcome=self._calls.outcome(record) if record else None,
             )
-            if (after := next_record(seen)) == record:
-                return seen
+            if (after := next_record(observed)) == record:
+                return observed
             self._store.save(name, after)
-            self._note(record, after)
-            if record and record.phase in CALLS:  # its call has changed the list since this pass read it
-                listed = self._devices()[0].get(name)
+            self._queue_events(record, after)
+            if record and record.phase in CALLS:  # its call has changed the list since this reconcile read it
+                listed = self._listed()[0].get(name)
 
-    def _note(self, before: Attachment | None, after: Attachment | None) -> None:
+    def _queue_events(self, before: Attachment | None, after: Attachment | None) -> None:
         if (record := after or before) is None:
             return
-        if (before and before.phase) != (after and after.phase):
-            log.info("%s on %s: %s", record.uuid, record.node, after.phase if after else "free")
-        for kind, text in news(before, after):
+        if phase_of(before) != phase_of(after):
+            log.info("%s on %s: %s", record.uuid, record.node, phase_of(after))
+        for kind, text in events_for(before, after):
             self._counts[kind] += 1
-            event = Event(
-                version=1,
-                sequence=self._counts.total(),
-                time=time.time(),
-                type=kind,
-                message=f"{record.uuid} of pool {record.pool} {text}",
-            )
+            message = f"{record.uuid} of pool {record.pool} {text}"
+            event = Event(version=1, sequence=self._counts.total(), time=time.time(), type=kind, message=message)
             self._events.append((record.node, event))
 
-    def _post_wishes(self, nodes: dict[str, Mailbox]) -> None:
-        wishes: dict[str, dict[str, AttachRequest]] = defaultdict(dict)
+    def _send_requests(self, nodes: Annotations) -> None:
+        requests: dict[str, dict[str, AttachRequest]] = defaultdict(dict)
         for record in self._store.records.values():
-            if wish := request_of(record):
-                wishes[record.node][record.uuid] = wish
-        for node, box in nodes.items():
-            if (box.wishes or node in wishes) and box.wishes != (text := requests_text(wishes.get(node, {}))):
+            if request := request_of(record):
+                requests[record.node][record.uuid] = request
+        for node, annotations in nodes.items():
+            if annotations.requests != (text := requests_text(requests.get(node, {}))):
                 with self._trying(f"annotate the Node {node}"):
-                    self._mailboxes.post(node, text)
+                    self._nodes.set_requests(node, text)
 
-    def _answer(self, sights: dict[str, Sight], devices: dict[str, Listed] | None) -> None:
-        """Slices first: the scheduler would give a failed claim the same device again."""
-        unpublished: frozenset[str] = frozenset()
+    def _publish(self, observations: dict[str, Observation], devices: dict[str, ListedGpu]) -> frozenset[str]:
+        """Returns the devices that are now certain to be in no ResourceSlice."""
+        withdrawn = frozenset(self._store.unreadable) | {name for name, o in observations.items() if is_withdrawn(o)}
         with self._trying("publish the pools"):
-            if devices is not None:  # else the slices stay as the last leader left them
-                withdrawn = frozenset(
-                    {*self._store.unreadable, *(name for name, seen in sights.items() if is_withdrawn(seen))}
-                )
-                self._offering.sync(devices, withdrawn)
-                unpublished = withdrawn
-        due = [
-            verdict for name, seen in sights.items() for verdict in verdicts(seen, is_published=name not in unpublished)
-        ]
-        for verdict in sorted(due, key=lambda verdict: not verdict.condition.status):
-            with self._trying(f"write to claim {verdict.demand.claim}"):
-                self._demands.tell(verdict.demand, verdict.condition, verdict.uuid)
+            self._publisher.sync(devices, withdrawn)
+            return withdrawn
+        return frozenset()
+
+    def _set_conditions(self, observations: dict[str, Observation], withdrawn: frozenset[str]) -> None:
+        """A claim fails only once its device is withdrawn, or the scheduler would give it the same device again."""
+        updates: list[ConditionUpdate] = []
+        for name, observed in observations.items():
+            updates += condition_updates(observed, is_published=name not in withdrawn)
+        for update in sorted(updates, key=lambda update: not update.condition.status):  # first those that end a wait
+            with self._trying(f"write to claim {update.device.claim}"):
+                self._claims.set_condition(update.device, update.condition, update.uuid)
 
     def _post_events(self) -> None:
-        """Once each: they only tell people."""
+        """Each Event gets one try, because nothing depends on it."""
         events, self._events = self._events, []
         for node, event in events:
             try:
@@ -192,18 +205,15 @@ class Leader:
             except ApiError as error:
                 log.warning("cannot post %s on the Node %s: %s", event.type, node, error)
 
-    def _tell(self, sights: dict[str, Sight]) -> None:
-        records = self._store.records
-        troubles = (
-            f"{s.record.uuid}: {s.outcome.why}" for s in sights.values() if s.record and s.outcome and s.outcome.why
-        )
-        not_ready = [*self._failures, *filter(None, [self._lister.problem, self._offering.gate_is_off and GATE_OFF])]
+    def _update_report(self, observations: dict[str, Observation]) -> None:
+        call_errors = (f"{o.record.uuid}: {o.call_error}" for o in observations.values() if o.record and o.call_error)
+        gate_off = GATE_OFF if self._publisher.gate_is_off else None
         self.report = FabricReport(
             leads=True,
-            states=census(self._listed[1], records),
-            records=tuple(records.values()),
-            waiting=sum(not (d.ready or d.failed) for seen in sights.values() for d in seen.demands),
+            states=count_by_state(self._devices, self._store.records),
+            records=tuple(self._store.records.values()),
+            waiting=sum(not (d.ready or d.failed) for one in observations.values() for d in one.allocated),
             events=dict(self._counts),
-            problems=tuple(map(str, not_ready)),
-            warnings=(*self._listed[2], *self._store.unreadable.values(), *troubles),
+            problems=tuple(filter(None, [*self._failures, self._lister.problem, gate_off])),
+            warnings=(*self._list_warnings, *self._store.unreadable.values(), *call_errors),
         )

@@ -7,8 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from deviceplugin.fabric.types import Attachment
-from deviceplugin.kube.client import Client
-from deviceplugin.kube.resources import Metadata
+from deviceplugin.kube.client import Client, Metadata, PartialObject
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.attach import (
     REQUESTS_ANNOTATION,
@@ -56,59 +55,58 @@ class Attachments:
     def save(self, device: str, record: Attachment | None) -> None:
         name, version = _PREFIX + device, self._versions.get(device)
         if record is None:
-            self._client.request(
-                "DELETE", f"{self._path}/{name}", object, json={"preconditions": {"resourceVersion": version}}
-            )
+            options = {"preconditions": {"resourceVersion": version}}
+            self._client.request("DELETE", f"{self._path}/{name}", object, json=options)
             del self.records[device], self._versions[device]
             return
         metadata = {"name": name, "namespace": self._namespace, "labels": FABRIC_LABELS}
-        body = {
-            "metadata": metadata | ({"resourceVersion": version} if version else {}),
-            "data": {_KEY: msgspec.json.encode(record).decode()},
-        }
-        method, path = ("PUT", f"{self._path}/{name}") if version else ("POST", self._path)
-        stored = self._client.request(method, path, _ConfigMap, json=body)
+        body = {"metadata": metadata, "data": {_KEY: msgspec.json.encode(record).decode()}}
+        stored = self._client.save(self._path, _ConfigMap, body, version)
         self.records[device], self._versions[device] = record, stored.metadata.resource_version
 
 
-class _Node(Record, frozen=True):
-    metadata: Metadata
+class NodeAnnotations(Struct, frozen=True):
+    """A Node's two annotations: the controller's requests as text, and the agent's statuses by UUID."""
+
+    uid: str  # the Node's name, which is the key in a watch
+    requests: str = ""
+    statuses: dict[str, AttachStatus] = {}
 
 
-class Mailbox(Struct, frozen=True):
-    """A Node's two annotations."""
-
-    uid: str  # its name, by which a watch is to find it
-    wishes: str = ""
-    echoes: dict[str, AttachStatus] = {}
+Annotations = dict[str, NodeAnnotations]  # by node
 
 
-def requests_text(wishes: dict[str, AttachRequest]) -> str:
-    return msgspec.json.encode(AttachRequests(1, wishes), order="deterministic").decode() if wishes else ""
+def status_at(nodes: Annotations, node: str | None, uuid: str) -> AttachStatus | None:
+    return nodes[node].statuses.get(uuid) if node in nodes else None
 
 
-def _mailbox(node: _Node) -> Mailbox:
+def requests_text(requests: dict[str, AttachRequest]) -> str:
+    return msgspec.json.encode(AttachRequests(1, requests), order="deterministic").decode() if requests else ""
+
+
+def _annotations(node: PartialObject) -> NodeAnnotations:
     annotations = node.metadata.annotations
     try:
-        echoes = msgspec.json.decode(annotations[STATUS_ANNOTATION], type=AttachStatuses).gpus
-    except (KeyError, ValueError, msgspec.MsgspecError, RecursionError):  # a silent node
-        echoes = {}
-    return Mailbox(node.metadata.name, annotations.get(REQUESTS_ANNOTATION, ""), echoes)
+        statuses = msgspec.json.decode(annotations[STATUS_ANNOTATION], type=AttachStatuses).gpus
+    except (KeyError, ValueError, msgspec.MsgspecError, RecursionError):  # the node then counts as silent
+        statuses = {}
+    return NodeAnnotations(node.metadata.name, annotations.get(REQUESTS_ANNOTATION, ""), statuses)
 
 
 class Mailboxes:
+    """Reads every Node's fabric annotations, and writes the controller's."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def all(self) -> tuple[dict[str, Mailbox], str]:
-        found, version = self._client.items("api/v1/nodes", _Node, metadata_only=True)
-        return {box.uid: box for box in map(_mailbox, found)}, version
+    def all(self) -> tuple[Annotations, str]:
+        found, version = self._client.items("api/v1/nodes", PartialObject, metadata_only=True)
+        return {node.uid: node for node in map(_annotations, found)}, version
 
-    def changes(self, version: str) -> Iterator[tuple[str, Mailbox, str]]:
-        changes = self._client.changes("api/v1/nodes", _Node, None, version, metadata_only=True)
-        return ((change, _mailbox(node), seen) for change, node, seen in changes)
+    def changes(self, version: str) -> Iterator[tuple[str, NodeAnnotations, str]]:
+        changes = self._client.changes("api/v1/nodes", PartialObject, None, version, metadata_only=True)
+        return ((change, _annotations(node), version) for change, node, version in changes)
 
-    def post(self, node: str, text: str) -> None:
-        self._client.patch(
-            f"api/v1/nodes/{quote(node, safe='')}", {"metadata": {"annotations": {REQUESTS_ANNOTATION: text or None}}}
-        )
+    def set_requests(self, node: str, text: str) -> None:
+        patch = {"metadata": {"annotations": {REQUESTS_ANNOTATION: text or None}}}
+        self._client.patch(f"api/v1/nodes/{quote(node, safe='')}", patch)

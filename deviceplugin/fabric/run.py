@@ -31,9 +31,8 @@ class Controller(Reconciler):
         self._settings, self._waker, self._config, self._backend = settings, waker, config, backend
         self._client = Client(settings.kubeconfig)
         identity = f"{platform.node()}-{os.urandom(4).hex()}"
-        self._election = Election(
-            self._client, settings.fabric_namespace, LEASE, identity, settings.fabric_lease, waker.wake
-        )
+        namespace, seconds = settings.fabric_namespace, settings.fabric_lease
+        self._election = Election(self._client, namespace, LEASE, identity, seconds, waker.wake)
         self._leader: Leader | None = None
 
     def metrics(self) -> "CollectorRegistry":
@@ -48,18 +47,20 @@ class Controller(Reconciler):
     def reconcile(self) -> Result:
         election = self._election
         if self._leader and not election.leads:  # Only an exit ends the calls that its threads have begun.
-            raise GpuplugError(f"no longer the leader: {election.problem or election.standing}")
+            raise GpuplugError(f"no longer the leader: {election.problem or election.state}")
         if self._leader is None and election.leads:
             self._leader = Leader(
                 self._settings, self._config, self._backend, self._client, lambda: election.leads, self._waker.wake
             )
         if self._leader:
-            due, self.report = self._leader.one_pass(), self._leader.report
+            due = self._leader.reconcile()
+            self.report = self._leader.report
         else:
-            due, self.report = _STANDBY_SECONDS, FabricReport(problems=tuple(filter(None, [election.problem])))
+            due = _STANDBY_SECONDS
+            self.report = FabricReport(problems=(election.problem,) if election.problem else ())
         return Result(
             requeue_after=due,
-            notes=(election.standing,),
+            notes=(election.state,),
             warnings=(*self.report.problems, *self.report.warnings),
             not_ready="; ".join(self.report.problems) or None,
         )

@@ -6,11 +6,14 @@ from msgspec import Struct
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.attach import AttachStatus
 
 READY, FAILED = "FabricDeviceReady", "FabricDeviceFailed"
 
 
 class FabricGpu(Struct, frozen=True, kw_only=True):
+    """One GPU, as the fabric lists it."""
+
     id: str  # the fabric's own name for it
     uuid: str | None  # as NVML spells it: GPU-…, in lower case
     model: str = ""
@@ -21,7 +24,7 @@ class FabricGpu(Struct, frozen=True, kw_only=True):
 
 
 class FabricError(GpuplugError):
-    """May pass, so the call is made again."""
+    """A failure that may be temporary, so the call is made again."""
 
 
 class FabricRefusedError(FabricError):
@@ -29,7 +32,7 @@ class FabricRefusedError(FabricError):
 
 
 class Backend(Protocol):
-    """Calls come from several threads, each for another GPU. Each returns or raises within a bounded time."""
+    """One kind of fabric. Calls come from several threads, each for another GPU. Each ends in bounded time."""
 
     def list(self) -> tuple[FabricGpu, ...]: ...
 
@@ -48,12 +51,13 @@ class RedfishConfig(Struct, frozen=True):
     credentials: str  # a folder with the files `username` and `password`, as a Secret is mounted
     ca_file: str = ""
     insecure: bool = False  # TLS is not verified
-    systems: dict[
-        str, str
-    ] = {}  # by node, its ComputerSystem's Id; otherwise its Id, HostName or Name is the node's name
+    # By node, its ComputerSystem's Id. For any other node, a system's Id, HostName or Name is the node's name.
+    systems: dict[str, str] = {}
 
 
 class Pool(Struct, frozen=True):
+    """Which of the fabric's GPUs are offered together, and to which nodes."""
+
     name: str
     node_selector: dict[str, str]
     zone: str = ""  # empty: any
@@ -65,7 +69,7 @@ class Pool(Struct, frozen=True):
 class FabricConfig(Struct, frozen=True):
     backend: RedfishConfig | tuple[str, ...]  # or a command
     pools: tuple[Pool, ...]
-    uuids: dict[str, str] = {}  # by the fabric's name, where it does not tell NVML's
+    uuids: dict[str, str] = {}  # by the fabric's name, for GPUs whose UUID it does not report
 
 
 Phase = Literal["announcing", "attaching", "arriving", "attached", "releasing", "detaching", "resting"]
@@ -80,7 +84,7 @@ class Attachment(Record, frozen=True, kw_only=True):
     gpu: str  # the fabric's name for it
     uuid: str
     node: str
-    token: str  # new for each attach, so that no old echo counts
+    token: str  # new for each attach, so that a node's status of an earlier one does not count
     phase: Phase
     since: float
     claim: str = ""  # namespace/name and UID of the last one that needed it
@@ -92,16 +96,22 @@ class Attachment(Record, frozen=True, kw_only=True):
     def state(self) -> str:
         return self.phase if self.idle_since is None else "idle"
 
+    def own_status(self, status: AttachStatus | None) -> AttachStatus | None:
+        """A node's status, unless it is about an earlier attach."""
+        return status if status and status.token == self.token else None
+
 
 class Condition(Struct, frozen=True):
+    """A binding condition of a claim's device. The scheduler holds the pod back until READY or FAILED is true."""
+
     type: str
     status: bool
     reason: str
     message: str
 
 
-class Demand(Struct, frozen=True, kw_only=True):
-    """One allocation of one fabric GPU."""
+class AllocatedDevice(Struct, frozen=True, kw_only=True):
+    """A fabric GPU that the scheduler has allocated to a claim, for one node."""
 
     claim: str  # namespace/name
     uid: str
@@ -122,12 +132,12 @@ class Demand(Struct, frozen=True, kw_only=True):
 
 
 class FabricReport(Struct, frozen=True, kw_only=True):
-    """What a controller says of itself."""
+    """A controller's state, for its metrics, probes and log."""
 
     leads: bool = False
     states: dict[tuple[str, str], int] = {}  # GPUs, by pool and phase
     records: tuple[Attachment, ...] = ()
-    waiting: int = 0  # allocations without a verdict
+    waiting: int = 0  # allocated devices that are neither ready nor failed
     events: dict[str, int] = {}  # since it began to lead
     problems: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()

@@ -1,33 +1,31 @@
 """Read-only questions that only the doctor asks."""
 
-from typing import Any
-
 from deviceplugin.kube.api import Api
+from deviceplugin.model.claims import Json
 
-# What every agent needs: verb, resource, subresource, namespace.
-RIGHTS = (
-    ("list", "pods", "", ""),
-    ("watch", "pods", "", ""),
-    ("get", "nodes", "", ""),
-    ("create", "pods", "eviction", ""),
-    ("create", "events", "", "default"),
-)
+_REVIEWS = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class Inspector(Api):
+    """Asks the API server what the agent may do, and which pods could reach every GPU."""
+
     def missing_rights(self, *, watches_node: bool = False, patches_node: bool = False) -> list[str]:
-        missing = []
-        verbs = ["list", "watch"] * watches_node + ["patch"] * patches_node
-        for verb, resource, subresource, namespace in (*RIGHTS, *((verb, "nodes", "", "") for verb in verbs)):
-            asked = {"verb": verb, "resource": resource, "subresource": subresource, "namespace": namespace}
-            review = {"spec": {"resourceAttributes": asked}}
-            path = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-            if not self.client.request("POST", path, dict[str, Any], json=review).get("status", {}).get("allowed"):
-                missing.append(f"{verb} {resource}/{subresource}".rstrip("/"))
-        return missing
+        needed = ["list pods", "watch pods", "get nodes", "create pods/eviction", "create events"]
+        if watches_node:
+            needed += ["list nodes", "watch nodes"]
+        if patches_node:
+            needed.append("patch nodes")
+        return [right for right in needed if not self._is_allowed(*right.split())]
+
+    def _is_allowed(self, verb: str, target: str) -> bool:
+        resource, _, subresource = target.partition("/")
+        namespace = "default" if resource == "events" else ""  # where the Events of a Node go
+        asked = {"verb": verb, "resource": resource, "subresource": subresource, "namespace": namespace}
+        review = self.client.request("POST", _REVIEWS, Json, json={"spec": {"resourceAttributes": asked}})
+        return bool(review.get("status", {}).get("allowed"))
 
     def privileged_pods(self) -> list[str]:
-        pods = self.client.request("GET", "api/v1/pods", dict[str, Any], params=self._own_pods).get("items") or ()
+        pods = self.client.request("GET", "api/v1/pods", Json, params=self._own_pods).get("items") or ()
         return [
             f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
             for pod in pods

@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from deviceplugin.kube.client import ApiError, Client, timestamp
+from deviceplugin.kube.client import ApiError, Client, Metadata, timestamp
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Event
@@ -13,12 +13,8 @@ from deviceplugin.parsing.text import one_line
 _MIRROR = "kubernetes.io/config.mirror"
 
 
-class _Metadata(Record, frozen=True):
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
+class _Metadata(Metadata, frozen=True):
     labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
     deletion_timestamp: datetime.datetime | None = None
 
 
@@ -37,6 +33,8 @@ class _Status(Record, frozen=True):
 
 
 class _Object(Record, frozen=True):
+    """The fields that we read of a Pod or a Node."""
+
     metadata: _Metadata
     spec: _Spec = _Spec()
     status: _Status = _Status()
@@ -56,14 +54,14 @@ def _pod(found: _Object) -> Pod:
     meta = found.metadata
     deadline = meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None
     uid = meta.annotations.get(_MIRROR, meta.uid)
-    named = (
-        claim.resource_claim_name for claim in (*found.spec.resource_claims, *found.status.resource_claim_statuses)
-    )
-    claims = tuple(f"{meta.namespace}/{name}" for name in named if name)
+    references = found.spec.resource_claims + found.status.resource_claim_statuses
+    claims = tuple(f"{meta.namespace}/{one.resource_claim_name}" for one in references if one.resource_claim_name)
     return Pod(uid, f"{meta.namespace}/{meta.name}", found.status.phase, _MIRROR in meta.annotations, deadline, claims)
 
 
 class Api:
+    """The API server, as a process on one node uses it. A list comes with the version from which to watch."""
+
     def __init__(self, kubeconfig: str, node: str, advice: str = "set KUBECONFIG") -> None:
         self.node = node
         self._own_pods = {"fieldSelector": f"spec.nodeName={node}"}
@@ -80,7 +78,7 @@ class Api:
 
     def pod_changes(self, version: str) -> Iterator[tuple[str, Pod, str]]:
         changes = self.client.changes("api/v1/pods", _Object, self._own_pods, version)
-        return ((change, _pod(found), seen) for change, found, seen in changes)
+        return ((change, _pod(found), version) for change, found, version in changes)
 
     def own_node(self) -> tuple[dict[str, Node], str]:
         found, version = self.client.items("api/v1/nodes", _Object, self._own_node)
@@ -88,7 +86,7 @@ class Api:
 
     def node_changes(self, version: str) -> Iterator[tuple[str, Node, str]]:
         changes = self.client.changes("api/v1/nodes", _Object, self._own_node, version)
-        return ((change, _node(found), seen) for change, found, seen in changes)
+        return ((change, _node(found), version) for change, found, version in changes)
 
     def node_uid(self) -> str:
         return self.client.request("GET", f"api/v1/nodes/{self.node}", _Object).metadata.uid
@@ -109,13 +107,8 @@ class Api:
         if dry_run:
             options["dryRun"] = ["All"]
             path += "?dryRun=All"  # the client pauses by path, and a refused dry run must not delay an eviction
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": name, "namespace": namespace},
-            "deleteOptions": options,
-        }
-        _create(self.client, path, eviction, done=(404, 409))
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
+        _create(self.client, path, eviction | {"deleteOptions": options}, done=(404, 409))
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)
@@ -144,4 +137,5 @@ def _create(client: Client, path: str, body: object, done: tuple[int, ...]) -> N
         client.request("POST", path, object, json=body)
     except ApiError as error:
         if error.code not in done:
-            raise ApiError(one_line(str(error)), code=error.code) from error  # an admission webhook can say anything
+            # The text can come from an admission webhook, and so be anything.
+            raise ApiError(one_line(error.problem), error.remedy, code=error.code) from error

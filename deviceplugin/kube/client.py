@@ -14,38 +14,49 @@ import msgspec
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.kube.connection import Connection
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.claims import Json
 
 T = TypeVar("T")
 
 _SECONDS = 5
 _WATCH_SECONDS = 300, 600  # a range, so that the nodes' watches do not end together
-_SHORT_PAUSE_SECONDS = 2  # a request sits such a Retry-After out
+_SHORT_PAUSE_SECONDS = 2  # a request waits out a Retry-After up to this long, and then tries once more
 _LONGEST_PAUSE_SECONDS = 60
 _PAGE = "500"
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
 class ApiError(GpuplugError):
+    """A request has failed. `code` is the HTTP status, or None if there was no usable response."""
+
     def __init__(self, problem: str, remedy: str = "", *, code: int | None = None) -> None:
         super().__init__(problem, remedy)
         self.code = code
 
 
-class _Position(Record, frozen=True, rename={"resource_version": "resourceVersion", "more": "continue"}):
+class Metadata(Record, frozen=True):
+    """The fields that we read of an object's or a list's metadata."""
+
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
     resource_version: str = ""
-    more: str = ""
+    annotations: dict[str, str] = {}
+    next_page: str = msgspec.field(default="", name="continue")
 
 
-class _Positioned(Record, frozen=True):
-    metadata: _Position = _Position()
+class PartialObject(Record, frozen=True):
+    """An object of any kind, of which only the metadata is read."""
+
+    metadata: Metadata = Metadata()
 
 
 class _Page(Record, Generic[T], frozen=True):
-    metadata: _Position
+    metadata: Metadata
     items: list[T] | None
 
 
-class _Change(Record, frozen=True):
+class _WatchEvent(Record, frozen=True):
     type: str
     object: msgspec.Raw
 
@@ -57,6 +68,8 @@ def timestamp(seconds: float | None = None, *, exact: bool = False) -> str:
 
 
 class Client:
+    """One connection to the API server, for any thread. It honours Retry-After."""
+
     def __init__(self, kubeconfig: str, advice: str = "set KUBECONFIG") -> None:
         try:
             self._connection = Connection(kubeconfig)
@@ -64,7 +77,7 @@ class Client:
             raise BadInputError(f"no way to the API server ({describe(error)})", advice) from error
         self.namespace = self._connection.target.namespace
         # By method and path, since a disruption budget also answers 429, about one pod alone.
-        self._pauses: dict[tuple[str, str], tuple[float, str, int]] = {}
+        self._pauses: dict[tuple[str, str], tuple[float, ApiError]] = {}  # each with the time at which it ends
 
     def request(self, method: str, path: str, reply: type[T], **options: Any) -> T:
         with _translated():
@@ -82,26 +95,34 @@ class Client:
 
     def _http(self, method: str, path: str) -> httpx2.Client:
         """Repeats the server's refusal until its Retry-After is over, however often a caller tries."""
-        until, message, code = self._pauses.get((method, path), (0, "", 0))
-        if time.monotonic() < until:
-            raise ApiError(message, code=code)
+        until, refusal = self._pauses.get((method, path), (0, None))
+        if refusal and time.monotonic() < until:
+            raise ApiError(refusal.problem, code=refusal.code)
         return self._connection.http()
 
     def _refusal(self, method: str, path: str, response: httpx2.Response, message: str) -> ApiError:
+        refusal = ApiError(message, code=response.status_code)
         if seconds := _pause(response):
             now = time.monotonic()
             running = {key: pause for key, pause in self._pauses.items() if pause[0] > now}
-            until = now + seconds * random.uniform(1, 1.5)
-            self._pauses = running | {(method, path): (until, message, response.status_code)}
-        return ApiError(message, code=response.status_code)
+            self._pauses = running | {(method, path): (now + seconds * random.uniform(1, 1.5), refusal)}
+        return refusal
 
-    def find(self, path: str, reply: type[T]) -> T | None:
+    def find(self, path: str, reply: type[T], method: str = "GET") -> T | None:
+        """As `request`, but None if there is no such object."""
         try:
-            return self.request("GET", path, reply)
+            return self.request(method, path, reply)
         except ApiError as error:
             if error.code != 404:
                 raise
         return None
+
+    def save(self, collection: str, reply: type[T], body: Json, version: str | None, **options: Any) -> T:
+        """Replaces an object, on condition that it still has `version`. Without a version, creates it."""
+        if not version:
+            return self.request("POST", collection, reply, json=body, **options)
+        body = body | {"metadata": body["metadata"] | {"resourceVersion": version}}
+        return self.request("PUT", f"{collection}/{body['metadata']['name']}", reply, json=body, **options)
 
     def patch(self, path: str, body: object) -> None:
         self.request("PATCH", path, msgspec.Raw, json=body, headers={"Content-Type": "application/merge-patch+json"})
@@ -118,29 +139,23 @@ class Client:
                 raise
         return self._pages(path, kind, selector or {}, headers)  # the first page's version has been compacted away
 
-    def _pages(
-        self, path: str, kind: type[T], selector: dict[str, str], headers: dict[str, str]
-    ) -> tuple[list[T], str]:
+    def _pages(self, path: str, kind: type[T], selector: Json, headers: Json) -> tuple[list[T], str]:
         found: list[T] = []
         query = selector | {"limit": _PAGE}
         while True:
             page = self.request("GET", path, _Page[kind], params=query, headers=headers)  # type: ignore[valid-type]
             found += page.items or ()
-            if not page.metadata.more:
+            if not page.metadata.next_page:
                 return found, page.metadata.resource_version
-            query["continue"] = page.metadata.more
+            query["continue"] = page.metadata.next_page
 
     def changes(
         self, path: str, kind: type[T], selector: dict[str, str] | None, version: str, *, metadata_only: bool = False
     ) -> Iterator[tuple[str, T, str]]:
         """Each change's type, object and version, until the server ends the watch."""
         seconds = random.randint(*_WATCH_SECONDS)
-        query = (selector or {}) | {
-            "watch": "1",
-            "resourceVersion": version,
-            "allowWatchBookmarks": "1",
-            "timeoutSeconds": str(seconds),
-        }
+        query = {"watch": "1", "resourceVersion": version, "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
+        query = (selector or {}) | query
         timeouts = _SECONDS, seconds + 30, _SECONDS, _SECONDS  # connect, read, write, pool
         headers = {"Accept": _METADATA.format("")} if metadata_only else {}
         http = self._http("GET", path)
@@ -149,11 +164,11 @@ class Client:
                 message = f"the API server refuses to watch {path.rpartition('/')[2]} ({code})"
                 raise self._refusal("GET", path, response, message)
             for line in _lines(response.iter_bytes()):
-                change = msgspec.json.decode(line, type=_Change)
+                change = msgspec.json.decode(line, type=_WatchEvent)
                 if change.type == "ERROR":
                     raise ApiError("the watch has expired", code=410)
-                position = msgspec.json.decode(change.object, type=_Positioned).metadata
-                yield change.type, msgspec.json.decode(change.object, type=kind), position.resource_version
+                version = msgspec.json.decode(change.object, type=PartialObject).metadata.resource_version
+                yield change.type, msgspec.json.decode(change.object, type=kind), version
 
 
 def _pause(response: httpx2.Response) -> int:
@@ -176,5 +191,5 @@ def _translated() -> Iterator[None]:
         yield
     except ApiError:
         raise
-    except Exception as error:  # transport, TLS, credentials or a garbled answer: all mean "unknown"
+    except Exception as error:  # transport, TLS, credentials or a garbled response: all mean "unknown"
         raise ApiError(f"the API server cannot be reached: {describe(error)}") from error

@@ -1,4 +1,4 @@
-"""The HTTP client for one cluster, made anew when a token, a certificate or the kubeconfig is replaced."""
+"""The HTTP client for one cluster, which is rebuilt when a token, a certificate or the kubeconfig is replaced."""
 
 import contextlib
 import ipaddress
@@ -24,22 +24,24 @@ _KEEP_ALIVE = (
 
 
 class Connection:
+    """Gives each request a client that has the current credentials."""
+
     def __init__(self, kubeconfig: str) -> None:
         self._kubeconfig = kubeconfig
         self.target = find_target(kubeconfig)
-        self._seen = self._identities()
+        self._loaded_files = self._identities()
         self._http = _open(self.target)
         self._lock = threading.Lock()
 
     def http(self) -> httpx2.Client:
         with self._lock:
-            if (seen := self._identities()) != self._seen:
+            if (files := self._identities()) != self._loaded_files:
                 # A file may be half written, or a certificate ahead of its key: the next request tries again.
                 with contextlib.suppress(Exception):
                     # By the first context, so that `kubectl config use-context` does not move us to another cluster.
                     target = find_target(self._kubeconfig, self.target.context)
                     # The old client is left open, since a watch may be using it.
-                    self._http, self.target, self._seen = _open(target), target, seen
+                    self._http, self.target, self._loaded_files = _open(target), target, files
             return self._http
 
     def _identities(self) -> list[object]:

@@ -13,6 +13,7 @@ import msgspec
 from lightkube.config.models import UserExec
 
 from deviceplugin.model.assignments import Record
+from deviceplugin.parsing.text import output_text
 
 _SECONDS = 60  # a person may have to log in
 
@@ -59,7 +60,7 @@ class ProgramAuth(httpx2.Auth):
         except subprocess.TimeoutExpired:  # its text has the arguments, which may be secret
             raise ValueError(f"{program.command} gives no credentials in {_SECONDS:g} s") from None
         if done.returncode:
-            raise ValueError(f"{program.command} fails: {done.stderr.decode(errors='replace').strip()[-300:]}")
+            raise ValueError(f"{program.command} fails: {output_text(done.stderr)[-300:]}")
         try:
             return msgspec.json.decode(done.stdout, type=_Reply).status
         except msgspec.MsgspecError as error:
@@ -71,5 +72,5 @@ class ProgramAuth(httpx2.Auth):
             with tempfile.NamedTemporaryFile("w") as file:
                 print(credential.client_certificate_data, credential.client_key_data, sep="\n", file=file, flush=True)
                 self._tls.load_cert_chain(file.name)
-            headers["Connection"] = "close"  # one that is kept would go on showing the old certificate
+            headers["Connection"] = "close"  # an open connection would keep the old certificate
         return headers

@@ -12,6 +12,8 @@ _CORE = ("pods", "nodes", "events")
 
 
 class Reader:
+    """Reads the objects that `gpuplug explain` needs."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import yaml
@@ -10,11 +9,15 @@ from lightkube import ConfigError, KubeConfig
 from lightkube.config.models import Cluster, User
 from msgspec import Struct
 
+from deviceplugin.model.claims import Json
+
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
-_Entries = dict[tuple[str, str], dict[str, Any]]  # by kind and name
+_Entries = dict[tuple[str, str], Json]  # by kind and name
 
 
 class Target(Struct, frozen=True, kw_only=True):
+    """A cluster, and the user that we are there."""
+
     context: str
     namespace: str
     cluster: Cluster
@@ -38,21 +41,20 @@ def find_target(kubeconfig: str, context: str | None = None) -> Target:
             kubeconfig = "~/.kube/config"
         else:
             assert account and account.user
-            return Target(
-                context=account.context_name, namespace=account.namespace, cluster=account.cluster, user=account.user
-            )
+            cluster, user = account.cluster, account.user
+            return Target(context=account.context_name, namespace=account.namespace, cluster=cluster, user=user)
     paths = [kubeconfig] if os.path.exists(kubeconfig) else filter(None, kubeconfig.split(os.pathsep))
     return _merged(tuple(os.path.abspath(os.path.expanduser(path)) for path in paths), context)
 
 
 def _merged(paths: tuple[str, ...], context: str | None) -> Target:
-    """The first file that has a name or a current context wins, and missing files are passed over."""
+    """The first file that has a name or a current context wins, and missing files are skipped."""
     if not (present := [Path(path) for path in paths if os.path.exists(path)]):
         raise ValueError(f"{os.pathsep.join(paths)} is not found")
     entries: _Entries = {}
     for path in present:
         with path.open("rb") as file:
-            document = msgspec.convert(yaml.safe_load(file) or {}, dict[str, Any])
+            document = msgspec.convert(yaml.safe_load(file) or {}, Json)
         context = context or document.get("current-context")
         for kind in ("context", "cluster", "user"):
             for entry in document.get(f"{kind}s") or ():
@@ -74,13 +76,13 @@ def _merged(paths: tuple[str, ...], context: str | None) -> Target:
     )
 
 
-def _entry(entries: _Entries, kind: str, name: str) -> dict[str, Any]:
+def _entry(entries: _Entries, kind: str, name: str) -> Json:
     if (kind, name) not in entries:
         raise ValueError(f"the {kind} {name!r} is not defined")
     return entries[kind, name]
 
 
-def _anchored(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _anchored(fields: Json, folder: Path) -> Json:
     """A relative path starts at the file that has it."""
     fields = fields | {key: str(folder / fields[key]) for key in _PATH_KEYS if fields.get(key)}
     if (program := fields.get("exec")) and "/" in program.get("command", ""):

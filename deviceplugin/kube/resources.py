@@ -1,4 +1,4 @@
-"""ResourceClaims and ResourceSlices."""
+"""Reads ResourceClaims, and reads and writes ResourceSlices."""
 
 import datetime
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from deviceplugin.kube.client import ApiError, Client
+from deviceplugin.kube.client import ApiError, Client, Metadata
 from deviceplugin.kube.pools import is_kept
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import DRIVER, Claim, Json, Opaque, Result
@@ -15,15 +15,7 @@ from deviceplugin.model.claims import DRIVER, Claim, Json, Opaque, Result
 GROUP = "apis/resource.k8s.io/v1"
 
 
-class Metadata(Record, frozen=True):
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
-    resource_version: str = ""
-    annotations: dict[str, str] = {}
-
-
-class Slice(Record, frozen=True):
+class ResourceSlice(Record, frozen=True):
     metadata: Metadata
     spec: Json = {}
 
@@ -80,6 +72,8 @@ class _ClaimStatus(Record, frozen=True):
 
 
 class ClaimObject(Record, frozen=True):
+    """The fields that we read of a ResourceClaim, for every driver."""
+
     metadata: Metadata
     status: _ClaimStatus = _ClaimStatus()
 
@@ -90,21 +84,15 @@ class ClaimObject(Record, frozen=True):
 
 def _claim(found: ClaimObject) -> Claim:
     allocation = found.status.allocation
+    results = (r for r in allocation.devices.results if r.driver == DRIVER)
+    configs = (c for c in allocation.devices.config if c.opaque.driver == DRIVER)
     return Claim(
-        found.metadata.uid,
-        found.name,
-        tuple(
-            Result(r.request, r.pool, r.device, bool(r.admin_access), r.share)
-            for r in allocation.devices.results
-            if r.driver == DRIVER
-        ),
-        tuple(
-            Opaque(c.source == "FromClaim", c.requests or (), c.opaque.parameters)
-            for c in allocation.devices.config
-            if c.opaque.driver == DRIVER
-        ),
-        tuple(consumer.uid for consumer in found.status.reserved_for),
-        allocation.node,
+        uid=found.metadata.uid,
+        name=found.name,
+        results=tuple(Result(r.request, r.pool, r.device, bool(r.admin_access), r.share) for r in results),
+        configs=tuple(Opaque(c.source == "FromClaim", c.requests or (), c.opaque.parameters) for c in configs),
+        pods=tuple(consumer.uid for consumer in found.status.reserved_for),
+        node=allocation.node,
     )
 
 
@@ -114,6 +102,8 @@ def claim_path(name: str) -> str:
 
 
 class Claims:
+    """Reads claims, by `namespace/name`, with only this driver's devices."""
+
     def __init__(self, client: Client) -> None:
         self._client = client
 
@@ -122,13 +112,13 @@ class Claims:
         return _claim(found) if found else None
 
     def allocated(self) -> tuple[Claim, ...]:
-        """Of the whole cluster: claims cannot be selected by node."""
+        """Those of the whole cluster, because claims cannot be selected by node."""
         found = self._client.items(f"{GROUP}/resourceclaims", ClaimObject)[0]
         return tuple(claim for claim in map(_claim, found) if claim.results)
 
 
 class ResourceSlices:
-    """Some of this driver's slices."""
+    """The ResourceSlices that one selector finds: a node's, or the fabric's."""
 
     _PATH = f"{GROUP}/resourceslices"
 
@@ -139,35 +129,26 @@ class ResourceSlices:
     def of_node(cls, client: Client, node: str) -> "ResourceSlices":
         return cls(client, {"fieldSelector": f"spec.driver={DRIVER},spec.nodeName={node}"})
 
-    def all(self) -> tuple[dict[str, Slice], str]:
+    def all(self) -> tuple[dict[str, ResourceSlice], str]:
         try:
-            found, version = self._client.items(self._PATH, Slice, self._selector)
+            found, version = self._client.items(self._PATH, ResourceSlice, self._selector)
         except ApiError as error:
             if error.code == 404:
-                raise ApiError(
-                    "the cluster has no resource.k8s.io/v1", "DRA needs Kubernetes 1.34", code=404
-                ) from error
+                raise ApiError("the cluster has no resource.k8s.io/v1", "DRA needs Kubernetes 1.34", code=404) from None
             raise
         return {one.uid: one for one in found}, version
 
-    def changes(self, version: str) -> Iterator[tuple[str, Slice, str]]:
-        return self._client.changes(self._PATH, Slice, self._selector, version)
+    def changes(self, version: str) -> Iterator[tuple[str, ResourceSlice, str]]:
+        return self._client.changes(self._PATH, ResourceSlice, self._selector, version)
 
-    def write(self, metadata: Json, spec: Json, *, dry: bool = False) -> Slice:
-        """Replaces the slice if `metadata` has its version, and else creates it."""
+    def write(self, metadata: Json, spec: Json, version: str | None = None, *, dry: bool = False) -> ResourceSlice:
         body = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
-        exists = "resourceVersion" in metadata
-        method, path = ("PUT", f"{self._PATH}/{metadata['name']}") if exists else ("POST", self._PATH)
-        return self._client.request(method, path, Slice, json=body, params={"dryRun": "All"} if dry else {})
+        return self._client.save(self._PATH, ResourceSlice, body, version, params={"dryRun": "All"} if dry else {})
 
     def would_keep(self, body: Json) -> bool:
-        """By a dry run."""
+        """Whether a dry run keeps every field. With a feature gate off, the API server drops fields in silence."""
         spec = {"driver": DRIVER, "pool": {"name": "probe", "generation": 1, "resourceSliceCount": 1}} | body
         return is_kept(spec, self.write({"generateName": "gpuplug-probe-"}, spec, dry=True).spec)
 
     def delete(self, name: str) -> None:
-        try:
-            self._client.request("DELETE", f"{self._PATH}/{name}", object)
-        except ApiError as error:
-            if error.code != 404:
-                raise
+        self._client.find(f"{self._PATH}/{name}", object, "DELETE")

@@ -1,16 +1,16 @@
-"""Follows some objects. Good for waking a pass and for display; "free" is decided on a fresh list."""
+"""Keeps a copy of some objects current. It serves to start a reconcile and for display, but never to prove "free"."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Generic, Protocol, TypeVar
 
-from deviceplugin.host.backoff import jittered
+from deviceplugin.host.backoff import Backoff, jittered
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model.evidence import Unknown
 
 _FIRST_RETRY_SECONDS = 0.5
-_LAST_RETRY_SECONDS = 10
+_LONGEST_RETRY_SECONDS = 10
 
 
 class _HasUid(Protocol):
@@ -22,6 +22,8 @@ T = TypeVar("T", bound=_HasUid)
 
 
 class Watch(Generic[T]):
+    """Lists and watches on a thread of its own. `objects` is replaced, never changed, so any thread may read it."""
+
     def __init__(
         self,
         list_all: Callable[[], tuple[dict[str, T], str]],
@@ -34,28 +36,28 @@ class Watch(Generic[T]):
         threading.Thread(target=self._run, name="watch", daemon=True).start()
 
     def _run(self) -> None:
-        delay: float = _FIRST_RETRY_SECONDS
+        backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS, jitter=True)
         while True:
             started = time.monotonic()
             try:
                 self._follow()
             except ApiError as error:
-                if error.code != 410:
+                if error.code != 410:  # an expired watch keeps what it knew
                     self._set(Unknown(str(error)))
-            if time.monotonic() - started > _LAST_RETRY_SECONDS:
-                delay = _FIRST_RETRY_SECONDS
-            time.sleep(jittered(delay))
-            delay = min(delay * 2, _LAST_RETRY_SECONDS)
+            if time.monotonic() - started > _LONGEST_RETRY_SECONDS:
+                backoff.reset()
+            time.sleep(backoff.next_delay())
 
     def _follow(self) -> None:
         objects, version = self._list_all()
         self._set(objects)
         while True:
-            for change, changed, seen in self._changes(version):
-                version = seen
-                if change != "BOOKMARK" and objects.get(changed.uid) != (None if change == "DELETED" else changed):
-                    objects = {uid: other for uid, other in objects.items() if uid != changed.uid}
-                    self._set(objects := objects if change == "DELETED" else objects | {changed.uid: changed})
+            for change, changed, new_version in self._changes(version):
+                version = new_version
+                current = {} if change == "DELETED" else {changed.uid: changed}
+                if change != "BOOKMARK" and objects.get(changed.uid) != current.get(changed.uid):
+                    objects = {uid: other for uid, other in objects.items() if uid != changed.uid} | current
+                    self._set(objects)
             time.sleep(jittered(_FIRST_RETRY_SECONDS))
 
     def _set(self, objects: dict[str, T] | Unknown) -> None:

@@ -1,4 +1,4 @@
-"""What the fabric controller and a node's agent say to each other, in two annotations of the Node."""
+"""The two Node annotations through which the fabric controller and a node's agent agree on each attach and detach."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ REQUESTS_ANNOTATION, STATUS_ANNOTATION = "gpuplug.dev/fabric", "gpuplug.dev/fabr
 
 
 class AttachRequest(Record, frozen=True):
-    """The controller's word to a node."""
+    """What the controller asks of a node for one GPU."""
 
     pool: str
     device: str
@@ -22,11 +22,11 @@ class AttachRequest(Record, frozen=True):
 
 
 class AttachStatus(Record, frozen=True, omit_defaults=True):
-    """The node's answer."""
+    """How far the node is with the request that has the same token."""
 
     token: str
     state: Literal["unready", "expecting", "present", "releasing", "released"]
-    why: str = ""  # it is not further yet
+    why: str = ""  # what keeps the node from getting further
     unhealthy: bool = False
 
 
@@ -35,8 +35,9 @@ class AttachRequests(Record, frozen=True):
     gpus: dict[str, AttachRequest]  # by UUID
 
     def __post_init__(self) -> None:
-        for uuid in (uuid for uuid in self.gpus if Atom.parse(uuid) != Atom(uuid)):
-            raise ValueError(f"{uuid!r:.80} is no GPU's UUID")
+        for uuid in self.gpus:
+            if Atom.parse(uuid) != Atom(uuid):
+                raise ValueError(f"{uuid!r:.80} is no GPU's UUID")
 
 
 class AttachStatuses(Record, frozen=True):

@@ -29,6 +29,8 @@ class Result(Struct, frozen=True):
 
 
 class Opaque(Struct, frozen=True):
+    """One opaque device config of an allocation, not yet parsed."""
+
     from_claim: bool  # else from its class
     requests: tuple[str, ...]
     parameters: Any
@@ -53,6 +55,8 @@ class MpsConfig(Record, frozen=True):
 
 
 class DeviceConfig(Record, frozen=True, omit_defaults=True):
+    """What the winning opaque config asks for one device."""
+
     time_slice: int | None = None
     mps: MpsConfig | None = None
     iommufd: bool = False
@@ -66,10 +70,12 @@ class _Change(Record, frozen=True, tag_field="change"):
 
 
 class MigMode(_Change, frozen=True, tag="mig-mode"):
-    pass
+    """MIG mode was turned on. Its target is the GPU."""
 
 
 class MigPartition(_Change, frozen=True, tag="mig-instance"):
+    """A MIG instance was made. `gi` and `uuid` are stored as soon as the driver has given them."""
+
     gpu: str
     placement: Placement
     gi: int | None = None
@@ -77,15 +83,17 @@ class MigPartition(_Change, frozen=True, tag="mig-instance"):
 
 
 class ComputeMode(_Change, frozen=True, tag="compute-mode"):
+    """The compute mode was set. Its target is the GPU."""
+
     earlier: int
 
 
 class TimeSlice(_Change, frozen=True, tag="time-slice"):
-    pass
+    """The time slice was set. Its target is the GPU."""
 
 
 class MpsDaemon(_Change, frozen=True, tag="mps"):
-    """Its target is its folder."""
+    """An MPS daemon was started. Its target is its folder."""
 
     devices: tuple[str, ...]
     commands: tuple[str, ...]
@@ -93,7 +101,7 @@ class MpsDaemon(_Change, frozen=True, tag="mps"):
 
 
 class VfioBinding(_Change, frozen=True, tag="vfio"):
-    """Its target is the PCI address."""
+    """The GPU was bound to VFIO. Its target is the PCI address."""
 
     persistent: bool = False
 
@@ -102,15 +110,17 @@ Change = MigMode | MigPartition | ComputeMode | TimeSlice | MpsDaemon | VfioBind
 
 
 class PreparedDevice(Record, frozen=True, kw_only=True):
+    """One device of a prepared claim."""
+
     name: str
     pool: str
     request: str
     type: DeviceType
     atom: str  # for a MIG instance that is made on demand: its GPU, until it exists
-    uuid: str | None  # by which the CDI catalogue and CUDA know it, once it exists
+    uuid: str | None  # by which CUDA and the host's requirements know it, once it exists
     config: DeviceConfig = DeviceConfig()
-    group: int = 0  # devices of one claim that got the same entry of its config
-    placement: Placement | None = None  # of such an instance
+    group: int = 0  # the number of its config entry; devices with the same number share an MPS daemon
+    placement: Placement | None = None  # of a MIG instance that is made on demand
     pci: str | None = None
     admin: bool = False
     share: str | None = None
@@ -124,6 +134,8 @@ class PreparedDevice(Record, frozen=True, kw_only=True):
 
 
 class PreparedClaim(Record, frozen=True, kw_only=True):
+    """The checkpoint's record of one claim, from the start of its Prepare until everything is undone."""
+
     uid: str
     name: str
     pods: tuple[str, ...]
@@ -134,7 +146,7 @@ class PreparedClaim(Record, frozen=True, kw_only=True):
 
     @property
     def owned(self) -> tuple[PreparedDevice, ...]:
-        """Admin access makes no owner."""
+        """The devices that the claim has for itself, which leaves out those with admin access."""
         return tuple(device for device in self.devices if not device.admin)
 
 

@@ -9,7 +9,7 @@ from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.preparation import NotYetError, mps_daemons, resolve
 from deviceplugin.dra.policy.slices import node_slices
 from deviceplugin.errors import BadInputError, GpuplugError
-from deviceplugin.kube.pools import Published, differences
+from deviceplugin.kube.pools import SliceState, differences
 from deviceplugin.model.attributes import GpuAttributes, MigProfile, Partition, Placement
 from deviceplugin.model.claims import Claim, DeviceConfig, MigMode, MigPartition, Opaque, Result
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
@@ -22,7 +22,7 @@ PROFILES = (
     MigProfile(9, "3g.20gb+me", (("memory", 20 * GI), ("copyEngines", 3), ("jpegEngines", 0)), (LEFT, RIGHT)),
     MigProfile(0, "7g.40gb", (("memory", 40 * GI), ("copyEngines", 7), ("jpegEngines", 1)), (WHOLE,)),
 )
-FACTS = GpuAttributes(
+ATTRIBUTES = GpuAttributes(
     brand="Nvidia",
     architecture="Hopper",
     addressing_mode=None,
@@ -42,7 +42,7 @@ GPU = Gpu(
     numa=0,
     memory_bytes=40 * GI + 512,
     compute_capability=(9, 0),
-    attributes=FACTS,
+    attributes=ATTRIBUTES,
 )
 SPLIT = replace(
     GPU,
@@ -50,7 +50,7 @@ SPLIT = replace(
     instances=(
         MigInstance(uuid="MIG-1", index="0:0", gi=1, ci=0, profile="3g.20gb+me", attributes=(("memory", 20480),)),
     ),
-    attributes=replace(FACTS, partitions=(Partition(1, LEFT, ("MIG-1",)),)),
+    attributes=replace(ATTRIBUTES, partitions=(Partition(1, LEFT, ("MIG-1",)),)),
 )
 GATES = frozenset({gates.DYNAMIC_MIG, gates.PASSTHROUGH, gates.MPS, gates.TIME_SLICING})
 ALL = Features(GATES, counters="together")
@@ -160,7 +160,7 @@ def test_only_our_own_instance_is_destroyed(gi, uuid, found, ours):
     ("mode", "default", "shares"), [("memory", "40Gi", None), ("unlimited", "0", None), ("4", "0", "4")]
 )
 def test_shares(mode, default, shares):
-    features = Features(frozenset({gates.SHARES}), mode, keeps_shares=True)
+    features = Features(frozenset({gates.SHARES}), mode, sharing=True)
     (device,) = node_slices(devices(features=features).values(), {}, features)["gpu-3"]["devices"]
     memory = device["capacity"]["memory"]
     assert (device["allowMultipleAllocations"], memory["value"], memory["requestPolicy"]["default"]) == (
@@ -181,7 +181,7 @@ def test_only_a_change_of_several_slices_raises_the_generation():
         return {"devices": [{"name": "d", "capacity": {"memory": {"value": size}}, **more}]}
 
     first = {"a": body("1000", taints=[{"key": "k"}]), "b": body("1Gi")}
-    have = [Published(w.name, "7", w.digest, w.spec) for w in differences({"node": first}, [])[1]]
+    have = [SliceState(w.name, "7", w.digest, w.spec) for w in differences({"node": first}, [])[1]]
     respelled = {"devices": body("1k", taints=[{"key": "k", "timeAdded": "now"}])["devices"]}
     have[0] = replace(have[0], spec=have[0].spec | respelled)
 
@@ -212,7 +212,7 @@ def test_one_config_wins(configs, level):
 
 
 @pytest.mark.parametrize(
-    ("config", "said"),
+    ("config", "message"),
     [
         (entry("ComputeDomainChannelConfig"), "the kinds GpuConfig"),
         (entry(apiVersion="v1"), "allowed: apiVersion resource.nvidia.com/v1beta1"),
@@ -229,10 +229,10 @@ def test_one_config_wins(configs, level):
         (mps(defaultPerDevicePinnedMemoryLimit={"GPU-b\nquit": "1Gi"}), "allowed: 0, GPU-a"),
     ],
 )
-def test_a_wrong_config_is_refused_with_its_cause(config, said):
+def test_a_wrong_config_is_refused_with_its_cause(config, message):
     with pytest.raises(GpuplugError) as refusal:
         list(mps_daemons(resolved("gpu-3", configs=[config]), "/mps"))
-    assert said in str(refusal.value)
+    assert message in str(refusal.value)
 
 
 def test_a_strategy_needs_its_gate():
@@ -264,7 +264,7 @@ def test_neighbours_and_equal_shares_go_together():
 
 
 @pytest.mark.parametrize(
-    ("env", "said"),
+    ("env", "message"),
     [
         ({"FEATURE_GATES": "DeviceMetadata=true"}, "does not have the feature gate DeviceMetadata"),
         ({"FEATURE_GATES": "DynamicMig2"}, "DynamicMIG"),
@@ -272,10 +272,10 @@ def test_neighbours_and_equal_shares_go_together():
         ({"CONSUMABLE_SHARES": "2", "FEATURE_GATES": "ConsumableShares,DynamicMIG"}, "cannot go with DynamicMIG"),
     ],
 )
-def test_gates_that_cannot_work_are_refused_by_name(env, said):
+def test_gates_that_cannot_work_are_refused_by_name(env, message):
     def start():
         settings = resolve_settings(("dra",), {}, env).settings
         gates.enabled_gates(settings.feature_gates, settings.consumable_shares)
 
-    with pytest.raises(BadInputError, match=said):
+    with pytest.raises(BadInputError, match=message):
         start()

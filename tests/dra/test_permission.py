@@ -16,7 +16,7 @@ CLAIM = Claim("uid", "ml/c", (Result("r", "node", "mig"),), pods=("pod",))
 RELEASE = Release(atoms=("GPU-a/gi1",), generation="", time=0, source="dra", to="hold", holders=(Holder("pod"),))
 
 
-def has_leave(device=DEVICE, release=RELEASE, claim=CLAIM):
+def is_permitted(device=DEVICE, release=RELEASE, claim=CLAIM):
     try:
         require_leave(
             PreparedClaim(uid="uid", name="ml/c", pods=("pod",), devices=(device,)),
@@ -29,9 +29,9 @@ def has_leave(device=DEVICE, release=RELEASE, claim=CLAIM):
     return True
 
 
-def test_an_awaited_pod_has_leave_and_admin_access_needs_none():
-    assert has_leave()
-    assert has_leave(replace(DEVICE, admin=True), replace(RELEASE, holders=()))
+def test_an_awaited_pod_is_permitted_and_so_is_admin_access():
+    assert is_permitted()
+    assert is_permitted(replace(DEVICE, admin=True), replace(RELEASE, holders=()))
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_an_awaited_pod_has_leave_and_admin_access_needs_none():
         {"claim": replace(CLAIM, uid="successor")},
         {"claim": replace(CLAIM, pods=("later",))},
     ],
-    ids=["another pod", "another unit", "deleted", "made anew", "allocated anew"],
+    ids=["another pod", "another unit", "deleted", "recreated", "allocated again"],
 )
-def test_no_leave_unless_the_agent_waits_for_this_allocation(change):
-    assert not has_leave(**change)
+def test_no_permission_unless_the_agent_waits_for_this_allocation(change):
+    assert not is_permitted(**change)

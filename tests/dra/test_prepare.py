@@ -50,10 +50,10 @@ def test_each_claim_has_its_own_answer(hopper):
     odd = dra_pb2.Claim(namespace="ml", name=good.name, uid="../../x")
     wrong = hopper.claim("gpu-2", configs=[config("GpuConfig", sharin={})])
     errors = [answer.error for answer in hopper.ask("Prepare", renewed, odd, wrong, hopper.claim(), good)]
-    for error, said in zip(
+    for error, message in zip(
         errors, ["no longer exists", "is no UID", "unknown field `sharin`", "not allocated", ""], strict=True
     ):
-        assert said in error
+        assert message in error
     assert list(hopper.records()) == [good.uid]
 
 
@@ -70,7 +70,7 @@ def test_a_held_device_is_handed_on_only_after_unprepare(hopper):
         assert waiting.result()[0].device_name == "gpu-0"
 
 
-def test_a_claim_that_is_allocated_anew_gets_its_new_device(hopper):
+def test_a_claim_that_is_allocated_again_gets_its_new_device(hopper):
     claim = hopper.claim("gpu-0")
     hopper.prepare(claim)
     assert hopper.prepare(hopper.claim("gpu-3", name=claim.name, uid=claim.uid))[0].device_name == "gpu-3"
@@ -136,10 +136,10 @@ def test_time_slices_and_mps_are_set_and_undone(hopper):
     assert {mount["containerPath"] for mount in hopper.edits(claim)["gpu-2"]["mounts"]} == {pipe, "/dev/shm"}
     assert "env" not in hopper.edits(claim)["gpu-0"]
     control = hopper.folder / pipe / "control"
-    for said in ("percentage 50", "mem_limit 0 1024M", "mem_limit 1 2048M"):
-        assert said in control.read_text()
+    for message in ("percentage 50", "mem_limit 0 1024M", "mem_limit 1 2048M"):
+        assert message in control.read_text()
     control.unlink()
-    hopper.own()  # wakes a pass
+    hopper.own()  # starts a reconcile
     wait_for(lambda: control.exists() and "2048M" in control.read_text(), "a new daemon")
     hopper.unprepare(claim)
     assert {(hopper.card(n).time_slice, hopper.card(n).compute_mode) for n in range(3)} == {(0, 0)}

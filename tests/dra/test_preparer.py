@@ -1,4 +1,4 @@
-"""The Preparer and the Sweeper in this process, where their waits can be cut short."""
+"""The preparer and the stale-claim cleaner in this process, where their waits can be cut short."""
 
 import errno
 import time
@@ -10,9 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.cli.wiring import discovery_for
-from deviceplugin.dra import checkpoint as records
+from deviceplugin.dra import checkpoint
 from deviceplugin.dra import preparer as preparing
 from deviceplugin.dra.cleanup import StaleClaimCleaner
+from deviceplugin.dra.repair import repair
 from deviceplugin.dra.sockets import Sockets
 from deviceplugin.dra.users import is_used
 from deviceplugin.errors import GpuplugError
@@ -42,8 +43,8 @@ class Inside:
         )
         self.api = SimpleNamespace(get=self.claims.get)
         scanner, ledger_client = SimpleNamespace(latest=self.scan), LedgerClient(settings, "dra", Owner.DRA)
-        self.preparer = preparing.Preparer(settings, "node", frozenset(), self.nvml, scanner, self.api, ledger_client)
-        self.sweeper = StaleClaimCleaner(self.preparer, self.nvml, self.claims.get)
+        self.preparer = preparing.Preparer(settings, self.nvml, scanner, self.api, ledger_client)
+        self.cleaner = StaleClaimCleaner(self.preparer, self.nvml, self.claims.get)
 
     def allocate(self, uid, position, pod=FIRST):
         self.claims[f"ml/{uid}"] = Claim(uid, f"ml/{uid}", (Result("r", "node", f"gpu-{position}"),), pods=(pod,))
@@ -64,15 +65,15 @@ class Inside:
     def run(self, pod):
         return self.rig.kubelet.proc.spawn("python", f"/kubepods/pod{pod}/main")
 
-    def sweep(self, times=2):
+    def clean(self, times=2):
         for _ in range(times):
-            self.sweeper.sweep(self.scan)
+            self.cleaner.clean(self.scan)
         return set(self.rig.records())
 
 
 @pytest.fixture
 def node(idle_hopper, monkeypatch):
-    monkeypatch.setattr(preparing, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(preparing, "_TIMEOUT_SECONDS", 0)
     monkeypatch.setattr(preparing, "_RETRY_SECONDS", 0.01)
     # pynvml remembers the functions of the first library that it is given.
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
@@ -93,15 +94,15 @@ def test_what_the_ledger_refuses_leaves_nothing_behind(node):
 
 
 def test_the_ledger_is_read_again_once_the_record_is_stored(node, monkeypatch):
-    write = records.write_prepared
-    monkeypatch.setattr(records, "write_prepared", lambda *what: (node.rig.own("hold", 0), write(*what)))
+    write = checkpoint.write_prepared
+    monkeypatch.setattr(checkpoint, "write_prepared", lambda *what: (node.rig.own("hold", 0), write(*what)))
     assert "is not DRA's" in node.ask(node.allocate("a", 0))[0]
     assert not node.rig.records()
 
 
 def test_the_claims_of_one_call_wait_together(node, monkeypatch):
     """Or three of them would outlast the kubelet's deadline, and it would hear no reason."""
-    monkeypatch.setattr(preparing, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(preparing, "_TIMEOUT_SECONDS", 0.1)
     node.rig.own("hold", 0)
     began = time.monotonic()
     assert all(node.ask(*(node.allocate(f"c{number}", 0) for number in range(30))))
@@ -110,7 +111,7 @@ def test_the_claims_of_one_call_wait_together(node, monkeypatch):
 
 def test_a_prepare_that_the_kubelet_has_given_up_does_not_go_on(node, monkeypatch):
     """Its Unprepare may have come already, and no other will."""
-    monkeypatch.setattr(preparing, "_PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(preparing, "_TIMEOUT_SECONDS", 5)
     node.rig.own("hold", 0)
     waits = []
     node.preparer.lock.wait = lambda _seconds: waits.append(node.rig.own("dra", 0))
@@ -119,8 +120,8 @@ def test_a_prepare_that_the_kubelet_has_given_up_does_not_go_on(node, monkeypatc
 
 
 @pytest.mark.parametrize(("code", "error"), [(None, ""), (429, ""), (503, ""), (403, "trouble")])
-def test_a_passing_failure_of_the_api_server_is_waited_out(node, monkeypatch, code, error):
-    monkeypatch.setattr(preparing, "_PATIENCE_SECONDS", 5)
+def test_a_temporary_failure_of_the_api_server_is_waited_out(node, monkeypatch, code, error):
+    monkeypatch.setattr(preparing, "_TIMEOUT_SECONDS", 5)
 
     def fail_once(_name):
         node.api.get = node.claims.get
@@ -134,15 +135,15 @@ def test_an_unreadable_ledger_brings_back_no_spec_that_a_hold_took(node):
     node.rig.spec_file(claim := node.prepared("a", 0)).unlink()
     kept = node.prepared("b", 1)
     with node.preparer.lock:
-        assert not list(node.preparer.tend(node.scan, NOTHING))
+        assert not list(repair(node.preparer, node.scan, NOTHING))
     assert [node.rig.spec_file(one).exists() for one in (claim, kept)] == [False, True]
 
 
-def test_a_forgotten_claim_goes_at_the_second_sweep(node):
+def test_a_forgotten_claim_goes_at_the_second_check(node):
     gone, _ = node.prepared("gone", 0), node.prepared("allocated", 1)
     del node.claims["ml/gone"]
-    assert node.sweep(1) == {"gone", "allocated"}
-    assert node.sweep(1) == {"allocated"} and not node.rig.spec_file(gone).exists()
+    assert node.clean(1) == {"gone", "allocated"}
+    assert node.clean(1) == {"allocated"} and not node.rig.spec_file(gone).exists()
 
 
 def test_a_claim_stays_while_any_pod_that_had_it_runs(node):
@@ -150,40 +151,40 @@ def test_a_claim_stays_while_any_pod_that_had_it_runs(node):
     pid = node.run(FIRST)
     node.prepared("a", 0, LATER)  # as after a forced deletion and a restart of the kubelet
     node.claims.clear()
-    assert node.sweep() == {"a"}
+    assert node.clean() == {"a"}
     node.rig.kubelet.proc.end(pid)
-    assert not node.sweep()
+    assert not node.clean()
 
 
-def test_a_claim_that_is_allocated_anew_stays_for_a_pod_that_got_its_old_device(node):
+def test_a_claim_that_is_allocated_again_stays_for_a_pod_that_got_its_old_device(node):
     """The kubelet reuses its answer for as long as it has not had the claim unprepared."""
     node.prepared("a", 0)
     claim = node.allocate("a", 1, LATER)
     node.run(LATER)
-    assert node.sweep() == {"a"}
+    assert node.clean() == {"a"}
     assert "a process still has its earlier devices" in node.ask(claim)[0]
 
 
-def test_nothing_is_swept_while_the_api_server_is_away(node):
+def test_nothing_is_cleaned_while_the_api_server_is_away(node):
     def away(_name):
         raise ApiError("away")
 
     node.prepared("a", 0)
-    sweeper = StaleClaimCleaner(node.preparer, node.nvml, away)
+    cleaner = StaleClaimCleaner(node.preparer, node.nvml, away)
     for _ in range(2):
         with pytest.raises(GpuplugError):
-            sweeper.sweep(node.scan)
+            cleaner.clean(node.scan)
     assert node.rig.records()
 
 
-def test_a_context_or_any_doubt_counts_as_use(node):
+def test_a_gpu_process_or_any_unknown_counts_as_use(node):
     node.prepared("a", 0), node.prepared("b", 1), node.prepared("c", 2)
     node.rig.fault("use", "0", str(node.run(LATER)))
     node.rig.fault("lose", "1")
-    records = node.preparer.records
+    records = node.preparer.checkpoint.claims
     assert [is_used(record, node.scan, node.nvml) for record in records.values()] == [True, True, False]
-    blind = replace(node.settings, proc_root=str(Path(node.rig.folder, "absent")), host_root="/absent")
-    assert is_used(records["c"], Scan(settings=blind, view=HostView(blind), inventory=None), node.nvml)
+    without_proc = replace(node.settings, proc_root=str(Path(node.rig.folder, "absent")), host_root="/absent")
+    assert is_used(records["c"], Scan(settings=without_proc, view=HostView(without_proc), inventory=None), node.nvml)
 
 
 def test_claims_can_end_on_a_full_disk(node, monkeypatch):

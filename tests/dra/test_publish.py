@@ -12,7 +12,7 @@ def writes(rig):
 
 def test_slices_follow_the_ledger_health_and_the_kubelet_without_gates(make_rig):
     rig = make_rig("pcie").start_driver()
-    wait_for(lambda: "offering 0 devices" in rig.log("dra"), "a pass without a ledger")
+    wait_for(lambda: "offering 0 devices" in rig.log("dra"), "a reconcile without a ledger")
     assert not writes(rig)
     rig.own("dra", 0, 1)
     first, second = (f"gpu-{rig.card(position).minor}" for position in (0, 1))
@@ -30,7 +30,7 @@ def test_slices_follow_the_ledger_health_and_the_kubelet_without_gates(make_rig)
     before = len(writes(rig))
     rig.prepare(rig.claim(first))
     rig.own("hold", 2)
-    wait_for(lambda: b'"sequence": 3' in next(rig.paths.offers.glob("*.json")).read_bytes(), "another pass")
+    wait_for(lambda: b'"sequence": 3' in next(rig.paths.offers.glob("*.json")).read_bytes(), "another reconcile")
     assert len(writes(rig)) == before
 
 
@@ -77,11 +77,11 @@ def test_nothing_overlaps_where_the_cluster_drops_counters(make_rig):
     assert {(s["spec"]["pool"]["generation"], s["spec"]["pool"]["resourceSliceCount"]) for s in rig.slices()} == {
         (1, 2)
     }
-    seen = len(rig.api.objects["resourceslices"].changes)
+    before = len(rig.api.objects["resourceslices"].changes)
     rig.api.objects["resourceslices"].admit = dropped
     rig.own("dra", 1)
     rig.publishes("gpu-0", "gpu-1")
-    later = [change for change in rig.api.objects["resourceslices"].changes[seen:] if change["type"] != "DELETED"]
+    later = [change for change in rig.api.objects["resourceslices"].changes[before:] if change["type"] != "DELETED"]
     assert [len(change["object"]["spec"]["devices"]) for change in later] == [2]
     wait_for(lambda: "needs the cluster's feature gate DRAPartitionableDevices" in rig.log("dra"), "the reason")
 

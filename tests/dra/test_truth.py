@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from deviceplugin.dra import preparer as preparing
 from deviceplugin.dra import users
+from deviceplugin.dra.repair import repair
 from deviceplugin.host import files
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.client import ApiError
@@ -23,11 +24,11 @@ from tests.dra.test_preparer import node as node
 from tests.support.dra import config
 
 
-def tend(node, gpus, owners=None):
-    """One pass, on a host that has these GPUs now. Returns the warnings."""
+def repaired(node, gpus, owners=None):
+    """One repair, on a host that has these GPUs now. Returns the warnings."""
     scan = replace(node.scan, inventory=gpus and replace(node.scan.inventory, gpus=tuple(gpus)))
     with node.preparer.lock:
-        return list(node.preparer.tend(scan, owners or LedgerClient(node.settings, "test", Owner.DRA).owners()))
+        return list(repair(node.preparer, scan, owners or LedgerClient(node.settings, "test", Owner.DRA).owners()))
 
 
 def swapped(node):
@@ -41,40 +42,40 @@ def test_a_claim_loses_a_gpu_whose_minor_went_to_another_and_keeps_the_rest(node
     node.claims["ml/a"] = replace(node.claims["ml/a"], results=(result, replace(result, device="gpu-1")))
     assert node.ask(claim) == [""]
     first, *others = gpus = node.scan.inventory.gpus
-    (warning,) = tend(node, [replace(first, fault="gone"), replace(first, id="GPU-new", uuid="GPU-new"), *others])
+    (warning,) = repaired(node, [replace(first, fault="gone"), replace(first, id="GPU-new", uuid="GPU-new"), *others])
     assert f"the driver does not answer for {first.id}" in warning
     assert set(node.rig.edits(claim)) == {"gpu-1", None}
-    assert not tend(node, gpus)
+    assert not repaired(node, gpus)
     assert set(node.rig.edits(claim)) == {"gpu-0", "gpu-1", None}
 
 
 @pytest.mark.parametrize("left", [slice(1, None), None], ids=["its GPU is not listed", "NVML does not answer"])
 def test_a_spec_that_cannot_be_checked_goes(node, left):
     claim = node.prepared("a", 0)
-    assert tend(node, left and node.scan.inventory.gpus[left])
+    assert repaired(node, left and node.scan.inventory.gpus[left])
     assert not node.rig.spec_file(claim).exists()
 
 
 def test_a_spec_follows_its_gpu_although_no_ledger_can_be_read(node):
     claim = node.prepared("a", 0)
-    tend(node, swapped(node), NOTHING)
+    repaired(node, swapped(node), NOTHING)
     assert {"/dev/nvidia0", "/dev/nvidia1"} & set(node.rig.nodes(claim, "gpu-0")) == {"/dev/nvidia1"}
 
 
-def test_a_spec_that_cannot_be_written_anew_goes(node, monkeypatch):
+def test_a_spec_that_cannot_be_written_again_goes(node, monkeypatch):
     def full(path, *_, **__):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
 
     claim = node.prepared("a", 0)
     monkeypatch.setattr(files, "replacing", full)
-    assert "No space left" in tend(node, swapped(node))[0]
+    assert "No space left" in repaired(node, swapped(node))[0]
     assert not node.rig.spec_file(claim).exists()
 
 
 def test_the_specs_of_an_earlier_boot_go_before_nvml_has_answered(node, monkeypatch):
     claim = node.prepared("a", 0)
     monkeypatch.setattr(HostView, "boot_id", lambda _: "the next boot")
-    preparing.Preparer(node.settings, "node", frozenset(), None, None, None, None)
+    preparing.Preparer(node.settings, None, None, None, None)
     assert not node.rig.spec_file(claim).exists()
 
 
@@ -84,12 +85,12 @@ def test_damaged_records_are_not_set_aside_while_the_specs_cannot_be_listed(node
 
     node.prepared("a", 0)
     node.rig.paths.claims.write_text("{")
-    preparer = preparing.Preparer(node.settings, "node", frozenset(), None, None, None, None)
+    preparer = preparing.Preparer(node.settings, None, None, None, None)
     with monkeypatch.context() as patch:
         patch.setattr(os, "listdir", denied)
         patch.setattr(os, "scandir", denied)
-        (warning,) = preparer.tend(node.scan, NOTHING)
-    assert "Permission denied" in warning and preparer.damage
+        (warning,) = repair(preparer, node.scan, NOTHING)
+    assert "Permission denied" in warning and preparer.checkpoint.error
 
 
 def test_unprepare_undoes_nothing_under_a_pod_that_still_runs(hopper):
@@ -116,10 +117,10 @@ def test_the_next_claim_waits_for_a_pod_that_came_to_share_an_unprepared_one(nod
     pid = node.run(LATER)
     node.preparer.unprepare("a")
     del node.claims["ml/a"]
-    node.sweeper.sweep_if_due(node.scan)
+    node.cleaner.clean_if_due(node.scan)
     assert "still held by claim ml/a" in node.ask(node.allocate("b", 0))[0]
     node.rig.kubelet.proc.end(pid)
-    node.sweeper.sweep_if_due(node.scan)
+    node.cleaner.clean_if_due(node.scan)
     assert not node.rig.records()
 
 
@@ -130,7 +131,7 @@ def test_a_claim_that_is_prepared_again_outlives_the_pod_that_it_was_kept_for(no
     assert node.rig.records()["a"]["unprepared"]
     claim = node.prepared("a", 0, LATER)
     node.rig.kubelet.proc.end(pid)
-    node.sweeper.sweep_if_due(node.scan)
+    node.cleaner.clean_if_due(node.scan)
     assert node.rig.spec_file(claim).exists()
 
 
@@ -144,7 +145,7 @@ def test_unprepare_keeps_a_claim_whose_pods_cannot_be_looked_for(node, monkeypat
         patch.setattr(users, "open", exhausted, raising=False)
         node.preparer.unprepare("a")
     assert node.rig.records()
-    node.sweeper.sweep_if_due(node.scan)
+    node.cleaner.clean_if_due(node.scan)
     assert not node.rig.records()
 
 
@@ -153,13 +154,13 @@ def test_without_the_api_server_unprepare_keeps_only_a_claim_that_changed_its_gp
         raise ApiError("away")
 
     node.prepared("plain", 0), node.prepared("sliced", 1)
-    node.preparer._note("sliced", TimeSlice(node.rig.gpus[1]))
+    node.preparer._store_change("sliced", TimeSlice(node.rig.gpus[1]))
     node.api.get = away
     node.preparer.unprepare("plain")
     node.preparer.unprepare("sliced")
     assert set(node.rig.records()) == {"sliced"}
     node.api.get = node.claims.get
-    node.sweeper.sweep_if_due(node.scan)
+    node.cleaner.clean_if_due(node.scan)
     assert not node.rig.records()
 
 
@@ -170,7 +171,7 @@ def test_unprepare_takes_no_empty_folder_for_a_host_without_pods(node, caplog):
     assert "the host's processes are not listed" in caplog.text
     assert "still held by claim ml/a" in node.ask(node.allocate("b", 0))[0]
     entry.mkdir()
-    node.sweeper.sweep_if_due(node.scan)
+    node.cleaner.clean_if_due(node.scan)
     node.prepared("b", 0)
 
 

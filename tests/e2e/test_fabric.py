@@ -198,12 +198,12 @@ def test_controller_killed_after_every_write_neither_leaks_nor_doubles_an_attach
     """With the example's claim, which takes any fabric GPU."""
     lives = []
 
-    def outlive(what, look):
+    def outlive(what, check):
         def done():
             if not (lives and lives[-1].running):
                 dra.node.kubectl("-n", NAMESPACE, "delete", "leases", "--all")  # to spare each successor the wait
                 lives.append(dra.start_controller(mishap="die"))
-            return look()
+            return check()
 
         wait_for(what, done)
 
@@ -224,6 +224,6 @@ def test_controller_killed_after_every_write_neither_leaks_nor_doubles_an_attach
     assert len(dra.fabric.log()) == before + 2
     deaths = "".join(re.findall("dying after .*", "".join(life.log for life in lives)))
     steps = [f'"phase":"{phase}"' for phase in ("announcing", "attaching", "arriving", "attached", "releasing")]
-    steps += ['"phase":"detaching"', *(f'"state":"{wish}"' for wish in ("expect", "attached", "release"))]
+    steps += ['"phase":"detaching"', *(f'"state":"{state}"' for state in ("expect", "attached", "release"))]
     steps += ["AddResourceBlock", "'status': 'True'", "RemoveResourceBlock", "DELETE"]
     assert [step for step in steps if step not in deaths] == []

@@ -41,12 +41,11 @@ class FabricRig(DraRig):
         status = self.edit("resourceclaims", lambda objects: objects.get("ml", claim.name))[1]["status"]
         return next((c for entry in status.get("devices", ()) for c in entry["conditions"]), {})
 
-    def told(self, claim, kind, status="True", words=""):
+    def wait_condition(self, claim, kind, status="True", words=""):
         def is_so():
             found = self.condition(claim)
-            return (found.get("type"), found.get("status")) == (f"FabricDevice{kind}", status) and words in found[
-                "message"
-            ]
+            has_status = (found.get("type"), found.get("status")) == (f"FabricDevice{kind}", status)
+            return has_status and words in found["message"]
 
         wait_for(is_so, f"{kind}={status} {words}")
 

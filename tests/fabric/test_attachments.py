@@ -4,15 +4,16 @@ import random
 
 from msgspec.structs import replace
 
-from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_look, next_record, request_of
-from deviceplugin.fabric.policy.conditions import verdicts
-from deviceplugin.fabric.policy.observation import Outcome, Patience, Sight
-from deviceplugin.fabric.policy.pools import Listed, listed_devices, pool_slices
-from deviceplugin.fabric.types import Attachment, Demand, FabricConfig, FabricGpu, Pool
+from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_record, next_timeout, request_of
+from deviceplugin.fabric.policy.conditions import condition_updates
+from deviceplugin.fabric.policy.observation import Observation, Outcome, Timeouts
+from deviceplugin.fabric.policy.pools import ListedGpu, listed_devices, pool_slices
+from deviceplugin.fabric.types import AllocatedDevice, Attachment, FabricConfig, FabricGpu, Pool
 from deviceplugin.model.attach import AttachStatus
 
 UUID, POOL = "GPU-a", Pool("rack", {"rack": "1"})
-PATIENCE = Patience(idle=10, attach=100, retry=50)
+TIMEOUTS = Timeouts(idle=10, attach=100, retry=50)
+USUAL_ORDER = ["decide", "annotate", "report_status", "call", "finish_task", "set_conditions"]
 
 
 class World:
@@ -20,14 +21,14 @@ class World:
 
     def __init__(self, chance):
         self.chance, self.now, self.leading_since = chance, 1.0, 0.0
-        self.record = self.demand = self.place = self.task = self.user = None
-        self.outcomes, self.wishes, self.echoes, self.released = {}, {}, {}, set()
+        self.record = self.allocated = self.place = self.task = self.user = None
+        self.outcomes, self.requests, self.statuses, self.released = {}, {}, {}, set()
         self.published, self.faulty, self.attaches = True, False, []
         self.list_gpus()
 
     def allocate(self):
-        if self.published and not self.demand:
-            self.demand = Demand(
+        if self.published and not self.allocated:
+            self.allocated = AllocatedDevice(
                 claim="ml/c",
                 uid=str(self.now),
                 node=self.chance.choice("xy"),
@@ -37,15 +38,15 @@ class World:
             )
 
     def free_claim(self):
-        self.demand = None
+        self.allocated = None
 
     def start_pod(self):
-        if self.demand and self.demand.ready and self.user is None:
-            assert self.place == self.demand.node, "a pod is bound without its GPU"
+        if self.allocated and self.allocated.ready and self.user is None:
+            assert self.place == self.allocated.node, "a pod is bound without its GPU"
             self.user = self.place
 
     def end_process(self):
-        self.user = self.user if self.demand and self.demand.ready else None
+        self.user = self.user if self.allocated and self.allocated.ready else None
 
     def wait(self):
         self.now += self.chance.choice([1, 1, 1, 15, 120])
@@ -57,51 +58,51 @@ class World:
     def list_gpus(self):
         self.now += 0.01
         state = "busy" if self.task else "attached" if self.place else "free"
-        self.listed = Listed(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state, node=self.place)), self.now
+        self.listed = ListedGpu(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state, node=self.place)), self.now
 
-    def answer(self):
+    def report_status(self):
         node = self.chance.choice("xy")
-        if (wish := self.wishes.get(node)) is None:
-            self.echoes.pop(node, None)
-        elif wish.state != "release":
-            self.echoes[node] = AttachStatus(wish.token, "present" if self.place == node else "expecting")
+        if (request := self.requests.get(node)) is None:
+            self.statuses.pop(node, None)
+        elif request.state != "release":
+            self.statuses[node] = AttachStatus(request.token, "present" if self.place == node else "expecting")
         else:
-            self.echoes[node] = AttachStatus(wish.token, "releasing" if self.user == node else "released")
-            self.released |= {wish.token} if self.user != node else set()
+            self.statuses[node] = AttachStatus(request.token, "releasing" if self.user == node else "released")
+            self.released |= {request.token} if self.user != node else set()
 
-    def sight(self):
+    def observe(self):
         self.now += 0.01
         record = self.record
-        echo = self.echoes.get(record.node if record else self.listed[0].gpu.node)
+        node_status = self.statuses.get(record.node if record else self.listed[0].gpu.node)
         outcome = self.outcomes.get((record.token, record.phase)) if record else None
-        demands = (self.demand,) if self.demand else ()
-        return Sight(
+        allocated = (self.allocated,) if self.allocated else ()
+        return Observation(
             now=self.now,
-            patience=PATIENCE,
+            timeouts=TIMEOUTS,
             leading_since=self.leading_since,
             fresh_token=str(self.now),
             record=record,
             listed=self.listed[0],
             listed_at=self.listed[1],
-            demands=demands,
-            echo=echo,
+            allocated=allocated,
+            node_status=node_status,
             outcome=outcome,
         )
 
     def decide(self):
-        self.record = next_record(self.sight())
+        self.record = next_record(self.observe())
 
     def annotate(self):
-        wish = self.record and request_of(self.record)
-        self.wishes = {self.record.node: wish} if wish else {}
+        request = self.record and request_of(self.record)
+        self.requests = {self.record.node: request} if request else {}
 
-    def tell(self):
-        if next_record(seen := self.sight()) == self.record:
-            self.published = not is_withdrawn(seen)
-            for verdict in verdicts(seen, is_published=self.published):
-                self.demand = replace(self.demand, condition=verdict.condition)
-                assert not self.demand.ready or self.place == self.demand.node, "Ready without the GPU"
-                assert not (self.demand.failed and self.published), "the retry would get the same GPU"
+    def set_conditions(self):
+        if next_record(observed := self.observe()) == self.record:
+            self.published = not is_withdrawn(observed)
+            for update in condition_updates(observed, is_published=self.published):
+                self.allocated = replace(self.allocated, condition=update.condition)
+                assert not self.allocated.ready or self.place == self.allocated.node, "Ready without the GPU"
+                assert not (self.allocated.failed and self.published), "the retry would get the same GPU"
 
     def call(self):
         record = self.record
@@ -117,8 +118,8 @@ class World:
             self.outcomes[key] = Outcome(self.chance.choice(["failed", "refused"]), "no", self.now)
         else:
             assert target is None or self.place is None, "attached twice"
-            assert target is None or self.echoes[target].token == record.token, "the node does not expect it"
-            assert target or record.token in self.released, "pulled without the node's word"
+            assert target is None or self.statuses[target].token == record.token, "the node does not expect it"
+            assert target or record.token in self.released, "pulled before the node has released it"
             self.attaches += [record.token] if target else []
             self.task, self.outcomes[key] = (target,), Outcome("running")
 
@@ -129,12 +130,12 @@ class World:
 
     def settle(self):
         for _ in range(40):
-            for step in (self.decide, self.annotate, self.answer, self.call, self.finish_task, self.tell):
-                step()
+            for step in USUAL_ORDER:
+                getattr(self, step)()
 
 
 STEPS = ["allocate", "free_claim", "start_pod", "end_process", "wait", "kill_controller", "list_gpus"]
-STEPS += ["decide", "annotate", "answer", "call", "finish_task", "tell"] * 4
+STEPS += USUAL_ORDER * 4
 
 
 def test_no_order_of_events_leaks_doubles_or_pulls_a_gpu():
@@ -147,14 +148,14 @@ def test_no_order_of_events_leaks_doubles_or_pulls_a_gpu():
             assert world.record or not (world.place or world.task), f"seed {seed}: attached with no record"
         assert len(set(world.attaches)) == len(world.attaches)
         attaches += len(world.attaches)
-        world.faulty, world.demand, world.user = False, None, None
+        world.faulty, world.allocated, world.user = False, None, None
         for _ in range(4):
             world.now += 200
             world.settle()
         assert (world.record, world.place, world.published) == (None, None, True), f"seed {seed}"
         world.allocate()
         world.settle()
-        assert world.demand.ready, f"seed {seed}"
+        assert world.allocated.ready, f"seed {seed}"
     assert attaches > 150, "too few histories get as far as an attach"
 
 
@@ -162,23 +163,23 @@ def attached_world():
     world = World(random.Random(0))
     world.allocate()
     world.settle()
-    assert world.demand.ready
+    assert world.allocated.ready
     return world
 
 
 def test_the_next_claim_on_the_node_reuses_the_attach_until_the_idle_time_is_over():
     world = attached_world()
-    waiting, world.demand = replace(world.demand, condition=None), None
+    waiting, world.allocated = replace(world.allocated, condition=None), None
     world.settle()
-    assert (world.record.state, next_look(world.sight())) == ("idle", world.record.idle_since + PATIENCE.idle)
-    world.demand = waiting
+    assert (world.record.state, next_timeout(world.observe())) == ("idle", world.record.idle_since + TIMEOUTS.idle)
+    world.allocated = waiting
     world.settle()
-    assert (world.demand.ready, len(world.attaches), world.record.state) == (True, 1, "attached")
+    assert (world.allocated.ready, len(world.attaches), world.record.state) == (True, 1, "attached")
 
 
 def test_a_silent_node_keeps_its_gpu_until_an_operator_has_detached_it():
     world = attached_world()
-    world.demand, world.answer = None, lambda: None
+    world.allocated, world.report_status = None, lambda: None
     for _ in range(3):
         world.now += 1000
         world.list_gpus()
@@ -204,11 +205,11 @@ def test_an_attach_that_timed_out_is_given_up_only_once_the_fabric_shows_no_task
     )
 
     def phase(state, listed_at):
-        listed = Listed(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state))
+        listed = ListedGpu(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state))
         return next_record(
-            Sight(
+            Observation(
                 now=9,
-                patience=PATIENCE,
+                timeouts=TIMEOUTS,
                 leading_since=0,
                 fresh_token="",
                 record=record,
@@ -222,25 +223,25 @@ def test_an_attach_that_timed_out_is_given_up_only_once_the_fabric_shows_no_task
     assert phase("free", 8) == "releasing"
 
 
-def test_an_idle_gpu_that_somebody_else_has_detached_is_attached_anew_for_the_next_claim():
+def test_an_idle_gpu_that_somebody_else_has_detached_is_attached_again_for_the_next_claim():
     world = attached_world()
-    waiting, world.demand, world.place = replace(world.demand, condition=None), None, None
+    waiting, world.allocated, world.place = replace(world.allocated, condition=None), None, None
     world.settle()
     world.list_gpus()
-    world.demand = waiting
+    world.allocated = waiting
     world.settle()
-    assert (world.demand.ready, len(world.attaches)) == (True, 2)
+    assert (world.allocated.ready, len(world.attaches)) == (True, 2)
 
 
 def test_a_lost_record_is_rebuilt_only_for_a_gpu_that_its_node_knows():
     world = attached_world()
     before, world.record = world.record, None
-    assert (next_record(world.sight()).token, next_record(world.sight()).phase) == (before.token, "attached")
-    world.echoes.clear()
-    assert (next_record(world.sight()), is_withdrawn(world.sight())) == (None, True)
+    assert (next_record(world.observe()).token, next_record(world.observe()).phase) == (before.token, "attached")
+    world.statuses.clear()
+    assert (next_record(world.observe()), is_withdrawn(world.observe())) == (None, True)
 
 
-def test_an_echo_of_an_earlier_attach_confirms_nothing():
+def test_a_status_of_an_earlier_attach_confirms_nothing():
     record = Attachment(
         version=1,
         pool="fabric.rack",
@@ -254,13 +255,13 @@ def test_an_echo_of_an_earlier_attach_confirms_nothing():
     )
     assert (
         next_record(
-            Sight(
+            Observation(
                 now=6,
-                patience=PATIENCE,
+                timeouts=TIMEOUTS,
                 leading_since=0,
                 fresh_token="",
                 record=record,
-                echo=AttachStatus("old", "released"),
+                node_status=AttachStatus("old", "released"),
             )
         )
         == record
@@ -272,9 +273,9 @@ def test_the_time_without_a_controller_does_not_count_against_the_gpu():
     world.allocate()
     world.decide()
     world.now += 500
-    assert "not ready on" in next_record(world.sight()).failure
+    assert "not ready on" in next_record(world.observe()).failure
     world.kill_controller()
-    assert not next_record(world.sight()).failure
+    assert not next_record(world.observe()).failure
 
 
 def test_pools_take_their_gpus_and_a_withdrawal_changes_one_slice():

@@ -34,9 +34,9 @@ def test_a_gpu_comes_for_a_claim_is_never_the_nodes_own_and_goes_when_free(make_
     device = rig.devices()[rig.names[0]]
     assert (device["bindsToNode"], device["attributes"]["architecture"]) == (True, {"string": "Ada Lovelace"})
 
-    rig.told(admin := rig.allocate(1, adminAccess=True), "Ready", "False", "admin access moves no GPU")
-    rig.told(claim := rig.allocate(1), "Ready")
-    rig.told(admin, "Ready")
+    rig.wait_condition(admin := rig.allocate(1, adminAccess=True), "Ready", "False", "admin access moves no GPU")
+    rig.wait_condition(claim := rig.allocate(1), "Ready")
+    rig.wait_condition(admin, "Ready")
     rig.delete(admin)
     assert rig.prepare(claim)[0].pool_name == POOL
     assert f"/dev/nvidia{rig.card(1).minor}" in rig.nodes(claim, rig.names[1])
@@ -58,7 +58,7 @@ def test_a_gpu_with_another_uuid_fails_the_claim_and_goes_to_nobody(make_rig):
     rig.start_node()
     rig.start("fabric", GPUPLUG_FABRIC_DEADLINE="4")
     rig.publishes(*rig.names)
-    rig.told(rig.allocate(0), "Failed", words="has appeared in its place; check `uuids`")
+    rig.wait_condition(rig.allocate(0), "Failed", words="has appeared in its place; check `uuids`")
     assert not rig.devices()
     wait_for(lambda: rig.phases() == {"gpu-0": "resting"} and not rig.fabric.attached(), "the detach")
     assert not [name for name, connection in rig.kubelet.connections.items() if connection.healthy]

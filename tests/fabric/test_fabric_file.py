@@ -29,7 +29,7 @@ POOL = {"name": "a", "nodeSelector": {"k": "v"}}
 
 
 @pytest.mark.parametrize(
-    ("change", "said"),
+    ("change", "message"),
     [
         ({"command": None}, "needs one back end"),
         ({"redfish": {"url": "https://x"}}, "needs one back end"),
@@ -45,7 +45,7 @@ POOL = {"name": "a", "nodeSelector": {"k": "v"}}
         ({"uuids": {"B1": "0"}}, "nvidia-smi -L"),
     ],
 )
-def test_mistakes_in_the_file(change, said):
-    with pytest.raises(BadInputError, match=said) as refusal:
+def test_mistakes_in_the_file(change, message):
+    with pytest.raises(BadInputError, match=message) as refusal:
         parse_config(json.dumps({"command": ["fabricctl"], "pools": [POOL]} | change).encode(), "f")
     assert "secret" not in str(refusal.value)

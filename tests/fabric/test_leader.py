@@ -1,4 +1,4 @@
-"""The leader's passes and calls, in this process, on a fabric in memory."""
+"""The leader's reconciles and calls, in this process, on a fabric in memory."""
 
 import pytest
 
@@ -45,11 +45,11 @@ def nothing():
 
 
 def lead(api, may_act=lambda: True):
-    """Until the leader has the fabric's list, and then for one more pass."""
+    """Until the leader has the fabric's list, and then for one more reconcile."""
     config = FabricConfig(("true",), (Pool("rack", {"rack": "1"}),))
     leader = Leader(Settings(fabric_poll=NEVER), config, Fabric(), api.client, may_act, nothing)
-    wait_for(lambda: (leader.one_pass(), leader.report.states)[1], "the list")
-    leader.one_pass()
+    wait_for(lambda: (leader.reconcile(), leader.report.states)[1], "the list")
+    leader.reconcile()
     return leader
 
 
@@ -67,11 +67,11 @@ def test_the_fabric_is_listed_again_after_a_call_that_failed():
     wait_for(lambda: lister.latest[0][0].state == "busy", "the next list")
 
 
-def test_a_deposed_leader_touches_neither_slices_nor_wishes(api):
-    wishes = {"gpuplug.dev/fabric": "the new leader's"}
-    api.patch_node({"annotations": wishes})
+def test_a_deposed_leader_touches_neither_slices_nor_requests(api):
+    requests = {"gpuplug.dev/fabric": "the new leader's"}
+    api.patch_node({"annotations": requests})
     lead(api, may_act=lambda: False)
-    assert (api.objects["resourceslices"].items, api.node["annotations"]) == ({}, wishes)
+    assert (api.objects["resourceslices"].items, api.node["annotations"]) == ({}, requests)
 
 
 def test_with_the_gate_off_nothing_is_published(api):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from deviceplugin.fabric.claims import Demands
+from deviceplugin.fabric.claims import FabricClaims
 from deviceplugin.fabric.records import Attachments
 from deviceplugin.fabric.types import READY, Attachment, Condition
 from deviceplugin.kube.client import ApiError, Client
@@ -23,7 +23,7 @@ def allocate(api, node="a", second="00"):
     claims = api.objects["resourceclaims"]
     body = {"metadata": {"namespace": "ml", "name": "c"}, "status": {"allocation": allocation, "devices": [OTHERS]}}
     claims.put(body, create=not claims.items)
-    return next(iter(Demands(api.client).all()[0].values())).demands[0]
+    return next(iter(FabricClaims(api.client).all()[0].values())).devices[0]
 
 
 def entries(api):
@@ -31,19 +31,19 @@ def entries(api):
 
 
 def test_ready_reaches_only_the_allocation_that_it_is_for(api):
-    demands, old = Demands(api.client), allocate(api)
+    claims, old = FabricClaims(api.client), allocate(api)
     for node, second in (("b", "00"), ("a", "01")):
         new = allocate(api, node, second)
-        demands.tell(old, YES, "GPU-a")
+        claims.set_condition(old, YES, "GPU-a")
         assert entries(api) == [OTHERS]
-    demands.tell(new, YES, "GPU-a")
+    claims.set_condition(new, YES, "GPU-a")
     assert [entry["data"] for entry in entries(api)] == [{"mac": "1"}, {"uuid": "GPU-a"}]
 
 
 def test_an_allocation_between_the_read_and_the_write_is_spared(api, monkeypatch):
-    demand, patch = allocate(api), api.client.patch
+    allocated, patch = allocate(api), api.client.patch
     monkeypatch.setattr(api.client, "patch", lambda *arguments: (allocate(api, "b"), patch(*arguments)))
-    Demands(api.client).tell(demand, YES, "GPU-a")
+    FabricClaims(api.client).set_condition(allocated, YES, "GPU-a")
     assert entries(api) == [OTHERS]
 
 
@@ -99,7 +99,7 @@ def test_a_leader_that_resigns_is_followed_before_its_lease_is_over(api):
     first = Election(api.client, "ns", "lease", "first", 86400, lambda: None)
     wait_for(lambda: first.leads, "a leader")
     second = Election(api.client, "ns", "lease", "second", 1, lambda: None)
-    wait_for(lambda: second.standing == "first leads", "the standby")
+    wait_for(lambda: second.state == "first leads", "the standby")
     first.resign()
     wait_for(lambda: second.leads, "the next leader")
     second.resign()

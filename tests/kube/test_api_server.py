@@ -78,9 +78,9 @@ def test_the_kernel_probes_a_silent_connection(server):
     assert options == [1, 30]
 
 
-def test_a_watch_lists_anew_and_backs_off_at_its_own_pace(monkeypatch):
+def test_a_watch_lists_again_and_backs_off_at_its_own_pace(monkeypatch):
     """An expired watch keeps what it knew. Any other failure makes it unknown."""
-    waits, seen = [], []
+    waits, states = [], []
     lists = iter([{}, *[None] * 9])
 
     def list_all():
@@ -93,7 +93,7 @@ def test_a_watch_lists_anew_and_backs_off_at_its_own_pace(monkeypatch):
 
     def sleep(seconds):
         waits.append(seconds)
-        seen.append(followed.objects)
+        states.append(followed.objects)
         if len(waits) == 10:
             raise SystemExit
 
@@ -103,5 +103,5 @@ def test_a_watch_lists_anew_and_backs_off_at_its_own_pace(monkeypatch):
     followed = watch.Watch(list_all, changes, lambda: None)
     with pytest.raises(SystemExit):
         followed._run()
-    assert seen == [{}, *[Unknown("away")] * 9]
+    assert states == [{}, *[Unknown("away")] * 9]
     assert waits[0] < 1 and all(5 <= seconds <= 15 for seconds in waits[5:]) and len(set(waits[5:])) == 5

@@ -10,28 +10,25 @@ Attributes = dict[str, dict[str, str | int | bool]]
 
 _STANDARD = "resource.kubernetes.io/"
 _MAX_TEXT_BYTES = 64
-_VERSIONS = ("cudaComputeCapability", "driverVersion", "cudaDriverVersion")
+VERSIONS = ("cudaComputeCapability", "driverVersion", "cudaDriverVersion")
 
 
 def typed(values: Mapping[str, str | int | bool | None]) -> Attributes:
-    """One value that the API server refuses would fail its whole slice."""
+    """Cuts or drops what the API server would refuse, because one such value fails its whole ResourceSlice."""
     attributes: Attributes = {}
     for name, value in values.items():
         if isinstance(value, int):
             attributes[name] = {"bool" if isinstance(value, bool) else "int": value}
-        elif value and name not in _VERSIONS:
+        elif value and name not in VERSIONS:
             attributes[name] = {"string": value.encode(errors="replace")[:_MAX_TEXT_BYTES].decode(errors="ignore")}
         elif value and (numbers := re.findall("[0-9]{1,9}", value)):
             attributes[name] = {"version": ".".join(str(int(number)) for number in (*numbers, 0, 0)[:3])}
     return attributes
 
 
-def _place(gpu: Gpu) -> dict[str, str | int | None]:
-    return {
-        f"{_STANDARD}pciBusID": gpu.pci,
-        f"{_STANDARD}pcieRoot": gpu.attributes.pcie_root,
-        f"{_STANDARD}numaNode": gpu.numa,
-    }
+def _topology(gpu: Gpu) -> dict[str, str | int | None]:
+    values = {"pciBusID": gpu.pci, "pcieRoot": gpu.attributes.pcie_root, "numaNode": gpu.numa}
+    return {_STANDARD + name: value for name, value in values.items()}
 
 
 def of_gpu(gpu: Gpu, inventory: Inventory) -> Attributes:
@@ -46,7 +43,7 @@ def of_gpu(gpu: Gpu, inventory: Inventory) -> Attributes:
             "cudaComputeCapability": ".".join(map(str, gpu.compute_capability or ())),
             "driverVersion": inventory.driver_version,
             "cudaDriverVersion": inventory.cuda_version,
-            **_place(gpu),
+            **_topology(gpu),
         }
     )
 
@@ -66,6 +63,6 @@ def of_vfio(gpu: Gpu) -> Attributes:
             "deviceID": gpu.attributes.pci_device_id,
             "iommuFDEnabled": gpu.attributes.iommufd,
             "numa": gpu.numa,
-            **_place(gpu),
+            **_topology(gpu),
         }
     )

@@ -11,6 +11,7 @@ from deviceplugin.model.claims import Claim, DeviceConfig, DeviceType, MpsConfig
 from deviceplugin.parsing.quantities import parse_size
 from deviceplugin.settings.gates import MPS, TIME_SLICING
 
+_API_VERSION = "resource.nvidia.com/v1beta1"
 _KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
 _INTERVALS = ("Default", "Short", "Medium", "Long")
 _GATES = {"TimeSlicing": TIME_SLICING, "MPS": MPS}
@@ -66,7 +67,10 @@ _Parsed = _GpuConfig | _MigConfig | _VfioConfig
 
 
 def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[str]) -> tuple[int, DeviceConfig]:
-    """The winning entry's number, counted from 1, and its meaning. The claim's beat the class's, and the last wins."""
+    """The winning entry's number, counted from 1, and its meaning.
+
+    The claim's entries win over its DeviceClass's, and a later entry wins over an earlier one.
+    """
     entries = [(entry, _parse(entry)) for entry in sorted(claim.configs, key=lambda entry: entry.from_claim)]
     for number, (entry, parsed) in reversed(list(enumerate(entries, 1))):
         named = not {request, request.partition("/")[0]}.isdisjoint(entry.requests)
@@ -76,29 +80,32 @@ def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[s
         if named or (fits and not entry.requests):
             try:
                 return number, _meaning(parsed, gates)
-            except ValueError as error:
+            except GpuplugError as error:
+                raise _refusal(entry, error.problem, error.remedy) from None
+            except ValueError as error:  # from a quantity
                 raise _refusal(entry, str(error)) from None
     return 0, DeviceConfig()
 
 
-def _refusal(entry: Opaque, why: str) -> GpuplugError:
-    return GpuplugError(f"the {'claim' if entry.from_claim else 'DeviceClass'}'s config is wrong: {why:.500}")
+def _refusal(entry: Opaque, problem: str, remedy: str = "") -> GpuplugError:
+    source = "claim" if entry.from_claim else "DeviceClass"
+    return GpuplugError(f"the {source}'s config is wrong: {problem:.500}", remedy)
 
 
 def _parse(entry: Opaque) -> _Parsed:
     try:
         parsed: _Parsed = msgspec.convert(entry.parameters, _Parsed)
     except msgspec.ValidationError as error:
-        known = f"allowed: apiVersion resource.nvidia.com/v1beta1, and the kinds {', '.join(_KINDS.values())}"
-        raise _refusal(
-            entry, f"{error}; {known}" if "kind" in str(error) or "apiV" in str(error) else str(error)
-        ) from None
+        fields = entry.parameters if isinstance(entry.parameters, dict) else {}
+        is_ours = fields.get("apiVersion") == _API_VERSION and fields.get("kind") in _KINDS.values()
+        allowed = f"allowed: apiVersion {_API_VERSION}, and the kinds {', '.join(_KINDS.values())}"
+        raise _refusal(entry, str(error), "" if is_ours else allowed) from None
     return parsed
 
 
 def _word(name: str, value: str, allowed: Collection[str]) -> str:
     if value not in allowed:
-        raise ValueError(f"{name} is {value!r:.80}; allowed: {', '.join(allowed)}")
+        raise GpuplugError(f"{name} is {value!r:.80}", f"allowed: {', '.join(allowed)}")
     return value
 
 
@@ -110,27 +117,25 @@ def _meaning(parsed: _Parsed, gates: Collection[str]) -> DeviceConfig:
     if (sharing := parsed.sharing) is None:
         return DeviceConfig()
     strategy = _word("sharing.strategy", sharing.strategy, _GATES)
-    if _GATES[strategy] not in gates:
-        raise ValueError(
-            f"{strategy} is off on this node; run `gpuplug dra` with --feature-gates {_GATES[strategy]}=true"
-        )
+    if (gate := _GATES[strategy]) not in gates:
+        raise GpuplugError(f"{strategy} is off on this node", f"run `gpuplug dra` with --feature-gates {gate}=true")
     slicing = sharing.time_slicing_config if isinstance(sharing, _GpuSharing) else None
-    if slicing if strategy == "MPS" else sharing.mps_config:
-        raise ValueError(
-            f"the strategy is {strategy}; remove {'timeSlicingConfig' if strategy == 'MPS' else 'mpsConfig'}"
-        )
     if strategy == "MPS":
+        if slicing:
+            raise GpuplugError("the strategy is MPS", "remove timeSlicingConfig")
         return DeviceConfig(mps=_mps(sharing.mps_config or _Mps()))
+    if sharing.mps_config:
+        raise GpuplugError(f"the strategy is {strategy}", "remove mpsConfig")
     if isinstance(parsed, _MigConfig):  # an instance is always time-sliced, and has no interval of its own
         return DeviceConfig()
-    interval = _word("timeSlicingConfig.interval", (slicing and slicing.interval) or _INTERVALS[0], _INTERVALS)
+    interval = _word("timeSlicingConfig.interval", (slicing or _TimeSlicing()).interval or _INTERVALS[0], _INTERVALS)
     return DeviceConfig(time_slice=_INTERVALS.index(interval))
 
 
 def _mps(found: _Mps) -> MpsConfig:
     def memory(limit: str | int) -> int:
         if (size := parse_size(str(limit), "a pinned memory limit")) < _LEAST_MEMORY:
-            raise ValueError(f"a pinned memory limit is {limit}; allowed: 1Mi or more")
+            raise GpuplugError(f"a pinned memory limit is {limit}", "allowed: 1Mi or more")
         return size
 
     default, by_device = found.default_pinned_device_memory_limit, found.default_per_device_pinned_memory_limit or {}

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.dra.policy import attributes
+from deviceplugin.dra.policy.attributes import Attributes, of_gpu, of_mig, of_vfio
 from deviceplugin.dra.policy.features import Features
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.attributes import MigProfile, Partition, Placement
@@ -27,12 +27,14 @@ _INSTANCE_CAPACITIES = {
 
 
 class Device(Struct, frozen=True, kw_only=True):
+    """One device of a ResourceSlice. Devices that overlap on a GPU consume from one counter set."""
+
     name: str
     type: DeviceType
     atom: Atom  # of a MIG instance that is made on demand: its GPU
-    uuid: str | None  # by which the CDI catalogue knows it
-    attributes: attributes.Attributes
-    capacity: dict[str, int]
+    uuid: str | None = None  # by which the host's requirements know it
+    attributes: Attributes = {}
+    capacity: dict[str, int] = {}
     pci: str | None = None
     placement: Placement | None = None  # of an instance that is made on demand
     counter_set: str | None = None
@@ -41,7 +43,10 @@ class Device(Struct, frozen=True, kw_only=True):
 
 
 def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Collection[Change]) -> list[Device]:
-    """`changes` are those of the prepared claims. They leave the list as it was: counters guard what they took."""
+    """`changes` are those of the prepared claims, and do not alter the result.
+
+    What a claim has made or bound is still listed as it was before, because the counters guard it.
+    """
     if gpu.passed_through and not any(isinstance(c, VfioBinding) and c.target == gpu.pci for c in changes):
         return []
     name = gpu.id.lower() if gpu.minor is None else f"gpu-{gpu.minor}"
@@ -57,7 +62,7 @@ def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Coll
     counters = _ONE_GPU
     can_switch = (gpu.compute_capability or ()) >= _SWITCHES_WITHOUT_RESET
     if features.dynamic_mig and gpu.attributes.profiles and (gpu.mig_enabled or can_switch):
-        counters = _room(gpu, foreign)
+        counters = _counters(gpu, foreign)
         overlapping += (d for d in _placements(name, gpu, inventory) if Counter(d.consumes) <= Counter(counters))
     if len(overlapping) > 1 or any(device.placement for device in overlapping):
         shared = {"counter_set": f"{name}-counter-set", "counters": counters}
@@ -66,7 +71,7 @@ def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Coll
 
 
 def is_made_by(partition: Partition, change: MigPartition) -> bool:
-    """Ids are reused, so somebody who destroyed our instance can have made one that looks much the same."""
+    """Whether an instance is the one that we made. IDs are reused, so somebody else's can look much the same."""
     if partition.placement != change.placement:
         return False
     if change.uuid:
@@ -75,28 +80,15 @@ def is_made_by(partition: Partition, change: MigPartition) -> bool:
 
 
 def _whole(name: str, gpu: Gpu, inventory: Inventory, features: Features) -> Iterator[Device]:
-    def memory(key: str) -> dict[str, int]:
-        return {key: gpu.memory_bytes} if gpu.memory_bytes else {}
-
-    yield Device(
-        name=name,
-        type="gpu",
-        atom=Atom(gpu.id),
-        uuid=gpu.id,
-        attributes=attributes.of_gpu(gpu, inventory),
-        capacity=memory("memory"),
-    )
+    """The whole GPU for a container and, where it can be passed through, for a virtual machine."""
+    capacity = {"memory": gpu.memory_bytes} if gpu.memory_bytes else {}
+    attributes = of_gpu(gpu, inventory)
+    whole = Device(name=name, type="gpu", atom=Atom(gpu.id), uuid=gpu.id, attributes=attributes, capacity=capacity)
+    yield whole
     if features.passthrough and gpu.attributes.iommu and gpu.attributes.bus_index is not None and not gpu.virtual:
-        sibling = f"gpu-vfio-{gpu.attributes.bus_index}"
-        yield Device(
-            name=sibling,
-            type="vfio",
-            atom=Atom(gpu.id),
-            uuid=None,
-            attributes=attributes.of_vfio(gpu),
-            capacity=memory("addressableMemory"),
-            pci=gpu.pci,
-        )
+        name = f"gpu-vfio-{gpu.attributes.bus_index}"
+        capacity = {"addressableMemory": gpu.memory_bytes} if gpu.memory_bytes else {}
+        yield replace(whole, name=name, type="vfio", uuid=None, attributes=of_vfio(gpu), capacity=capacity, pci=gpu.pci)
 
 
 def _mig_name(parent: str, profile: str, place: str) -> str:
@@ -104,40 +96,30 @@ def _mig_name(parent: str, profile: str, place: str) -> str:
 
 
 def _static(parent: str, gpu: Gpu, instance: MigInstance, inventory: Inventory) -> Device:
+    """A MIG instance that somebody else has made."""
     own = dict(instance.attributes)
     capacity = {name: own[key] for key, name in _INSTANCE_CAPACITIES.items() if key in own}
     capacity |= {"memory": own["memory"] << 20} if "memory" in own else {}
-    place = f"gi{instance.gi}"  # where the driver does not tell the placement
-    for placement in (partition.placement for partition in gpu.attributes.partitions if partition.gi == instance.gi):
+    place = f"gi{instance.gi}"  # for a driver that does not report the placement
+    if placement := next((p.placement for p in gpu.attributes.partitions if p.gi == instance.gi), None):
         place = f"{placement.profile}-{placement.start}"
         capacity |= {f"memorySlice{number}": 1 for number in sorted(placement.slices)}
     if "c." in instance.profile:  # one of several compute instances
         place += f"-ci{instance.ci}"
-    described = attributes.of_mig(gpu, inventory, instance.profile, instance.uuid)
+    name = _mig_name(parent, instance.profile, place)
     where = Atom(gpu.id, instance.gi, instance.ci)
-    return Device(
-        name=_mig_name(parent, instance.profile, place),
-        type="mig",
-        atom=where,
-        uuid=instance.uuid,
-        attributes=described,
-        capacity=capacity,
-    )
+    attributes = of_mig(gpu, inventory, instance.profile, instance.uuid)
+    return Device(name=name, type="mig", atom=where, uuid=instance.uuid, attributes=attributes, capacity=capacity)
 
 
 def _placements(parent: str, gpu: Gpu, inventory: Inventory) -> Iterator[Device]:
+    """Every MIG instance that could be made on demand."""
     for profile in gpu.attributes.profiles:
-        described = attributes.of_mig(gpu, inventory, profile.name, None)
+        attributes = of_mig(gpu, inventory, profile.name, None)
+        capacity = dict(profile.capacities)
         for placement in profile.placements:
             name = _mig_name(parent, profile.name, f"{profile.id}-{placement.start}")
-            device = Device(
-                name=name,
-                type="mig",
-                atom=Atom(gpu.id),
-                uuid=None,
-                attributes=described,
-                capacity=dict(profile.capacities),
-            )
+            device = Device(name=name, type="mig", atom=Atom(gpu.id), attributes=attributes, capacity=capacity)
             yield replace(device, placement=placement, consumes=dict(_consumed(profile, placement)))
 
 
@@ -146,7 +128,7 @@ def _consumed(profile: MigProfile | None, placement: Placement) -> Counter[str]:
     return +Counter(kebab | {f"memory-slice-{number}": 1 for number in sorted(placement.slices)})
 
 
-def _room(gpu: Gpu, foreign: list[Partition]) -> dict[str, int]:
+def _counters(gpu: Gpu, foreign: list[Partition]) -> dict[str, int]:
     """All that the GPU has, less what the instances of others take for good."""
     room = Counter[str]()
     profiles = {profile.id: profile for profile in gpu.attributes.profiles}

@@ -9,12 +9,14 @@ from deviceplugin.settings.gates import DYNAMIC_MIG, HEALTH_TAINTS, PASSTHROUGH,
 
 
 class Features(Struct, frozen=True):
+    """Our feature gates, with what the last probe found out about the cluster's."""
+
     gates: frozenset[str] = frozenset()
     shares: str = ""  # memory, unlimited or a number
     # Kubernetes 1.34 wants a counter set in the slice of its devices, and later versions in one of its own.
     counters: Literal["dropped", "together", "apart"] = "dropped"
-    keeps_taints: bool = False
-    keeps_shares: bool = False
+    taints: bool = False  # our gate is on, and the cluster keeps the field
+    sharing: bool = False  # likewise
 
     @property
     def dynamic_mig(self) -> bool:
@@ -24,15 +26,8 @@ class Features(Struct, frozen=True):
     def passthrough(self) -> bool:
         return PASSTHROUGH in self.gates and self.counters != "dropped"
 
-    @property
-    def taints(self) -> bool:
-        return HEALTH_TAINTS in self.gates and self.keeps_taints
-
-    @property
-    def sharing(self) -> bool:
-        return SHARES in self.gates and self.keeps_shares
-
     def shortfalls(self) -> Iterator[str]:
+        """A warning for each of our gates that is on, while the cluster's gate for it is off."""
         for gate, works, theirs, instead in (
             (DYNAMIC_MIG, self.dynamic_mig, "DRAPartitionableDevices", "only existing MIG instances are published"),
             (PASSTHROUGH, self.passthrough, "DRAPartitionableDevices", "no VFIO device is published"),

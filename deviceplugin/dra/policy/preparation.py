@@ -1,5 +1,6 @@
 """What a claim's allocation means on this node, and whether it can have that now."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -9,37 +10,38 @@ from deviceplugin.dra.policy.devices import Device
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, MpsConfig, MpsDaemon, PreparedClaim, PreparedDevice, Result
+from deviceplugin.model.inventory import Inventory
 
 
 class NotYetError(GpuplugError):
-    """May well pass within seconds, while the kubelet would try again only after more than a minute."""
+    """A refusal that may end within seconds. Prepare retries it, because the kubelet would wait more than a minute."""
 
 
 def resolve(
     claim: Claim, devices: Mapping[str, Device], others: Collection[PreparedClaim], gates: Collection[str]
 ) -> PreparedClaim:
-    """`devices` are by pool/name."""
+    """The record of a claim, unless its devices overlap with each other or with another claim's.
+
+    `devices` are by pool/name.
+    """
     found: list[PreparedDevice] = []
     for result in claim.results:
         if result.address not in devices:
             raise NotYetError(f"this node has no device {result.address}", "delete the pod, to have it scheduled anew")
         new = _device(claim, result, devices[result.address], others, gates)
-        for twin in (old for old in found if _clash(new, old)):
+        if twin := next((old for old in found if _clash(new, old)), None):
             raise GpuplugError(f"the claim was given both {twin.name} and {new.name}, which overlap", "ask for one")
         found.append(new)
-    for other in others:
-        for new, old in ((new, old) for new in found for old in other.devices if _clash(new, old)):
+    for other, new in itertools.product(others, found):
+        if old := next((old for old in other.devices if _clash(new, old)), None):
             held = f"{new.name} is still held by claim {other.name}, which has {old.name} prepared"
-            raise NotYetError(f"{held}", "it is free once that claim's pods have ended")
-    shared = [(claim.name, old) for old in found] + [(other.name, old) for other in others for old in other.owned]
-    for new in (new for new in found if new.share and not new.admin):
-        for name in (
-            name for name, old in shared if old.name == new.name and not old.admin and old.config != new.config
-        ):
-            raise NotYetError(
-                f"claim {name} shares {new.name} with another config", "claims on one device need equal ones"
-            )
-    return PreparedClaim(uid=claim.uid, name=claim.name, pods=claim.pods, devices=tuple(found))
+            raise NotYetError(f"{held}; it is free once that claim's pods have ended")
+    record = PreparedClaim(uid=claim.uid, name=claim.name, pods=claim.pods, devices=tuple(found))
+    for new, other in itertools.product(record.owned, (record, *others)):
+        if new.share and any(old.name == new.name and old.config != new.config for old in other.owned):
+            differs = f"claim {other.name} shares {new.name} with another config"
+            raise NotYetError(f"{differs}; claims on one device need equal ones")
+    return record
 
 
 def _device(
@@ -57,13 +59,13 @@ def _device(
     if not result.admin:
         group, config = config_for(claim, result.request, device.type, gates)
         if config.mps and result.share:
-            raise GpuplugError(
-                "MPS cannot go with consumable shares: a daemon serves one claim", "share one claim instead"
-            )
+            problem = "MPS cannot go with consumable shares: a daemon serves one claim"
+            raise GpuplugError(problem, "share one claim instead")
         return replace(plain, config=config, group=group, placement=device.placement)
     if device.uuid:
         return plain
-    for made in (old for other in others for old in other.owned if old.name == device.name and old.uuid):
+    # Admin access to a MIG instance on demand gets the instance that another claim has made.
+    if made := next((old for other in others for old in other.owned if old.name == device.name and old.uuid), None):
         return replace(plain, atom=made.atom, uuid=made.uuid)
     raise GpuplugError(f"admin access changes no hardware, and {device.name} would have to be made", "select a GPU")
 
@@ -79,15 +81,27 @@ def _clash(new: PreparedDevice, old: PreparedDevice) -> bool:
 
 
 def has_allocation(record: PreparedClaim, claim: Claim | None) -> bool:
-    """A claim that is not from a template keeps its UID when it is freed and allocated anew."""
+    """Whether the claim still has the record's devices. A claim keeps its UID when it is freed and allocated again."""
     given = {result.address for result in claim.results} if claim and claim.uid == record.uid else set()
     return given == {f"{device.pool}/{device.name}" for device in record.devices}
 
 
 def with_pods_of(record: PreparedClaim, claim: Claim | None) -> PreparedClaim:
-    """The kubelet gives later pods its stored answer, even under a new allocation, and earlier ones may still run."""
+    """Adds the claim's present pods to the record's, because both may be on the record's devices.
+
+    The kubelet gives a later pod its cached response, even under a new allocation, and earlier pods may still run.
+    """
     later = claim.pods if claim and claim.uid == record.uid else ()
     return replace(record, pods=tuple(dict.fromkeys((*record.pods, *later))))
+
+
+def has_vanished(record: PreparedClaim, inventory: Inventory | None) -> bool:
+    """A reset or a reload of the driver ends MIG instances, whose numbers and device nodes then go to others."""
+    for device in record.devices:
+        gpu = inventory.gpu(device.gpu) if inventory and device.type == "mig" else None
+        if gpu and not gpu.fault and all(instance.uuid != device.uuid for instance in gpu.instances):
+            return True
+    return False
 
 
 def mps_folder(record: PreparedClaim, device: PreparedDevice, mps_root: str) -> str:
@@ -105,13 +119,10 @@ def mps_daemons(record: PreparedClaim, mps_root: str) -> Iterator[MpsDaemon]:
         names = {str(index): uuid for index, uuid in enumerate(uuids)} | {uuid: uuid for uuid in uuids}
         for key, limit in config.memory_by_device:
             if key not in names:
-                raise GpuplugError(
-                    f"defaultPerDevicePinnedMemoryLimit names {key!r:.80}", f"allowed: {', '.join(names)}"
-                )
+                allowed = f"allowed: {', '.join(names)}"
+                raise GpuplugError(f"defaultPerDevicePinnedMemoryLimit names {key!r:.80}", allowed)
             limits[names[key]] = limit
-        commands = [
-            f"set_default_device_pinned_mem_limit {uuid} {size >> 20}M" for uuid, size in limits.items() if size
-        ]
+        commands = [f"set_default_device_pinned_mem_limit {key} {size >> 20}M" for key, size in limits.items() if size]
         if config.thread_percentage is not None:
             commands.insert(0, f"set_default_active_thread_percentage {config.thread_percentage}")
         yield MpsDaemon(folder, tuple(uuids), tuple(commands), config.multi_user)

@@ -1,11 +1,10 @@
-"""Devices as the bodies of ResourceSlices."""
+"""Lays devices out as the bodies of ResourceSlices."""
 
 from collections.abc import Iterable, Mapping
 
 from deviceplugin.dra.policy.devices import Device
 from deviceplugin.dra.policy.features import Features
-from deviceplugin.dra.policy.taints import Unfit, unfitness
-from deviceplugin.model.atoms import Atom
+from deviceplugin.dra.policy.taints import Taints, taint_of
 from deviceplugin.model.claims import Json
 from deviceplugin.parsing.quantities import spell
 
@@ -22,17 +21,24 @@ def chunks(entries: list[Json]) -> dict[str, Json]:
     return {str(number): {"devices": entries[at : at + _PER_SLICE]} for number, at in enumerate(starts)}
 
 
-def node_slices(devices: Iterable[Device], unfit: Mapping[Atom, Unfit], features: Features) -> dict[str, Json]:
-    """By the end of each slice's name."""
+def node_pool(node: str, devices: Iterable[Device], taints: Taints, features: Features) -> dict[str, dict[str, Json]]:
+    """A node's own pool has the node's name."""
+    bodies = node_slices(devices, taints, features)
+    return {node: {ending: {"nodeName": node} | body for ending, body in bodies.items()}}
+
+
+def node_slices(devices: Iterable[Device], taints: Taints, features: Features) -> dict[str, Json]:
+    """The bodies, by the ending of each ResourceSlice's name."""
     slices: dict[str, Json] = {}
     plain = []
     for device in devices:
         entry: Json = {"name": device.name, "attributes": device.attributes}
         entry |= {"capacity": quantities(device.capacity)} if device.capacity else {}
-        if why := unfitness(device, unfit):
+        if taint := taint_of(device, taints):
             if not features.taints:
                 continue
-            entry["taints"] = [{"key": why.taint, "effect": "NoSchedule"} | ({"value": why.value} if why.value else {})]
+            value = {"value": taint.value} if taint.value else {}
+            entry["taints"] = [{"key": taint.key, "effect": "NoSchedule", **value}]
         if name := device.counter_set:
             entry["consumesCounters"] = [{"counterSet": name, "counters": quantities(device.consumes)}]
             own = name.removesuffix("-counter-set")
@@ -53,6 +59,7 @@ def _policy(value: int, default: int, least: int, step: int) -> Json:
 
 
 def _shared(entry: Json, device: Device, mode: str) -> Json:
+    """The entry of a device that several claims may consume."""
     # A capacity without a policy is used up by the first claim, whether it asks for it or not.
     capacity = {name: _policy(value, 0, 0, 1) if value else {"value": "0"} for name, value in device.capacity.items()}
     if memory := device.capacity.get("memory", 0) // _STEP * _STEP:

@@ -1,51 +1,64 @@
-"""Which of a node's devices are unfit, and why."""
+"""Which of a node's devices no new claim should get, and why."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.dra.policy.devices import Device
+from deviceplugin.health.policy import reasons
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.health import HealthMemory
 from deviceplugin.model.inventory import Inventory
+from deviceplugin.settings.table import Settings
+
+_MIG_ON_FABRIC = "MIG mode is on, and a fabric GPU is given whole; turn it off"
 
 
-class Unfit(Struct, frozen=True):
-    why: str
-    taint: str = f"{DRIVER}/unhealthy"
+class Taint(Struct, frozen=True):
+    """Where the cluster has no device taints, a tainted device is left out instead."""
+
+    reason: str
+    key: str = f"{DRIVER}/unhealthy"
     value: str = ""
     spares_vfio: bool = False  # the fault does not concern a virtual machine
 
 
-def unfit_atoms(
-    inventory: Inventory,
-    faults: Mapping[Atom, str],
-    memory: HealthMemory,
-    without_spec: Mapping[str, str],
-    only_fabric: Collection[Atom] = (),
-) -> dict[Atom, Unfit]:
-    """`without_spec` says, by GPU ID or MIG UUID, why no container could be given a device.
+Taints = dict[Atom, Taint]
 
-    `only_fabric` are the GPUs whose one fault is that they have not joined their NVLink fabric.
-    """
-    unfit: dict[Atom, Unfit] = {}
-    for gpu in (gpu for gpu in inventory.gpus if not gpu.passed_through):
-        parts = {gpu.id: Atom(gpu.id)} | {i.uuid: Atom(gpu.id, i.gi, i.ci) for i in gpu.instances}
-        unfit |= {where: Unfit(without_spec[key]) for key, where in parts.items() if key in without_spec}
-    xids = {atom(f.atom): f.xid for history in memory.gpus.values() for f in history.faults if f.xid is not None}
-    for where, why in faults.items():
-        found = inventory.gpu(where.gpu)
-        if found and found.fault:
-            unfit[where] = Unfit(why, f"{DRIVER}/gpu-lost")
-        elif where in only_fabric:
-            unfit[where] = Unfit(why, spares_vfio=True)
+
+def fault_taints(inventory: Inventory, settings: Settings, faults: Mapping[Atom, str], health: HealthMemory) -> Taints:
+    """The taints of the faults in the GPU snapshot."""
+    besides_nvlink = reasons(health, inventory, replace(settings, check_nvlink_fabric=False))
+    xids = {atom(f.atom): f.xid for history in health.gpus.values() for f in history.faults if f.xid is not None}
+    taints = {}
+    for where, reason in faults.items():
+        gpu = inventory.gpu(where.gpu)
+        if gpu and gpu.fault:
+            taints[where] = Taint(reason, f"{DRIVER}/gpu-lost")
+        elif where not in besides_nvlink:  # a GPU on VFIO joins its NVLink fabric in the virtual machine
+            taints[where] = Taint(reason, spares_vfio=True)
+        elif where in xids:
+            taints[where] = Taint(reason, f"{DRIVER}/xid", str(xids[where]))
         else:
-            unfit[where] = Unfit(why, f"{DRIVER}/xid", str(xids[where])) if where in xids else Unfit(why)
-    return unfit
+            taints[where] = Taint(reason)
+    return taints
 
 
-def unfitness(device: Device, unfit: Mapping[Atom, Unfit]) -> Unfit | None:
+def setup_taints(inventory: Inventory, without_spec: Mapping[str, str], fabric_gpus: frozenset[str]) -> Taints:
+    """The taints of devices that work, but cannot go to a container. `without_spec` is by GPU ID or MIG UUID."""
+    taints: Taints = {}
+    for gpu in inventory.gpus:
+        if not gpu.passed_through:
+            parts = {gpu.id: Atom(gpu.id)} | {i.uuid: Atom(gpu.id, i.gi, i.ci) for i in gpu.instances}
+            taints |= {where: Taint(without_spec[key]) for key, where in parts.items() if key in without_spec}
+        if gpu.mig_enabled and gpu.id in fabric_gpus:
+            taints[Atom(gpu.id)] = Taint(_MIG_ON_FABRIC)
+    return taints
+
+
+def taint_of(device: Device, taints: Taints) -> Taint | None:
     """Devices that share counters have one atom, so they come and go together and the counters stay true."""
-    reasons = (why for where, why in unfit.items() if where.overlaps(device.atom))
-    return next((why for why in reasons if not (why.spares_vfio and device.type == "vfio")), None)
+    overlapping = (taint for where, taint in taints.items() if where.overlaps(device.atom))
+    return next((taint for taint in overlapping if not (taint.spares_vfio and device.type == "vfio")), None)

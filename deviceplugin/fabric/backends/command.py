@@ -14,6 +14,7 @@ from deviceplugin.errors import BadInputError
 from deviceplugin.fabric.backends import program
 from deviceplugin.fabric.backends.uuids import nvml_uuid
 from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError
+from deviceplugin.parsing.text import output_text
 
 _REFUSED = 3  # shells and interpreters exit 1 or 2 for mistakes of their own
 
@@ -30,7 +31,7 @@ class _Gpu(Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.uuid and nvml_uuid(self.uuid) is None:
             raise ValueError(f"{self.uuid!r:.80} is no GPU's UUID")
-        if self.state == ("free" if self.node else "attached"):
+        if (self.state == "free" and self.node) or (self.state == "attached" and not self.node):
             raise ValueError("an attached GPU has a `node`, and a free one has none")
 
 
@@ -39,16 +40,18 @@ class _Listing(Struct, forbid_unknown_fields=True):
     gpus: tuple[_Gpu, ...]
 
     def __post_init__(self) -> None:
-        for identity, count in collections.Counter(gpu.id for gpu in self.gpus).most_common(1):
+        for identity, count in collections.Counter(gpu.id for gpu in self.gpus).items():
             if count > 1:
                 raise ValueError(f"the id {identity!r} appears {count} times")
 
 
 class Command:
+    """The back end that runs the program once for each list, attach and detach."""
+
     def __init__(self, argv: tuple[str, ...], *, move_seconds: float = 300, list_seconds: float = 120) -> None:
         if not argv or shutil.which(argv[0]) is None:
             fix = "write it as a list of words, such as [/opt/fabric/ctl, --rack, '7'], and make the first executable"
-            raise BadInputError(f"command names no program that can be run ({(*argv, '')[0]!r:.100})", fix)
+            raise BadInputError(f"command names no program that can be run ({argv[0] if argv else ''!r:.100})", fix)
         self._argv = argv
         self._move_seconds, self._list_seconds = move_seconds, list_seconds
         self._closed = threading.Event()
@@ -67,7 +70,7 @@ class Command:
                 id=gpu.id,
                 uuid=nvml_uuid(gpu.uuid),
                 model=gpu.model or "",
-                memory=gpu.memory_mib and gpu.memory_mib << 20,
+                memory=gpu.memory_mib << 20 if gpu.memory_mib else None,
                 zones=gpu.zones or (),
                 state=gpu.state,
                 node=gpu.node or None,
@@ -88,7 +91,7 @@ class Command:
             self._changed.wait_for(lambda: not self._running)
 
     def _title(self, *words: str) -> str:
-        """Without the configured arguments, where a password may be."""
+        """The call's name in messages. It leaves out the configured arguments, which may hold a password."""
         return f"`{shlex.join((self._argv[0], *words))}`"
 
     def _run(self, seconds: float, *words: str) -> bytes:
@@ -103,10 +106,10 @@ class Command:
             with self._changed:
                 self._running -= 1
                 self._changed.notify_all()
-        if result.code == 0:
+        if (code := result.returncode) == 0:
             return result.stdout
-        said = " ".join(result.stderr.decode(errors="replace").split())[-300:] or "it printed no reason on stderr"
-        if result.code == _REFUSED:
-            raise FabricRefusedError(f"{title} refused: {said}")
-        how = f"exited {result.code}" if result.code > 0 else f"died of signal {-result.code}"
-        raise FabricError(f"{title} {how}: {said}")
+        reason = " ".join(output_text(result.stderr).split())[-300:] or "it printed no reason on stderr"
+        if code == _REFUSED:
+            raise FabricRefusedError(f"{title} refused: {reason}")
+        how = f"exited {code}" if code > 0 else f"died of signal {-code}"
+        raise FabricError(f"{title} {how}: {reason}")

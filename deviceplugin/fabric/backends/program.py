@@ -9,8 +9,6 @@ import threading
 import time
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from deviceplugin.errors import describe
 from deviceplugin.fabric.types import FabricError
 
@@ -20,14 +18,8 @@ _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 2
 
 
-class Result(Struct, frozen=True):
-    code: int
-    stdout: bytes
-    stderr: bytes  # its end
-
-
-def run(argv: Sequence[str], title: str, seconds: float, stop: threading.Event) -> Result:
-    """However it ends, nothing of its process group is left to act later."""
+def run(argv: Sequence[str], title: str, seconds: float, stop: threading.Event) -> subprocess.CompletedProcess[bytes]:
+    """Keeps only the end of stderr. However the program ends, nothing of its process group is left to act later."""
     try:
         process = subprocess.Popen(
             argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
@@ -40,19 +32,20 @@ def run(argv: Sequence[str], title: str, seconds: float, stop: threading.Event) 
             stdout, stderr = _collect(process, title, seconds, stop)
         finally:
             _end_group(process.pid)
-    return Result(process.returncode, stdout, stderr)
+    return subprocess.CompletedProcess(argv, process.returncode, stdout, stderr)
 
 
 def _collect(
     process: subprocess.Popen[bytes], title: str, seconds: float, stop: threading.Event
 ) -> tuple[bytes, bytes]:
-    stdout, stderr, end = bytearray(), bytearray(), time.monotonic() + seconds
+    stdout, stderr = bytearray(), bytearray()
+    end = time.monotonic() + seconds
     with selectors.DefaultSelector() as pipes:
-        for pipe, received in ((process.stdout, stdout), (process.stderr, stderr)):
-            assert pipe
-            pipes.register(pipe, selectors.EVENT_READ, received)
+        assert process.stdout and process.stderr
+        pipes.register(process.stdout, selectors.EVENT_READ, stdout)
+        pipes.register(process.stderr, selectors.EVENT_READ, stderr)
         while True:
-            exited = _has_exited(process.pid)  # not the pipes' end: a child may keep them open
+            exited = _has_exited(process.pid)  # the pipes' end would not show it, because a child may keep them open
             if exited:
                 _end_group(process.pid)
             ready = pipes.select(0 if exited else _POLL_SECONDS)
@@ -73,7 +66,7 @@ def _collect(
 
 
 def _has_exited(pid: int) -> bool:
-    """Without reaping it, so that no other process can get the group's number."""
+    """Does not reap the process, so that no other process can get the group's number."""
     return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
 

@@ -6,7 +6,7 @@ _UUID = re.compile(r"(?:gpu-)?([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9
 
 
 def nvml_uuid(text: str | None) -> str | None:
-    """All zeros and all ones are what firmware says when it does not know."""
+    """The UUID as NVML spells it, or None. Firmware reports all zeros or all ones when it does not know."""
     match = _UUID.fullmatch((text or "").strip().lower())
     if not match or set("".join(match.groups())) in ({"0"}, {"f"}):
         return None

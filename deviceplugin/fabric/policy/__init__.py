@@ -1,1 +1,1 @@
-"""Pure decisions of the fabric controller: what to publish, attach and detach, and what to tell a claim."""
+"""Pure decisions of the fabric controller: what to publish, attach and detach, and which conditions claims get."""

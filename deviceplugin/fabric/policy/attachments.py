@@ -1,6 +1,6 @@
 """The life of an attachment.
 
-    (none) --allocated--> announcing --echo--> attaching --fabric--> arriving --node sees it--> attached
+    (none) --allocated--> announcing --node--> attaching --fabric--> arriving --node sees it--> attached
        ^                      |                    |                     |                         |
        |                      | not needed         '-------failed--------'-----idle, or wanted elsewhere
        |                      v                                                                    v
@@ -12,17 +12,18 @@ seen to its end even if nobody needs it any more: a node can release only a GPU 
 """
 
 import functools
+import math
 from typing import Literal
 
 from msgspec.structs import replace
 
-from deviceplugin.fabric.policy.observation import Call, Sight
+from deviceplugin.fabric.policy.observation import Observation
 from deviceplugin.fabric.policy.pools import device_name, pool_name
 from deviceplugin.fabric.types import Attachment, Phase
 from deviceplugin.model.attach import AttachRequest, AttachStatus
 
-CALLS: dict[Phase, Call] = {"attaching": "attach", "detaching": "detach"}
-_WISHES: dict[Phase, Literal["expect", "attached", "release"]] = {
+CALLS = ("attaching", "detaching")  # the phases that make a call to the fabric
+_REQUESTS: dict[Phase, Literal["expect", "attached", "release"]] = {
     "announcing": "expect",
     "attaching": "expect",
     "arriving": "attached",
@@ -30,142 +31,133 @@ _WISHES: dict[Phase, Literal["expect", "attached", "release"]] = {
     "releasing": "release",
     "detaching": "release",
 }
-ANSWER_SECONDS = 1  # for which a node's silence is no news
-_STUCK_SECONDS = 60
+STATUS_SECONDS = 1  # a node has this long to respond before a claim's condition names it as silent
+_STUCK_SECONDS = 60  # a GPU whose release takes longer is withdrawn
 
 
 def request_of(record: Attachment) -> AttachRequest | None:
-    return (
-        AttachRequest(record.pool, record.device, record.token, _WISHES[record.phase])
-        if record.phase in _WISHES
-        else None
-    )
+    state = _REQUESTS.get(record.phase)
+    return AttachRequest(record.pool, record.device, record.token, state) if state else None
 
 
-def next_record(seen: Sight) -> Attachment | None:
-    if seen.record is None:
-        return _begin(seen)
-    record, owner = seen.record, seen.owner
-    if owner and not (owner.ready or record.failure) and seen.now >= deadline(seen):
-        why = waits_for(record, seen.answer, seen.outcome.why if seen.outcome else "")
-        return replace(record, failure=f"not ready on {owner.node} after {seen.patience.attach:g} s: {why}")
-    return _advance(record, seen)
+def next_record(observed: Observation) -> Attachment | None:
+    if observed.record is None:
+        return _begin(observed)
+    record, claimant = observed.record, observed.claimant
+    if claimant and not (claimant.ready or record.failure) and observed.now >= deadline(observed):
+        why = waits_for(record, observed.status, observed.call_error)
+        return replace(record, failure=f"not ready on {claimant.node} after {observed.timeouts.attach:g} s: {why}")
+    return _advance(record, observed)
 
 
-def deadline(seen: Sight) -> float:
-    """The time for which no controller ran is not the GPU's fault."""
-    allocated_at = seen.owner and seen.owner.allocated_at
-    return (
-        max(allocated_at or (seen.record.since if seen.record else seen.now), seen.leading_since) + seen.patience.attach
-    )
+def deadline(observed: Observation) -> float:
+    """When the claim's wait for its GPU ends in a failure. Time without a leader does not count."""
+    began = observed.record.since if observed.record else observed.now
+    if observed.claimant and observed.claimant.allocated_at:
+        began = observed.claimant.allocated_at
+    return max(began, observed.leading_since) + observed.timeouts.attach
 
 
-def _begin(seen: Sight) -> Attachment | None:
-    if (listed := seen.listed) is None:
+def _begin(observed: Observation) -> Attachment | None:
+    if (listed := observed.listed) is None:
         return None
-    new = functools.partial(
-        Attachment, version=1, device=device_name(listed.uuid), gpu=listed.gpu.id, uuid=listed.uuid, since=seen.now
-    )
-    if listed.gpu.state == "attached" and listed.gpu.node and seen.echo:  # its record was lost, and its node remembers
-        phase: Phase = "releasing" if seen.echo.state in ("releasing", "released") else "attached"
-        return new(pool=pool_name(listed.pool), node=listed.gpu.node, token=seen.echo.token, phase=phase)
-    if listed.gpu.state == "free" and (owner := seen.owner):
-        return new(
-            pool=owner.pool,
-            node=owner.node,
-            token=seen.fresh_token,
-            phase="announcing",
-            claim=owner.claim,
-            claim_uid=owner.uid,
-        )
+    gpu, uuid, status = listed.gpu, listed.uuid, observed.node_status
+    new = functools.partial(Attachment, version=1, device=device_name(uuid), gpu=gpu.id, uuid=uuid, since=observed.now)
+    if gpu.state == "attached" and gpu.node and status:  # its record was lost, and its node remembers
+        phase: Phase = "releasing" if status.state in ("releasing", "released") else "attached"
+        return new(pool=pool_name(listed.pool), node=gpu.node, token=status.token, phase=phase)
+    if gpu.state == "free" and (claimant := observed.claimant):
+        record = new(pool=claimant.pool, node=claimant.node, token=observed.fresh_token, phase="announcing")
+        return replace(record, claim=claimant.claim, claim_uid=claimant.uid)
     return None
 
 
-def _advance(record: Attachment, seen: Sight) -> Attachment | None:
+def _advance(record: Attachment, observed: Observation) -> Attachment | None:
     def enter(phase: Phase, failure: str = "") -> Attachment:
-        return replace(record, phase=phase, since=seen.now, idle_since=None, failure=record.failure or failure)
+        return replace(record, phase=phase, since=observed.now, idle_since=None, failure=record.failure or failure)
 
-    owner, outcome, age = seen.owner, seen.outcome.state if seen.outcome else None, seen.now - record.since
-    needed = owner is not None and owner.node == record.node and (owner.ready or not record.failure)
-    said = seen.answer.state if seen.answer else None
+    claimant, age = observed.claimant, observed.now - record.since
+    outcome = observed.outcome.state if observed.outcome else None
+    bound = claimant is not None and claimant.ready
+    needed = claimant is not None and claimant.node == record.node and (bound or not record.failure)
+    node_state = observed.status.state if observed.status else None
     match record.phase:
         case "announcing" if not needed:
             return enter("resting") if record.failure else None
-        case "announcing" if said == "expecting":
+        case "announcing" if node_state == "expecting":
             return enter("attaching")
         case "attaching" if outcome == "done":
             return enter("arriving")
-        case "attaching" if seen.outcome and outcome == "refused":
-            return enter("releasing", f"the fabric refuses to attach it to {record.node}: {seen.outcome.why}")
-        case "attaching" if not needed and _came_to_nothing(seen):
+        case "attaching" if outcome == "refused":
+            return enter("releasing", f"the fabric refuses to attach it to {record.node}: {observed.call_error}")
+        case "attaching" if not needed and _came_to_nothing(observed):
             return enter("releasing")
-        case "arriving" if said == "present":
+        case "arriving" if node_state == "present":
             return enter("attached")
-        case "arriving" if not needed and (record.failure or age >= seen.patience.attach):
-            return enter("releasing", waits_for(record, seen.answer))
-        case "attached" if said == "expecting" and _is_free_already(record, seen) and not (owner and owner.ready):
+        case "arriving" if not needed and (record.failure or age >= observed.timeouts.attach):
+            return enter("releasing", waits_for(record, observed.status))
+        case "attached" if node_state == "expecting" and _is_free_already(record, observed) and not bound:
             return enter("releasing")  # somebody else has detached it, so a claim that waits needs a new attach
-        case "attached" if owner and needed:
-            return replace(record, claim=owner.claim, claim_uid=owner.uid, pool=owner.pool, idle_since=None)
-        case "attached" if owner or record.failure or _idle_for(record, seen) >= seen.patience.idle:
+        case "attached" if claimant and needed:
+            return replace(record, claim=claimant.claim, claim_uid=claimant.uid, pool=claimant.pool, idle_since=None)
+        case "attached" if claimant or record.failure:
             return enter("releasing")
-        case "attached":
-            return replace(record, idle_since=None if _is_watched(record, seen) else record.idle_since or seen.now)
-        case "releasing" if said == "released" or _is_free_already(record, seen):
+        case "attached" if any(d.admin and d.ready and d.node == record.node for d in observed.allocated):
+            return replace(record, idle_since=None)  # admin access moves no GPU, but keeps one from going idle
+        case "attached" if record.idle_since is None:
+            return replace(record, idle_since=observed.now)
+        case "attached" if record.idle_since is not None and observed.now - record.idle_since >= observed.timeouts.idle:
+            return enter("releasing")
+        case "releasing" if node_state == "released" or _is_free_already(record, observed):
             return enter("detaching")
         case "detaching" if outcome == "done":
             return enter("resting") if record.failure else None
-        case "resting" if age >= seen.patience.retry:
+        case "resting" if age >= observed.timeouts.retry:
             return None
     return record
 
 
-def _is_watched(record: Attachment, seen: Sight) -> bool:
-    return any(demand.admin and demand.ready and demand.node == record.node for demand in seen.demands)
+def _came_to_nothing(observed: Observation) -> bool:
+    """Whether a list from after the failed call shows that nothing is under way.
+
+    A failed call can leave a task running, whose GPU would arrive after the node has reported it as released.
+    """
+    outcome = observed.outcome
+    listed_since = outcome is not None and outcome.state == "failed" and (observed.listed_at or 0) > outcome.at
+    return listed_since and observed.listed_state in (None, "free", "failed")
 
 
-def _idle_for(record: Attachment, seen: Sight) -> float:
-    return -1 if record.idle_since is None or _is_watched(record, seen) else seen.now - record.idle_since
+def _is_free_already(record: Attachment, observed: Observation) -> bool:
+    """True after a refused attach, or once an operator has detached the GPU from a dead node."""
+    return observed.listed_state == "free" and (observed.listed_at or 0) > record.since
 
 
-def _came_to_nothing(seen: Sight) -> bool:
-    """A call that failed can have left a task running, whose GPU would arrive after the node has called it released."""
-    if not (seen.outcome and seen.outcome.state == "failed" and (seen.listed_at or 0) > seen.outcome.at):
-        return False
-    return seen.listed is None or seen.listed.gpu.state in ("free", "failed")
-
-
-def _is_free_already(record: Attachment, seen: Sight) -> bool:
-    """As after a refused attach, or once an operator has detached it from a dead node: nothing is left to pull."""
-    return bool(seen.listed and seen.listed.gpu.state == "free" and (seen.listed_at or 0) > record.since)
-
-
-def is_withdrawn(seen: Sight) -> bool:
-    """Whether a new claim could not be served with it soon."""
-    if (record := seen.record) is None:
-        return seen.listed is None or seen.listed.gpu.state != "free"
-    stuck = _WISHES.get(record.phase) == "release" and seen.now - record.since >= _STUCK_SECONDS
-    broken = (seen.listed and seen.listed.gpu.state == "failed") or (seen.answer and seen.answer.unhealthy)
+def is_withdrawn(observed: Observation) -> bool:
+    """Whether the GPU is left out of its ResourceSlice, because a new claim could not get it soon."""
+    if (record := observed.record) is None:
+        return observed.listed_state != "free"
+    stuck = _REQUESTS.get(record.phase) == "release" and observed.now - record.since >= _STUCK_SECONDS
+    broken = observed.listed_state == "failed" or (observed.status and observed.status.unhealthy)
     return bool(record.failure or stuck or (broken and record.phase == "attached"))
 
 
-def next_look(seen: Sight) -> float | None:
-    """The next time at which a decision can change with no news."""
-    times = [deadline(seen)] if seen.owner and not seen.owner.ready else []
-    if record := seen.record:
-        times += [
-            record.since + wait for wait in (seen.patience.attach, seen.patience.retry, _STUCK_SECONDS, ANSWER_SECONDS)
-        ]
-        times += [record.idle_since + seen.patience.idle] if record.idle_since else []
-    return min((time for time in times if time > seen.now), default=None)
+def next_timeout(observed: Observation) -> float:
+    """The next time at which a decision can change by the clock alone, or infinity."""
+    times = [deadline(observed)] if observed.claimant and not observed.claimant.ready else []
+    if record := observed.record:
+        waits = observed.timeouts.attach, observed.timeouts.retry, _STUCK_SECONDS, STATUS_SECONDS
+        times += [record.since + wait for wait in waits]
+        if record.idle_since:
+            times.append(record.idle_since + observed.timeouts.idle)
+    return min((time for time in times if time > observed.now), default=math.inf)
 
 
-def waits_for(record: Attachment, answer: AttachStatus | None, trouble: str = "") -> str:
-    """Empty for a GPU that its node can use."""
-    if record.phase == "attached" and answer and answer.state == "present":
+def waits_for(record: Attachment, status: AttachStatus | None, call_error: str = "") -> str:
+    """What the attachment waits for, as a sentence. Empty for a GPU that its node can use."""
+    if record.phase == "attached" and status and status.state == "present":
         return ""
     node = record.node
-    silent = f"the agent of {node} has not answered; it needs --fabric"
+    node_detail = status.why if status else f"the agent of {node} has not answered; it needs --fabric"
     sentences: dict[Phase, str] = {
         "announcing": f"waiting for {node} to expect it",
         "attaching": f"waiting for the fabric to attach it to {node}",
@@ -175,5 +167,5 @@ def waits_for(record: Attachment, answer: AttachStatus | None, trouble: str = ""
         "detaching": f"waiting for the fabric to detach it from {node}",
         "resting": "withdrawn after a failure",
     }
-    detail = trouble if record.phase in (*CALLS, "resting") else answer.why if answer else silent
+    detail = call_error if record.phase in (*CALLS, "resting") else node_detail
     return ": ".join(filter(None, [sentences[record.phase], detail]))

@@ -1,45 +1,50 @@
-"""What a waiting claim is told."""
+"""Decides which binding condition each waiting claim gets."""
 
 from msgspec import Struct
 
-from deviceplugin.fabric.policy.attachments import ANSWER_SECONDS, is_withdrawn, waits_for
-from deviceplugin.fabric.policy.observation import Sight
-from deviceplugin.fabric.types import FAILED, READY, Condition, Demand
+from deviceplugin.fabric.policy.attachments import STATUS_SECONDS, is_withdrawn, waits_for
+from deviceplugin.fabric.policy.observation import Observation
+from deviceplugin.fabric.types import FAILED, READY, AllocatedDevice, Condition
 
 
-class Verdict(Struct, frozen=True):
-    demand: Demand
+class ConditionUpdate(Struct, frozen=True):
+    """A condition to write on one allocated device, with the GPU's UUID once it is ready."""
+
+    device: AllocatedDevice
     condition: Condition
     uuid: str | None = None
 
 
-def verdicts(seen: Sight, *, is_published: bool) -> list[Verdict]:
-    """`is_published`: whether a slice may still list the device, which the scheduler would then pick again."""
-    found = (_verdict(demand, seen, is_published) for demand in seen.demands if not (demand.ready or demand.failed))
-    return [verdict for verdict in found if verdict and verdict.condition != verdict.demand.condition]
+def condition_updates(observed: Observation, *, is_published: bool) -> list[ConditionUpdate]:
+    """`is_published` says whether a ResourceSlice may still list the device."""
+    waiting = (device for device in observed.allocated if not (device.ready or device.failed))
+    updates = (_update(device, observed, is_published) for device in waiting)
+    return [update for update in updates if update and update.condition != update.device.condition]
 
 
-def _verdict(demand: Demand, seen: Sight, is_published: bool) -> Verdict | None:
-    record = seen.record
-    if failure := _failure(seen):
-        return None if is_published else Verdict(demand, Condition(FAILED, True, "AttachFailed", failure))
-    why = waits_for(record, seen.answer, seen.outcome.why if seen.outcome else "") if record else None
-    if record and record.node == demand.node and why == "":
-        return Verdict(demand, Condition(READY, True, "Attached", f"attached to {record.node}"), record.uuid)
-    if demand.admin:
-        return Verdict(
-            demand, Condition(READY, False, "NotAttached", "admin access moves no GPU, and this one is not here")
-        )
+def _update(device: AllocatedDevice, observed: Observation, is_published: bool) -> ConditionUpdate | None:
+    def not_ready(reason: str, message: str) -> ConditionUpdate:
+        return ConditionUpdate(device, Condition(READY, False, reason, message))
+
+    record = observed.record
+    if failure := _failure(observed):
+        # While the device is published, the scheduler would give it to the failed claim again.
+        return None if is_published else ConditionUpdate(device, Condition(FAILED, True, "AttachFailed", failure))
+    why = waits_for(record, observed.status, observed.call_error) if record else None
+    if record and record.node == device.node and why == "":
+        return ConditionUpdate(device, Condition(READY, True, "Attached", f"attached to {record.node}"), record.uuid)
+    if device.admin:
+        return not_ready("NotAttached", "admin access moves no GPU, and this one is not here")
     if record is None:
-        return Verdict(demand, Condition(READY, False, "Unlisted", "waiting for the fabric to list its GPUs"))
-    if why and (seen.answer or record.phase != "announcing" or seen.now - record.since >= ANSWER_SECONDS):
-        return Verdict(demand, Condition(READY, False, record.phase.capitalize(), why))
+        return not_ready("Unlisted", "waiting for the fabric to list its GPUs")
+    if why and (observed.status or record.phase != "announcing" or observed.now - record.since >= STATUS_SECONDS):
+        return not_ready(record.phase.capitalize(), why)
     return None
 
 
-def _failure(seen: Sight) -> str:
-    if seen.record:
-        return seen.record.failure
-    if seen.listed_at is None or not is_withdrawn(seen):
+def _failure(observed: Observation) -> str:
+    if observed.record:
+        return observed.record.failure
+    if observed.listed_at is None or not is_withdrawn(observed):
         return ""
-    return f"the fabric lists it as {seen.listed.gpu.state}" if seen.listed else "the fabric no longer lists it"
+    return f"the fabric lists it as {observed.listed.gpu.state}" if observed.listed else "the fabric no longer lists it"

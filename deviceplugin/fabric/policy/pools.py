@@ -1,4 +1,4 @@
-"""From the fabric's list to devices, and from those to slices."""
+"""Turns the fabric's list into devices, and those into ResourceSlices."""
 
 import re
 from collections import Counter
@@ -25,14 +25,16 @@ _MODELS = {
 BINDING = {"bindsToNode": True, "bindingConditions": [READY], "bindingFailureConditions": [FAILED]}
 
 
-class Listed(Struct, frozen=True):
+class ListedGpu(Struct, frozen=True):
+    """A GPU of the fabric's list that belongs to a pool and has a UUID of its own."""
+
     pool: Pool
     uuid: str
     gpu: FabricGpu
 
 
 def pool_name(pool: Pool) -> str:
-    """A node's own pool has the node's name."""
+    """The prefix keeps it apart from a node's own pool, which has the node's name."""
     return f"fabric.{pool.name}"
 
 
@@ -40,29 +42,27 @@ def device_name(uuid: str) -> str:
     return uuid.lower()
 
 
-def listed_devices(gpus: Iterable[FabricGpu], config: FabricConfig) -> tuple[dict[str, Listed], list[str]]:
-    """By name, and why the others are left out. The first pool that fits a GPU has it."""
+def listed_devices(gpus: Iterable[FabricGpu], config: FabricConfig) -> tuple[dict[str, ListedGpu], list[str]]:
+    """The devices by name, and warnings about what is left out. A GPU belongs to the first pool that matches it."""
     found, warnings = [], []
     for gpu in gpus:
         pool = next((p for p in config.pools if p.zone in ("", *gpu.zones) and p.model in ("", gpu.model)), None)
         uuid = config.uuids.get(gpu.id) or gpu.uuid or ""
         if pool and uuid.startswith("GPU-") and Atom.parse(uuid) == Atom(uuid):
-            found.append(Listed(pool, uuid, gpu))
+            found.append(ListedGpu(pool, uuid, gpu))
         elif pool:
             warnings.append(f"the fabric does not tell the UUID of {gpu.id}, so it is not offered; add it to `uuids`")
     counts = Counter(one.uuid for one in found)
-    warnings += [
-        f"{n} GPUs have the UUID {uuid}, so none is offered; mend `uuids`" for uuid, n in counts.items() if n > 1
-    ]
-    warnings += [
-        f"pool {pool.name} has no GPU; check its zone and model"
-        for pool in config.pools
-        if all(one.pool != pool for one in found)
-    ]
+    for uuid, count in counts.items():
+        if count > 1:
+            warnings.append(f"{count} GPUs have the UUID {uuid}, so none is offered; mend `uuids`")
+    for pool in config.pools:
+        if all(one.pool != pool for one in found):
+            warnings.append(f"pool {pool.name} has no GPU; check its zone and model")
     return {device_name(one.uuid): one for one in found if counts[one.uuid] == 1}, warnings
 
 
-def pool_slices(devices: Mapping[str, Listed], withdrawn: Collection[str]) -> dict[str, dict[str, Json]]:
+def pool_slices(devices: Mapping[str, ListedGpu], withdrawn: Collection[str]) -> dict[str, dict[str, Json]]:
     """A withdrawn device keeps its place, so that only its own slice changes."""
     members: dict[str, list[str]] = {}
     for name in sorted(devices):
@@ -78,12 +78,12 @@ def pool_slices(devices: Mapping[str, Listed], withdrawn: Collection[str]) -> di
     return pools
 
 
-def _entry(name: str, listed: Listed) -> Json:
+def _entry(name: str, listed: ListedGpu) -> Json:
     product = listed.pool.attributes.get("productName", listed.gpu.model)
-    known = next((facts for words, facts in _MODELS.items() if re.search(rf"\b({words})\b", product)), (None, None))
-    usual = {"productName": product, "brand": "Nvidia", "architecture": known[0], "cudaComputeCapability": known[1]}
+    matches = (model for words, model in _MODELS.items() if re.search(rf"\b({words})\b", product))
+    family, capability = next(matches, (None, None))
+    usual = {"productName": product, "brand": "Nvidia", "architecture": family, "cudaComputeCapability": capability}
     attributes = typed({**usual, **listed.pool.attributes, "type": "gpu", "uuid": listed.uuid, "fabric": True})
     memory = listed.pool.memory or listed.gpu.memory
-    return {"name": name, "attributes": attributes, **BINDING} | (
-        {"capacity": quantities({"memory": memory})} if memory else {}
-    )
+    capacity = {"capacity": quantities({"memory": memory})} if memory else {}
+    return {"name": name, "attributes": attributes, **BINDING, **capacity}

@@ -93,7 +93,7 @@ def test_try_again(text, message):
 def test_no_child_is_left(tmp_path, end):
     """Not even one that ignores SIGTERM and keeps the output open."""
     pid = tmp_path / "pid"
-    command = script(f"trap '' TERM; sleep 60 & trap - TERM; echo $! > $1; {'wait' * (end == 'close')}", pid)
+    command = script(f"trap '' TERM; sleep 60 & trap - TERM; echo $! > $1; {'wait' if end == 'close' else ''}", pid)
     with ThreadPoolExecutor(1) as threads:
         call = threads.submit(command.attach, "g", "n")
         wait_for(lambda: pid.exists() and pid.read_text(), "the child")

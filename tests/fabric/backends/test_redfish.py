@@ -139,7 +139,7 @@ def test_task_of_a_killed_controller(make_fabric, connect, verb, count):
         assert isinstance(given_up.exception(), FabricError)
         fabric.requests.clear()
         call = threads.submit(getattr(connect(fabric), verb), "gpu-0", "a")
-        wait_for(lambda: list(fabric.requests).count(("GET", f"{BLOCKS}/gpu-0", 200)) > 1, "a second look")
+        wait_for(lambda: list(fabric.requests).count(("GET", f"{BLOCKS}/gpu-0", 200)) > 1, "a second read")
         fabric.inject("mend", "gpu-0")
         call.result()
     assert moves(fabric) == [("attach", "gpu-0", "a", "done"), ("detach", "gpu-0", "a", "done")][:count]
@@ -169,13 +169,13 @@ def test_time_ends_during_a_poll(make_fabric, connect):
 
 @pytest.mark.parametrize(("actions", "status"), [(True, 428), (False, 412)])
 def test_stale_etag(make_fabric, connect, actions, status):
-    """A rival that comes between the read and the write is noticed, and the decision is made anew."""
+    """Another client that comes between the read and the write is noticed, and the decision is made again."""
     fabric = make_fabric(actions=actions)
-    rivals = [connect(fabric)]
+    others = [connect(fabric)]
 
     def overtake(request, answer):
-        if is_change(request) and rivals:
-            rivals.pop().attach("gpu-0", "a")
+        if is_change(request) and others:
+            others.pop().attach("gpu-0", "a")
         return answer(request)
 
     intercept(fabric, overtake)
@@ -235,7 +235,7 @@ def test_names(make_fabric, connect):
 
 
 def test_sessions(make_fabric, connect, caplog):
-    """A login is renewed with the files as they are now, a wrong one is sent once, and no secret is told."""
+    """A login is renewed with the files as they are now, a wrong one is sent once, and no secret is shown."""
     caplog.set_level(logging.DEBUG)
     fabric = make_fabric()
     client, file = connect(fabric), Path(fabric.config.credentials, "password")
@@ -243,7 +243,7 @@ def test_sessions(make_fabric, connect, caplog):
     client.list()
     fabric.expire_sessions()
     file.write_text("mistaken")
-    told = [try_again(client.list, match="rejects the login") for _ in range(2)]
+    errors = [try_again(client.list, match="rejects the login") for _ in range(2)]
     file.unlink()
     try_again(client.list, match="No such file")
     file.write_text(f"\ufeff{password}\r\n")
@@ -252,10 +252,10 @@ def test_sessions(make_fabric, connect, caplog):
     (token,) = fabric.service.sessions
     quoting = Reply(500, {"error": {"message": f"bad {token} {password}"}})
     intercept(fabric, lambda request, answer: quoting if request.method == "GET" else answer(request))
-    told.append(try_again(client.list, match="500: bad"))
+    errors.append(try_again(client.list, match="500: bad"))
     client.close()
     assert fabric.service.sessions == {}
-    assert [secret for secret in (password, token, "mistaken") if secret in f"{told}{caplog.text}"] == []
+    assert [secret for secret in (password, token, "mistaken") if secret in f"{errors}{caplog.text}"] == []
 
 
 @pytest.mark.parametrize("way", ["link", "monitor", "redirect", "login"])

@@ -20,6 +20,8 @@ _LAG_SECONDS = 10  # between a task's end and the block showing it
 
 
 class Redfish:
+    """The back end for a Redfish composition service, in which each GPU is a resource block and each node a system."""
+
     def __init__(self, config: RedfishConfig, *, move_seconds: float = 300, list_seconds: float = 120) -> None:
         self._session = Session(config)
         self._systems = Systems(self._session, config.systems)
@@ -68,18 +70,19 @@ class Redfish:
         return (block, system) if _holds(system, block) else None
 
     def _settled(self, gpu_id: str, deadline: Deadline) -> Block | None:
-        """The task may be that of a controller which was killed."""
-        while (block := self._blocks.get(gpu_id, deadline)) and block.state == "Composing":
+        """The block, once no task is changing it. Such a task may be that of a controller which was killed."""
+        while (block := self._blocks.collection.get(gpu_id, deadline)) and block.state == "Composing":
             deadline.pause()
         return block
 
     def _move(self, needed: Callable[[], tuple[Block, System] | None], deadline: Deadline, *, add: bool) -> None:
+        """`needed` reads the block and the system again, and returns them unless the move is done."""
         for tries_left in reversed(range(_TRIES)):
             if (pair := needed()) is None:
                 return
             block, system = pair
             if action := system.actions.add if add else system.actions.remove:
-                # Not the system's ETag: every other GPU's move changes it, and the decision does not rest on it.
+                # The system's ETag is left out: any other GPU's move changes it, and the decision does not rest on it.
                 etag = {"ResourceBlockETag": block.etag} if block.etag else {}
                 body = {"ResourceBlock": {"@odata.id": block.path}, **etag}
                 first = self._session.send("POST", action.target, deadline, body)
@@ -114,23 +117,20 @@ class Redfish:
             raise FabricError(f"{system.path} and {block.path} disagree on whether they are joined")
         kept: tuple[object, ...] = tuple(None if path == canonical(block.path) else {} for path in paths)
         body = {"Links": {"ResourceBlocks": (*kept, {"@odata.id": block.path}) if add else kept}}
-        return self._session.send(
-            "PATCH", system.path, deadline, body, {"If-Match": system.etag} if system.etag else {}
-        )
+        headers = {"If-Match": system.etag} if system.etag else {}
+        return self._session.send("PATCH", system.path, deadline, body, headers)
 
     def _follow(self, reply: Reply, deadline: Deadline) -> Reply:
-        """To the task's last answer. Some services answer 200 with the task while it runs."""
+        """Polls a task, and returns its last reply. Some services answer 200 with the task while it runs."""
         task = outcome_of(reply)
         if reply.status != 202 or not (monitor := reply.headers.get("location") or task.task_monitor or task.path):
             return reply
-        while reply.status in (202, *OVERLOADED) or task.running:
-            if task.failed:
-                break
+        while (reply.status in (202, *OVERLOADED) or task.running) and not task.failed:
             deadline.pause(retry_after(reply.headers))
             reply = self._session.send("GET", monitor, deadline)
             task = outcome_of(reply)
             if reply.status in OVERLOADED and "retry-after" not in reply.headers:
-                break  # it may be the task's own result, so the block has to tell
+                break  # it may be the task's own result, so the block's state has to decide
         return reply
 
     def _confirm(self, needed: Callable[[], object], first: Reply, last: Reply, deadline: Deadline) -> None:
@@ -140,7 +140,7 @@ class Redfish:
         end = time.monotonic() + _LAG_SECONDS
         while needed():
             if last.status == 403:
-                raise FabricError(f"{self._session.complaint(last)}", "give the account the right to compose systems")
+                raise FabricError(self._session.complaint(last), "give the account the right to compose systems")
             if failed:
                 final = first.status < 500 and first.status != 408
                 raise (FabricRefusedError if final else FabricError)(self._session.complaint(last))

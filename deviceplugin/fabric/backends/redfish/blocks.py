@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from deviceplugin.fabric.backends.redfish.clock import Deadline
 from deviceplugin.fabric.backends.redfish.collection import Collection, canonical, read_each
 from deviceplugin.fabric.backends.redfish.schema import Block, Composition, Link, Processor, Resource
-from deviceplugin.fabric.backends.redfish.session import LoginError, Session
+from deviceplugin.fabric.backends.redfish.session import Session
 from deviceplugin.fabric.backends.redfish.systems import Systems
 from deviceplugin.fabric.backends.uuids import nvml_uuid
 from deviceplugin.fabric.types import FabricError, FabricGpu
@@ -21,11 +21,13 @@ _CARD_SECONDS = 600  # a card can be swapped between two listings
 
 
 class Blocks:
+    """Reads resource blocks, and caches what rarely changes: their processors and zones."""
+
     def __init__(self, session: Session, systems: Systems) -> None:
         self._session, self._systems = session, systems
         self._path = ""
-        self._collection = Collection(session, Block, self._locate)
-        self._processors: dict[str, tuple[Processor, float]] = {}  # with the time until which it is believed
+        self.collection = Collection(session, Block, self._locate)
+        self._processors: dict[str, tuple[Processor, float]] = {}  # with the time at which it expires
         self._zones: dict[str, str] = {}
         self._listed: dict[str, FabricGpu | None] = {}  # by path; None: no usable GPU
         self._warnings = ChangeLog(log)
@@ -36,9 +38,6 @@ class Blocks:
                 raise FabricError("the Redfish service has no CompositionService", "use the back end `command`")
             self._path = self._session.read(service.path, Composition, deadline).resource_blocks.path
         return self._path
-
-    def get(self, identity: str, deadline: Deadline) -> Block | None:
-        return self._collection.get(identity, deadline)
 
     def is_one_gpu(self, block: Block, deadline: Deadline) -> bool:
         return not block.holds_more_than_a_processor and self._first_gpu(block, deadline) is not None
@@ -56,18 +55,15 @@ class Blocks:
         return None
 
     def gpus(self, deadline: Deadline) -> tuple[FabricGpu, ...]:
-        blocks, nodes, warnings = self._collection.all(deadline), dict[str, str](), list[str]()
+        blocks = self.collection.all(deadline)
+        nodes: dict[str, str] = {}  # by the path of its system
+        warnings: list[str] = []
 
         def describe(block: Block | FabricError) -> FabricGpu | FabricError | None:
-            try:
-                return self._describe(block, nodes, warnings, deadline) if isinstance(block, Block) else block
-            except LoginError:
-                raise
-            except FabricError as error:
-                return error
+            return self._describe(block, nodes, warnings, deadline) if isinstance(block, Block) else block
 
         described = dict(zip(blocks, read_each(describe, blocks.values()), strict=True))
-        deadline.left()
+        deadline.left()  # raises if the errors are only because the time is over
         errors = [gpu for gpu in described.values() if isinstance(gpu, FabricError)]
         if errors and len(errors) == len(described):
             raise errors[0]
@@ -83,7 +79,7 @@ class Blocks:
     def _unreadable(self, path: str, block: Block | FabricError) -> FabricGpu | None:
         unknown = FabricGpu(id=block.id if isinstance(block, Block) else path.rpartition("/")[2], uuid=None)
         last = self._listed.get(path, unknown)
-        return last and replace(last, state="busy")
+        return replace(last, state="busy") if last else None
 
     def _describe(
         self, block: Block, nodes: dict[str, str], warnings: list[str], deadline: Deadline

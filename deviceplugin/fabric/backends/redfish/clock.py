@@ -14,11 +14,14 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 
 
 class Deadline:
+    """The time limit of one call to the fabric, which all its requests share."""
+
     def __init__(self, task: str, seconds: float, closed: threading.Event) -> None:
         self._task, self._seconds, self._closed = task, seconds, closed
         self._start = time.monotonic()
 
     def left(self) -> float:
+        """The seconds that remain. Raises once there are none, or gpuplug is stopping."""
         if self._closed.is_set():
             raise FabricError(f"{self._task} was given up, because gpuplug is stopping")
         if (left := self._start + self._seconds - time.monotonic()) <= 0:
@@ -26,7 +29,7 @@ class Deadline:
         return left
 
     def pause(self, asked: float | None = None) -> None:
-        """Unless the service asks for a time, a tenth of the wait so far: a quick task is noticed quickly."""
+        """Waits for as long as the service asked, or else a tenth of the time so far, to notice a quick task soon."""
         usual = min((time.monotonic() - self._start) / 10, _LONGEST_PAUSE)
         self._closed.wait(min(max(asked or usual, _SHORTEST_PAUSE), self.left()))
         self.left()

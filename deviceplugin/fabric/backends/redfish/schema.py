@@ -1,10 +1,6 @@
 """The parts of Redfish's resources that we read. Most properties may be absent or null."""
 
-from typing import Generic, TypeVar
-
-from msgspec import Struct, field
-
-T = TypeVar("T")
+from msgspec import Raw, Struct, field
 
 
 class _Pascal(Struct, frozen=True, rename="pascal"):
@@ -21,8 +17,8 @@ class Resource(_Pascal, frozen=True, kw_only=True):
     etag: str | None = field(name="@odata.etag", default=None)
 
 
-class Page(_Pascal, Generic[T], frozen=True):
-    members: list[T]
+class Page(_Pascal, frozen=True):
+    members: list[Raw]
     next_link: str | None = field(name="Members@odata.nextLink", default=None)
 
 
@@ -121,7 +117,7 @@ class Processor(_Pascal, frozen=True):
     @property
     def memory(self) -> int | None:
         parts = (part for part in self.processor_memory or () if part and "Cache" not in (part.memory_type or ""))
-        mib = (self.memory_summary and self.memory_summary.mib) or sum(part.mib or 0 for part in parts)
+        mib = (self.memory_summary or _MemorySummary()).mib or sum(part.mib or 0 for part in parts)
         return mib << 20 if mib > 0 else None
 
 
@@ -156,7 +152,7 @@ class _Error(Struct, frozen=True):
 
 
 class Outcome(_Pascal, frozen=True):
-    """The body of an answer to a change: a task, an error, or neither."""
+    """The body of a reply to a change: a task, an error, or neither."""
 
     path: str | None = field(name="@odata.id", default=None)
     task_state: str | None = None
@@ -174,6 +170,6 @@ class Outcome(_Pascal, frozen=True):
         return self.task_state not in (None, "Completed", "Exception", "Killed", "Cancelled")
 
     @property
-    def words(self) -> str:
-        said = (one.message or one.message_id for one in self.error.details or self.messages or ())
-        return "; ".join(filter(None, said)) or self.error.message or ""
+    def text(self) -> str:
+        messages = (one.message or one.message_id for one in self.error.details or self.messages or ())
+        return "; ".join(filter(None, messages)) or self.error.message or ""

@@ -17,6 +17,7 @@ from deviceplugin.fabric.backends.redfish.schema import Outcome, Page, Resource,
 from deviceplugin.fabric.backends.redfish.transport import NoAnswerError, Reply, Transport
 from deviceplugin.fabric.types import FabricError, RedfishConfig
 from deviceplugin.parsing.files import open_file
+from deviceplugin.parsing.text import file_text
 
 T = TypeVar("T")
 OVERLOADED = (429, 502, 503, 504)
@@ -29,21 +30,23 @@ _LOGOUT_SECONDS = 2
 
 
 class MissingError(FabricError):
-    pass
+    """The service has no such resource."""
 
 
 class LoginError(FabricError):
-    pass
+    """No request can succeed, so it fails a whole list and not only one member."""
 
 
 class Session:
+    """One login, which all threads share. The credentials are read again for each login, so they can be rotated."""
+
     def __init__(self, config: RedfishConfig) -> None:
         self._transport = Transport(config)
         self._folder = config.credentials
         self._root: Root | None = None
         self._logging_in = threading.Lock()
         self._token = self._location = self._password = ""
-        self._rejected: tuple[object, float] = None, 0
+        self._rejected: tuple[object, float] = None, 0  # the credentials, and until when they are not sent again
 
     def root(self, deadline: Deadline) -> Root:
         root = self._root
@@ -63,7 +66,7 @@ class Session:
         raise LoginError(f"{self.complaint(reply)}, even after a new login", "check the account's role")
 
     def read(self, link: str, kind: type[T], deadline: Deadline, *, wait_if_busy: bool = True) -> T:
-        """Unless `patient`, it does not wait for an overloaded service."""
+        """Tries again after a lost connection and, with `wait_if_busy`, while the service is overloaded."""
         for _ in range(_READ_TRIES - 1):
             with contextlib.suppress(NoAnswerError):  # an idle connection may have been closed
                 reply = self.send("GET", link, deadline)
@@ -73,14 +76,14 @@ class Session:
         return self._decode(self.send("GET", link, deadline), kind)
 
     def members(self, link: str, deadline: Deadline) -> Iterator[msgspec.Raw]:
-        """Undecoded, so that a malformed one does not spoil its page."""
-        seen: set[str] = set()
+        """A collection's members from all its pages, undecoded, so that a malformed one does not spoil its page."""
+        visited: set[str] = set()
         following: str | None = link
         while following:
-            if following in seen or len(seen) >= _MAX_PAGES:
-                raise FabricError(f"the pages of {link} never end", "the service's Members@odata.nextLink is wrong")
-            seen.add(following)
-            page = self.read(following, Page[msgspec.Raw], deadline)
+            if following in visited or len(visited) >= _MAX_PAGES:
+                raise FabricError(f"the pages of {link} never end; the service's Members@odata.nextLink is wrong")
+            visited.add(following)
+            page = self.read(following, Page, deadline)
             yield from page.members
             following = page.next_link
 
@@ -96,10 +99,11 @@ class Session:
         return value
 
     def complaint(self, reply: Reply) -> str:
-        words = outcome_of(reply).words
+        """A failed request as a message, without the password or the token."""
+        text = outcome_of(reply).text
         for secret in filter(None, (self._password, self._token)):  # errors quote the values that they reject
-            words = words.replace(secret, "***")
-        return f"{reply.request} answered {reply.status}" + (f": {' '.join(words.split()):.300}" if words else "")
+            text = text.replace(secret, "***")
+        return f"{reply.request} answered {reply.status}" + (f": {' '.join(text.split()):.300}" if text else "")
 
     def _token_other_than(self, expired: str, deadline: Deadline) -> str:
         if not self._logging_in.acquire(timeout=deadline.left()):
@@ -115,15 +119,15 @@ class Session:
     def _log_in(self, deadline: Deadline) -> None:
         username, self._password = (_credential(Path(self._folder, name)) for name in ("username", "password"))
         login = {"UserName": username, "Password": self._password}
-        wrong = f"{self._transport.origin} rejects the login; correct the files in {self._folder}"
+        rejection = LoginError(f"{self._transport.origin} rejects the login", f"correct the files in {self._folder}")
         if self._rejected[0] == login and time.monotonic() < self._rejected[1]:
-            raise LoginError(wrong)
+            raise rejection
         if (sessions := self.root(deadline).links.sessions) is None:
             raise LoginError(f"{self._transport.origin}{_ROOT} has no Links.Sessions", "check redfish.url")
         reply = self._transport.send("POST", sessions.path, deadline, {}, login)
         if reply.status in (400, 401, 403):
             self._rejected = login, time.monotonic() + _LOCKOUT_SECONDS
-            raise LoginError(wrong)
+            raise rejection
         token = reply.headers.get("x-auth-token", "")
         if reply.status >= 300 or not re.fullmatch("[!-~]+", token):
             raise LoginError(f"no login, for lack of a token: {self.complaint(reply)}")
@@ -150,9 +154,9 @@ def _credential(path: Path) -> str:
     try:
         with open_file(path) as file:
             data = file.read(_MAX_CREDENTIAL_BYTES + 1)
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").rstrip("\r\n")
+        text = file_text(data).rstrip("\r\n")
     except OSError as error:
-        raise LoginError(f"{describe(error)}", fix) from None
+        raise LoginError(describe(error), fix) from None
     except UnicodeDecodeError:
         text = ""
     if not text or "\n" in text or len(data) > _MAX_CREDENTIAL_BYTES:

@@ -12,14 +12,17 @@ from deviceplugin.fabric.types import FabricError, FabricRefusedError
 
 
 class Systems:
+    """Finds a node's system by the configuration, or else by its Id, HostName or Name."""
+
     def __init__(self, session: Session, configured: Mapping[str, str]) -> None:
         self._session, self._configured = session, configured
         self._nodes = {system: node for node, system in configured.items()}
-        for node in (node for node, system in configured.items() if self._nodes[system] != node):
-            raise BadInputError(f"redfish.systems gives {configured[node]} to {node} and another node", "keep one")
+        for node, system in configured.items():
+            if self._nodes[system] != node:
+                raise BadInputError(f"redfish.systems gives {system} to {node} and another node", "keep one")
         self._collection = Collection(session, System, self._locate)
-        self._met: dict[str, str] = {}  # by path, the node as which it was asked for
-        self._unclaimed: list[System] | None = None  # by the configuration
+        self._met: dict[str, str] = {}  # by a system's path, the node that it was last found for
+        self._unclaimed: list[System] | None = None  # the systems that the configuration does not name
 
     def _locate(self, deadline: Deadline) -> str:
         if (systems := self._session.root(deadline).systems) is None:
@@ -27,7 +30,7 @@ class Systems:
         return systems.path
 
     def of(self, node: str, deadline: Deadline) -> System:
-        """As it is now."""
+        """The node's system, read just now."""
         if node in self._configured:
             if system := self._collection.get(self._configured[node], deadline):
                 return system
@@ -38,7 +41,8 @@ class Systems:
                 if _still_is(node, system) and len(self._named(node)) < 2:
                     self._met[canonical(path)] = node
                     return system
-        members, fix = self._survey(deadline), f"add `{node}: ID` to redfish.systems"
+        members = self._survey(deadline)
+        fix = f"add `{node}: ID` to redfish.systems"
         match self._named(node):
             case [only]:
                 self._met[canonical(only.path)] = node
@@ -49,7 +53,7 @@ class Systems:
         raise FabricRefusedError(f"no system of the fabric has the Id, HostName or Name {node}", fix)
 
     def prepare(self, deadline: Deadline) -> None:
-        """So that the first attach need not look through the systems."""
+        """Lists the systems once, so that the first attach need not."""
         if self._unclaimed is None:
             with contextlib.suppress(FabricError):
                 self._survey(deadline)
@@ -73,7 +77,7 @@ class Systems:
 
 
 def _still_is(node: str, system: System) -> bool:
-    return node in _names(system) or not system.host_name  # a host that is down may tell no name
+    return node in _names(system) or not system.host_name  # a host that is down may report no name
 
 
 def _names(system: System) -> tuple[str, ...]:

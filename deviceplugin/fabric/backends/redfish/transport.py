@@ -28,7 +28,7 @@ logging.getLogger("httpcore2").setLevel(logging.INFO)  # below that it logs head
 
 
 class NoAnswerError(FabricError):
-    """The service may have acted all the same."""
+    """No complete reply came. The service may have acted all the same."""
 
 
 class Reply(Struct, frozen=True):
@@ -42,6 +42,8 @@ class Reply(Struct, frozen=True):
 
 
 class Transport:
+    """Follows links and redirects only within the configured origin, because requests carry credentials."""
+
     def __init__(self, config: RedfishConfig) -> None:
         self._base = _base_url(config.url)
         self.origin = f"{self._base.scheme}://{self._base.netloc.decode()}"
@@ -67,9 +69,8 @@ class Transport:
             raise FabricError(f"{self.origin} gave the link {link!r:.100}, which is no URL") from None
         if (url.scheme, url.netloc, url.userinfo) != (base.scheme, base.netloc, b""):
             other = f"{url.scheme}://{url.netloc.decode():.100}"
-            raise FabricError(
-                f"{self.origin} points to {other}, which gets no credentials", "if it should, make it redfish.url"
-            )
+            problem = f"{self.origin} points to {other}, which gets no credentials"
+            raise FabricError(problem, "if it should, make it redfish.url")
         return url
 
     def _exchange(
@@ -78,7 +79,8 @@ class Transport:
         request = f"{method} {self.origin}{url.raw_path.decode():.200}"
         # A service without tasks answers a change only when it is done.
         seconds = min(deadline.left(), _READ_SECONDS) if method == "GET" else deadline.left()
-        end, timeout = time.monotonic() + seconds, httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        end = time.monotonic() + seconds
+        timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
         content = None if body is None else msgspec.json.encode(body)
         headers = {**headers, "Content-Type": "application/json"} if content else headers
         received = bytearray()
@@ -93,9 +95,9 @@ class Transport:
                         raise NoAnswerError(f"{request} has not been answered in full after {seconds:.0f} s")
         except httpx2.HTTPError as error:
             deadline.left()
-            raise NoAnswerError(f"{request} failed: {_advice(error)}") from None
+            raise _no_answer(request, error) from None
         except RuntimeError:
-            deadline.left()  # says so if the client was closed under us
+            deadline.left()  # raises the better error if the client was closed under us
             raise
         return Reply(request, response.status_code, dict(response.headers), bytes(received))
 
@@ -103,12 +105,15 @@ class Transport:
         self._client.close()
 
 
-def _advice(error: httpx2.HTTPError) -> str:
+def _no_answer(request: str, error: httpx2.HTTPError) -> NoAnswerError:
     if isinstance(error, httpx2.ProtocolError):  # its text can quote a header
-        return "the connection ended early, or the answer is not HTTP"
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return f"{error}; set redfish.caFile to the service's CA, and use a name that its certificate has"
-    return f"{describe(error)}; check redfish.url, and that the service is up"
+        return NoAnswerError(f"{request} failed: the connection ended early, or the answer is not HTTP")
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ssl.SSLCertVerificationError):
+        cause = cause.__cause__ or cause.__context__
+    certificate = "set redfish.caFile to the service's CA, and use a name that its certificate has"
+    remedy = certificate if cause else "check redfish.url, and that the service is up"
+    return NoAnswerError(f"{request} failed: {describe(error)}", remedy)
 
 
 def _base_url(text: str) -> httpx2.URL:

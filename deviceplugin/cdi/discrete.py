@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from deviceplugin.cdi.libraries import has_cuda, with_library_links
 from deviceplugin.cdi.nodes import drm_paths
-from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, Step, file_at, merged, nodes_at
+from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, ToolkitHook, file_at, merged, nodes_at
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.layouts import LIBRARY_FOLDERS, PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library
@@ -56,13 +56,11 @@ def discrete_requirements(view: HostView, inventory: Inventory, settings: Settin
     if not has_cuda(libraries):
         raise SpecError(
             f"no libcuda.so.{version} under {driver.folder}",
-            "install the compute libraries of the loaded "
-            "driver, reboot to finish an upgrade, or set NVIDIA_DRIVER_ROOT to where the driver is",
+            "install the compute libraries of the loaded driver, reboot to finish an upgrade, "
+            "or set NVIDIA_DRIVER_ROOT to where the driver is",
         )
-    steps = (
-        Step("enable-cuda-compat", (f"--host-driver-version={version}",)),
-        Step("disable-device-node-modification"),
-    )
+    compat = ToolkitHook("enable-cuda-compat", (f"--host-driver-version={version}",))
+    hooks = (compat, ToolkitHook("disable-device-node-modification"))
     parts = [
         control_nodes(view),
         libraries,
@@ -70,7 +68,7 @@ def discrete_requirements(view: HostView, inventory: Inventory, settings: Settin
         *_firmware(view, version),
         *_graphics(driver),
         *(() if "disable-ipc-discoverer" in settings.cdi_feature_flags else _ipc(driver)),
-        Requirements(env=(f"NVIDIA_CTK_LIBCUDA_DIR={':'.join(folders)}",), steps=steps),
+        Requirements(env=(f"NVIDIA_CTK_LIBCUDA_DIR={':'.join(folders)}",), hooks=hooks),
     ]
     devices, unavailable = {}, {}
     for gpu in inventory.gpus:
@@ -84,8 +82,8 @@ def discrete_requirements(view: HostView, inventory: Inventory, settings: Settin
 
 
 def control_nodes(view: HostView) -> Requirements:
-    for path, fix in _REQUIRED_NODES.items():
-        _require(view, path, fix)
+    for path, remedy in _REQUIRED_NODES.items():
+        _require(view, path, remedy)
     return nodes_at(view.dev, *CONTROL_NODES)
 
 
@@ -101,9 +99,9 @@ def own_nodes(view: HostView, gpu: Gpu, instance: MigInstance | None = None) -> 
     return merged([nodes_at(view.dev, *paths), drm_nodes(view, gpu) if graphics else Requirements()])
 
 
-def _require(view: HostView, path: str, fix: str) -> None:
+def _require(view: HostView, path: str, remedy: str) -> None:
     if not view.dev.is_node(path):
-        raise SpecError(f"the device node {view.dev.host_path(path)} does not exist yet", fix)
+        raise SpecError(f"the device node {view.dev.host_path(path)} does not exist yet", remedy)
 
 
 def drm_nodes(view: HostView, gpu: Gpu) -> Requirements:
@@ -177,6 +175,6 @@ def _ipc(driver: Tree) -> Iterator[Requirements]:
 
 
 def safe_to_share(tree: Tree, path: str) -> bool:
-    """An IPC path is mounted writable, so no link may redirect it. In /tmp, its owner could swap it for one."""
+    """An IPC path is mounted writable, so no link may redirect it. In /tmp, its owner could swap it for a link."""
     status = tree.stat(path)
     return bool(status and not tree.hops(path) and (path != _MPS_PIPES or status.st_uid in (0, os.geteuid())))

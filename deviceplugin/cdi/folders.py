@@ -21,6 +21,8 @@ SUFFIXES = (".json", ".yaml")  # runtimes read no others
 
 
 class SpecFile(Struct, frozen=True):
+    """A spec, or why its file cannot be read as one."""
+
     path: Path
     spec: Spec | None
     problem: str | None = None
@@ -31,7 +33,7 @@ def spec_paths(*folders: str | Path) -> list[Path]:
     for folder in dict.fromkeys(map(os.path.realpath, folders)):
         try:
             paths += [Path(folder, name) for name in sorted(os.listdir(folder)) if name.endswith(SUFFIXES)]
-        except PermissionError:  # for a user's `cdi generate`; the doctor says so itself
+        except PermissionError:  # A user's `cdi generate` must still work. The doctor reports such a folder.
             continue
         except OSError as error:
             raise_unless_absent(error, folder)
@@ -46,7 +48,7 @@ def installed_paths(settings: Settings) -> list[Path]:
 def read_spec(path: Path) -> SpecFile:
     try:
         return _read(path, identity(path))
-    except OSError as error:  # which can pass while the file stays the same, so it is not cached
+    except OSError as error:  # This can end while the file stays the same, so it is not cached.
         return SpecFile(path, None, describe(error))
 
 
@@ -62,12 +64,12 @@ def _read(path: Path, _identity: FileIdentity | None) -> SpecFile:
 
 def _decode(data: bytes, origin: str) -> Spec:
     with contextlib.suppress(ValueError, msgspec.MsgspecError, RecursionError):
-        if (spec := msgspec.json.decode(data, type=Spec)).is_ours:  # most are, and need no leniency
+        if (spec := msgspec.json.decode(data, type=Spec)).is_ours:  # Our own specs need no lenient parsing.
             return spec
     from deviceplugin.parsing.structs import convert  # slow to import
 
     with contextlib.suppress(ValueError, msgspec.MsgspecError, RecursionError):
-        return convert(msgspec.json.decode(data), Spec)  # which needs no YAML parser
+        return convert(msgspec.json.decode(data), Spec)  # JSON spares us the slow YAML parser.
     return convert(_without_file_modes(parse_document(data, origin)), Spec)
 
 

@@ -15,6 +15,8 @@ _EMPTY_DIR = "/kubernetes.io~empty-dir/"
 
 
 class _Mount(Struct, frozen=True):
+    """One line of /proc/self/mountinfo."""
+
     device: str
     root: str  # the folder of its file system that it shows
     point: PurePosixPath
@@ -28,7 +30,7 @@ def require_host_folder(view: HostView, settings: Settings) -> None:
         if view.host.folder != "/" and on_host and os.path.samefile(settings.cdi_dir, view.host.local(on_host)):
             return
     mounts = _mounts()
-    # Only a container has the host's root, or one of the kubelet's folders by itself, as a mount.
+    # Only in a container is the host's root, or one of the kubelet's folders, a mount point of its own.
     signs = {_real(path) for path in (view.host.folder, settings.plugin_dir, settings.registrar_dir) if path != "/"}
     in_container = any(mount.point in signs for mount in mounts)
     if in_container and _is_private(_real(settings.cdi_dir), _real(view.host.folder), mounts):
@@ -39,11 +41,13 @@ def require_host_folder(view: HostView, settings: Settings) -> None:
 
 
 def _is_private(folder: PurePosixPath, host_root: PurePosixPath, mounts: list[_Mount]) -> bool:
+    """Whether the folder is on the container's root file system, an emptyDir, or a tmpfs of its own."""
     # A later mount hides an earlier one at the same place or below it.
     own = next((mount for mount in reversed(mounts) if folder.is_relative_to(mount.point)), None)
     if own is None or not own.point.name or _EMPTY_DIR in own.root:
         return True
-    # A whole tmpfs is the host's only if the host has it too, which its root shows where that brings its mounts along.
+    # A whole tmpfs is private unless the host has it too. That can be checked only if the host's root was mounted
+    # together with the mounts below it.
     of_host = [mount for mount in mounts if host_root.name and host_root in mount.point.parents]
     if own.type != "tmpfs" or own.root != "/" or not of_host:
         return False

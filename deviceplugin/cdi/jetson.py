@@ -8,7 +8,7 @@ from deviceplugin.cdi.libraries import has_cuda, with_library_links
 from deviceplugin.cdi.requirements import (
     HostRequirements,
     Requirements,
-    Step,
+    ToolkitHook,
     ancestors,
     file_at,
     links_from,
@@ -30,15 +30,15 @@ def jetson_requirements(view: HostView, inventory: Inventory, settings: Settings
     nodes = frozenset(filter(None, (node_at(view.dev, f.path) for f in lists.found if f.kind == "dev")))
     if not any(node.path in GPU_NODES for node in nodes):
         raise SpecError(
-            f"no CSV list in {view.driver.host_path(settings.csv_dir)} names a GPU node of this board; "
-            "install JetPack's lists, or set --csv-dir" + "".join(f"\n  {problem}" for problem in lists.problems)
+            f"no CSV list in {view.driver.host_path(settings.csv_dir)} names a GPU node of this board",
+            "\n  ".join(["install JetPack's lists, or set --csv-dir", *map(str, lists.problems)]),
         )
-    common = merged([_files(view, lists), file_at(view.driver, RELEASE_FILE), Requirements(steps=_compat(inventory))])
+    common = merged([_files(view, lists), file_at(view.driver, RELEASE_FILE), Requirements(hooks=_compat(inventory))])
 
     discrete = [gpu for gpu in inventory.gpus if gpu.id != TEGRA]
     if "disable-multiple-csv-devices" in settings.cdi_feature_flags:
         discrete = []
-    nodes -= merged(drm_nodes(view, gpu) for gpu in discrete).nodes  # the lists' wildcards match every GPU's
+    nodes -= merged(drm_nodes(view, gpu) for gpu in discrete).nodes  # The lists' wildcards match their DRM nodes too.
     devices, unavailable = {}, {}
     for gpu in discrete:
         shared = Requirements(nodes=frozenset(node for node in nodes if not _NUMBERED_NODE.fullmatch(node.path)))
@@ -46,12 +46,11 @@ def jetson_requirements(view: HostView, inventory: Inventory, settings: Settings
             devices[gpu.id] = merged([own_nodes(view, gpu), control_nodes(view), shared])
         except SpecError as error:
             unavailable[gpu.id] = str(error)
-    if discrete:  # the discrete GPU takes a minor, and the integrated GPU's second node moves up
+    if discrete:  # A discrete GPU takes a minor number, so the integrated GPU's second node moves up.
         theirs = {gpu.node for gpu in discrete}
         nodes = frozenset(n for n in nodes | nodes_at(view.dev, "/dev/nvidia2").nodes if n.path not in theirs)
-    return HostRequirements(
-        common, {TEGRA: Requirements(nodes=nodes), **devices}, unavailable, _warnings(lists, common)
-    )
+    devices = {TEGRA: Requirements(nodes=nodes), **devices}
+    return HostRequirements(common, devices, unavailable, _warnings(lists, common))
 
 
 def _files(view: HostView, lists: csvdiscovery.Discovery) -> Requirements:
@@ -69,13 +68,13 @@ def _files(view: HostView, lists: csvdiscovery.Discovery) -> Requirements:
     return with_library_links(view.driver, merged(parts))
 
 
-def _compat(inventory: Inventory) -> tuple[Step, ...]:
+def _compat(inventory: Inventory) -> tuple[ToolkitHook, ...]:
     if inventory.cuda_version is None:
         return ()
     arguments = [f"--host-cuda-version={inventory.cuda_version}"]
     if "Orin" in (inventory.gpus[0].name or ""):
         arguments.append("--cuda-compat-container-root=/usr/local/cuda/compat_orin")
-    return (Step("enable-cuda-compat", tuple(arguments)),)
+    return (ToolkitHook("enable-cuda-compat", tuple(arguments)),)
 
 
 def _warnings(lists: csvdiscovery.Discovery, common: Requirements) -> tuple[str, ...]:

@@ -27,25 +27,25 @@ def library_stem(path: str) -> str | None:
     return match[1] if match else None
 
 
-def has_cuda(needs: Requirements) -> bool:
-    return any(library_stem(file.path) == "libcuda" for file in needs.files)
+def has_cuda(requirements: Requirements) -> bool:
+    return any(library_stem(file.path) == "libcuda" for file in requirements.files)
 
 
-def with_library_links(tree: Tree, needs: Requirements) -> Requirements:
+def with_library_links(tree: Tree, requirements: Requirements) -> Requirements:
     """Adds the host's links beside each library, and the ones that are always made."""
-    libraries = [file for file in sorted(needs.files) if not file.folder and library_stem(file.path)]
+    libraries = [file for file in sorted(requirements.files) if not file.folder and library_stem(file.path)]
     siblings: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     for folder in {posixpath.dirname(file.path) for file in libraries}:
         for name in tree.names(folder):
             siblings[folder, library_stem(name)].append(posixpath.join(folder, name))
 
-    found = [needs]
+    found = [requirements]
     for file in libraries:
         candidates = siblings[posixpath.dirname(file.path), library_stem(file.path)]
         found += [links_from(tree, p) for p in candidates if p != file.path and tree.resolve(p) == file.path]
-    needs = merged(found)
+    requirements = merged(found)
 
-    taken = {link.path for link in needs.links} | {file.path for file in needs.files}
+    taken = {link.path for link in requirements.links} | {file.path for file in requirements.files}
     added = set()
     for file in libraries:
         folder, own_name = posixpath.split(file.path)
@@ -53,4 +53,4 @@ def with_library_links(tree: Tree, needs: Requirements) -> Requirements:
             if (path := posixpath.join(folder, name)) not in taken:
                 taken.add(path)
                 added.add(Link(path, target or own_name, file.host_path))
-    return merged([needs, Requirements(links=frozenset(added))])
+    return merged([requirements, Requirements(links=frozenset(added))])

@@ -1,4 +1,4 @@
-"""Which device nodes are a GPU's now. The driver numbers them anew whenever it takes a GPU, as at each boot."""
+"""Which device nodes are a GPU's now. The driver numbers them again whenever it takes a GPU, as at each boot."""
 
 import re
 
@@ -23,6 +23,6 @@ def has_known_nodes(gpu: Gpu) -> bool:
 
 
 def drm_paths(view: HostView, gpu: Gpu) -> set[str]:
-    # Listing /dev/dri makes the view notice nodes that come later; sysfs tells of no change.
+    # Listing /dev/dri makes the view notice nodes that come later; a change in sysfs goes unnoticed.
     names = set(view.dev.names("/dev/dri")) & set(view.kernel.names(f"/sys/bus/pci/devices/{gpu.pci}/drm"))
     return {f"/dev/dri/{name}" for name in names}

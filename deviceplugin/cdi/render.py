@@ -1,4 +1,4 @@
-"""From needs to a spec: pure, and the same whatever found the needs."""
+"""Turns requirements into a spec. It is pure, and does not depend on where the requirements came from."""
 
 import posixpath
 import re
@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.cdi.libraries import library_stem
-from deviceplugin.cdi.requirements import File, Link, Node, Requirements, Step, ancestors
+from deviceplugin.cdi.requirements import File, Link, Node, Requirements, ToolkitHook, ancestors
 from deviceplugin.cdi.spec import (
     MARK,
     Device,
@@ -37,6 +37,7 @@ _IN_CUDA_COMPAT = r"libcuda(debugger)?|libnvidia-(ptxjitcompiler|nvvm\d*|gpucomp
 _READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
 _IPC = ("nosuid", "nodev", "rbind", "rprivate", "noexec")
 _HOOK_ORDER = ("create-symlinks", "enable-cuda-compat", "update-ldcache")
+# The first toolkit version that has each hook.
 _SINCE = {
     "create-symlinks": (),
     "update-ldcache": (),
@@ -46,14 +47,16 @@ _SINCE = {
 }
 _IGNORES_UNKNOWN_HOOKS_SINCE = (1, 18, 0)
 _CUDA_VERSION_FLAG_SINCE = (1, 19, 0)
-# It writes below /etc/nvidia, and so aborts pods that mount a ConfigMap there.
+# This hook writes below /etc/nvidia, and so aborts pods that mount a ConfigMap there.
 _NEVER = "update-application-profile"
 
 
 class Style(Struct, frozen=True):
+    """Which hooks and which features of CDI a spec may use."""
+
     toolkit: Toolkit | None  # None: mounts alone
     disabled_hooks: frozenset[str]
-    cap: str
+    cap: str  # the highest CDI version
     additional_gids: bool
     prefer_host_libcuda: bool
 
@@ -72,15 +75,17 @@ class Style(Struct, frozen=True):
             settings.cdi_prefer_host_libcuda,
         )
 
-    def runs(self, step: Step) -> bool:
-        if self.toolkit is None or step.name in self.disabled_hooks or step.name == _NEVER:
+    def runs(self, hook: ToolkitHook) -> bool:
+        if self.toolkit is None or hook.name in self.disabled_hooks or hook.name == _NEVER:
             return False
-        by_cuda_version = any(word.startswith("--host-cuda-version") for word in step.arguments)
-        since = _CUDA_VERSION_FLAG_SINCE if by_cuda_version else _SINCE.get(step.name, _IGNORES_UNKNOWN_HOOKS_SINCE)
+        by_cuda_version = any(word.startswith("--host-cuda-version") for word in hook.arguments)
+        since = _CUDA_VERSION_FLAG_SINCE if by_cuda_version else _SINCE.get(hook.name, _IGNORES_UNKNOWN_HOOKS_SINCE)
         return (self.toolkit.version or ()) >= since
 
 
 class Rendered(Struct, frozen=True):
+    """A valid spec, with warnings about what it leaves out."""
+
     spec: Spec
     warnings: tuple[str, ...]
 
@@ -90,26 +95,22 @@ def render(
 ) -> Rendered:
     warnings = []
     if not allows(style.cap, "0.5.0") and (numbered := [name for name in devices if name[0].isdigit()]):
-        lack = f"CDI {style.cap} has no device names like {numbered[0]!r}"
-        devices = {name: needs for name, needs in devices.items() if name not in numbered}
+        problem = f"CDI {style.cap} has no device names like {numbered[0]!r}"
+        devices = {name: requirements for name, requirements in devices.items() if name not in numbered}
         if not devices:
-            raise SpecError(f"{lack}", "raise --cdi-max-version to 0.5.0")
-        warnings.append(f"{lack}, so they are left out")
+            raise SpecError(problem, "raise --cdi-max-version to 0.5.0")
+        warnings.append(f"{problem}, so they are left out")
     if style.additional_gids and not allows(style.cap, "0.7.0"):
-        gids = sorted({gid for needs in (common, *devices.values()) for gid in _gids(needs)})
+        gids = sorted({gid for requirements in (common, *devices.values()) for gid in _gids(requirements)})
         if gids:
             warnings.append(
                 f"CDI {style.cap} cannot add the device nodes' groups to a container; where a process changes "
                 f"its user, set supplementalGroups: {gids} (Docker: --group-add), or raise --cdi-max-version to 0.7.0"
             )
     shared = _edits(common, style)
-    own = {needs: _edits(needs, style) for needs in set(devices.values())}
-    spec = Spec(
-        style.cap,
-        kind,
-        tuple(Device(name, own[needs]) for name, needs in devices.items()),
-        replace(shared, env=(*shared.env, *env, MARK)),
-    )
+    own = {requirements: _edits(requirements, style) for requirements in set(devices.values())}
+    named = tuple(Device(name, own[requirements]) for name, requirements in devices.items())
+    spec = Spec(style.cap, kind, named, replace(shared, env=(*shared.env, *env, MARK)))
     return Rendered(finished(spec), tuple(warnings))
 
 
@@ -119,32 +120,34 @@ def finished(spec: Spec) -> Spec:
     return replace(spec, cdi_version=lowest_version(spec))
 
 
-def _gids(needs: Requirements) -> set[int]:
+def _gids(requirements: Requirements) -> set[int]:
     """The groups that may read or write a node where others may not."""
-    return {node.gid for node in needs.nodes if node.gid and (node.mode >> 3) & ~node.mode & 0o006}
+    return {node.gid for node in requirements.nodes if node.gid and (node.mode >> 3) & ~node.mode & 0o006}
 
 
-def _edits(needs: Requirements, style: Style) -> Edits:
-    nodes = {node.path: node for node in sorted(needs.nodes)}
-    files = {file.path: file for file in sorted(needs.files)}
-    folders = {file.path for file in needs.files if file.folder} | {link.path for link in needs.links if link.folder}
+def _edits(requirements: Requirements, style: Style) -> Edits:
+    """Hooks make the links and update the linker's cache. Where a hook cannot run, further mounts do its job."""
+    nodes = {node.path: node for node in sorted(requirements.nodes)}
+    files = {file.path: file for file in sorted(requirements.files)}
+    named: list[File | Link] = [*files.values(), *sorted(requirements.links)]
+    folders = {file.path for file in requirements.files if file.folder}
+    folders |= {link.path for link in requirements.links if link.folder}
 
-    def free(path: str) -> bool:
+    def is_vacant(path: str) -> bool:
         # A mounted folder is read-only and brings its own links.
         return path not in files and path not in nodes and folders.isdisjoint(ancestors(path))
 
-    links = list({link.path: link for link in sorted(needs.links) if free(link.path)}.values())
-    named: list[File | Link] = [*files.values(), *sorted(needs.links)]
+    links = list({link.path: link for link in sorted(requirements.links) if is_vacant(link.path)}.values())
     libraries = [item for item in named if not item.folder and library_stem(item.path)]
     library_folders = dict.fromkeys(posixpath.dirname(f.path) for f in libraries if isinstance(f, File))
-    steps = [step for step in needs.steps if step.name != "update-ldcache"]
-    cache_options = next((step.arguments for step in needs.steps if step.name == "update-ldcache"), ())
+    hooks = [hook for hook in requirements.hooks if hook.name != "update-ldcache"]
+    cache_options = next((hook.arguments for hook in requirements.hooks if hook.name == "update-ldcache"), ())
 
-    make_links = Step("create-symlinks", tuple(w for k in links for w in ("--link", f"{k.target}::{k.path}")))
+    make_links = ToolkitHook("create-symlinks", tuple(w for k in links for w in ("--link", f"{k.target}::{k.path}")))
     if links and style.runs(make_links):
-        steps.append(make_links)
+        hooks.append(make_links)
     else:
-        by_host_path = {node.host_path: node for node in needs.nodes}
+        by_host_path = {node.host_path: node for node in requirements.nodes}
         for link in links:
             if link.host_path in by_host_path:
                 nodes[link.path] = replace(by_host_path[link.host_path], path=link.path)
@@ -152,20 +155,20 @@ def _edits(needs: Requirements, style: Style) -> Edits:
                 files[link.path] = File(link.path, link.host_path, link.folder)
 
     folder_options = (word for folder in library_folders for word in ("--folder", folder))
-    update_cache = Step("update-ldcache", (*cache_options, *folder_options))
+    update_cache = ToolkitHook("update-ldcache", (*cache_options, *folder_options))
     if libraries and style.runs(update_cache):
-        steps.append(update_cache)
+        hooks.append(update_cache)
         cuda_folder = next((posixpath.dirname(item.path) for item in libraries if _is_cuda(item)), None)
     else:
         linked = {link.path for link in links}
         for library in libraries:
             for path in _places_without_cache(library.path, style):
-                if free(path) and path not in linked:
+                if is_vacant(path) and path not in linked:
                     files[path] = File(path, library.host_path)
         folder = _CUDA_IMAGE_FOLDER if style.prefer_host_libcuda else _DEFAULT_LIBRARY_FOLDERS[0]
         cuda_folder = folder if any(map(_is_cuda, libraries)) else None
     # Triton asks `ldconfig -p`, which does not list a mount, and which many images lack.
-    env = (*needs.env, f"TRITON_LIBCUDA_PATH={cuda_folder}") if cuda_folder else needs.env
+    env = (*requirements.env, f"TRITON_LIBCUDA_PATH={cuda_folder}") if cuda_folder else requirements.env
 
     with_gids = style.additional_gids and allows(style.cap, "0.7.0")
     # Python 3.10 makes a new empty tuple from a generator, and msgspec leaves out only the default itself.
@@ -173,8 +176,8 @@ def _edits(needs: Requirements, style: Style) -> Edits:
         env,
         tuple(_node(node, style) for node in nodes.values()) or (),
         tuple(Mount(f.host_path, f.path, _IPC if f.ipc else _READ_ONLY) for f in sorted(files.values())) or (),
-        _hooks(steps, style) + (needs.foreign_hooks if style.toolkit else ()),
-        tuple(sorted(_gids(needs))) if with_gids else (),
+        _hooks(hooks, style) + (requirements.foreign_hooks if style.toolkit else ()),
+        tuple(sorted(_gids(requirements))) if with_gids else (),
     )
 
 
@@ -200,14 +203,14 @@ def _node(node: Node, style: Style) -> DeviceNode:
     return replace(plain, type=node.type, major=node.major, minor=node.minor)
 
 
-def _hooks(steps: list[Step], style: Style) -> tuple[Hook, ...]:
+def _hooks(hooks: list[ToolkitHook], style: Style) -> tuple[Hook, ...]:
     if style.toolkit is None:
         return ()
     path = style.toolkit.hook_path
     command = ("nvidia-ctk", "hook") if posixpath.basename(path) == "nvidia-ctk" else ("nvidia-cdi-hook",)
-    ordered = sorted(steps, key=lambda step: (*_HOOK_ORDER, step.name).index(step.name))
+    ordered = sorted(hooks, key=lambda hook: (*_HOOK_ORDER, hook.name).index(hook.name))
     return tuple(
-        Hook("createContainer", path, (*command, step.name, *step.arguments), ("NVIDIA_CTK_DEBUG=false",))
-        for step in ordered
-        if style.runs(step)
+        Hook("createContainer", path, (*command, hook.name, *hook.arguments), ("NVIDIA_CTK_DEBUG=false",))
+        for hook in ordered
+        if style.runs(hook)
     )

@@ -13,6 +13,8 @@ _NODE_TYPES = {stat.S_IFCHR: "c", stat.S_IFBLK: "b", stat.S_IFIFO: "p"}
 
 
 class Node(Struct, frozen=True, order=True, kw_only=True):
+    """A device node. Here and below, `path` is inside the container."""
+
     path: str
     host_path: str
     type: str
@@ -23,6 +25,8 @@ class Node(Struct, frozen=True, order=True, kw_only=True):
 
 
 class File(Struct, frozen=True, order=True):
+    """A file, folder or socket to mount."""
+
     path: str
     host_path: str
     folder: bool = False
@@ -30,13 +34,15 @@ class File(Struct, frozen=True, order=True):
 
 
 class Link(Struct, frozen=True, order=True):
+    """A symbolic link. A hook makes it, or else a mount stands in for it."""
+
     path: str
     target: str
     host_path: str  # of what it finally names
     folder: bool = False
 
 
-class Step(Struct, frozen=True):
+class ToolkitHook(Struct, frozen=True):
     """One of the toolkit's hooks that no mount can replace."""
 
     name: str
@@ -44,16 +50,18 @@ class Step(Struct, frozen=True):
 
 
 class Requirements(Struct, frozen=True):
+    """All that one device, or every device of a host, needs in a container."""
+
     nodes: frozenset[Node] = frozenset()
     files: frozenset[File] = frozenset()
     links: frozenset[Link] = frozenset()
     env: tuple[str, ...] = ()
-    steps: tuple[Step, ...] = ()
-    foreign_hooks: tuple[Hook, ...] = ()
+    hooks: tuple[ToolkitHook, ...] = ()
+    foreign_hooks: tuple[Hook, ...] = ()  # those of a vendor's spec that are not the toolkit's
 
 
 class HostRequirements(Struct, frozen=True):
-    """The needs of a host's devices, by GPU ID or MIG UUID."""
+    """The requirements of a host's devices, by GPU ID or MIG UUID."""
 
     common: Requirements
     devices: dict[str, Requirements]
@@ -69,7 +77,7 @@ def merged(parts: Iterable[Requirements]) -> Requirements:
         frozenset(file for part in parts for file in part.files),
         frozenset(link for part in parts for link in part.links),
         tuple(dict.fromkeys(pair for part in parts for pair in part.env)),
-        tuple(dict.fromkeys(step for part in parts for step in part.steps)),
+        tuple(dict.fromkeys(hook for part in parts for hook in part.hooks)),
         tuple(dict.fromkeys(hook for part in parts for hook in part.foreign_hooks)),
     )
 

@@ -1,4 +1,4 @@
-"""Choosing where a host's needs come from."""
+"""Chooses where a host's requirements come from: a spec of NVIDIA's toolkit, or our own discovery."""
 
 from msgspec.structs import replace
 
@@ -21,24 +21,21 @@ def find_requirements(view: HostView, inventory: Inventory, settings: Settings) 
         raise SpecError(
             f"the driver root {settings.driver_root} cannot be seen", f"mount it at {settings.container_driver_root}"
         )
-    vendor, reports = (
-        (None, []) if settings.cdi_source == "discover" else vendor_requirements(view, inventory, settings)
-    )
+    vendor, warnings = vendor_requirements(view, inventory, settings)
     if vendor is None and settings.cdi_source == "vendor":
-        folders = f"{settings.cdi_static_dir} or {settings.cdi_dir}"
-        advice = f"no usable {VENDOR_KIND} spec in {folders}; generate one, or use --cdi-source auto"
-        raise SpecError("\n  ".join([advice, *reports]))
+        problem = f"no usable {VENDOR_KIND} spec in {settings.cdi_static_dir} or {settings.cdi_dir}"
+        raise SpecError(problem, "\n  ".join(["generate one, or use --cdi-source auto", *warnings]))
     try:
-        catalogue = vendor or _DISCOVERERS[inventory.platform](view, inventory, settings)
+        host = vendor or _DISCOVERERS[inventory.platform](view, inventory, settings)
     except SpecError as error:
         if denied := view.denied():
-            raise SpecError(f"{denied}. So far: {error}") from error
+            raise SpecError(f"{denied}. So far: {error.problem}", error.remedy) from error
         raise
     if denied := view.denied():
-        reports.append(f"the spec may lack files, because {denied}")
+        warnings.append(f"the spec may lack files, because {denied}")
     if "enable-coherent-annotations" in settings.cdi_feature_flags:
-        reports.append("enable-coherent-annotations has no effect: gpuplug does not annotate devices; remove the flag")
-    return replace(catalogue, warnings=(*reports, *catalogue.warnings))
+        warnings.append("enable-coherent-annotations has no effect: gpuplug does not annotate devices; remove the flag")
+    return replace(host, warnings=(*warnings, *host.warnings))
 
 
 def class_requirements(view: HostView, name: str) -> Requirements:

@@ -23,7 +23,7 @@ class SpecError(GpuplugError):
 
 
 class _Object(Struct, frozen=True, rename="camel", omit_defaults=True):
-    pass
+    """An object of the CDI format. The classes below have the names and fields of its specification."""
 
 
 class DeviceNode(_Object, frozen=True, kw_only=True):
@@ -88,6 +88,11 @@ def is_kind(text: str) -> bool:
     return re.fullmatch(_KIND, text) is not None
 
 
+def class_device(name: str) -> str:
+    """The name of the one device of an optional class, such as GDS."""
+    return "0" if name == "imex-channel" else "all"
+
+
 def allows(cap: str, version: str) -> bool:
     return CDI_VERSIONS.index(version) <= CDI_VERSIONS.index(cap)
 
@@ -102,15 +107,19 @@ def lowest_version(spec: Spec) -> str:
 
 
 def validate(spec: Spec) -> None:
-    for problem in _problems(spec):
-        raise SpecError(f"a runtime would reject the spec of {spec.kind}: {problem}")
+    rejected = f"a runtime would reject the spec of {spec.kind}"
+    if not is_kind(spec.kind):
+        raise SpecError(f"{rejected}: the kind is not vendor/class")
+    lowest = lowest_version(spec)
+    if spec.cdi_version not in CDI_VERSIONS or not allows(spec.cdi_version, lowest):
+        raise SpecError(
+            f"{rejected}: its content needs CDI {lowest}, not {spec.cdi_version}", "raise --cdi-max-version"
+        )
+    if problem := next(_problems(spec), None):
+        raise SpecError(f"{rejected}: {problem}")
 
 
 def _problems(spec: Spec) -> Iterator[str]:
-    if not is_kind(spec.kind):
-        yield "the kind is not vendor/class"
-    if spec.cdi_version not in CDI_VERSIONS or not allows(spec.cdi_version, lowest_version(spec)):
-        yield f"its content needs CDI {lowest_version(spec)}, not {spec.cdi_version}; raise --cdi-max-version"
     if not spec.devices:
         yield "it has no device"
     yield from (f"{name} is defined twice" for name, n in Counter(d.name for d in spec.devices).items() if n > 1)

@@ -1,4 +1,4 @@
-"""Taking the edits from a spec that NVIDIA's toolkit wrote."""
+"""Reads a host's requirements from a spec that NVIDIA's toolkit wrote, and checks that they are still true."""
 
 import posixpath
 import re
@@ -14,7 +14,7 @@ from deviceplugin.cdi.requirements import (
     Link,
     Node,
     Requirements,
-    Step,
+    ToolkitHook,
     file_at,
     merged,
     node_at,
@@ -35,21 +35,24 @@ _DRM_NODE = re.compile(r"/dev/dri/(card|renderD)\d+")
 def vendor_requirements(
     view: HostView, inventory: Inventory, settings: Settings
 ) -> tuple[HostRequirements | None, list[str]]:
-    """The edits of the first usable spec, and why others were passed over."""
-    reports = []
+    """The requirements in the first usable spec, and why other specs were passed over."""
+    if settings.cdi_source == "discover":
+        return None, []
+    warnings = []
     for file in map(read_spec, reversed(installed_paths(settings))):
         if file.spec is None:
-            reports.append(f"passing over an unreadable spec: {file.problem}")
+            warnings.append(f"passing over an unreadable spec: {file.problem}")
         elif file.spec.kind == VENDOR_KIND and not file.spec.is_ours:
             try:
-                return _catalogue(view, inventory, settings, file.spec, str(file.path)), reports
+                return _from_spec(view, inventory, settings, file.spec, str(file.path)), warnings
             except SpecError as error:
-                reports.append(f"passing over {file.path}, which is stale or damaged: {error}; regenerate or remove it")
-    return None, reports
+                problem = f"passing over {file.path}, which is stale or damaged: {error}"
+                warnings.append(f"{problem}; regenerate or remove it")
+    return None, warnings
 
 
-def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: Spec, source: str) -> HostRequirements:
-    validate(replace(spec, cdi_version=CDI_VERSIONS[-1]))  # we declare a version of our own
+def _from_spec(view: HostView, inventory: Inventory, settings: Settings, spec: Spec, source: str) -> HostRequirements:
+    validate(replace(spec, cdi_version=CDI_VERSIONS[-1]))  # Its version does not matter: we declare our own.
     mounted = [mount.host_path for edits in spec.all_edits for mount in edits.mounts]
     if "libcuda" not in map(library_stem, mounted):
         raise SpecError("it mounts no libcuda")
@@ -57,7 +60,7 @@ def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: S
         if inventory.driver_version not in (None, match[1]):
             raise SpecError(f"it is for driver {match[1]}, and {inventory.driver_version} is loaded")
     reader = _Reader(view, ipc="disable-ipc-discoverer" not in settings.cdi_feature_flags)
-    common = reader.needs(spec.container_edits, Requirements())
+    common = reader.requirements(spec.container_edits, Requirements())
     if inventory.platform == "nvml":
         # Old specs give everybody the right to reconfigure MIG, and one written at boot can predate nvidia-uvm.
         shared = frozenset(node for node in common.nodes if not _GPU_NODE.fullmatch(node.path))
@@ -72,7 +75,7 @@ def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: S
             raise SpecError(f"it does not define {instance.uuid if instance else gpu.id}")
         if inventory.platform == "nvml":
             _check_nodes(view, name, by_name[name], gpu, instance)
-        return reader.needs(by_name[name], common)
+        return reader.requirements(by_name[name], common)
 
     devices, unavailable = {}, {}
     for gpu in inventory.gpus:
@@ -81,7 +84,7 @@ def _catalogue(view: HostView, inventory: Inventory, settings: Settings, spec: S
             try:
                 devices[key] = device(gpu, instance)
             except SpecError as error:
-                if settings.cdi_source == "auto" and not gpu.fault:  # discovery serves them all
+                if settings.cdi_source == "auto" and not gpu.fault:  # Discovery then takes over, for every GPU.
                     raise
                 unavailable[key] = f"{source} is stale: {error}; regenerate it"
     return HostRequirements(common, devices, unavailable, source=source)
@@ -111,41 +114,39 @@ def _words(paths: set[str]) -> str:
 
 
 class _Reader:
+    """Turns a spec's edits into requirements. It raises SpecError for a path that the host no longer has."""
+
     def __init__(self, view: HostView, *, ipc: bool) -> None:
         self._view, self._ipc = view, ipc
 
-    def needs(self, edits: Edits, common: Requirements) -> Requirements:
+    def requirements(self, edits: Edits, common: Requirements) -> Requirements:
         nodes = frozenset(self._node(node.path, node.host_path or node.path) for node in edits.device_nodes)
         files = frozenset(
             self._file(mount.container_path, mount.host_path, ipc=_is_ipc(mount))
             for mount in edits.mounts
-            if not _is_ipc(mount) or (self._ipc and self._may_share(mount.host_path))
+            if not _is_ipc(mount) or (self._ipc and safe_to_share(*self._locate(mount.host_path)))
         )
-        steps, foreign = [], []
+        toolkit_hooks, foreign = [], []
         targets: dict[str, str] = {}
         for hook in edits.hooks:
-            step = _step(hook)
-            if step is None:
+            own = _toolkit_hook(hook)
+            if own is None:
                 self._locate(hook.path)
                 foreign.append(hook)
-            elif step.name == "create-symlinks":
-                pairs = (word.removeprefix("--link=").partition("::") for word in step.arguments)
+            elif own.name == "create-symlinks":
+                pairs = (word.removeprefix("--link=").partition("::") for word in own.arguments)
                 targets |= {path: target for target, _, path in pairs if path.startswith("/")}
-            elif step.name == "update-ldcache":  # its folders are worked out again from the mounts
-                if match := re.search(r"--ldconfig-path[=\0]([^\0]+)", "\0".join(step.arguments)):
-                    steps.append(Step(step.name, ("--ldconfig-path", match[1])))
+            elif own.name == "update-ldcache":  # its folders are worked out again from the mounts
+                if match := re.search(r"--ldconfig-path[=\0]([^\0]+)", "\0".join(own.arguments)):
+                    toolkit_hooks.append(ToolkitHook(own.name, ("--ldconfig-path", match[1])))
             else:
-                steps.append(step)
+                toolkit_hooks.append(own)
         known = {node.path: node.host_path for node in nodes | common.nodes}
         known |= {file.path: file.host_path for file in files | common.files}
         links = frozenset(filter(None, (self._link(path, targets, known) for path in targets)))
         env = tuple(pair for pair in edits.env if not pair.startswith("NVIDIA_VISIBLE_DEVICES="))
-        return with_library_links(
-            self._view.driver, Requirements(nodes, files, links, env, tuple(steps), tuple(foreign))
-        )
-
-    def _may_share(self, host_path: str) -> bool:
-        return safe_to_share(*self._locate(host_path))
+        requirements = Requirements(nodes, files, links, env, tuple(toolkit_hooks), tuple(foreign))
+        return with_library_links(self._view.driver, requirements)
 
     def _locate(self, host_path: str) -> tuple[Tree, str]:
         # A spec made inside a driver container, or copied with the driver, has paths relative to its root.
@@ -180,10 +181,10 @@ class _Reader:
 
 
 def _is_ipc(mount: Mount) -> bool:
-    """All else is mounted read-only, whatever its options: a slip there must not make the driver writable."""
+    """Any other mount is read-only whatever its options, so that a mistake there cannot make the driver writable."""
     return mount.container_path.endswith(("/socket", "/nvidia-mps"))
 
 
-def _step(hook: Hook) -> Step | None:
+def _toolkit_hook(hook: Hook) -> ToolkitHook | None:
     words = hook.args[2:] if hook.args[1:2] == ("hook",) else hook.args[1:]
-    return Step(words[0], words[1:]) if words and posixpath.basename(hook.path) in _TOOLKIT_PROGRAMS else None
+    return ToolkitHook(words[0], words[1:]) if words and posixpath.basename(hook.path) in _TOOLKIT_PROGRAMS else None

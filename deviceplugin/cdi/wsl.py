@@ -17,14 +17,14 @@ _STORES = "/usr/lib/wsl/drivers/*/libcuda.so.1.1"
 def wsl_requirements(view: HostView, _inventory: Inventory, _settings: Settings) -> HostRequirements:
     driver = view.driver
 
-    def age(path: str) -> int:
+    def modified(path: str) -> int:
         status = driver.stat(path)
         return status.st_mtime_ns if status else 0
 
     candidates = driver.glob(_STORES)
     if not candidates:
         raise SpecError(f"nothing matches {driver.host_path(_STORES)}", "install NVIDIA's driver in Windows")
-    store = posixpath.dirname(max(candidates, key=age))  # Windows keeps the stores of earlier drivers
+    store = posixpath.dirname(max(candidates, key=modified))  # Windows keeps the stores of earlier drivers
     patterns = (f"{glob.escape(store)}/{name}" for name in ("nvidia-smi", "*.so*", "*.bin", "*.dll"))
     paths = (DXCORE, *(path for pattern in patterns for path in driver.glob(pattern)))
     files = merged(file_at(driver, path) for path in paths)

@@ -1,4 +1,4 @@
-"""Requests to forget a GPU's faults."""
+"""The files of health: each kubelet plugin's faults, and the requests to clear them."""
 
 import contextlib
 import fcntl
@@ -17,9 +17,8 @@ from deviceplugin.state import stored
 
 
 def faults_file(settings: Settings, kubelet_plugin: Owner = Owner.KUBERNETES) -> Path:
-    return Path(
-        settings.state_dir, "faults.json" if kubelet_plugin == Owner.KUBERNETES else f"{kubelet_plugin}-faults.json"
-    )
+    name = "faults.json" if kubelet_plugin == Owner.KUBERNETES else f"{kubelet_plugin}-faults.json"
+    return Path(settings.state_dir, name)
 
 
 def read_cleared(settings: Settings) -> dict[str, ClearRequest]:
@@ -31,7 +30,8 @@ def read_cleared(settings: Settings) -> dict[str, ClearRequest]:
 
 def request_clear(settings: Settings, gpu_ids: Iterable[str], cause: Literal["operator", "reset"] = "operator") -> str:
     """Returns the token that the plugin stores once it has applied the request."""
-    folder, token = Path(settings.state_dir), os.urandom(8).hex()
+    folder = Path(settings.state_dir)
+    token = os.urandom(8).hex()
     try:
         make_folder(folder)
         with open(os.open(folder / "cleared.lock", os.O_RDWR | os.O_CREAT, 0o600)) as lock:

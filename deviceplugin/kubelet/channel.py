@@ -16,6 +16,8 @@ Handler = Callable[[bytes, grpc.ServicerContext], bytes]
 
 
 class Meter(Protocol):
+    """Receives what the gRPC servers measure. It spares them the import of Prometheus."""
+
     def answered(self, method: str, seconds: float) -> None: ...
 
     def registered(self, resource: str) -> None: ...
@@ -43,7 +45,7 @@ def is_too_large(error: grpc.RpcError) -> bool:
 def listener_pid(path: str) -> int | None:
     """Who listens on a socket: None if nobody does, 0 if they are outside our PID namespace.
 
-    Raises OSError where that cannot be told.
+    Raises OSError where that cannot be found out.
     """
     with socket.socket(socket.AF_UNIX) as client:
         client.settimeout(1)

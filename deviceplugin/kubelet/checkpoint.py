@@ -1,14 +1,23 @@
-"""The kubelet's device checkpoint: who was given what, and which IDs it believes healthy."""
+"""The one reader of the kubelet's device checkpoint: which pod has which IDs, and which IDs are registered.
 
+The reader only reports what it found. What a missing or damaged checkpoint means is up to each caller: the agent's
+evidence is unknown (`kubelet/evidence.py`), a GPU keeps its shape (`sharing/reconciler.py`), and a spec keeps the names
+that it has (`plugin/specs.py`).
+"""
+
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
+from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.host.files import FileIdentity, identity
+from deviceplugin.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
 from deviceplugin.parsing.files import read_file
 
 FILE_NAME = "kubelet_internal_checkpoint"
@@ -16,10 +25,12 @@ MAX_BYTES = 64 << 20
 
 
 class CheckpointError(GpuplugError):
-    pass
+    """The checkpoint cannot be trusted."""
 
 
-class PodEntry(Struct, frozen=True):
+class PodEntry(Struct, frozen=True, dict=True):
+    """The devices of one resource that the kubelet has allocated to one container."""
+
     pod_uid: str = msgspec.field(name="PodUID")
     container: str = msgspec.field(name="ContainerName")
     resource: str = msgspec.field(name="ResourceName")
@@ -31,8 +42,18 @@ class PodEntry(Struct, frozen=True):
         groups = self.by_numa.values() if isinstance(self.by_numa, dict) else [self.by_numa]
         return list(dict.fromkeys(device_id for group in groups for device_id in group or ()))
 
+    @functools.cached_property
+    def allocate_response(self) -> ContainerAllocateResponse | None:
+        """The plugin's answer, which the kubelet replays at each start of the container. None if it is damaged."""
+        try:
+            return ContainerAllocateResponse.FromString(self.response or b"")
+        except DecodeError:
+            return None
+
 
 class Checkpoint(Struct, frozen=True):
+    """The data as Go wrote it. None and empty stay apart, because their checksums differ."""
+
     entries: list[PodEntry] | None = msgspec.field(name="PodDeviceEntries")
     registered: dict[str, list[str] | None] | None = msgspec.field(name="RegisteredDevices")
 
@@ -42,23 +63,45 @@ class CheckpointFile(Struct, frozen=True, rename="pascal"):
     checksum: int
 
 
-def decode_checkpoint(path: str) -> CheckpointFile:
-    """Without a look at its checksum."""
-    return msgspec.json.decode(read_file(path, MAX_BYTES), type=CheckpointFile)
+class CheckpointSnapshot(Struct, frozen=True, eq=False):
+    """One reading of the file. It is compared by identity, so it is a cheap key for what is derived from it."""
+
+    data: Checkpoint | None = None  # None if the file is missing or cannot be decoded
+    error: str | None = None  # why it is not to be trusted; a missing file is no error
+
+    @property
+    def entries(self) -> list[PodEntry]:
+        return (self.data.entries or []) if self.data else []
+
+
+def checkpoint_snapshot(plugin_dir: str, *, cached: bool) -> CheckpointSnapshot:
+    """With `cached`, the file is decoded again only when its inode, time or size has changed."""
+    path = os.path.join(plugin_dir, FILE_NAME)
+    try:
+        return _decode_once(path, identity(path)) if cached else _decode(path)
+    except FileNotFoundError:
+        return CheckpointSnapshot()
+    except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
+        return CheckpointSnapshot(error=f"cannot read the kubelet's checkpoint {path}: {describe(error)}")
 
 
 def read_checkpoint(plugin_dir: str) -> Checkpoint | None:
-    """None if there is none. One that cannot be trusted raises CheckpointError: it means "unknown"."""
-    path = os.path.join(plugin_dir, FILE_NAME)
-    try:
-        stored = decode_checkpoint(path)
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
-        raise CheckpointError(f"cannot read the kubelet's checkpoint {path}: {describe(error)}") from error
-    if checksum(stored.data) != stored.checksum:
-        raise CheckpointError(f"{path} fails its checksum: it is damaged, or this kubelet has a new format")
-    return stored.data
+    """The checkpoint as evidence: never from the cache, None if there is none, and CheckpointError if it is damaged."""
+    snapshot = checkpoint_snapshot(plugin_dir, cached=False)
+    if snapshot.error:
+        raise CheckpointError(snapshot.error)
+    return snapshot.data
+
+
+@functools.lru_cache(maxsize=1)
+def _decode_once(path: str, _identity: FileIdentity | None) -> CheckpointSnapshot:
+    return _decode(path)
+
+
+def _decode(path: str) -> CheckpointSnapshot:
+    stored = msgspec.json.decode(read_file(path, MAX_BYTES), type=CheckpointFile)
+    error = f"{path} fails its checksum: it is damaged, or this kubelet has a new format"
+    return CheckpointSnapshot(stored.data, None if checksum(stored.data) == stored.checksum else error)
 
 
 def checksum(checkpoint: Checkpoint) -> int:

@@ -1,4 +1,4 @@
-"""Questions to the running container runtime. None of them changes anything."""
+"""Read-only calls to the running container runtime, over CRI."""
 
 from typing import TypeVar
 
@@ -11,6 +11,7 @@ from deviceplugin.kubelet.api import cri_pb2 as api
 from deviceplugin.kubelet.channel import dial
 
 _CALL_SECONDS = 5
+_SERVICE = "/runtime.v1.RuntimeService"
 _Reply = TypeVar("_Reply", bound=Message)
 
 
@@ -25,7 +26,7 @@ def runtime_version(socket: str) -> str:
 
 
 def runtime_config(socket: str) -> str:
-    """The config that the runtime has loaded, as JSON in a form of its own. Empty if it does not tell."""
+    """The config that the runtime has loaded, as JSON in a form of its own. Empty if it reports none."""
     return _call(socket, "Status", api.StatusRequest(verbose=True), api.StatusResponse).info.get("config", "")
 
 
@@ -41,8 +42,7 @@ def running_pods(socket: str) -> tuple[RunningPod, ...]:
 def _call(socket: str, method: str, request: Message, reply: type[_Reply]) -> _Reply:
     try:
         with dial(socket) as channel:
-            call: grpc.UnaryUnaryMultiCallable[bytes, bytes]
-            call = channel.unary_unary(f"/runtime.v1.RuntimeService/{method}")
+            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"{_SERVICE}/{method}")
             return reply.FromString(call(request.SerializeToString(), timeout=_CALL_SECONDS))
     except grpc.RpcError as error:
         raise GpuplugError(f"no container runtime answers on {socket} ({error.code().name})") from None

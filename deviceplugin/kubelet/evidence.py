@@ -1,4 +1,4 @@
-"""What the kubelet says about who has which GPU."""
+"""The kubelet's evidence of who has which GPU: its checkpoint, its pod resources, and other plugins' sockets."""
 
 import os
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from deviceplugin.errors import describe
-from deviceplugin.host.backoff import jittered
+from deviceplugin.host.backoff import Backoff
 from deviceplugin.host.files import identity, list_folder
 from deviceplugin.kubelet.api import podresources_pb2 as api
 from deviceplugin.kubelet.channel import MAX_REPLY_BYTES, dial, is_too_large, listener_pid
@@ -17,7 +17,7 @@ from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.evidence import CheckpointView, Grant, PodResourcesView, Unknown
 
 _LIST_SECONDS = 3
-_LIMITER_PAUSES = (0.02, 0.05, 0.1)  # all clients of the socket share 100 calls a second
+_RATE_LIMIT_RETRIES = 3  # all clients of the socket share 100 calls a second
 _GPU_SOCKETS = ("gpuplug-*.sock", "nvidia-gpu*.sock", "nvidia-mig*.sock", "nvidia.sock", "nvidiaGPU*.sock")
 
 
@@ -44,9 +44,7 @@ def pod_resources_view(socket: str) -> PodResourcesView | Unknown:
     """Call only after the checkpoint was read: List makes the kubelet forget pods that are not active."""
     kubelet = identity(socket)
     try:
-        with dial(socket) as channel:
-            call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/v1.PodResourcesLister/List")
-            pods = api.ListPodResourcesResponse.FromString(_past_the_limiter(call)).pod_resources
+        pods = api.ListPodResourcesResponse.FromString(_list_pod_resources(socket)).pod_resources
     except grpc.RpcError as error:
         if is_too_large(error):
             return Unknown(
@@ -58,34 +56,30 @@ def pod_resources_view(socket: str) -> PodResourcesView | Unknown:
         return Unknown(f"the kubelet does not answer on {socket} ({error.code().name}); check --pod-resources-socket")
     if identity(socket) != kubelet:
         return Unknown("the kubelet has just restarted")
-    grants = (
-        Grant(f"{pod.namespace}/{pod.name}", device_id)
-        for pod in pods
-        for container in pod.containers
-        for row in container.devices
-        for device_id in row.device_ids
-        if _is_gpu(row.resource_name, device_id)
-    )
-    claims = (
-        Grant(f"{pod.namespace}/{pod.name}", f"{claim.claim_namespace}/{claim.claim_name}")
-        for pod in pods
-        for container in pod.containers
-        for claim in container.dynamic_resources
-        if any(device.driver_name == DRIVER for device in claim.claim_resources)
-    )
-    names = frozenset(f"{pod.namespace}/{pod.name}" for pod in pods)
-    return PodResourcesView(tuple(grants), names, str(kubelet), tuple(dict.fromkeys(claims)))
+    names = [f"{pod.namespace}/{pod.name}" for pod in pods]
+    grants, claims = [], []
+    for name, pod in zip(names, pods, strict=True):
+        for container in pod.containers:
+            for row in container.devices:
+                grants += [Grant(name, i) for i in row.device_ids if _is_gpu(row.resource_name, i)]
+            for claim in container.dynamic_resources:
+                if any(device.driver_name == DRIVER for device in claim.claim_resources):
+                    claims.append(Grant(name, f"{claim.claim_namespace}/{claim.claim_name}"))
+    return PodResourcesView(tuple(grants), frozenset(names), str(kubelet), tuple(dict.fromkeys(claims)))
 
 
-def _past_the_limiter(call: "grpc.UnaryUnaryMultiCallable[bytes, bytes]") -> bytes:
-    for seconds in _LIMITER_PAUSES:
-        try:
-            return call(b"", timeout=_LIST_SECONDS)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or is_too_large(error):
-                raise
-        time.sleep(jittered(seconds))
-    return call(b"", timeout=_LIST_SECONDS)
+def _list_pod_resources(socket: str) -> bytes:
+    backoff = Backoff(0.025, 0.1, jitter=True)
+    with dial(socket) as channel:
+        call: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary("/v1.PodResourcesLister/List")
+        for _ in range(_RATE_LIMIT_RETRIES):
+            try:
+                return call(b"", timeout=_LIST_SECONDS)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED or is_too_large(error):
+                    raise
+            time.sleep(backoff.next_delay())
+        return call(b"", timeout=_LIST_SECONDS)
 
 
 def hidden_processes(socket: str) -> Unknown | None:
@@ -112,11 +106,11 @@ def dra_drivers(kubelet_dirs: Iterable[str]) -> tuple[str, ...]:
 
 
 def _live(sockets: Iterable[Path]) -> tuple[str, ...]:
-    found = []
-    for path in sorted(map(str, sockets)):
-        try:
-            if listener_pid(path) is not None:
-                found.append(path)
-        except OSError:
-            found.append(path)
-    return tuple(found)
+    return tuple(filter(_may_be_live, sorted(map(str, sockets))))
+
+
+def _may_be_live(path: str) -> bool:
+    try:
+        return listener_pid(path) is not None
+    except OSError:  # Unknown never means free.
+        return True

@@ -1,4 +1,4 @@
-"""What a running plugin says of itself. The promises never depend on it."""
+"""The report of a running kubelet plugin. It feeds status, labels and metrics, and ownership never depends on it."""
 
 from typing import Literal
 
@@ -6,6 +6,8 @@ from deviceplugin.model.assignments import Record
 
 
 class ResourceReport(Record, frozen=True):
+    """The device counts of one resource, and whether the kubelet watches it."""
+
     name: str
     healthy: int
     unhealthy: int
@@ -13,6 +15,8 @@ class ResourceReport(Record, frozen=True):
 
 
 class PluginReport(Record, frozen=True, kw_only=True):
+    """The live file of one process of `serve` or `dra`."""
+
     version: Literal[1]
     instance: str
     list_strategies: tuple[str, ...] = ()
@@ -28,4 +32,4 @@ class PluginReport(Record, frozen=True, kw_only=True):
     node: str = ""
     missing: tuple[str, ...] = ()  # GPUs that are listed only because they were here before
     excluded: tuple[str, ...] = ()
-    not_offered: dict[str, str] = {}  # by GPU, why the kubelet has no device of it, where no owner's wish explains that
+    not_offered: dict[str, str] = {}  # by GPU, why the kubelet has no device of it, unless its owner explains that

@@ -19,6 +19,8 @@ class Replication(Struct, frozen=True):
 
 
 class Sharing(Struct, frozen=True):
+    """What the config file sets for sharing and for the names of resources."""
+
     mode: Mode = "none"
     rename_by_default: bool = False
     one_at_a_time: bool = False
@@ -50,16 +52,16 @@ Shapes = dict[str, tuple[Share, ...]]  # by GPU
 
 
 class ShapeMemory(Record, frozen=True):
-    """`shapes.json`."""
+    """`shapes.json`: the shapes in force, which a restart of the plugin must not change under running pods."""
 
     version: Literal[1]
     shapes: Shapes = {}
-    ended: tuple[
-        str, ...
-    ] = ()  # `<GPU> <pod UID> <resource> <ID> <mode>` of checkpoint entries that are known to be stale
+    ended: tuple[str, ...] = ()  # the keys of checkpoint entries that are known to be stale
 
 
 class MpsRecord(Record, frozen=True):
+    """What it takes to stop one GPU's daemon, and to tell whether it has to be restarted."""
+
     earlier_mode: int | None  # the compute mode to restore
     replicas: int
     folder: str
@@ -73,7 +75,7 @@ class MpsMemory(Record, frozen=True):
 
 
 class MpsStatus(Record, frozen=True):
-    """Live while `gpuplug mps` is."""
+    """The live file in which `gpuplug mps` lists its daemons."""
 
     version: Literal[1]
     pipes: dict[str, str] = {}  # of every GPU that is configured for MPS

@@ -1,4 +1,9 @@
-"""The reconciler of `gpuplug mps`."""
+"""The reconciler of `gpuplug mps`: it observes the shapes and the ledger, and carries out what `policy.py` decides.
+
+A GPU is recorded in `mps.json` before its compute mode changes or its daemon starts, and is dropped from there only
+after both are undone. So a kill at any point leaves a record, which blocks the GPU's moves until the next process has
+cleaned up.
+"""
 
 import contextlib
 import logging
@@ -18,7 +23,7 @@ from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger
 from deviceplugin.model.sharing import MpsMemory, MpsRecord, MpsStatus, ShapeMemory, mps_folder
 from deviceplugin.model.status import Status
-from deviceplugin.mps.policy import keeps_its_daemon, wants_daemon
+from deviceplugin.mps.policy import Observation, actions, configured_replicas, wanted_daemons, wants_daemon
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon
 from deviceplugin.sharing.mps_files import mps_memory_file, mps_status_file, shapes_file
@@ -47,9 +52,8 @@ class Supervisor(Reconciler):
         try:
             self._records = dict((stored.load(self._memory_file, MpsMemory) or MpsMemory(1)).gpus)
         except stored.DamagedError as error:
-            raise GpuplugError(
-                f"{error}", "set each GPU's compute mode back with `nvidia-smi -c`, then remove it"
-            ) from None
+            remedy = "set each GPU's compute mode back with `nvidia-smi -c`, then remove it"
+            raise GpuplugError(str(error), remedy) from None
         self._nvml = discovery.nvml
         self._scanner = Scanner(discovery, settings, waker.wake)
         self._ledger_client = LedgerClient(settings, "mps")
@@ -73,67 +77,60 @@ class Supervisor(Reconciler):
         """Only a stop ends the daemons. After a re-exec or a crash, the next process adopts them."""
         self._stopping = stopping
         self._status_file.remove()
-        if stopping and (scan := self._scanner.latest):
-            attempts = [self._attempt(gpu_id, None, scan) for gpu_id in list(self._records)]
-            if any(attempts):
-                raise GpuplugError("; ".join(filter(None, attempts)), "the next start tries again")
+        scan = self._scanner.latest
+        if stopping and scan and (problems := self._act({}, scan)):
+            raise GpuplugError("; ".join(problems), "the next start tries again")
 
     def reconcile(self) -> Result:
         if (scan := self._scanner.current()) is None:
             return STARTING
-        return Result(requeue_after=scan.settings.scan_interval, warnings=tuple(self._pass(scan)))
-
-    def _pass(self, scan: Scan) -> list[str]:
+        settings = scan.settings
         if scan.inventory is None:
-            return [scan.problem or ""]
+            return Result(requeue_after=settings.scan_interval, warnings=(scan.problem or "",))
         problems: list[str | None] = []
         try:
-            wanted = self._wanted(scan.inventory, scan.settings)
+            observation = self._observe(scan.inventory, settings)
+            self._pipes = _pipes(settings, configured_replicas(observation))
+            wanted = wanted_daemons(observation)
         except (GpuplugError, OSError) as error:
             problems.append(f"keeping the daemons that there are, and starting no other: {describe(error)}")
             wanted = {gpu: record.replicas for gpu, record in self._records.items()}
-            self._pipes |= _pipes(scan.settings, wanted)
+            self._pipes |= _pipes(settings, wanted)
         if wanted:
-            problems += [prepare_shared_memory(scan.settings.mps_root), _closed_parent(scan.settings)]
-        problems += [self._attempt(gpu, wanted.get(gpu), scan) for gpu in wanted | self._records]
+            problems += [prepare_shared_memory(settings.mps_root), _closed_parent(settings)]
+        problems += self._act(wanted, scan)
         try:
             self._publish()
         except OSError as error:
-            self._status_file.remove()  # an old status could show a daemon that has died
+            self._status_file.remove()  # An old status could show a daemon that has died.
             problems.append(f"cannot write {describe(error)}")
-        return list(filter(None, problems))
+        return Result(requeue_after=settings.scan_interval, warnings=tuple(filter(None, problems)))
 
-    def _replicas(self, inventory: Inventory, settings: Settings) -> dict[str, int]:
-        """By the plugin's shapes, which keep a busy GPU as it is; before the plugin's first start, by the config."""
-        memory = stored.load(shapes_file(settings), ShapeMemory)
-        shapes = memory.shapes if memory else wanted_shapes(inventory, settings)[0]
-        return {
-            gpu: s.replicas for gpu, shape in shapes.items() for s in shape if s.mode == "mps" and inventory.gpu(gpu)
-        }
-
-    def _wanted(self, inventory: Inventory, settings: Settings) -> dict[str, int]:
-        """The GPUs that are to have a daemon now, with their replicas."""
-        ledger, data = stored.load(self._paths.ledger, Ledger), read_live(self._paths.status)
+    def _observe(self, inventory: Inventory, settings: Settings) -> Observation:
+        ledger = stored.load(self._paths.ledger, Ledger)
+        data = read_live(self._paths.status)
         if ledger is None and not self._ledger_client.owners().everything:
             raise GpuplugError("the ledger is lost")
         status = stored.decode(data, Status, self._paths.status) if data else None
-        replicas = self._replicas(inventory, settings)
-        replicas |= {gpu: r.replicas for gpu, r in self._records.items() if ledger and keeps_its_daemon(gpu, ledger)}
-        self._pipes = _pipes(settings, replicas)
-        return {gpu: count for gpu, count in replicas.items() if wants_daemon(gpu, ledger, status, self._records)}
+        # The plugin's shapes keep a busy GPU as it is, so the config counts only before the plugin's first start.
+        memory = stored.load(shapes_file(settings), ShapeMemory)
+        shapes = memory.shapes if memory else wanted_shapes(inventory, settings)[0]
+        present = {gpu: shape for gpu, shape in shapes.items() if inventory.gpu(gpu)}
+        return Observation(shapes=present, ledger=ledger, status=status, records=self._records)
 
-    def _attempt(self, gpu_id: str, replicas: int | None, scan: Scan) -> str | None:
-        try:
-            record = self._records.get(gpu_id)
-            folder = mps_folder(scan.settings.mps_root, gpu_id)
-            if record and (replicas, folder) != (record.replicas, record.folder):
-                self._stop(gpu_id, record, scan)
-            if replicas:
-                self._keep_running(gpu_id, replicas, folder, scan)
-        except (GpuplugError, OSError) as error:
-            self._answered.pop(gpu_id, None)
-            return f"MPS for {gpu_id}: {describe(error)}"
-        return None
+    def _act(self, wanted: dict[str, int], scan: Scan) -> list[str]:
+        """Returns what has failed. One GPU's failure does not hold up the others."""
+        problems = []
+        for action in actions(wanted, self._records, scan.settings.mps_root):
+            try:
+                if action.stop:
+                    self._stop(action.gpu_id, action.stop, scan)
+                if action.replicas:
+                    self._keep_running(action.gpu_id, action.replicas, action.folder, scan)
+            except (GpuplugError, OSError) as error:
+                self._answered.pop(action.gpu_id, None)
+                problems.append(f"MPS for {action.gpu_id}: {describe(error)}")
+        return problems
 
     def _keep_running(self, gpu_id: str, replicas: int, folder: str, scan: Scan) -> None:
         if time.monotonic() - self._answered.get(gpu_id, -float("inf")) < scan.settings.scan_interval:
@@ -141,9 +138,10 @@ class Supervisor(Reconciler):
         daemon = Daemon(scan.view, scan.settings.run_dir, folder, gpu_id)
         if gpu_id not in self._records:
             self._remember(self._records | {gpu_id: MpsRecord(self._nvml.compute_mode(gpu_id), replicas, folder)})
-            # The agent writes the ledger and then reads our record, so one of us sees the other.
+            # The agent writes the ledger and then reads our record, and we do the reverse. So if the GPU starts to
+            # move just now, at least one of us notices.
             if not wants_daemon(gpu_id, stored.load(self._paths.ledger, Ledger), None, ()):
-                self._remember({key: record for key, record in self._records.items() if key != gpu_id})
+                self._forget(gpu_id)
                 return
         alive = daemon.answers()
         if not alive and gpu_id in self._answered:
@@ -166,8 +164,11 @@ class Supervisor(Reconciler):
         Daemon(scan.view, scan.settings.run_dir, record.folder, gpu_id).stop()
         if record.earlier_mode is not None:
             self._nvml.set_compute_mode(gpu_id, record.earlier_mode)
-        self._remember({key: other for key, other in self._records.items() if key != gpu_id})
+        self._forget(gpu_id)
         log.info("stopped the MPS daemon of %s", gpu_id)
+
+    def _forget(self, gpu_id: str) -> None:
+        self._remember({key: record for key, record in self._records.items() if key != gpu_id})
 
     def _remember(self, records: dict[str, MpsRecord]) -> None:
         write_if_changed(self._memory_file, stored.encode(MpsMemory(1, records)))
@@ -182,7 +183,7 @@ def _pipes(settings: Settings, gpus: Iterable[str]) -> dict[str, str]:
 
 
 def _closed_parent(settings: Settings) -> str | None:
-    """Folders above the MPS root are not ours to open. Pods do not mind, since they get a mount."""
+    """Warns of a closed folder above the MPS root, which is not ours to open. Pods get a mount, and do not mind."""
     with contextlib.suppress(OSError):
         for folder in Path(settings.mps_root).parents:
             if not folder.stat().st_mode & 0o001:

@@ -1,4 +1,4 @@
-"""Staying registered.
+"""Keeps one resource served on a socket, and registered with the kubelet.
 
 Binding, registering and being watched are one attempt. When any part ends, all end and the next attempt
 starts afresh, so a kubelet restart, a late kubelet, a deleted socket and a dropped stream are one case.
@@ -17,6 +17,7 @@ from pathlib import Path
 import grpc
 
 from deviceplugin.errors import BadInputError, GpuplugError, describe
+from deviceplugin.host.backoff import Backoff
 from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
@@ -26,16 +27,18 @@ from deviceplugin.plugin.service import OPTIONS, Service
 
 log = logging.getLogger(__name__)
 
-_BACKSTOP_SECONDS = 2
+_RESYNC_SECONDS = 2
 _FIRST_RETRY_SECONDS = 0.02
 _LAST_RETRY_SECONDS = 5
 _REGISTER_SECONDS = 15  # the kubelet dials back for up to 10
-_STEADY_SECONDS = 1
-_SPARE_DIGITS = 4
+_STEADY_SECONDS = 1  # an attempt that lasts this long resets the back-off
+_SPARE_DIGITS = 4  # room in a socket's path for its number to grow
 _NUMBERS = itertools.count(1)  # for resources whose shortened names are alike, and for attempts
 
 
 class Endpoint:
+    """The socket of one resource, and the thread that registers it again whenever that is needed."""
+
     def __init__(
         self,
         resource: Resource,
@@ -43,10 +46,10 @@ class Endpoint:
         meter: Meter | None = None,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self.listed = threading.Event()  # once, when a kubelet first has our devices
+        self.listed = threading.Event()  # set when a kubelet first has our devices
         self._meter = meter
         self._on_change = on_change
-        self._resource = resource
+        self.resource = resource
         self._kubelet = resource.settings.kubelet_socket
         self._folder = Path(resource.settings.plugin_dir).absolute()
         self._instance = instance
@@ -56,7 +59,7 @@ class Endpoint:
             raise BadInputError(f"{self._folder} is too long for a Unix socket", "set a shorter --kubelet-socket")
         self._service: Service | None = None
         self._lock = threading.Lock()
-        self._poked = threading.Event()
+        self._woken = threading.Event()
         self._stopping = False
         self._problems = ChangeLog(log)
         self._thread = threading.Thread(target=self._run, name=resource.name, daemon=True)
@@ -70,26 +73,26 @@ class Endpoint:
     def update(self, resource: Resource) -> None:
         """Once this returns, no new call is answered from an earlier offer."""
         with self._lock:
-            self._resource = resource
+            self.resource = resource
             if self._service:
                 self._service.update(resource)
 
-    def poke(self) -> None:
-        self._poked.set()
+    def wake(self) -> None:
+        self._woken.set()
 
     def _on_stream_change(self) -> None:
-        self.poke()
+        self.wake()
         self._on_change()
 
     def stop(self) -> None:
         self._stopping = True
-        self.poke()
+        self.wake()
         self._thread.join(2)
         with contextlib.suppress(OSError):
             self._path.unlink()
 
     def _run(self) -> None:
-        delay = _FIRST_RETRY_SECONDS
+        backoff = Backoff(_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
         while not self._stopping:
             kubelet, started = identity(self._kubelet), time.monotonic()
             if self._kubelet and kubelet is None:
@@ -99,31 +102,32 @@ class Endpoint:
             try:
                 self._attempt(kubelet)
             except (GpuplugError, OSError) as error:
-                self._problems.log([f"{self._resource.name} is not registered, retrying: {describe(error)}"])
-            if time.monotonic() - started > _STEADY_SECONDS or identity(self._kubelet) != kubelet:
-                delay = _FIRST_RETRY_SECONDS
-            self._pause(delay, kubelet)
-            delay = min(delay * 2, _LAST_RETRY_SECONDS) if identity(self._kubelet) == kubelet else _FIRST_RETRY_SECONDS
+                self._problems.log([f"{self.resource.name} is not registered, retrying: {describe(error)}"])
+            if time.monotonic() - started > _STEADY_SECONDS:
+                backoff.reset()
+            self._pause(backoff.next_delay(), kubelet)
+            if identity(self._kubelet) != kubelet:
+                backoff.reset()
 
     def _pause(self, seconds: float, kubelet: FileIdentity | None) -> None:
-        """Waits, but not once there is a new kubelet."""
+        """Waits for so long, or until there is a new kubelet."""
         end = time.monotonic() + seconds
         while not self._stopping and identity(self._kubelet) == kubelet and (left := end - time.monotonic()) > 0:
-            self._wait(min(left, _BACKSTOP_SECONDS))
+            self._wait(min(left, _RESYNC_SECONDS))
 
     def _wait(self, seconds: float) -> None:
-        self._poked.wait(seconds)
-        self._poked.clear()
+        self._woken.wait(seconds)
+        self._woken.clear()
 
     def _attempt(self, kubelet: FileIdentity | None) -> None:
         if not os.access(self._folder, os.W_OK):
             raise GpuplugError(f"cannot make a socket in {self._folder}", "run as root, with that folder mounted")
         self._clear_dead_sockets()
-        # gRPC unlinks what it bound, at a moment of its own. Under our real name, that could hit the next attempt's
-        # socket, or one that a starting kubelet is about to delete.
-        path, bound = self._path, self._folder / f"gpuplug-{self._instance}-{next(_NUMBERS)}.tmp"
+        # gRPC unlinks the path that it bound, at a moment that we cannot choose. Under the real name, that could hit
+        # the next attempt's socket, or one that a starting kubelet is about to delete. So it binds a temporary name.
+        bound = self._folder / f"gpuplug-{self._instance}-{next(_NUMBERS)}.tmp"
         with self._lock:
-            service = self._service = Service(self._resource, self._on_stream_change, self.listed.set)
+            service = self._service = Service(self.resource, self._on_stream_change, self.listed.set)
         workers = ThreadPoolExecutor(8)
         server = grpc.server(workers, [service.handler(self._meter)])
         try:
@@ -132,56 +136,53 @@ class Endpoint:
             except RuntimeError as error:
                 raise GpuplugError(f"cannot make a socket in {self._folder}") from error
             server.start()
-            bound.replace(path)
+            bound.replace(self._path)
             if self._kubelet:
-                self._register(path.name)
+                self._register()
             self._problems.log([])
-            log.info("%s is %s on %s", self._resource.name, "registered" if self._kubelet else "served", path)
-            if reason := self._serve(service, path, kubelet):
-                log.info("%s; registering %s again", reason, self._resource.name)
+            log.info("%s is %s on %s", self.resource.name, "registered" if self._kubelet else "served", self._path)
+            if reason := self._serve(service, kubelet):
+                log.info("%s; registering %s again", reason, self.resource.name)
         finally:
             server.stop(0).wait(1)
             workers.shutdown(wait=False)
             bound.unlink(missing_ok=True)
 
-    def _register(self, endpoint: str) -> None:
+    def _register(self) -> None:
         request = api.RegisterRequest(
-            version="v1beta1", endpoint=endpoint, resource_name=self._resource.name, options=OPTIONS
+            version="v1beta1", endpoint=self._path.name, resource_name=self.resource.name, options=OPTIONS
         )
         with dial(self._kubelet) as channel:
             register: grpc.UnaryUnaryMultiCallable[bytes, bytes]
             register = channel.unary_unary("/v1beta1.Registration/Register")
             kubelet = identity(self._kubelet)
             call = register.future(request.SerializeToString(), timeout=_REGISTER_SECONDS)
-            call.add_done_callback(lambda _: self.poke())
+            call.add_done_callback(lambda _: self.wake())
             while not call.done():
                 if self._stopping or identity(self._kubelet) != kubelet:
                     raise GpuplugError("interrupted")
-                self._wait(_BACKSTOP_SECONDS)
+                self._wait(_RESYNC_SECONDS)
             if call.code() != grpc.StatusCode.OK:
                 raise GpuplugError(f"{self._kubelet} answers: {call.details()}")
         if self._meter:
-            self._meter.registered(self._resource.name)
+            self._meter.registered(self.resource.name)
 
-    def _serve(self, service: Service, path: Path, kubelet: FileIdentity | None) -> str | None:
+    def _serve(self, service: Service, kubelet: FileIdentity | None) -> str | None:
         """Returns why the attempt is over; None when asked to stop."""
         watched_by = time.monotonic() + _REGISTER_SECONDS
         while not self._stopping:
             if identity(self._kubelet) != kubelet:
                 return "the kubelet restarted"
-            if not path.exists():
+            if not self._path.exists():
                 return "our socket was deleted"
             if self._kubelet and not service.streams and (service.was_watched or time.monotonic() > watched_by):
                 return "the kubelet is not watching"
-            self._wait(_BACKSTOP_SECONDS)
+            self._wait(_RESYNC_SECONDS)
         return None
 
     def _clear_dead_sockets(self) -> None:
         for path in self._folder.glob("gpuplug-*"):
+            is_ours = path.name.startswith(f"gpuplug-{self._instance}-")
             with contextlib.suppress(OSError):
-                if (
-                    not path.name.startswith(f"gpuplug-{self._instance}-")
-                    and path.is_socket()
-                    and listener_pid(str(path)) is None
-                ):
+                if not is_ours and path.is_socket() and listener_pid(str(path)) is None:
                     path.unlink()

@@ -1,6 +1,16 @@
-"""The device plugin's reconciler: observe, decide, act."""
+"""The reconciler of `gpuplug serve`.
 
-from typing import TYPE_CHECKING
+One reconcile takes a GPU snapshot, and then works in this order:
+
+1. The shapes in force are decided and stored, because the CDI names and the device IDs follow from them.
+2. The CDI specs are written. A device is offered only once a runtime could inject it.
+3. The offer goes to the gRPC handlers. Only then is the ledger acknowledged, because the agent takes that as proof
+   that no further Allocate hands out a GPU that is leaving.
+4. The report comes last, so that it does not delay the kubelet's first list.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
@@ -11,15 +21,12 @@ from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.summary import summarize, unmet_requirements
-from deviceplugin.model.atoms import Atom
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import OfferedDevice
 from deviceplugin.model.report import PluginReport
-from deviceplugin.model.sharing import Shapes
 from deviceplugin.plugin.endpoints import Endpoints
 from deviceplugin.plugin.policy.effective_config import EffectiveConfig, fit
-from deviceplugin.plugin.policy.labels import labels
-from deviceplugin.plugin.policy.offer import Resource, listed_faults, not_offered, offer, resolvable
+from deviceplugin.plugin.policy.offer import Observation, Resource, decide_offer, offered_devices
+from deviceplugin.plugin.policy.report import Findings, not_ready, serving_findings, waiting_findings
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_faults import mps_faults
@@ -31,32 +38,47 @@ from deviceplugin.state.reports import ReportFile
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-
-_SOON_SECONDS = 0.5
+_RESHAPE_POLL_SECONDS = 0.5
 _FIRST_LIST_SECONDS = 0.1
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _cache_last(decide: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Like `lru_cache(1)`, for arguments that cannot be hashed. With it, an idle reconcile decides almost nothing."""
+    last: tuple[object, _T] | None = None
+
+    def cached(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        nonlocal last
+        if last is None or last[0] != (args, kwargs):
+            last = (args, kwargs), decide(*args, **kwargs)
+        return last[1]
+
+    return cached
+
+
+_fit = _cache_last(fit)
+_decide_offer = _cache_last(decide_offer)
+_offered_devices = _cache_last(offered_devices)
+_serving_findings = _cache_last(serving_findings)
 
 
 class Plugin(Reconciler):
     """Offers the kubelet the GPUs that the ledger gives to Kubernetes, and keeps their CDI specs true."""
 
     def __init__(self, config: Reloader, waker: Waker, gpus: GpuObserver) -> None:
-        settings, instance = config.settings, gpus.instance
         self._config = config
         self._gpus = gpus
-        self.report = PluginReport(version=1, instance=instance, node=settings.own_node)
-        self.endpoints = Endpoints(instance, waker.wake)
-        self._specs = PluginSpecs(instance)
-        self._shapes = ShapeReconciler(settings, instance)
-        self._ledger_client = gpus.ledger
-        self._report_file = ReportFile(settings, instance)
-        self._fit: EffectiveConfig | None = None
-        # With thousands of replicas these are not free, so each is kept with what it was made from.
-        self._offered: tuple[object, tuple[Resource, ...]] = None, ()
-        self._listed: tuple[object, dict[str, tuple[OfferedDevice, ...]]] = None, {}
+        self.report = PluginReport(version=1, instance=gpus.instance, node=config.settings.own_node)
+        self.endpoints = Endpoints(gpus.instance, waker.wake)
+        self._specs = PluginSpecs(gpus.instance)
+        self._shapes = ShapeReconciler(config.settings, gpus.instance)
+        self._report_file = ReportFile(config.settings, gpus.instance)
+        self._effective: EffectiveConfig | None = None
         self._started = False
         self._notes: tuple[str, ...] = ()
-        self._warnings: tuple[str, ...] = ()
-        self._ledger_client.acknowledge({})  # From now on, a move waits for us.
+        gpus.ledger.acknowledge({})  # From now on, a move waits for us.
 
     def metrics(self) -> "CollectorRegistry":
         from deviceplugin.daemon.metrics import PluginMetrics
@@ -70,12 +92,12 @@ class Plugin(Reconciler):
 
     def close(self, *, stopping: bool) -> None:
         self.endpoints.stop()
-        self._ledger_client.close()
+        self._gpus.ledger.close()
         self._report_file.close()
 
     def watched_folders(self) -> Folders:
         settings = self._config.settings
-        folders = [settings.plugin_dir, *map(str, self._ledger_client.folders())]
+        folders = [settings.plugin_dir, *map(str, self._gpus.ledger.folders())]
         if settings.uses_cdi:
             folders += [settings.cdi_dir, settings.cdi_static_dir]
         if settings.sharing.mode == "mps":
@@ -83,115 +105,82 @@ class Plugin(Reconciler):
         return folders
 
     def on_file_change(self) -> None:
-        self.endpoints.poke()
+        self.endpoints.wake()
 
     def reconcile(self) -> Result:
         if (gpus := self._gpus.snapshot()) is None:
             return STARTING
-        scan, owners = gpus.scan, gpus.owners
-        must_exit = not self._started and scan.settings.fail_on_init_error and not scan.settings.fabric
+        scan = gpus.scan
+        needs_driver = not self._started and scan.settings.fail_on_init_error and not scan.settings.fabric
         try:
-            if scan.inventory is None or (scan.problem and must_exit):
+            if scan.inventory is None or (scan.problem and needs_driver):
                 self._specs.drop_broken(scan.view, scan.settings)
                 raise GpuplugError(str(scan.problem))
-            try:
-                self._fit = fit(scan.inventory, scan.settings, self._fit, dict(scan.excluded_as))
-            except GpuplugError:  # containers still restart, so the names that they were given have to stay true
-                self._specs.sync(scan.view, scan.inventory, scan.settings, owners, {})
-                raise
+            self._effective = self._effective_config(gpus, scan.inventory)
         except GpuplugError as error:
-            if must_exit or not (self._started or scan.problem):  # the latter: the config does not fit the GPUs
+            # At the start, a config that cannot be served on these GPUs is always fatal.
+            if needs_driver or not (self._started or scan.problem):
                 raise
-            self._warnings = (f"{error}\n  Looking again until that changes.",)
             self._publish(())
-            unserved: Shapes = {gpu.id: () for gpu in eligible(scan.inventory, scan.settings)} if scan.inventory else {}
-            found = labels(scan.inventory, unserved, scan.settings) if scan.inventory else {}
-            self._tell(scan, scan.settings, None if scan.no_driver else str(error), found, gpus.faults, {})
+            findings = waiting_findings(scan.inventory, scan.settings, gpus.faults, str(error))
+            self._report(scan, scan.settings, findings)
         else:
-            self._serve(gpus, scan.inventory, self._fit)
+            findings = self._serve(gpus, scan.inventory, self._effective)
+            self._report(scan, self._effective.settings, findings)
         self._started = True
         resync = self._gpus.resync_after()
         return Result(
-            requeue_after=min(resync, _SOON_SECONDS) if self._shapes.waiting else resync,
+            requeue_after=min(resync, _RESHAPE_POLL_SECONDS) if self._shapes.waiting else resync,
             notes=self._notes,
-            warnings=self._warnings,
+            warnings=findings.warnings,
             not_ready=self.report.not_ready,
         )
 
-    def _serve(self, gpus: GpuSnapshot, inventory: Inventory, fitted: EffectiveConfig) -> None:
-        scan, owners = gpus.scan, gpus.owners
-        settings, wanted, warnings = fitted.settings, fitted.wanted, [*fitted.warnings]
-        shapes = self._shapes.in_force(wanted, inventory, settings, owners, scan.view)
-        faults = mps_faults(shapes, settings, owners) | gpus.faults
+    def _effective_config(self, gpus: GpuSnapshot, inventory: Inventory) -> EffectiveConfig:
+        try:
+            return _fit(inventory, gpus.scan.settings, self._effective, dict(gpus.scan.excluded_as))
+        except GpuplugError:  # Containers still restart, so the CDI names that they were given have to stay true.
+            self._specs.sync(gpus.scan.view, inventory, gpus.scan.settings, gpus.owners, {})
+            raise
 
-        defined = self._specs.sync(scan.view, inventory, settings, owners, shapes)
-        if (inputs := (inventory, settings, owners, shapes, faults, defined)) != self._offered[0]:
-            offered = offer(inventory, settings, owners, shapes, faults)
-            self._offered = inputs, tuple(resolvable(r, defined) if settings.uses_cdi else r for r in offered)
-        resources = self._offered[1]
+    def _serve(self, gpus: GpuSnapshot, inventory: Inventory, config: EffectiveConfig) -> Findings:
+        settings, owners, view = config.settings, gpus.owners, gpus.scan.view
+        shapes = self._shapes.reconcile(config.wanted, inventory, settings, owners, view)
+        faults = mps_faults(shapes.offered, settings, owners) | gpus.faults
+        defined = self._specs.sync(view, inventory, settings, owners, shapes.offered)
+        observation = Observation(inventory, config, owners, shapes, faults, defined)
+        resources = _decide_offer(observation)
         self._publish(resources)
 
-        faults = listed_faults(resources, faults)
-        withheld = not_offered(inventory, settings, owners, shapes, resources)
-        stranded = self._ledger_client.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.answers)
-        warnings += [f"{gpu} is not offered: {why}" for gpu, why in stranded.items()]
-        unhealthy = {where.gpu for where in faults}
-        facts = [
-            f"GPU {gpu.index} is {gpu.id}, {gpu.name}, healthy" for gpu in inventory.gpus if gpu.id not in unhealthy
-        ]
-        self._notes = (
-            *summarize(scan.view, inventory, settings),
-            *facts,
-            *(f"offering {len(resource.devices)} x {resource.name}" for resource in resources),
-        )
-        warnings += [*inventory.warnings, *inventory.gpu_warnings, *unmet_requirements(scan.view, inventory, settings)]
-        warnings += [f"{where} is unhealthy: {why}" for where, why in faults.items()]
-        warnings += [f"{gpu} keeps its old shape: {why}" for gpu, why in self._shapes.decision.kept.items()]
-        self._warnings = tuple(dict.fromkeys([*warnings, *self._gpus.warnings()]))
-        # A rollout must not wait for GPUs that are held or broken, only for a plugin that cannot serve.
-        no_spec = settings.uses_cdi and not defined and bool(self._shapes.decision.live)
-        driver_lost = inventory.warnings if all(gpu.fault for gpu in inventory.gpus) else ()
-        not_ready = "; ".join(driver_lost or (self._specs.warnings if no_spec else ())) or None
-        found = labels(inventory, wanted, settings)
-        self._tell(scan, settings, None if scan.no_driver else not_ready, found, faults, withheld | stranded)
+        stranded = self._gpus.ledger.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.answers)
+        unmet = unmet_requirements(view, inventory, settings)
+        findings = _serving_findings(observation, resources, stranded, unmet, self._specs.warnings)
+        self._notes = (*summarize(view, inventory, settings), *findings.notes)
+        return replace(findings, warnings=tuple(dict.fromkeys([*findings.warnings, *self._gpus.warnings()])))
 
     def _publish(self, resources: tuple[Resource, ...]) -> None:
         self.endpoints.publish(resources)
-        if resources != self._listed[0]:
-            listed = {
-                r.name: tuple(OfferedDevice(key, str(d.atom), d.fault) for key, d in r.devices.items())
-                for r in resources
-            }
-            self._listed = resources, listed
-        self._ledger_client.acknowledge(self._listed[1], self._shapes.decision.busy)
-        if not self._started:  # whatever else we did now would compete with the first list
+        self._gpus.ledger.acknowledge(_offered_devices(resources), self._shapes.decision.busy)
+        if not self._started:  # Whatever else we did now would compete with the first list.
             self.endpoints.wait_until_listed(_FIRST_LIST_SECONDS)
 
-    def _tell(
-        self,
-        scan: Scan,
-        settings: Settings,
-        not_ready: str | None,
-        found: dict[str, str],
-        faults: dict[Atom, str],
-        withheld: dict[str, str],
-    ) -> None:
+    def _report(self, scan: Scan, settings: Settings, findings: Findings) -> None:
         resources = self.endpoints.reports()
-        unwatched = (f"the kubelet is not watching {r.name}" for r in resources if not r.registered)
         self.report = replace(
             self.report,
             list_strategies=settings.device_list_strategy,
             id_strategy=settings.device_id_strategy,
             pass_device_specs=settings.pass_device_specs,
             resources=resources,
-            warnings=(*self._warnings, *self._specs.warnings, *filter(None, [self._config.problem])),
-            not_ready=not_ready or (next(unwatched, None) if settings.kubelet_socket else None),
+            # The specs and the config log their own warnings, so those are not among the findings.
+            warnings=tuple(filter(None, (*findings.warnings, *self._specs.warnings, self._config.problem))),
+            not_ready=not_ready(findings, resources, settings, no_driver=scan.no_driver),
             gpus=scan.indexes,
-            labels=found,
-            faults={str(where): why for where, why in faults.items()},
+            labels=findings.labels,
+            faults={str(where): why for where, why in findings.faults.items()},
             old_shapes=self._shapes.decision.kept,
             missing=scan.missing,
             excluded=excluded(scan.inventory, settings),
-            not_offered=withheld,
+            not_offered=findings.not_offered,
         )
         self._report_file.write(self.report)

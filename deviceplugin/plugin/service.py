@@ -19,7 +19,7 @@ OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
 
 class Service:
-    """One resource on one socket."""
+    """The gRPC handlers of one resource, for one attempt of its endpoint."""
 
     def __init__(self, resource: Resource, on_stream_change: Callable[[], None], on_listed: Callable[[], None]) -> None:
         self._on_listed = on_listed
@@ -50,22 +50,21 @@ class Service:
         )
 
     def _list_and_watch(self, _request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        def ended() -> None:
-            self._count_stream(-1)
-
         self._count_stream(+1)
-        if not context.add_callback(ended):
-            ended()
-        seen, sent = None, None
+        if not context.add_callback(lambda: self._count_stream(-1)):
+            self._count_stream(-1)  # The stream has ended already.
+        resource, sent = None, None
         while True:
             with self._changed:
-                while context.is_active() and self._resource is seen:
+                while context.is_active() and self._resource is resource:
                     self._changed.wait()
-                seen = self._resource
+                resource = self._resource
             if not context.is_active():
                 return
-            if (listing := _listing(seen)) != sent:  # outside the lock: thousands of replicas take milliseconds
-                yield (sent := listing)
+            # This is outside the lock, because thousands of replicas take milliseconds.
+            if (listing := _listing(resource)) != sent:
+                sent = listing
+                yield listing
                 self._on_listed()
 
     def _count_stream(self, change: int) -> None:
@@ -77,8 +76,10 @@ class Service:
 
     def _prefer(self, data: bytes, _context: grpc.ServicerContext) -> bytes:
         preference, response = self._preference, api.PreferredAllocationResponse()
-        for wish in api.PreferredAllocationRequest.FromString(data).container_requests:
-            ids = preference.choose(wish.available_deviceIDs[:], wish.must_include_deviceIDs, wish.allocation_size)
+        for request in api.PreferredAllocationRequest.FromString(data).container_requests:
+            ids = preference.choose(
+                request.available_deviceIDs[:], request.must_include_deviceIDs, request.allocation_size
+            )
             response.container_responses.add(deviceIDs=ids)
         return response.SerializeToString()
 
@@ -103,7 +104,7 @@ def _listing(resource: Resource) -> bytes:
 
 
 def _fill(response: api.ContainerAllocateResponse, resource: Resource, ids: list[str]) -> None:
-    """In place, and without a UUID that nothing needs: the call is short enough for both to show."""
+    """Fills the response in place, and makes a UUID only for annotations. Either would show in Allocate's latency."""
     annotated = "cdi-annotations" in resource.settings.device_list_strategy
     given = answer(resource, ids, str(uuid.uuid4()) if annotated else "")
     if len(ids) > 1 and len(ids) > (distinct := len({resource.devices[device_id].id for device_id in ids})):

@@ -1,14 +1,31 @@
-"""Keeps the plugin's CDI specs true: each name stands for its own GPU's nodes as they are now, or is not defined."""
+"""Writes the plugin's CDI specs, and keeps them true. `policy/cdi_names.py` decides which names they define.
+
+A runtime gives a container whatever the spec lists under a name, and asks nobody. The driver numbers its device nodes
+again at each boot or reload, so an old spec can hand out another pod's GPU. Hence the rule: **a name stands for the
+device nodes that its own GPU has now, or it is not defined.** An undefined name only keeps a container from starting.
+
+Replayed answers. The kubelet reuses a container's answer to Allocate at every restart, so a name stays defined for as
+long as the checkpoint has it, even if the settings no longer use CDI. While the checkpoint cannot be trusted, any name
+may be in use, so all that the specs define are kept. A GPU that has gone to another owner always loses its names.
+
+Peers. During a rolling update two plugins write the same files, perhaps with different settings. If each undid the
+other's writes they would never stop. So while a peer lives, a plugin writes only when its own inputs have changed, and
+otherwise accepts the spec that it finds.
+
+Failures. When a new spec cannot be made or written, none of its devices is advertised, and the old spec is trimmed to
+what is still true, so that running pods can restart. If even that cannot be written, the file is removed. The exception
+is a shortage of descriptors or memory: it makes no spec less true, so nothing is withdrawn unless the GPUs, the
+settings or the owners change meanwhile.
+"""
 
 import contextlib
 import errno
 import functools
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from csvdiscovery.errors import CannotLookError
@@ -16,19 +33,17 @@ from deviceplugin.cdi.folders import conflicts, installed_paths, read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
 from deviceplugin.cdi.nodes import drm_paths, has_fixed_nodes, has_known_nodes, is_numbered
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, finished, render
-from deviceplugin.cdi.spec import Device, Edits, SpecError, encode
+from deviceplugin.cdi.spec import Device, Edits, SpecError, class_device, encode
 from deviceplugin.errors import describe
 from deviceplugin.host import files
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
-from deviceplugin.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
-from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
-from deviceplugin.model.atoms import Atom
+from deviceplugin.kubelet.checkpoint import CheckpointSnapshot, checkpoint_snapshot
 from deviceplugin.model.inventory import CLASS_NODES, Inventory
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.sharing import Shapes
-from deviceplugin.plugin.policy.answer import CDI_VENDOR, class_device
-from deviceplugin.plugin.policy.replay import Replayed, misdirected, pinned_indexes
+from deviceplugin.plugin.policy.answer import CDI_VENDOR
+from deviceplugin.plugin.policy.cdi_names import Replayed, cdi_names, misdirected
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state.ledger_client import other_plugins
@@ -38,17 +53,19 @@ log = logging.getLogger(__name__)
 
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _CLASSES = ("gpu", *CLASS_NODES)
-_BOOT_VARIABLE = "GPUPLUG_CDI_BOOT"  # annotations would need CDI 0.6.0
+_BOOT_VARIABLE = "GPUPLUG_CDI_BOOT"  # It is a variable, because annotations would need CDI 0.6.0.
 
 _OwnNodes = dict[str, set[str] | None]  # by name, the numbered nodes of its device; None where any will do
 
 
 class PluginSpecs:
+    """The plugin's spec files: one for its GPUs, and one for each optional class such as GDS."""
+
     def __init__(self, instance: str = "") -> None:
         self._instance = instance
-        self._wishes: object = None
         self._warnings = ChangeLog(log)
-        self._inputs: object = None
+        self._written_for: object = None  # the inputs of the last sync in which no write failed
+        self._settled: object = None  # the inputs and files for which there is nothing left to do
         self._defined: frozenset[str] = frozenset()
         self._defined_for: object = None
 
@@ -62,70 +79,61 @@ class PluginSpecs:
         """Writes and removes what is due. Returns the `class=name` of each device that a new answer can name."""
         answers = _replayed_answers(settings)
         shapes = wanted_shapes(inventory, settings)[0] if shapes is None else shapes
-        wishes = view, inventory, settings, owners, shapes, answers
-        # A shortage of descriptors or memory leaves a spec as true as it was, unless the GPUs or their owners change.
         gpus = inventory, settings, owners, shapes
+        inputs = view, gpus, answers
         still_true = self._defined if gpus == self._defined_for else frozenset()
         try:
-            # Taken before writing: afterwards, a deletion that follows our write at once would pass for our own work.
-            folders = [(path, files.identity(path)) for path in installed_paths(settings)]
+            # This comes before the writes. After them, a deletion that followed at once would look like our own work.
+            on_disk = [(path, files.identity(path)) for path in installed_paths(settings)]
         except CannotLookError as error:
             self._warnings.log([_failure(error, settings)])
-            self._inputs = None
+            self._settled = None
             return still_true
-        inputs: object = wishes, folders
-        if inputs == self._inputs:
+        if (inputs, on_disk) == self._settled:
             return self._defined
-        # Two plugins that each undid the other's writes would never stop. So the later write stands while both live.
-        yielding, self._wishes = wishes == self._wishes and self._has_peer(settings), wishes
-        inputs = None if yielding else inputs
-        replayed = frozenset(name for answer in answers for name in answer.names)
-        indexes = {index: key for _, key, index in _devices(inventory)}
-        pinned = pinned_indexes(answers, indexes)
-        keys = _gpu_keys(inventory, settings, owners, shapes, replayed, pinned)
+        defers_to_peer = inputs == self._written_for and bool(other_plugins(Paths(settings), self._instance))
+        self._written_for = inputs
+        settled = not defers_to_peer
+        names = cdi_names(list(filter(has_known_nodes, inventory.gpus)), settings, owners, shapes, answers)
         warnings: list[str] = []
         defined: set[str] = set()
         for name in _CLASSES:
             path = _path(name, settings)
-            own_nodes = functools.partial(_own_nodes, view, inventory, keys) if name == "gpu" else None
-            if yielding and (theirs := read_spec(path).spec) and theirs.is_ours:
+            own_nodes = functools.partial(_own_nodes, view, inventory, names.gpus) if name == "gpu" else None
+            if defers_to_peer and (theirs := read_spec(path).spec) and theirs.is_ours:
                 defined |= {f"{name}={device.name}" for device in theirs.devices}
                 continue
             try:
                 try:
                     if name == "gpu":
-                        rendered = _gpu_spec(view, inventory, settings, keys)
+                        rendered = _gpu_spec(view, inventory, settings, names.gpus)
                     else:
-                        rendered = _class_spec(name, view, inventory, settings, replayed)
+                        rendered = _class_spec(name, view, inventory, settings, names.replayed)
                     if _publish(path, rendered, view, settings):
-                        inputs = None
+                        settled = False
+                    if rendered:
+                        warnings += rendered.warnings
+                        defined |= {f"{name}={device.name}" for device in rendered.spec.devices}
                 except SpecError as error:
                     warnings.append(f"no CDI spec for {name}, so it is not advertised: {error}")
                     _trim(path, view, settings, own_nodes)
-                    continue
             except OSError as error:
                 warnings.append(_failure(error, settings))
-                inputs = self._wishes = None
+                settled = False
+                self._written_for = None
                 if error.errno in _SHORTAGES and still_true:
                     defined |= {device for device in still_true if device.startswith(f"{name}=")}
-                    continue
-                with contextlib.suppress(OSError):
-                    _trim(path, view, settings, own_nodes)
-                continue
-            if rendered:
-                warnings += rendered.warnings
-                defined |= {f"{name}={device.name}" for device in rendered.spec.devices}
-        defined -= {f"gpu={index}" for index, key in pinned.items() if key != indexes.get(index)}
+                else:
+                    with contextlib.suppress(OSError):
+                        _trim(path, view, settings, own_nodes)
         self._warnings.log([*warnings, *misdirected(answers, inventory)])
-        self._inputs, self._defined, self._defined_for = inputs, frozenset(defined), gpus
+        self._settled = (inputs, on_disk) if settled else None
+        self._defined, self._defined_for = frozenset(defined - names.reserved), gpus
         return self._defined
 
-    def _has_peer(self, settings: Settings) -> bool:
-        return bool(other_plugins(Paths(settings), self._instance))
-
     def drop_broken(self, view: HostView, settings: Settings) -> None:
-        """For passes that serve nothing: removes what no container could start with, and an earlier boot's nodes."""
-        self._inputs = self._wishes = self._defined_for = None
+        """Without an inventory, removes what no container could start with, and an earlier boot's device nodes."""
+        self._settled = self._written_for = self._defined_for = None
         try:
             for name in _CLASSES:
                 _trim(_path(name, settings), view, settings, None)
@@ -147,20 +155,22 @@ def _path(name: str, settings: Settings) -> Path:
 
 def _replayed_answers(settings: Settings) -> tuple[Replayed, ...]:
     """What the kubelet may ask a runtime for again, whatever the settings are now."""
-    try:
-        return _checkpoint_answers(settings.plugin_dir, files.identity(Path(settings.plugin_dir, FILE_NAME)))
-    except (CheckpointError, DecodeError):  # unknown: keep all that is there
-        specs = (read_spec(_path(name, settings)).spec for name in _CLASSES)
-        names = frozenset(f"{s.kind.rpartition('/')[2]}={d.name}" for s in specs if s for d in s.devices)
-        return (Replayed(names=names),)
+    answers = _checkpoint_answers(checkpoint_snapshot(settings.plugin_dir, cached=True))
+    if answers is not None:
+        return answers
+    specs = (read_spec(_path(name, settings)).spec for name in _CLASSES)
+    return (Replayed(names=frozenset(f"{s.kind.rpartition('/')[2]}={d.name}" for s in specs if s for d in s.devices)),)
 
 
 @functools.lru_cache(maxsize=1)
-def _checkpoint_answers(plugin_dir: str, _identity: files.FileIdentity | None) -> tuple[Replayed, ...]:
-    checkpoint = read_checkpoint(plugin_dir)
+def _checkpoint_answers(checkpoint: CheckpointSnapshot) -> tuple[Replayed, ...] | None:
+    """None if they are unknown. A missing checkpoint has no answers, because the kubelet then has none to replay."""
+    if checkpoint.error:
+        return None
     answers = []
-    for entry in (checkpoint and checkpoint.entries) or ():
-        response = ContainerAllocateResponse.FromString(entry.response or b"")
+    for entry in checkpoint.entries:
+        if (response := entry.allocate_response) is None:
+            return None
         text = ",".join([*(device.name for device in response.cdi_devices), *response.annotations.values()])
         visible = response.envs.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
         visible += [mount.container_path.removeprefix(f"{visible[0]}/") for mount in response.mounts]  # volume-mounts
@@ -175,60 +185,31 @@ def _checkpoint_answers(plugin_dir: str, _identity: files.FileIdentity | None) -
     return tuple(answers)
 
 
-def _devices(inventory: Inventory) -> Iterator[tuple[Atom, str, str]]:
-    """Each GPU and MIG instance that a spec can define, with its ID and its index."""
-    for gpu in filter(has_known_nodes, inventory.gpus):
-        yield Atom(gpu.id), gpu.id, gpu.index
-        yield from ((Atom(gpu.id, i.gi, i.ci), i.uuid, i.index) for i in gpu.instances)
-
-
-def _gpu_keys(
-    inventory: Inventory,
-    settings: Settings,
-    owners: Owners,
-    shapes: Shapes,
-    replayed: frozenset[str],
-    pinned: dict[str, str | None],
-) -> dict[str, str]:
-    """The names to define, each with its GPU's ID or its MIG instance's UUID."""
-    keys: dict[str, str] = {}
-    advertised = {share.device for shape in shapes.values() for share in shape if settings.uses_cdi}
-    for atom, key, index in _devices(inventory):
-        own = (key, index) if pinned.get(index, key) == key else (key,)
-        names = [name for name in own if f"gpu={name}" in replayed]
-        names += [name for name, its_key in pinned.items() if its_key == key]
-        if key in advertised:
-            names.insert(0, index if settings.device_id_strategy == "index" and index in own else key)
-        if owners.may_inject(atom):
-            keys |= dict.fromkeys(names, key)
-    return keys
-
-
-def _own_nodes(view: HostView, inventory: Inventory, keys: dict[str, str]) -> _OwnNodes:
+def _own_nodes(view: HostView, inventory: Inventory, names: dict[str, str]) -> _OwnNodes:
     nodes: _OwnNodes = {}
     for gpu in inventory.gpus:
-        whole = {*filter(None, [gpu.node]), *drm_paths(view, gpu)}
+        whole = drm_paths(view, gpu) | ({gpu.node} if gpu.node else set())
         nodes[gpu.id] = None if has_fixed_nodes(gpu) else whole
         nodes |= {instance.uuid: {*whole, *instance.capability_nodes} for instance in gpu.instances}
-    return {name: nodes[key] for name, key in keys.items()}
+    return {name: nodes[key] for name, key in names.items()}
 
 
-def _gpu_spec(view: HostView, inventory: Inventory, settings: Settings, keys: dict[str, str]) -> Rendered | None:
+def _gpu_spec(view: HostView, inventory: Inventory, settings: Settings, names: dict[str, str]) -> Rendered | None:
     if settings.uses_cdi and not any(map(has_known_nodes, inventory.gpus)):
         raise SpecError("; ".join(inventory.warnings) or "the driver answers for no GPU")
-    if not keys:
+    if not names:
         return None
     from deviceplugin.cdi.sources import find_requirements  # only with CDI: it would delay every start
 
-    catalogue = find_requirements(view, inventory, settings)
-    devices = {name: catalogue.devices[key] for name, key in keys.items() if key in catalogue.devices}
-    skipped = [f"{key} is not advertised: {why}" for key, why in catalogue.unavailable.items() if key in keys.values()]
+    host = find_requirements(view, inventory, settings)
+    devices = {name: host.devices[key] for name, key in names.items() if key in host.devices}
+    skipped = [f"{key} is not advertised: {why}" for key, why in host.unavailable.items() if key in names.values()]
     if not devices:
         raise SpecError("; ".join(skipped))
     style = Style.choose(settings, inventory.toolkit)
     env = NO_RUNTIME_INJECTION, f"{_BOOT_VARIABLE}={view.boot_id()}"
-    rendered = render(f"{CDI_VENDOR}/gpu", catalogue.common, devices, style, env)
-    return Rendered(rendered.spec, (*catalogue.warnings, *skipped, *rendered.warnings))
+    rendered = render(f"{CDI_VENDOR}/gpu", host.common, devices, style, env)
+    return Rendered(rendered.spec, (*host.warnings, *skipped, *rendered.warnings))
 
 
 def _class_spec(
@@ -238,7 +219,7 @@ def _class_spec(
     if name in inventory.classes and (enabled or f"{name}={class_device(name)}" in replayed):
         from deviceplugin.cdi.generate import class_spec  # only with CDI: it would delay every start
 
-        return class_spec(view, f"{CDI_VENDOR}/{name}", class_device(name), Style.choose(settings, inventory.toolkit))
+        return class_spec(view, f"{CDI_VENDOR}/{name}", Style.choose(settings, inventory.toolkit))
     return None
 
 
@@ -250,8 +231,8 @@ def _publish(path: Path, rendered: Rendered | None, view: HostView, settings: Se
             log.info("removed the obsolete CDI spec %s", path)
         return removed
     require_host_folder(view, settings)
-    for conflict in conflicts(rendered.spec, path, installed_paths(settings)):
-        raise SpecError(f"{conflict}", "remove that file")
+    if found := conflicts(rendered.spec, path, installed_paths(settings)):
+        raise SpecError(found[0], "remove that file")
     if written := files.write_if_changed(path, encode(rendered.spec)):
         log.info("wrote %s: CDI %s, %d devices", path, rendered.spec.cdi_version, len(rendered.spec.devices))
     return written
@@ -262,12 +243,13 @@ def _trim(path: Path, view: HostView, settings: Settings, find_own_nodes: Callab
     spec = read_spec(path).spec
     if not (spec and spec.is_ours):
         return
-    others, own_nodes = installed_paths(settings), find_own_nodes() if find_own_nodes else None
+    others = installed_paths(settings)
+    own_nodes = find_own_nodes() if find_own_nodes else None
     variables = dict(pair.partition("=")[::2] for pair in spec.container_edits.env)
     of_this_boot = variables.get(_BOOT_VARIABLE, view.boot_id()) == view.boot_id()
 
     def exists(edits: Edits) -> bool:
-        # Numbers in a spec may be from before a module reload.
+        # A device node with a major number counts as gone, because a module reload may have changed that number.
         return not view.driver_visible or (
             all(n.major is None and view.has_real_path(n.host_path or n.path, node=True) for n in edits.device_nodes)
             and all(view.has_real_path(mount.host_path) for mount in edits.mounts)
@@ -279,7 +261,8 @@ def _trim(path: Path, view: HostView, settings: Settings, find_own_nodes: Callab
         if own_nodes is None:
             ours = of_this_boot or not numbered
         else:
-            ours = device.name in own_nodes and ((own := own_nodes[device.name]) is None or numbered <= own)
+            own = own_nodes.get(device.name)
+            ours = device.name in own_nodes and (own is None or numbered <= own)
         return ours and exists(device.container_edits) and not conflicts(replace(spec, devices=(device,)), path, others)
 
     devices = tuple(filter(still_true, spec.devices)) if exists(spec.container_edits) else ()
@@ -287,7 +270,7 @@ def _trim(path: Path, view: HostView, settings: Settings, find_own_nodes: Callab
         return
     log.info("%s: withdrawing %d devices that no longer hold", path, len(spec.devices) - len(devices))
     if devices:
-        with contextlib.suppress(OSError):  # a full disk still lets a file be removed
+        with contextlib.suppress(OSError):  # A full disk still lets the file be removed.
             files.write_if_changed(path, encode(finished(replace(spec, devices=devices))))
             return
     files.remove(path)

@@ -1,4 +1,4 @@
-"""Which of the checkpoint's pods have ended, on a node that has no agent to ask."""
+"""Finds out which of the checkpoint's pods have ended, on a node that has no agent to do so."""
 
 import os
 
@@ -7,18 +7,18 @@ from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.evidence import Process, Unknown
 from deviceplugin.settings.table import Settings
-from deviceplugin.sharing.reshape import Held
+from deviceplugin.sharing.reshape import AllocatedId
 
 _ENDED_SECONDS = 2
 _EMPTY_LIST_SECONDS = 30  # a kubelet lists no pod for a while after it starts
 
-Sightings = dict[tuple[str, str], float]  # by pod and kubelet, since when the pod looks ended
+AbsentSince = dict[tuple[str, str], float]  # by pod and kubelet, since when there is no trace of the pod
 
 
 def ended_pods(
-    entries: list[Held], earlier: Sightings, now: float, settings: Settings, view: HostView
-) -> tuple[set[str] | Unknown, Sightings]:
-    """The pods that have looked ended for long enough, and all that look so now."""
+    entries: list[AllocatedId], earlier: AbsentSince, now: float, settings: Settings, view: HostView
+) -> tuple[set[str] | Unknown, AbsentSince]:
+    """The pods that have been absent for long enough to count as ended, and all that are absent now."""
     socket = settings.pod_resources_socket
     if not os.path.exists(socket):
         socket = view.host.local(view.host.resolve(socket) or socket)
@@ -32,9 +32,9 @@ def ended_pods(
     if isinstance(processes := _processes(socket, settings, view), Unknown):
         return processes, {}
     gone = unlisted - {process.pod_uid for process in processes}
-    sightings = {(pod, listing.kubelet): earlier.get((pod, listing.kubelet), now) for pod in gone}
-    patience = _ENDED_SECONDS if listing.pods else _EMPTY_LIST_SECONDS
-    return {pod for (pod, _), since in sightings.items() if now - since >= patience}, sightings
+    absent = {(pod, listing.kubelet): earlier.get((pod, listing.kubelet), now) for pod in gone}
+    timeout = _ENDED_SECONDS if listing.pods else _EMPTY_LIST_SECONDS
+    return {pod for (pod, _), since in absent.items() if now - since >= timeout}, absent
 
 
 def _processes(socket: str, settings: Settings, view: HostView) -> tuple[Process, ...] | Unknown:

@@ -1,4 +1,4 @@
-"""An MPS control daemon."""
+"""Starts, limits and stops one MPS control daemon, through NVIDIA's control program."""
 
 import contextlib
 import logging
@@ -24,12 +24,16 @@ _MEBIBYTES_IN = {"M": 1, "G": 1024}
 
 
 class _UnknownCommandError(GpuplugError):
-    pass
+    """The daemon of this driver is too old for a command."""
 
 
 class Daemon:
+    """The daemon whose pipe is under `folder`. It keeps no state here, so any process can adopt a running daemon."""
+
     def __init__(self, view: HostView, run_dir: str, folder: str, *devices: str) -> None:
-        self._view, self._run_dir, self._devices = view, run_dir, devices
+        self._view = view
+        self._run_dir = run_dir
+        self._devices = devices
         self.pipe, self._log = Path(folder, "pipe"), Path(folder, "log")
         self._env = {
             "CUDA_MPS_PIPE_DIRECTORY": str(self.pipe),
@@ -38,7 +42,7 @@ class Daemon:
         }
 
     def answers(self) -> bool:
-        """Raises for a daemon that hangs, which must not pass for one that is gone."""
+        """Whether it runs. A daemon that hangs raises, because it must not be mistaken for one that is gone."""
         try:
             self._run("get_default_active_thread_percentage")
         except ProgramHungError:
@@ -62,11 +66,10 @@ class Daemon:
         command = [_CONTROL, "-d", "-M"] if multi_user else [_CONTROL, "-d"]
         try:
             run_program(self._view, self._run_dir, command, self._env | {"PATH": path})
-        except ProgramHungError:
-            raise
         except GpuplugError as error:
-            hint = "; drivers up to 550 have no multiUser, so remove it or upgrade" if multi_user else ""
-            raise GpuplugError(f"{error}{hint}") from error
+            if isinstance(error, ProgramHungError) or not multi_user:
+                raise
+            raise GpuplugError(str(error), "drivers up to 550 have no multiUser, so remove it or upgrade") from error
 
     def limit(self, replicas: int, memory_bytes: int | None) -> None:
         try:
@@ -77,7 +80,7 @@ class Daemon:
         self._limit_threads(100 // replicas)
 
     def apply(self, commands: Iterable[str]) -> None:
-        """Sets each limit and reads it back: the program exits 0, and may say nothing, when it drops one."""
+        """Sets each limit and reads it back: the program exits 0, and may print nothing, when it drops one."""
         for command in commands:
             match command.split():
                 case ["set_default_active_thread_percentage", percentage]:
@@ -88,24 +91,24 @@ class Daemon:
                     raise GpuplugError(f"{command!r} is no MPS limit")
 
     def _limit_threads(self, percentage: int) -> None:
-        if percentage == 0:  # a claim's way to ask for no limit, which the daemon would refuse
+        if percentage == 0:  # A claim asks for no limit with 0, which the daemon would refuse.
             return
         self._run(f"set_default_active_thread_percentage {percentage}")
-        said = self._run("get_default_active_thread_percentage")
-        if not re.fullmatch(rf"{percentage}(\.0*)?", said):
-            raise GpuplugError(f"the MPS daemon does not apply a thread limit of {percentage}%: it reports {said!r}")
+        reply = self._run("get_default_active_thread_percentage")
+        if not re.fullmatch(rf"{percentage}(\.0*)?", reply):
+            raise GpuplugError(f"the MPS daemon does not apply a thread limit of {percentage}%: it reports {reply!r}")
 
     def _limit_memory(self, device: str, mebibytes: int) -> None:
-        # The daemon takes a UUID for device 0, and wipes that device's limit.
+        # The daemon would read any UUID as device 0, and wipe that device's limit.
         ordinal = self._devices.index(device) if device in self._devices else device
         self._run(f"set_default_device_pinned_mem_limit {ordinal} {mebibytes}M")
-        said = self._run(f"get_default_device_pinned_mem_limit {ordinal}")
-        if said.startswith("Unknown command"):
-            raise _UnknownCommandError("this driver's MPS daemon has no memory limits; drop the limit, or upgrade")
-        size = re.fullmatch(r"(\d+)([MG])B?", said)  # rounded down to its unit
+        reply = self._run(f"get_default_device_pinned_mem_limit {ordinal}")
+        if reply.startswith("Unknown command"):
+            raise _UnknownCommandError("this driver's MPS daemon has no memory limits", "drop the limit, or upgrade")
+        size = re.fullmatch(r"(\d+)([MG])B?", reply)  # rounded down to its unit
         if not size or int(size[1]) != mebibytes // _MEBIBYTES_IN[size[2]]:
             raise GpuplugError(
-                f"the MPS daemon does not apply a memory limit of {mebibytes} MiB to {device}: it reports {said!r}"
+                f"the MPS daemon does not apply a memory limit of {mebibytes} MiB to {device}: it reports {reply!r}"
             )
 
     def stop(self) -> None:

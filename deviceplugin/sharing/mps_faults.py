@@ -16,5 +16,6 @@ def mps_faults(shapes: Shapes, settings: Settings, owners: Owners) -> dict[Atom,
     on_mps = {gpu for gpu, shape in shapes.items() if any(share.mode == "mps" for share in shape)}
     recorded = mps_gpus(settings)
     faults = dict.fromkeys(on_mps.difference(mps_status(settings).running if on_mps else ()), _NO_MPS)
-    faults |= dict.fromkeys(() if isinstance(recorded, Unknown) else (recorded & shapes.keys()) - on_mps, _STILL_MPS)
+    if not isinstance(recorded, Unknown):
+        faults |= dict.fromkeys((recorded & shapes.keys()) - on_mps, _STILL_MPS)
     return {Atom(gpu): why for gpu, why in sorted(faults.items()) if owners.may_offer(Atom(gpu))}

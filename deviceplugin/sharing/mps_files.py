@@ -1,4 +1,4 @@
-"""The files through which `gpuplug mps` and the others talk."""
+"""The files through which `gpuplug mps` and the other processes talk."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def mps_status_file(settings: Settings) -> Path:
 
 
 def mps_gpus(settings: Settings) -> frozenset[str] | Unknown:
-    """The GPUs that may have a daemon, or its compute mode."""
+    """The GPUs that may have a daemon, or may still be in the compute mode that a daemon needs."""
     try:
         return frozenset((stored.load(mps_memory_file(settings), MpsMemory) or MpsMemory(1)).gpus)
     except (stored.DamagedError, OSError) as error:

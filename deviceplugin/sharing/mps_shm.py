@@ -38,7 +38,10 @@ def _is_our_shm(folder: Path) -> bool:
 
 @functools.cache
 def _mount_tmpfs(folder: Path) -> str | None:
-    """It may grow to half of the memory, as NVIDIA's does. It stays when we end, because pods have it mounted."""
+    """Returns why there is no tmpfs.
+
+    The tmpfs may grow to half of the memory, as NVIDIA's does. It outlives this process, because pods have it mounted.
+    """
     libc = ctypes.CDLL(None, use_errno=True)
     lock = open_lock_file(folder.with_suffix(".lock"))
     try:

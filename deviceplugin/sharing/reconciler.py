@@ -1,28 +1,20 @@
-"""Gathers what `allocation.reshape` decides on, and stores what it decides."""
+"""Observes what `reshape.py` decides on, and stores the shapes that it decides."""
 
-import contextlib
 import functools
 import time
-from collections.abc import Collection
-from pathlib import Path
 
-import msgspec
-from google.protobuf.message import DecodeError
-
-from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
-from deviceplugin.kubelet.api.deviceplugin_pb2 import ContainerAllocateResponse
-from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, decode_checkpoint, read_checkpoint
-from deviceplugin.model.atoms import Atom, atom, atom_of
+from deviceplugin.kubelet.checkpoint import CheckpointSnapshot, checkpoint_snapshot
+from deviceplugin.model.atoms import atom, atom_of
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import Ledger
+from deviceplugin.model.ledger import Ledger, Offer
 from deviceplugin.model.owners import Owner, Owners, units_of
 from deviceplugin.model.sharing import Mode, ShapeMemory, Shapes
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import shapes_file
-from deviceplugin.sharing.reshape import Decision, Held, Sight, blockers, decide
+from deviceplugin.sharing.reshape import AllocatedId, Decision, Observation, PeerDevice, blockers, decide
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import other_plugins
 from deviceplugin.state.paths import Paths
@@ -30,61 +22,61 @@ from deviceplugin.state.remembered import Remembered
 
 
 class ShapeReconciler:
+    """Brings each GPU of the device plugin to its wanted shape, as soon as no pod is in the way."""
+
     def __init__(self, settings: Settings, instance: str) -> None:
         self._file = Remembered(shapes_file(settings), ShapeMemory(1))
         self._instance = instance
-        self._looks_ended: dict[tuple[str, str], float] = {}  # by pod and kubelet, since when
+        self._absent_since: dict[tuple[str, str], float] = {}  # by pod and kubelet
         self.decision = Decision(self._file.value)
-        self.waiting = False  # for time to pass
+        self.waiting = False  # whether the next decision may differ although no event comes
 
-    def in_force(
+    def reconcile(
         self, wanted: Shapes, inventory: Inventory, settings: Settings, owners: Owners, view: HostView
-    ) -> Shapes:
-        clock, last, self.waiting = time.monotonic(), self.decision, False
-        # Other plugins first, and the ledger last: what has left an earlier source is then in a later one.
-        settled = {*last.live} >= {s for shape in wanted.values() for s in shape if owners.may_offer(atom(s.atom))}
-        rivals = () if settled else self._rivals(settings)
-        held, doubt = _held(settings.plugin_dir, identity(Path(settings.plugin_dir, FILE_NAME)), inventory)
-        blocking = blockers(wanted, last.memory, held)
+    ) -> Decision:
+        clock = time.monotonic()
+        # The sources are read in the order in which a GPU moves through them: a peer's offer, the checkpoint, the
+        # ledger. A GPU that has just left one source is then found in a later one.
+        due = {share for shape in wanted.values() for share in shape if owners.may_offer(atom(share.atom))}
+        peers = [] if due.issubset(self.decision.live) else other_plugins(Paths(settings), self._instance)
+        self.waiting = bool(peers)
+        checkpoint = checkpoint_snapshot(settings.plugin_dir, cached=True)
+        allocated = _allocated_ids(checkpoint, inventory)
+        blocking = blockers(wanted, self.decision.memory, allocated)
         ended = self._ended(blocking, clock, settings, view)
-        blind = ended.why if isinstance(ended, Unknown) else None
-        stale = frozenset(() if isinstance(ended, Unknown) else ended) | _given_away(blocking, settings)
-        devices = frozenset(name for gpu in inventory.gpus for name in (gpu.id, *(i.uuid for i in gpu.instances)))
-        self.decision = decide(
-            wanted,
-            last,
-            Sight(
-                clock=clock,
-                owners=owners,
-                devices=devices,
-                held=held,
-                doubt=doubt,
-                ended=stale,
-                blind=blind,
-                rivals=rivals,
-            ),
+        observation = Observation(
+            clock=clock,
+            owners=owners,
+            devices=frozenset(name for gpu in inventory.gpus for name in (gpu.id, *(i.uuid for i in gpu.instances))),
+            allocated=allocated,
+            checkpoint_error=checkpoint.error,
+            ended=frozenset(() if isinstance(ended, Unknown) else ended) | _on_moved_gpus(blocking, settings),
+            pods_error=ended.why if isinstance(ended, Unknown) else None,
+            peer_devices=tuple(device for peer in peers for device in _offered_by(peer)),
         )
+        self.decision = decide(wanted, self.decision, observation)
         self.waiting |= bool(self.decision.withdrawn)
         self._file.keep(self.decision.memory, matters=False)
-        return self.decision.offered
+        return self.decision
 
-    def _rivals(self, settings: Settings) -> tuple[tuple[str, str, Atom], ...]:
-        others = other_plugins(Paths(settings), self._instance)
-        self.waiting |= bool(others)
-        return tuple((name, d.id, atom(d.atom)) for o in others for name, listed in o.resources.items() for d in listed)
-
-    def _ended(self, entries: list[Held], now: float, settings: Settings, view: HostView) -> list[Held] | Unknown:
-        """Our own test, for a node without an agent. An agent knows more, and is asked for a move instead."""
-        since, self._looks_ended = self._looks_ended, {}
+    def _ended(
+        self, entries: list[AllocatedId], now: float, settings: Settings, view: HostView
+    ) -> list[AllocatedId] | Unknown:
+        """The entries whose pods have ended. An agent has better evidence, so with one the offer asks it for a move."""
+        earlier, self._absent_since = self._absent_since, {}
         if not entries or _has_agent(settings):
             return []
         from deviceplugin.sharing.ended_pods import ended_pods  # seldom needed, and it would delay every start
 
-        ended, self._looks_ended = ended_pods(entries, since, now, settings, view)
+        ended, self._absent_since = ended_pods(entries, earlier, now, settings, view)
         if isinstance(ended, Unknown):
             return ended
-        self.waiting |= len(ended) < len(self._looks_ended)
+        self.waiting |= len(ended) < len(self._absent_since)
         return [entry for entry in entries if entry.pod in ended]
+
+
+def _offered_by(peer: Offer) -> list[PeerDevice]:
+    return [PeerDevice(name, d.id, atom(d.atom)) for name, devices in peer.resources.items() for d in devices]
 
 
 def _has_agent(settings: Settings) -> bool:
@@ -94,8 +86,8 @@ def _has_agent(settings: Settings) -> bool:
         return False
 
 
-def _given_away(entries: Collection[Held], settings: Settings) -> set[Held]:
-    """Except by force, the agent takes a unit from Kubernetes only once its pods have ended."""
+def _on_moved_gpus(entries: list[AllocatedId], settings: Settings) -> set[AllocatedId]:
+    """Such entries are stale: except by force, the agent takes a unit from Kubernetes only once its pods have ended."""
     try:
         ledger = stored.load(Paths(settings).ledger, Ledger) if entries else None
     except (stored.DamagedError, OSError):
@@ -106,24 +98,19 @@ def _given_away(entries: Collection[Held], settings: Settings) -> set[Held]:
 
 
 @functools.lru_cache(maxsize=1)
-def _held(plugin_dir: str, _identity: FileIdentity | None, inventory: Inventory) -> tuple[tuple[Held, ...], str | None]:
-    """The checkpoint's entries, and why they may be incomplete. One that fails its checksum still names holders."""
-    checkpoint, doubt, held = None, None, []
-    try:
-        checkpoint = read_checkpoint(plugin_dir)
-    except CheckpointError as error:
-        doubt = str(error)
-        with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError, RecursionError):
-            checkpoint = decode_checkpoint(str(Path(plugin_dir, FILE_NAME))).data
-    for entry in (checkpoint and checkpoint.entries) or ():
+def _allocated_ids(checkpoint: CheckpointSnapshot, inventory: Inventory) -> tuple[AllocatedId, ...]:
+    """The entries of a checkpoint that fails its checksum count too, because their pods may well be running."""
+    allocated = []
+    for entry in checkpoint.entries:
         if not entry.resource.startswith("nvidia.com/"):
             continue
-        uses_mps = False
-        with contextlib.suppress(DecodeError):
-            uses_mps = "CUDA_MPS_PIPE_DIRECTORY" in ContainerAllocateResponse.FromString(entry.response or b"").envs
+        response = entry.allocate_response
+        uses_mps = response is not None and "CUDA_MPS_PIPE_DIRECTORY" in response.envs
         for device_id in entry.ids:
             replica = device_id.partition("::")[2]
-            mode: Mode = "mps" if uses_mps else "time-slicing" if replica else "none"
-            if (placed := atom_of(device_id, inventory)) and (replica or "0").isdecimal():
-                held.append(Held(entry.pod_uid, entry.resource, device_id, placed, mode))
-    return tuple(held), doubt
+            mode: Mode = "time-slicing" if replica else "none"
+            if (where := atom_of(device_id, inventory)) and (replica or "0").isdecimal():
+                allocated.append(
+                    AllocatedId(entry.pod_uid, entry.resource, device_id, where, "mps" if uses_mps else mode)
+                )
+    return tuple(allocated)

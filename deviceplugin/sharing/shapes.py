@@ -1,4 +1,4 @@
-"""From config to shares: under which resource, and as how many IDs, each GPU or MIG instance appears."""
+"""Works out the wanted shapes from the config: the resource and the replicas of each GPU or MIG instance."""
 
 import re
 from collections import Counter
@@ -19,12 +19,15 @@ _BYTES_AROUND_AN_ID = 21  # framing, "Unhealthy" and a NUMA node
 
 
 class _Part(Struct, frozen=True):
+    """A GPU or MIG instance, with its share before any sharing rule applies."""
+
     gpu: Gpu
     instance: MigInstance | None
     share: Share
 
     @property
     def names(self) -> set[str]:
+        """The names by which a sharing rule can select it."""
         if (part := self.instance) is None:
             return {self.gpu.id.lower(), self.gpu.index}
         return {part.uuid.lower(), part.index, f"mig-{self.gpu.id}/{part.gi}/{part.ci}".lower()}
@@ -48,9 +51,10 @@ def is_named(gpu: Gpu, names: Collection[str]) -> bool:
 
 def wanted_shapes(inventory: Inventory, settings: Settings) -> tuple[Shapes, list[str]]:
     """The shapes, and warnings. Raises where the config cannot be served on this hardware."""
-    gpus, warnings = eligible(inventory, settings), list[str]()
+    gpus = eligible(inventory, settings)
+    warnings: list[str] = []
     if settings.mig_strategy == "single":
-        _check_uniform([gpu for gpu in gpus if not gpu.fault])  # a lost GPU does not tell its MIG mode
+        _check_uniform([gpu for gpu in gpus if not gpu.fault])  # a lost GPU does not report its MIG mode
     if settings.mig_strategy != "none":
         empty = (gpu for gpu in gpus if gpu.mig_enabled and not gpu.instances)
         warnings += [f"GPU {gpu.index} has MIG on and no instance, so it offers nothing yet" for gpu in empty]
@@ -61,24 +65,24 @@ def wanted_shapes(inventory: Inventory, settings: Settings) -> tuple[Shapes, lis
     shares = {part.share.atom: part.share for part in parts}
     for rule in settings.sharing.replications:
         candidates = [part for part in parts if part.share.resource == rule.resource]
-        unclaimed = [part for part in candidates if shares[part.share.atom].mode == "none"]
-        if candidates and not unclaimed:
+        unshared = [part for part in candidates if shares[part.share.atom].mode == "none"]
+        if candidates and not unshared:
             warnings.append(f"sharing: a further entry for {rule.resource} has no effect, as earlier ones take it all")
         elif isinstance(rule.devices, tuple):
             absent = [name for name in rule.devices if not any(name in part.names for part in candidates)]
             warnings += [f"sharing: {rule.resource} has no device {name}" for name in absent]
-            unclaimed = [part for part in unclaimed if part.names & set(rule.devices)]
+            unshared = [part for part in unshared if part.names & set(rule.devices)]
         elif rule.devices:
-            if rule.devices > len(unclaimed):
+            if rule.devices > len(unshared):
                 warnings.append(
-                    f"sharing: {rule.devices} of {rule.resource} are to be shared, and {len(unclaimed)} are left"
+                    f"sharing: {rule.devices} of {rule.resource} are to be shared, and {len(unshared)} are left"
                 )
-            unclaimed = unclaimed[: rule.devices]
-        shares |= {part.share.atom: _replicated(part, rule, settings) for part in unclaimed}
-    shared, whole = ({s.resource for s in shares.values() if bool(s.replicas) is kind} for kind in (True, False))
-    warnings += [
-        f"{name} has shared and whole devices, so a pod may get either; set rename" for name in sorted(shared & whole)
-    ]
+            unshared = unshared[: rule.devices]
+        shares |= {part.share.atom: _replicated(part, rule, settings) for part in unshared}
+    shared = {share.resource for share in shares.values() if share.replicas}
+    whole = {share.resource for share in shares.values() if not share.replicas}
+    for name in sorted(shared & whole):
+        warnings.append(f"{name} has shared and whole devices, so a pod may get either; set rename")
     if settings.sharing.replications and whole and not shared:
         warnings.append(f"sharing applies to nothing; the resources here are {', '.join(sorted(whole))}")
     _check_list_sizes(shares.values())
@@ -88,22 +92,16 @@ def wanted_shapes(inventory: Inventory, settings: Settings) -> tuple[Shapes, lis
 def _parts(gpu: Gpu, settings: Settings) -> Iterator[_Part]:
     sharing = settings.sharing
     if settings.mig_strategy == "none" or not gpu.mig_enabled:
-        yield _Part(
-            gpu,
-            None,
-            Share(atom=gpu.id, device=gpu.id, resource=_renamed(gpu.name, sharing.gpu_names) or settings.resource_name),
-        )
+        resource = _renamed(gpu.name, sharing.gpu_names) or settings.resource_name
+        yield _Part(gpu, None, Share(atom=gpu.id, device=gpu.id, resource=resource))
         return
     for instance in gpu.instances:
         by_profile = f"{DOMAIN}mig-{instance.profile.replace('+', '.')}"
         resource = settings.resource_name if settings.mig_strategy == "single" else by_profile
         resource = _renamed(instance.profile, sharing.mig_names) or resource
-        if is_resource_name(resource):  # not while the driver withholds the profile
-            yield _Part(
-                gpu,
-                instance,
-                Share(atom=str(Atom(gpu.id, instance.gi, instance.ci)), device=instance.uuid, resource=resource),
-            )
+        if is_resource_name(resource):  # It is no valid name while the driver withholds the profile.
+            where = Atom(gpu.id, instance.gi, instance.ci)
+            yield _Part(gpu, instance, Share(atom=str(where), device=instance.uuid, resource=resource))
 
 
 def _renamed(model: str | None, rules: tuple[tuple[str, str], ...]) -> str | None:
@@ -118,7 +116,7 @@ def _replicated(part: _Part, rule: Replication, settings: Settings) -> Share:
     resource = sharing.shared_name(rule)
     if not is_resource_name(resource):
         raise BadInputError(f"{resource} is longer than 63 characters", "choose a shorter name")
-    if sharing.mode == "mps" and not gpu.remembered:  # the config may be newer than what is known of such a GPU
+    if sharing.mode == "mps" and not gpu.remembered:  # A remembered GPU's MIG mode may be out of date.
         if gpu.mig_enabled:
             raise BadInputError(f"sharing.mps cannot share GPU {gpu.index}, which has MIG on", "use timeSlicing")
         most = 48 if (gpu.compute_capability or (7, 0)) >= (7, 0) else 16
@@ -130,11 +128,11 @@ def _replicated(part: _Part, rule: Replication, settings: Settings) -> Share:
 
 
 def _check_uniform(gpus: list[Gpu]) -> None:
-    advice = "make them alike, or use mig-strategy mixed"
+    remedy = "make them alike, or use mig-strategy mixed"
     if len({gpu.mig_enabled for gpu in gpus}) > 1:
-        raise GpuplugError("mig-strategy is single, but only some GPUs have MIG on", advice)
+        raise GpuplugError("mig-strategy is single, but only some GPUs have MIG on", remedy)
     if len(profiles := sorted({instance.profile for gpu in gpus for instance in gpu.instances})) > 1:
-        raise GpuplugError(f"mig-strategy is single, but the instances differ ({', '.join(profiles)})", advice)
+        raise GpuplugError(f"mig-strategy is single, but the instances differ ({', '.join(profiles)})", remedy)
 
 
 def _check_list_sizes(shares: Collection[Share]) -> None:
@@ -142,9 +140,7 @@ def _check_list_sizes(shares: Collection[Share]) -> None:
     for share in shares:
         counts[share.resource] += share.replicas
         sizes[share.resource] += share.replicas * (len(f"{share.device}::{share.replicas}") + _BYTES_AROUND_AN_ID)
-    for resource in (resource for resource, size in sizes.items() if size > _MAX_LIST_BYTES):
-        raise BadInputError(
-            f"{resource} would have {counts[resource]} replicas, a list of {sizes[resource] / (1 << 20):.1f} MiB, "
-            "and the kubelet receives at most 4 MiB",
-            "use fewer replicas",
-        )
+    for resource, size in sizes.items():
+        if size > _MAX_LIST_BYTES:
+            problem = f"{resource} would have {counts[resource]} replicas, a list of {size / (1 << 20):.1f} MiB"
+            raise BadInputError(f"{problem}, and the kubelet receives at most 4 MiB", "use fewer replicas")

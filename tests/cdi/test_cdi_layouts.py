@@ -91,8 +91,8 @@ def test_layout(bare, system):
     assert container.load("libcuda.so.1") == {f"{libraries}/libcuda.so.{DRIVER}"}
     assert container.source("/dev/nvidia0") == "/dev/nvidia0"
     assert any(container.source(f"{folder}/nvidia-smi") for folder in ("/usr/bin", "/bin", "/usr/local/bin"))
-    said = summarize(HostView(bare.settings), bare.inventory(), bare.settings)[0]
-    assert f"is under {root} (found), its libraries in {libraries}, its device nodes in /dev" in said
+    printed = summarize(HostView(bare.settings), bare.inventory(), bare.settings)[0]
+    assert f"is under {root} (found), its libraries in {libraries}, its device nodes in /dev" in printed
 
 
 def test_operators_driver_comes_and_goes_with_its_own_nodes(bare):
@@ -135,8 +135,8 @@ def toolkit(folder, version="1.17.8"):
 def test_toolkit_is_found(bare, folder):
     bare.add(LAYOUTS["Ubuntu"][0] | toolkit(folder))
     assert {hook["path"] for hook in bare.generate()[0]["containerEdits"]["hooks"]} == {f"{folder}/nvidia-cdi-hook"}
-    said = summarize(HostView(bare.settings), bare.inventory(), bare.settings)[1]
-    assert said == f"container toolkit 1.17.8 is at {folder}/nvidia-cdi-hook; CDI specs use its hooks"
+    printed = summarize(HostView(bare.settings), bare.inventory(), bare.settings)[1]
+    assert printed == f"container toolkit 1.17.8 is at {folder}/nvidia-cdi-hook; CDI specs use its hooks"
 
 
 def test_operators_wrapper_does_not_hide_the_version(bare):

@@ -68,10 +68,12 @@ def test_no_toolkit(make_rig):
 
 
 def rendered(names=("a",), host_path="/dev/n", gid=0, mode=0o660, kind="v.com/gpu", **settings):
-    needs = Requirements(
+    requirements = Requirements(
         nodes=frozenset({Node(path="/dev/n", host_path=host_path, type="c", major=60, minor=1, mode=mode, gid=gid)})
     )
-    return render(kind, Requirements(), dict.fromkeys(names, needs), Style.choose(Settings(**settings), None), ())
+    return render(
+        kind, Requirements(), dict.fromkeys(names, requirements), Style.choose(Settings(**settings), None), ()
+    )
 
 
 @pytest.mark.parametrize(

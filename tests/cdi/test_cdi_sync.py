@@ -32,7 +32,7 @@ def stamp(path):
 
 
 class Plugin:
-    """Passes of the plugin, one at a time."""
+    """Reconciles of the plugin, one at a time."""
 
     def __init__(self, rig):
         self.rig, self.specs, self.path = rig, PluginSpecs(), rig.dynamic / GPU_SPEC
@@ -70,9 +70,9 @@ def test_running_plugin(make_node):
                 inject(machine, name, tuple(arguments))
 
     def start(strategy="cdi-cri"):
-        seen = node.kubelet.registrations
+        before = node.kubelet.registrations
         process = node.start("serve", "--device-list-strategy", strategy, "--fail-on-init-error=false")
-        wait_for(lambda: node.kubelet.registrations > seen)
+        wait_for(lambda: node.kubelet.registrations > before)
         return process
 
     def stop(process):
@@ -152,7 +152,7 @@ def test_replayed_names(plugin):
 
 
 def test_mig_change(make_rig):
-    """A MIG instance that is made anew gets its new capabilities, and one that is gone loses its name."""
+    """A MIG instance that is made again gets its new capabilities, and one that is gone loses its name."""
     plugin = Plugin(make_rig("mig"))
     plugin.admit("gpu=0:0", "gpu=0:2")
     assert {"gpu=0:0", "gpu=0:2"} < plugin.sync()
@@ -204,7 +204,7 @@ def test_name_defined_elsewhere(plugin, caplog):
 
 
 def test_unwritable_folder(plugin, caplog):
-    """While the spec cannot be written nothing is defined, and the next pass tries again."""
+    """While the spec cannot be written nothing is defined, and the next reconcile tries again."""
     view = HostView(plugin.settings)
     plugin.rig.dynamic.rmdir()
     plugin.rig.dynamic.touch()

@@ -74,7 +74,7 @@ def test_a_lost_gpu_does_not_grant_the_one_that_has_its_minor_now(plugin):
     assert plugin.grants() == {gpu.id: gpu.id for gpu in inventory.gpus}
 
 
-def test_a_spec_that_cannot_be_written_anew_stops_granting(plugin, monkeypatch):
+def test_a_spec_that_cannot_be_rewritten_stops_granting(plugin, monkeypatch):
     def full(path, *_):
         raise OSError(errno.ENOSPC, "No space left on device", str(path))
 

@@ -54,7 +54,7 @@ class Node:
 
 @pytest.mark.parametrize("action", [0, None])
 def test_every_xid(action):
-    """A listed Xid keeps the GPU or takes it out for good; another passes, if the driver tells no recovery action."""
+    """A listed Xid keeps the GPU or takes it out for good; another passes, if the driver reports no recovery action."""
     found, expected, node = {}, {}, Node()
     for xid in [*range(1, 200), 999]:
         node.memory = HealthMemory(1)
@@ -188,7 +188,7 @@ def test_quiet_period_doubles():
 
 
 def test_relapse_within_the_quiet_period():
-    """A GPU that drops out again before it has returned starts its quiet period anew."""
+    """A GPU that drops out again before it has returned starts its quiet period again."""
     node = Node()
     assert all([node.step(lost=True), node.step(), node.step(lost=True, after=20), node.step(), node.step(after=29)])
     assert not node.step()
@@ -263,10 +263,10 @@ def test_event_of_a_jetson():
 def test_event_before_the_inventory(tmp_path):
     """An event waits for the scan that first lists its GPU."""
     settings = Settings(state_dir=str(tmp_path))
-    keeper = Health(faults_file(settings))
-    keeper.events.append(GpuEvent("GPU-b", 119))
-    assert not keeper.faults(Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)), settings)
-    assert list(keeper.faults(Inventory(platform="nvml", gpus=(Gpu(id="GPU-b", index="0"),)), settings)) == [
+    monitor = Health(faults_file(settings))
+    monitor.events.append(GpuEvent("GPU-b", 119))
+    assert not monitor.faults(Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)), settings)
+    assert list(monitor.faults(Inventory(platform="nvml", gpus=(Gpu(id="GPU-b", index="0"),)), settings)) == [
         Atom("GPU-b")
     ]
 
@@ -298,13 +298,13 @@ def test_unwritable_faults(tmp_path):
         Settings(state_dir=str(tmp_path / "state")),
         Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)),
     )
-    keeper = Health(faults_file(settings))
+    monitor = Health(faults_file(settings))
     (tmp_path / "state/faults.json/in-the-way").mkdir(parents=True)
-    keeper.events.append(GpuEvent("GPU-a", 119))
-    assert keeper.faults(inventory, settings)
-    assert "a restart forgets it" in keeper.memory.problem
+    monitor.events.append(GpuEvent("GPU-a", 119))
+    assert monitor.faults(inventory, settings)
+    assert "a restart forgets it" in monitor.memory.problem
     shutil.rmtree(tmp_path / "state/faults.json")
-    keeper.faults(inventory, settings)
+    monitor.faults(inventory, settings)
     assert Health(faults_file(settings)).faults(inventory, settings)
 
 

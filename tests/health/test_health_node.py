@@ -103,7 +103,7 @@ def test_lost_gpu(node):
 
 
 def test_reset(node):
-    """A reset evicts the GPU's pod alone, has NVML closed, and gives back a healthy GPU whose events are heard."""
+    """A reset evicts the GPU's pod alone, has NVML closed, and gives back a healthy GPU whose events arrive."""
     pods = [node.kubelet.run_pod(f"team/pod-{position}", [node.gpus[position]]) for position in (0, 1)]
     node.fault("ecc", "1")
     node.offers(0, 2, 3)
@@ -138,8 +138,8 @@ def test_failed_reset(node, monkeypatch):
     (node.kubelet.proc.root / f"{pid}/fd/3").symlink_to("/dev/nvidia2")
     node.fault("xid", "0", "119")
     node.offers(1, 2, 3)
-    said = node.cli("reset", "0", "--timeout=30", code=1).stderr
-    assert f"/dev/nvidia2 is kept open by {pid} (dcgm-exporter)" in said
+    printed = node.cli("reset", "0", "--timeout=30", code=1).stderr
+    assert f"/dev/nvidia2 is kept open by {pid} (dcgm-exporter)" in printed
     node.settle()
     wait_for(lambda: unhealthy(node) == [node.gpus[0]], "the GPU's return")
     node.cli("health", "clear", "0")

@@ -18,8 +18,7 @@ def kubelet(make_node):
 
 
 @pytest.mark.parametrize("refusals", [3, 4])
-def test_pod_resources_is_asked_again_past_its_limiter(kubelet, monkeypatch, refusals):
-    monkeypatch.setattr(evidence, "_LIMITER_PAUSES", (0, 0, 0))
+def test_pod_resources_is_asked_again_past_its_limiter(kubelet, refusals):
     left = [True] * refusals
 
     def limited(_request, context):

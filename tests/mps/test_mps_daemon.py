@@ -102,13 +102,13 @@ def test_closed_folders(scripted, tmp_path):
 
 def test_asking_wakes_nobody(scripted, tmp_path, monkeypatch):
     """Asking a daemon raises no event in the run folder, which would make a failing supervisor spin."""
-    control, seen = scripted("true"), []
+    control, events = scripted("true"), []
     control.answers()
-    monkeypatch.setattr(FolderWatch, "dispatch", lambda _, event: seen.append(Path(event.src_path).name))
+    monkeypatch.setattr(FolderWatch, "dispatch", lambda _, event: events.append(Path(event.src_path).name))
     watch = FolderWatch(lambda: None)
     watch.follow([tmp_path / "run"])
     assert control.answers()
     (tmp_path / "run/last").touch()
-    wait_for(lambda: "last" in seen)
+    wait_for(lambda: "last" in events)
     watch.follow([])
-    assert set(seen) == {"last"}
+    assert set(events) == {"last"}

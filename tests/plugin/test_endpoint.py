@@ -33,8 +33,8 @@ def kubelet(make_node):
 
 @pytest.fixture
 def serve(kubelet, monkeypatch):
-    """Starts endpoints that no file event pokes, so that their timer alone has to notice."""
-    monkeypatch.setattr(endpoint, "_BACKSTOP_SECONDS", 0.05)
+    """Starts endpoints that no file event wakes, so that their timer alone has to notice."""
+    monkeypatch.setattr(endpoint, "_RESYNC_SECONDS", 0.05)
     started = []
 
     def start(instance="one", **settings):

@@ -24,7 +24,7 @@ def test_the_gpus_stay_offered_while_descriptors_are_used_up(make_node):
     resource.prlimit(plugin.pid, resource.RLIMIT_NOFILE, (3, before[1]))
     wait_for(lambda: "cannot look for GPUs" in node.log("serve"), "the warning")
     (node.cdi_dir / "unrelated").touch()
-    wait_for(lambda: "Too many open files; nothing more" in node.log("serve"), "a pass")
+    wait_for(lambda: "Too many open files; nothing more" in node.log("serve"), "a reconcile")
     assert len(node.kubelet.plugin().healthy) == 4 and plugin.poll() is None
     assert "no GPU found" not in node.log("serve") and "not advertised" not in node.log("serve")
 

@@ -104,8 +104,8 @@ def test_switch_with_an_agent(make_node):
     pod = node.kubelet.run_pod("ml/old", offered(node)[WHOLE])
     configure(node, SLICED % 4)
     wait_for(lambda: [b for r in node.status().releases for b in r.waiting_for if "ml/old holds" in b.message])
-    said = node.run("status").stdout
-    assert ("GPU 0 keeps its old shape" in said, offered(node), pod.active) == (True, {}, True)
+    printed = node.run("status").stdout
+    assert ("GPU 0 keeps its old shape" in printed, offered(node), pod.active) == (True, {}, True)
     node.kubelet.delete_pod(pod)
     offers(node, {SHARED: 4})
 
@@ -163,13 +163,35 @@ def test_stale_entries(make_node, monkeypatch, case):
         )
         write_if_changed(Paths(settings).ledger, stored.encode(ledger))
     wanted = {"GPU-a": (Share(atom="GPU-a", device="GPU-a", resource=SHARED, mode="time-slicing", replicas=2),)}
-    keeper, inventory = (
-        shapes.ShapeReconciler(settings, "test"),
-        Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),)),
-    )
-    (share,) = keeper.in_force(wanted, inventory, settings, EVERYTHING, HostView(settings))["GPU-a"]
+    reconciler = shapes.ShapeReconciler(settings, "test")
+    inventory = Inventory(platform="nvml", gpus=(Gpu(id="GPU-a", index="0"),))
+    decision = reconciler.reconcile(wanted, inventory, settings, EVERYTHING, HostView(settings))
+    (share,) = decision.offered["GPU-a"]
     assert share.resource == (SHARED if case in ("ended", "held") else WHOLE)
-    assert ("--pod-resources-socket" in str(keeper.decision.kept)) == (case == "no pod-resources")
+    assert ("--pod-resources-socket" in str(decision.kept)) == (case == "no pod-resources")
+
+
+def test_config_forms(make_node):
+    """One plugin serves small configs of the same forms as NVIDIA's published ones, in turn."""
+    node = started(make_node, "mig", "")
+    node.start("serve")
+    large, medium, small = (f"nvidia.com/mig-{profile}" for profile in ("3g.20gb", "2g.10gb", "1g.5gb"))
+    mixed = "version: v1\nflags:\n  migStrategy: mixed\n  plugin:\n    deviceIDStrategy: index\n"
+    defaults = "    renameByDefault: false\n    failRequestsGreaterThanOne: false\n"
+    sliced = f"sharing:\n  timeSlicing:\n{defaults}    resources:\n"
+    entry = "    - name: %s\n      replicas: %d\n"
+    for text, counts in [
+        ('version: v1\nflags:\n  migStrategy: "none"\n  failOnInitError: true\n', {WHOLE: 2}),
+        (mixed, {WHOLE: 1, large: 1, medium: 1, small: 1}),
+        (mixed + sliced + entry % (WHOLE, 5) + entry % (medium, 3), {WHOLE: 5, large: 1, medium: 3, small: 1}),
+        (sliced + entry % (WHOLE, 3), {WHOLE: 6}),
+    ]:
+        configure(node, text)
+        offers(node, counts)
+    with node.host.changing() as machine:
+        inject(machine, "join", ("0",))
+    configure(node, "sharing:\n  mps:\n    resources:\n" + entry % (WHOLE, 2))
+    wait_for(lambda: [device.health for device in node.kubelet.plugin().devices] == ["Unhealthy"] * 4)
 
 
 def test_published_files(samples, make_node):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import ShapeMemory, Share
-from deviceplugin.sharing.reshape import Decision, Held, Sight, blockers, decide
+from deviceplugin.sharing.reshape import AllocatedId, Decision, Observation, PeerDevice, blockers, decide
 from deviceplugin.state import stored
 
 GPU = "GPU-a"
@@ -28,12 +28,16 @@ def parts(resource, mode="none", replicas=0):
     )
 
 
-def held(pod, share, number=0):
-    return Held(pod, share.resource, share.ids[number], atom(share.atom), share.mode)
+def allocated(pod, share, number=0):
+    return AllocatedId(pod, share.resource, share.ids[number], atom(share.atom), share.mode)
 
 
-def step(last, shape, clock=0, *entries, **seen):
-    return decide({GPU: shape}, last, Sight(clock=clock, owners=EVERYTHING, devices=DEVICES, held=entries, **seen))
+def step(last, shape, clock=0, *entries, **observation):
+    return decide(
+        {GPU: shape},
+        last,
+        Observation(clock=clock, owners=EVERYTHING, devices=DEVICES, allocated=entries, **observation),
+    )
 
 
 SHAPES = [
@@ -69,16 +73,16 @@ def test_any_history():
                 clock += 1
                 last = Decision(last.memory) if what == "r" else NEW
                 for share in chance.choice(SHAPES)[: what == "n"]:
-                    running.add(entry := held(f"other-{clock}", share))
+                    running.add(entry := allocated(f"other-{clock}", share))
                     recorded[entry] = clock
             elif what == "d":
                 sure = False
             entries = [entry for entry, at in recorded.items() if at <= clock]
             ended = frozenset(e for e in entries if e not in running and chance.random() < 0.5)
-            last = step(last, wanted, clock, *entries, ended=ended, doubt=None if sure else "checksum")
+            last = step(last, wanted, clock, *entries, ended=ended, checkpoint_error=None if sure else "checksum")
             taken = {(entry.resource, entry.id) for entry in running}
             static = "static" if all(entry.pod != "static" for entry in running) else f"pod-{clock}"
-            every = [held(static, share, n) for share in last.offered[GPU] for n in range(len(share.ids))]
+            every = [allocated(static, share, n) for share in last.offered[GPU] for n in range(len(share.ids))]
             free = [entry for entry in every if (entry.resource, entry.id) not in taken]
             assert not [(a, b) for a in free for b in running if clash(a, b)], seed
             if what == "p" and free:
@@ -94,28 +98,31 @@ def test_more_replicas_apply_at_once():
     """More time-slices need no wait, nor fewer that the pods fit into; other MPS limits do."""
     for mode, expected in (("time-slicing", 8), ("mps", 4)):
         before = whole("gpu", mode, 4)
-        after = step(step(NEW, before), whole("gpu", mode, 8), 0, held("pod", before[0]))
+        after = step(step(NEW, before), whole("gpu", mode, 8), 0, allocated("pod", before[0]))
         assert after.offered[GPU][0].replicas == expected
     before, fewer = whole("gpu", "time-slicing", 4), whole("gpu", "time-slicing", 2)
     for number, expected in ((1, fewer), (2, before)):
         assert (
-            step(Decision(step(NEW, before).memory), fewer, 0, held("pod", before[0], number)).offered[GPU] == expected
+            step(Decision(step(NEW, before).memory), fewer, 0, allocated("pod", before[0], number)).offered[GPU]
+            == expected
         )
 
 
 def test_unreadable_checkpoint():
     """Without a readable checkpoint a shape stays, but instances that replace vanished ones are offered."""
-    kept = step(step(NEW, whole()), whole("a100"), 5, doubt="checksum")
+    kept = step(step(NEW, whole()), whole("a100"), 5, checkpoint_error="checksum")
     assert (kept.offered[GPU], kept.kept, kept.busy) == (whole(), {GPU: "checksum"}, ())
     vanished = tuple(replace(share, device="MIG-gone") for share in parts("mig"))
-    assert step(Decision(ShapeMemory(1, {GPU: vanished})), parts("mig"), doubt="checksum").offered[GPU] == parts("mig")
+    assert step(Decision(ShapeMemory(1, {GPU: vanished})), parts("mig"), checkpoint_error="checksum").offered[
+        GPU
+    ] == parts("mig")
 
 
 def test_another_plugin():
     """A GPU that another plugin offers is offered only in the same shape."""
-    rivals = (("gpu", GPU, atom(GPU)),)
-    assert step(NEW, whole(), rivals=rivals).offered[GPU] == whole()
-    assert step(NEW, whole("a100"), rivals=rivals).offered[GPU] == ()
+    peer_devices = (PeerDevice("gpu", GPU, atom(GPU)),)
+    assert step(NEW, whole(), peer_devices=peer_devices).offered[GPU] == whole()
+    assert step(NEW, whole("a100"), peer_devices=peer_devices).offered[GPU] == ()
 
 
 def test_version_1_opens():
@@ -123,13 +130,15 @@ def test_version_1_opens():
     memory = stored.load(Path(__file__).with_name("formats") / "shapes.json", ShapeMemory)
     (shared,), (instance,) = memory.shapes.values()
     assert (shared.ids, shared.one_at_a_time, instance.ids) == (("GPU-a::0", "GPU-a::1"), True, ("MIG-1::3",))
-    stale, other = (held(pod, whole("nvidia.com/gpu")[0]) for pod in ("bf52b2cd-b611-4e79-86b1-280b283185c3", "other"))
+    stale, other = (
+        allocated(pod, whole("nvidia.com/gpu")[0]) for pod in ("bf52b2cd-b611-4e79-86b1-280b283185c3", "other")
+    )
     assert blockers({GPU: (shared,)}, memory, [stale, other]) == [other]
 
 
 def test_static_pod_returns():
     """An entry that was stale counts again once its ID has been on offer, since a static pod keeps its UID."""
-    entry = held("static", whole()[0])
+    entry = allocated("static", whole()[0])
     away = step(NEW, whole("a100"), 0, entry, ended=frozenset({entry}))
     assert step(away, whole("a100"), 5, entry).offered[GPU] == whole("a100")
     back = step(Decision(away.memory), whole(), 10, entry)

@@ -159,8 +159,8 @@ def test_per_device_config(config, text, honoured):
 )
 def test_likely_mistakes(config, entries, warning):
     """A config that is valid but will surprise gets one warning."""
-    (said,) = fit(PLAIN, config(sliced(*entries) + "gpuplug: {perDeviceConfig: true}")).warnings
-    assert warning in said
+    (logged,) = fit(PLAIN, config(sliced(*entries) + "gpuplug: {perDeviceConfig: true}")).warnings
+    assert warning in logged
 
 
 def test_list_size(config, discover):

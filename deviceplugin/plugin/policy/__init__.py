@@ -1,1 +1,1 @@
-"""Pure decisions of the device plugin: what is offered, answered and preferred."""
+"""Pure decisions of the device plugin: what is offered, answered, preferred and reported."""

@@ -12,29 +12,28 @@ from deviceplugin.settings.table import Settings
 _FAMILIES = {1: "tesla", 2: "fermi", 3: "kepler", 5: "maxwell", 6: "pascal", 9: "hopper", 13: "rubin"}
 _FAMILIES |= {10: "blackwell", 12: "blackwell"}
 _MODES = {"0x030000": "graphics", "0x030200": "compute"}
-_MAX = 63
+_MAX_LENGTH = 63
 _KEY = re.compile(r"[A-Za-z0-9_.-]{1,63}")
 
 _Pairs = Iterator[tuple[str, object]]
 
 
 def label_value(text: str, suffix: str = "") -> str:
-    """Cleaned as NVIDIA does, then made valid: a cut keeps the suffix, which carries the meaning."""
+    """Cleans a text as NVIDIA does. One that is too long is cut before its suffix, which carries the meaning."""
     cleaned = "-".join(re.sub(r"[^A-Za-z0-9_. -]", "", text).split())
     suffix = re.sub(r"[^A-Za-z0-9_.-]", ".", suffix)
-    return (cleaned[: _MAX - len(suffix)] + suffix).strip("-_.")
+    return (cleaned[: _MAX_LENGTH - len(suffix)] + suffix).strip("-_.")
 
 
 def labels(inventory: Inventory, shapes: Shapes, settings: Settings) -> dict[str, str]:
-    """Of the GPUs that `shapes` names. With several models, the commonest speaks for the node.
+    """Of the GPUs that `shapes` names. With several models, the labels describe the commonest.
 
     Missing GPUs count only while no other is there. One that hangs is still there.
     """
     named = [gpu for gpu in inventory.gpus if gpu.id in shapes]
     gpus = [gpu for gpu in named if gpu.timed_out or not gpu.missing] or named
     pairs = [*_node(inventory, gpus, settings), *_gpus(gpus, shapes, settings), *_instances(gpus, shapes, settings)]
-    known = ((key, value) for key, value in pairs if value is not None and _KEY.fullmatch(key))
-    return {DOMAIN + key: label_value(_text(value)) for key, value in known}
+    return {DOMAIN + key: label_value(_text(v)) for key, v in pairs if v is not None and _KEY.fullmatch(key)}
 
 
 def _text(value: object) -> str:
@@ -106,7 +105,7 @@ def _instances(gpus: list[Gpu], shapes: Shapes, settings: Settings) -> _Pairs:
         yield from {"gpu.count": 0, "gpu.replicas": 0, "gpu.memory": 0, "gpu.sharing-strategy": ""}.items()
         return
     for profile, members in by_profile.items():
-        if not (profile or single):  # the driver withholds it, so there is no such resource either
+        if not (profile or single):  # The driver withholds the profile, so there is no such resource either.
             continue
         prefix = "gpu" if single else f"mig-{profile.replace('+', '.')}"
         shares = [share for gpu, instance in members for share in shapes[gpu.id] if share.device == instance.uuid]

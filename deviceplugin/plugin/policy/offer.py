@@ -1,18 +1,21 @@
-"""What the plugin offers: one pure function of inventory, settings and owners."""
+"""Decides what the plugin offers: the resources, and the devices that each lists."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.inventory import IMEX_NODE, TEGRA, Gpu, Inventory
+from deviceplugin.model.inventory import TEGRA, Gpu, Inventory
+from deviceplugin.model.ledger import OfferedDevice
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.sharing import Mode, Shapes, Share
+from deviceplugin.plugin.policy.effective_config import EffectiveConfig
 from deviceplugin.settings.table import Settings
-from deviceplugin.sharing.shapes import is_named, wanted_shapes
+from deviceplugin.sharing.reshape import Decision
+from deviceplugin.sharing.shapes import wanted_shapes
 
-_REFUSES_TEGRA = (1, 19)
+_REFUSES_TEGRA = (1, 19)  # the first toolkit whose runtime refuses "tegra" as a device name
 
 
 class Device(Struct, frozen=True, kw_only=True):
@@ -41,6 +44,30 @@ class Resource(Struct, frozen=True, kw_only=True):
     dev_root: str = ""
 
 
+class Observation(Struct, frozen=True):
+    """The node as one reconcile has found it, once the shapes and the CDI specs are settled."""
+
+    inventory: Inventory
+    config: EffectiveConfig
+    owners: Owners
+    shapes: Decision
+    faults: dict[Atom, str]
+    defined: frozenset[str]  # the CDI names that a new answer may use, as `class=name`
+
+
+def decide_offer(observation: Observation) -> tuple[Resource, ...]:
+    settings = observation.config.settings
+    resources = offer(
+        observation.inventory, settings, observation.owners, observation.shapes.offered, observation.faults
+    )
+    return tuple(_injectable(r, observation.defined) for r in resources) if settings.uses_cdi else resources
+
+
+def offered_devices(resources: tuple[Resource, ...]) -> dict[str, tuple[OfferedDevice, ...]]:
+    """The resources as the offer file lists them."""
+    return {r.name: tuple(OfferedDevice(key, str(d.atom), d.fault) for key, d in r.devices.items()) for r in resources}
+
+
 def offer(
     inventory: Inventory,
     settings: Settings,
@@ -48,28 +75,25 @@ def offer(
     shapes: Shapes | None = None,
     faults: Mapping[Atom, str] | None = None,
 ) -> tuple[Resource, ...]:
-    """A resource stays, with no devices, when all are withdrawn: the kubelet has to be told so.
+    """A resource stays, with no devices, when all are withdrawn, because the kubelet has to learn of that.
 
-    `shapes` and `faults` are those in force, where history makes them differ from the config and the probe.
+    Without `shapes` and `faults`, this is what a first start would offer on an empty node.
     """
     shapes = wanted_shapes(inventory, settings)[0] if shapes is None else shapes
     devices: dict[str, dict[str, Device]] = {}
     for gpu in inventory.gpus:
         for share in shapes.get(gpu.id, ()):
             listed = devices.setdefault(share.resource, {})
-            if owners.may_offer(atom(share.atom)) and (
-                device := _device(share, gpu, inventory, settings, faults or {})
-            ):
+            device = _device(share, gpu, inventory, settings, faults or {})
+            if device and owners.may_offer(device.atom):
                 listed |= dict.fromkeys(share.ids, device)
-    control_nodes = inventory.control_nodes if inventory.platform == "nvml" else ()
-    classes = settings.enabled_classes & inventory.classes
     return tuple(
         Resource(
             name=name,
             devices=listed,
             settings=settings,
-            control_nodes=control_nodes,
-            classes=classes,
+            control_nodes=inventory.control_nodes if inventory.platform == "nvml" else (),
+            classes=settings.enabled_classes & inventory.classes,
             links=inventory.links,
             dev_root=inventory.dev_root,
         )
@@ -77,7 +101,7 @@ def offer(
     )
 
 
-def resolvable(resource: Resource, defined: frozenset[str]) -> Resource:
+def _injectable(resource: Resource, defined: frozenset[str]) -> Resource:
     """Leaves out what a runtime could not inject. An unhealthy device stays, to be counted."""
     if resource.classes - {name.partition("=")[0] for name in defined}:
         return replace(resource, devices={})
@@ -85,40 +109,9 @@ def resolvable(resource: Resource, defined: frozenset[str]) -> Resource:
     for key, device in resource.devices.items():
         if device.fault or f"gpu={device.cdi_name}" in defined:
             devices[key] = device
-        elif f"gpu={device.id}" in defined:  # its index is another GPU's name in an answer that the kubelet replays
+        elif f"gpu={device.id}" in defined:  # A replayed answer uses its index as another GPU's name.
             devices[key] = replace(device, cdi_name=device.id)
     return replace(resource, devices=devices)
-
-
-def listed_faults(resources: Iterable[Resource], faults: Mapping[Atom, str]) -> dict[Atom, str]:
-    """`faults`, and the unhealthy GPUs of the kubelet's list that they do not name as a whole."""
-    devices = (device for resource in resources for device in resource.devices.values())
-    whole = {device.atom: device.fault for device in devices if device.fault and device.atom.gi is None}
-    return {**whole, **faults}
-
-
-def not_offered(
-    inventory: Inventory, settings: Settings, owners: Owners, shapes: Shapes, resources: Iterable[Resource]
-) -> dict[str, str]:
-    """The GPUs that are the plugin's and not excluded, and of which the kubelet has no device, with the reason."""
-    listed = {device.atom.gpu for resource in resources for device in resource.devices.values()}
-    reasons = {}
-    for gpu in inventory.gpus:
-        if gpu.id in listed or is_named(gpu, settings.exclude_devices) or not owners.may_offer(Atom(gpu.id)):
-            continue
-        if gpu.id not in shapes:
-            reasons[gpu.id] = "on a Jetson, only the integrated GPU is offered"
-        elif shapes[gpu.id] and settings.uses_cdi:
-            reasons[gpu.id] = "no CDI spec defines it; `gpuplug doctor` says why"
-        elif gpu.mig_enabled and not gpu.instances:
-            reasons[gpu.id] = "it has MIG on and no instance"
-    return reasons
-
-
-def missing_imex(inventory: Inventory, settings: Settings) -> str | None:
-    if "imex-channel" in settings.enabled_classes - inventory.classes:
-        return f"IMEX channel 0 is configured, but {IMEX_NODE} is no device node; create it, or unset the channel"
-    return None
 
 
 def _device(
@@ -132,7 +125,6 @@ def _device(
     toolkit = inventory.toolkit
     if name == TEGRA and toolkit and (toolkit.version is None or toolkit.version >= _REFUSES_TEGRA):
         runtime_name = gpu.index
-    nodes = (*filter(None, [gpu.node]), *(instance.capability_nodes if instance else ()))
     own = atom(share.atom)
     fault = next((reason for where, reason in faults.items() if where.overlaps(own)), gpu.fault)
     fault = fault or ("it is bound to vfio-pci" if gpu.passed_through else None)
@@ -141,7 +133,7 @@ def _device(
         atom=own,
         cdi_name=name,
         runtime_name=runtime_name,
-        nodes=nodes,
+        nodes=((gpu.node,) if gpu.node else ()) + (instance.capability_nodes if instance else ()),
         numa=gpu.numa,
         fault=fault,
         mode=share.mode,

@@ -158,10 +158,11 @@ def swapped_partition(scores: Scores, required: Collection[int], size: int) -> l
         return sum([scores[one][other] for one, other in combinations(group, 2)])
 
     movable = [gpu for gpu in range(len(scores)) if gpu not in required]
-    by_promise = sorted(movable, key=lambda gpu: -sum(sorted(scores[gpu], reverse=True)[: size - 1]))
-    seeds = by_promise[:: math.ceil(len(scores) ** 3 / _SEED_BUDGET)]
-    starts = [[*required]] * bool(required) + [[*required, seed] for seed in seeds]
-    tries = [_swapped(scores, _greedy_partition(scores, start, by_promise, size), movable) for start in starts]
+    by_potential = sorted(movable, key=lambda gpu: -sum(sorted(scores[gpu], reverse=True)[: size - 1]))
+    seeds = by_potential[:: math.ceil(len(scores) ** 3 / _SEED_BUDGET)]
+    starts = [[*required]] if required else []
+    starts += [[*required, seed] for seed in seeds]
+    tries = [_swapped(scores, _greedy_partition(scores, start, by_potential, size), movable) for start in starts]
     if not required:
         tries = [sorted(groups, key=lambda group: (-len(group), -inside(group), group)) for groups in tries]
     return max(tries, key=lambda groups: (sum(map(inside, groups)), inside(groups[0])))

@@ -1,4 +1,4 @@
-"""The answer to GetPreferredAllocation. It is advice, and an error here would fail the pod."""
+"""The answer to GetPreferredAllocation. It is only advice, so it never raises: an error would fail the pod."""
 
 import heapq
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from deviceplugin.plugin.policy.offer import Device, Resource
 from deviceplugin.plugin.policy.partition import best_group
 
 
-class _Stock(NamedTuple):
+class _Candidate(NamedTuple):
     """One device, as one request finds it."""
 
     device: Device
@@ -25,7 +25,7 @@ class _Stock(NamedTuple):
 
 
 class Preference:
-    """Of one resource. It indexes nothing until the first request, and threads may share it."""
+    """Chooses among the devices of one resource. It builds its indexes at the first request, and is thread-safe."""
 
     def __init__(self, resource: Resource) -> None:
         self._resource = resource
@@ -38,19 +38,19 @@ class Preference:
         free = set(available)
         free.difference_update(chosen)
         kept = [self._resource.devices[key].id for key in chosen if key in self._resource.devices]
-        stocks = [
-            _Stock(device, ids, 0 if device.fault else len(free.intersection(ids)), kept.count(device.id))
+        candidates = [
+            _Candidate(device, ids, 0 if device.fault else len(free.intersection(ids)), kept.count(device.id))
             for device, ids in self._devices
         ]
-        stocks = [stock for stock in stocks if stock.free or stock.required]
+        candidates = [candidate for candidate in candidates if candidate.free or candidate.required]
         if size > 1:
-            stocks = self._usable_together(stocks, missing)
-        if not stocks or sum(stock.free for stock in stocks) < missing:
+            candidates = self._usable_together(candidates, missing)
+        if not candidates or sum(candidate.free for candidate in candidates) < missing:
             return []
-        if all(stock.device.mode == "none" and stock.device.atom.gi is None for stock in stocks):
-            return [*chosen, *self._by_links(stocks, missing)]
-        for stock, count in zip(stocks, self._by_load(stocks, missing), strict=True):
-            chosen |= dict.fromkeys(islice(filter(free.__contains__, stock.ids), count))
+        if all(candidate.device.mode == "none" and candidate.device.atom.gi is None for candidate in candidates):
+            return [*chosen, *self._by_links(candidates, missing)]
+        for candidate, count in zip(candidates, self._by_load(candidates, missing), strict=True):
+            chosen |= dict.fromkeys(islice(filter(free.__contains__, candidate.ids), count))
         return list(chosen)
 
     @cached_property
@@ -74,34 +74,35 @@ class Preference:
         packed = self._resource.settings.shared_allocation_policy == "packed"
         return -1 if packed and all(device.id != TEGRA for device, _ in self._devices) else 1
 
-    def _usable_together(self, stocks: list[_Stock], missing: int) -> list[_Stock]:
+    def _usable_together(self, candidates: list[_Candidate], missing: int) -> list[_Candidate]:
         """A container that uses MPS can have one GPU only."""
-        bound = [stock for stock in stocks if stock.required]
-        roomy = [stock for stock in bound or stocks if stock.device.mode == "mps" and stock.free >= missing]
+        bound = [candidate for candidate in candidates if candidate.required]
+        roomy = [one for one in bound or candidates if one.device.mode == "mps" and one.free >= missing]
         if roomy and len(bound) <= 1:
-            return [min(roomy, key=lambda stock: self._load_sign * stock.load)]
-        if any(stock.device.mode == "mps" for stock in bound):
+            return [min(roomy, key=lambda candidate: self._load_sign * candidate.load)]
+        if any(candidate.device.mode == "mps" for candidate in bound):
             return []
-        return [stock for stock in stocks if stock.device.mode != "mps"]
+        return [candidate for candidate in candidates if candidate.device.mode != "mps"]
 
-    def _by_links(self, stocks: list[_Stock], missing: int) -> list[str]:
-        gpus = [stock.device.id for stock in stocks]
+    def _by_links(self, candidates: list[_Candidate], missing: int) -> list[str]:
+        gpus = [candidate.device.id for candidate in candidates]
         scores = [[row.get(gpu, 0) for gpu in gpus] for row in map(self._scores.__getitem__, gpus)]
-        required = [n for n, stock in enumerate(stocks) if stock.required]
-        return [stocks[n].ids[0] for n in best_group(scores, required, len(required) + missing) if n not in required]
+        required = [n for n, candidate in enumerate(candidates) if candidate.required]
+        group = best_group(scores, required, len(required) + missing)
+        return [candidates[n].ids[0] for n in group if n not in required]
 
-    def _by_load(self, stocks: list[_Stock], missing: int) -> list[int]:
+    def _by_load(self, candidates: list[_Candidate], missing: int) -> list[int]:
         """How many IDs to take of each device. `distributed` takes no second replica while a first can be had."""
-        counts, sign = [0] * len(stocks), self._load_sign
+        counts, sign = [0] * len(candidates), self._load_sign
 
         def rank(n: int) -> tuple[bool, int, int, int]:
-            taken = stocks[n].required + counts[n]
-            return sign > 0 and taken > 0, sign * (stocks[n].load + counts[n]), taken, n
+            taken = candidates[n].required + counts[n]
+            return sign > 0 and taken > 0, sign * (candidates[n].load + counts[n]), taken, n
 
-        queue = sorted(rank(n) for n, stock in enumerate(stocks) if stock.free)
+        queue = sorted(rank(n) for n, candidate in enumerate(candidates) if candidate.free)
         for _ in range(missing):
             n = heapq.heappop(queue)[-1]
             counts[n] += 1
-            if counts[n] < stocks[n].free:
+            if counts[n] < candidates[n].free:
                 heapq.heappush(queue, rank(n))
         return counts

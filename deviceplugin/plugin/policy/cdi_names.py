@@ -1,8 +1,10 @@
-"""The answers that the kubelet replays, after the indexes or the minors of the GPUs have changed.
+"""Decides which CDI names the plugin defines, and which GPU each stands for.
 
-The kubelet stores each answer to Allocate, and uses it again whenever the container starts, also after a reboot. An
-index in it was right when it was given. Where that index is a CDI name, the spec can keep it true, by leaving the name
-with the pod's own GPU. An index in a variable, or the path of a node, is beyond our reach and can only be reported.
+A name is defined if a new answer to Allocate may use it, or if an old answer did. The kubelet stores each answer, and
+replays it whenever the container starts, also after a reboot. By then an index in it may belong to another GPU.
+
+Where that index is a CDI name, the spec *pins* it to the pod's own GPU, and the GPU that has the index now goes by its
+UUID. An index in a variable, or the path of a device node, is beyond the spec's reach and can only be reported.
 """
 
 import re
@@ -10,7 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from deviceplugin.model.inventory import Inventory
+from deviceplugin.model.atoms import Atom
+from deviceplugin.model.inventory import Gpu, Inventory
+from deviceplugin.model.owners import Owners
+from deviceplugin.model.sharing import Shapes
+from deviceplugin.settings.table import Settings
 
 _INDEX = re.compile(r"[0-9]+(:[0-9]+)?")
 
@@ -35,17 +41,54 @@ class Replayed(Struct, frozen=True):
         return frozenset(filter(_INDEX.fullmatch, names))
 
 
-def pinned_indexes(answers: Sequence[Replayed], now: Mapping[str, str]) -> dict[str, str | None]:
+class CdiNames(Struct, frozen=True):
+    """What the specs are to define."""
+
+    gpus: dict[str, str]  # by name, the ID of its GPU or the UUID of its MIG instance
+    replayed: frozenset[str]  # the names in stored answers, as `class=name`
+    reserved: frozenset[str]  # those of them that no new answer may use, because they are another GPU's index now
+
+
+def cdi_names(
+    gpus: Sequence[Gpu], settings: Settings, owners: Owners, shapes: Shapes, answers: Sequence[Replayed]
+) -> CdiNames:
+    """`gpus` are those whose device nodes are known."""
+    replayed = frozenset(name for answer in answers for name in answer.names)
+    indexes = {index: device for _, device, index in _devices(gpus)}
+    pinned = _pinned_indexes(answers, indexes)
+    advertised = {share.device for shape in shapes.values() for share in shape if settings.uses_cdi}
+    defined: dict[str, str] = {}
+    for atom, device, index in _devices(gpus):
+        own = (device, index) if pinned.get(index, device) == device else (device,)
+        names = [name for name in own if f"gpu={name}" in replayed]
+        names += [name for name, pinned_to in pinned.items() if pinned_to == device]
+        if device in advertised:
+            names.insert(0, index if settings.device_id_strategy == "index" and index in own else device)
+        if owners.may_inject(atom):
+            defined |= dict.fromkeys(names, device)
+    reserved = frozenset(f"gpu={index}" for index, device in pinned.items() if device != indexes.get(index))
+    return CdiNames(defined, replayed, reserved)
+
+
+def _devices(gpus: Sequence[Gpu]) -> Iterator[tuple[Atom, str, str]]:
+    """The atom, the ID and the index of each GPU and MIG instance."""
+    for gpu in gpus:
+        yield Atom(gpu.id), gpu.id, gpu.index
+        yield from ((Atom(gpu.id, i.gi, i.ci), i.uuid, i.index) for i in gpu.instances)
+
+
+def _pinned_indexes(answers: Sequence[Replayed], now: Mapping[str, str]) -> dict[str, str | None]:
     """For each CDI name that is an index, a device that all its pods have, or None. `now` has the IDs by index."""
     answers = [answer for answer in answers if answer.has_uuids]
     candidates: dict[str, frozenset[str]] = {}
     together: dict[str, set[str]] = {}  # the names that share an answer, and so need different devices
     for answer in answers:
-        for index in (indexes := answer.cdi_indexes):
+        for index in answer.cdi_indexes:
             candidates[index] = candidates.get(index, answer.devices) & answer.devices
-            together.setdefault(index, set()).update(indexes)
+            together.setdefault(index, set()).update(answer.cdi_indexes)
 
     def urgency(index: str) -> tuple[bool, bool, int, str]:
+        """Names with no choice come first, and then those that can keep their present meaning."""
         return len(candidates[index]) > 1, now.get(index) not in candidates[index], len(candidates[index]), index
 
     # An answer does not say which of its names was which device, and its container gets them all either way.
@@ -67,7 +110,7 @@ def misdirected(answers: Sequence[Replayed], inventory: Inventory) -> Iterator[s
         if gpu.node:
             meanings[gpu.node] = {gpu.id, *(instance.uuid for instance in gpu.instances)}
     for answer in (answer for answer in answers if answer.has_uuids):
-        used = answer.nodes if answer.names else answer.nodes | answer.visible  # a spec overrides the variable
+        used = answer.nodes if answer.names else answer.nodes | answer.visible  # A spec overrides the variable.
         if wrong := sorted(name for name in used if name in meanings and answer.devices.isdisjoint(meanings[name])):
             yield (
                 f"pod {answer.pod} was given {', '.join(sorted(answer.devices))} as {', '.join(wrong)}, which is "

@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -6,6 +7,7 @@ from referencing import Registry
 from referencing.jsonschema import DRAFT7
 
 from tests.cdi.rig import Rig
+from tests.cdi.schema import SPEC
 
 
 @pytest.fixture
@@ -14,8 +16,17 @@ def make_rig(tmp_path_factory):
 
 
 @pytest.fixture
-def check_schema(samples):
-    """Raises unless a spec passes CDI's own JSON schema."""
-    schema, definitions = (json.loads((samples / f"schema/{name}.json").read_text()) for name in ("schema", "defs"))
-    registry = Registry().with_resource("defs.json", DRAFT7.create_resource(definitions))
-    return Draft7Validator(schema, registry=registry).validate
+def check_schema(request):
+    """Raises unless a spec passes our JSON schema, and CDI's own where the samples are present."""
+    validators = [Draft7Validator(SPEC)]
+    with contextlib.suppress(pytest.skip.Exception):
+        folder = request.getfixturevalue("samples") / "schema"
+        schema, definitions = (json.loads((folder / f"{name}.json").read_text()) for name in ("schema", "defs"))
+        registry = Registry().with_resource("defs.json", DRAFT7.create_resource(definitions))
+        validators.append(Draft7Validator(schema, registry=registry))
+
+    def check(spec):
+        for validator in validators:
+            validator.validate(spec)
+
+    return check

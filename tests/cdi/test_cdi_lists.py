@@ -7,6 +7,42 @@ from deviceplugin.cdi.spec import SpecError
 from deviceplugin.simulation.tree import Regular, Symlink
 from tests.cdi.rig import JETSON, Container, host_paths, tree_from_lists
 
+DEVICES = "dev, /dev/nvhost-gpu\ndev, /dev/nvidia0\ndev, /dev/dri/card*\n"
+DRIVERS = """\
+lib, /opt/board/libcuda.so.1.1
+sym, /opt/board/libcuda.so
+sym, /opt/board/links/libcuda.so.1
+lib, /opt/board/settings.json
+dir, /opt/board/firmware
+"""
+
+
+@pytest.mark.parametrize(
+    ("lists", "has_cuda"),
+    [
+        ({"devices.csv": DEVICES, "drivers.csv": DRIVERS}, True),
+        ({"l4t.csv": DEVICES + DRIVERS}, True),
+        ({"l4t.csv": DEVICES + "dir, /opt/board/firmware\n"}, False),
+    ],
+)
+def test_own_lists(make_rig, tmp_path, check_schema, lists, has_cuda):
+    """Each kind of entry reaches the container, from one list or from several."""
+    for name, text in lists.items():
+        (tmp_path / name).write_text(text)
+    rig = make_rig()
+    rig.add(tree_from_lists([tmp_path / name for name in lists]))
+    spec, warnings = rig.generate(JETSON)
+    check_schema(spec)
+    assert all(rig.path(path).exists() for path in host_paths(spec))
+    container = Container(spec, "tegra")
+    assert set(container.nodes) == {"/dev/nvhost-gpu", "/dev/nvidia0", "/dev/dri/card0"}
+    assert "/opt/board/firmware" in container.mounts
+    if has_cuda:
+        assert container.load("libcuda.so.1") | container.load("libcuda.so") == {"/opt/board/libcuda.so.1.1"}
+        assert ("/opt/board/settings.json" in container.mounts, warnings) == (True, "")
+    else:
+        assert "no libcuda" in warnings
+
 
 @pytest.mark.parametrize("name", ["orin", "thor-dgpu", "l4t-r32.7", "l4t-r36.5", "l4t-r38.4"])
 def test_real_lists(make_rig, samples, check_schema, name):

@@ -74,9 +74,44 @@ def test_every_sample_is_covered(samples):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_real_specs(make_rig, samples, check_schema, name):
     """A real spec gives a container all its files and a loadable libcuda, with hooks or without."""
-    rig = make_rig()
     data = (samples / "cdi" / name).read_bytes()
     assert read_spec(samples / "cdi" / name).problem is None
+    check_serves(make_rig(), check_schema, data, SAMPLES[name])
+
+
+OWN_SPECS = {
+    "jetson": (
+        JETSON,
+        vendor_spec(
+            device("all", "/dev/nvhost-gpu", "/dev/nvmap"),
+            mounts=[mount("/opt/board/libcuda.so.1.1")],
+            hooks=[hook("create-symlinks", "--link", f"/opt/board/libcuda.so.1.1::{LIB}/libcuda.so")],
+        ),
+    ),
+    "wsl": (
+        SAMPLES["wsl2.yaml"],
+        vendor_spec(device("all", "/dev/dxg"), mounts=[mount("/usr/lib/wsl/drivers/store/libcuda.so.1.1")]),
+    ),
+    "early MIG names": (
+        SAMPLES["dgpu-mig-2022.yaml"],
+        vendor_spec(
+            device("mig-gpu0-gi0-ci0", "/dev/nvidia0", f"{CAPS}3", f"{CAPS}4"),
+            device("gpu1", "/dev/nvidia1"),
+            mounts=[mount(f"{LIB}/libcuda.so.460.91.03")],
+            deviceNodes=[{"path": path} for path in ("/dev/nvidiactl", "/dev/nvidia-uvm", f"{CAPS}1")],
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OWN_SPECS)
+def test_own_specs(make_rig, check_schema, name):
+    """The same holds for a small spec of each platform, which needs no samples."""
+    inventory, spec = OWN_SPECS[name]
+    check_serves(make_rig(), check_schema, yaml.safe_dump(spec).encode(), inventory)
+
+
+def check_serves(rig, check_schema, data, inventory):
     theirs = yaml.load(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     theirs["devices"] = theirs["devices"][:125]  # the old MIG spec has 968
     mounts = items(theirs, "mounts")
@@ -85,7 +120,7 @@ def test_real_specs(make_rig, samples, check_schema, name):
     rig.add({node["path"]: Special(1) for node in items(theirs, "deviceNodes")} | {HOOK: FILE})
     install(rig, data.replace(b"nvidia.com/xavier-gpu", b"nvidia.com/gpu"))
     for toolkit in (None, Toolkit(HOOK, (1, 20, 0))):
-        spec, _ = rig.generate(replace(SAMPLES[name], toolkit=toolkit), cdi_source="vendor")
+        spec, _ = rig.generate(replace(inventory, toolkit=toolkit), cdi_source="vendor")
         container = Container(spec, "all")
         assert {m["containerPath"] for m in mounts} <= set(container.mounts)
         (source,) = container.load("libcuda.so.1") | container.load("libcuda.so")
@@ -184,9 +219,9 @@ def test_mig_parent(make_rig):
     """A MIG-enabled GPU, which the toolkit never defines, neither spoils the spec nor goes without nodes."""
     rig = make_rig("mig")
     path, inventory = install(rig, mig_spec(0, 1, 2)), rig.inventory()
-    catalogue = find_requirements(HostView(rig.settings), inventory, rig.settings)
-    assert (catalogue.source, catalogue.unavailable) == (str(path), {})
-    assert "/dev/nvidia1" in {node.path for node in catalogue.devices[inventory.gpus[0].id].nodes}
+    host = find_requirements(HostView(rig.settings), inventory, rig.settings)
+    assert (host.source, host.unavailable) == (str(path), {})
+    assert "/dev/nvidia1" in {node.path for node in host.devices[inventory.gpus[0].id].nodes}
 
 
 def test_new_mig_instance(make_rig):

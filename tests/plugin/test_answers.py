@@ -68,6 +68,42 @@ def test_recording(samples, make_node, name):
     assert without_response_ids(actual) == without_response_ids(expected)
 
 
+VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+CDI_NAME = f"{VENDOR}/gpu=GPU-a"
+NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset", "/dev/nvidia0")
+OWN_ANSWERS = {
+    "": {"envs": {VISIBLE: "GPU-a"}},
+    "DEVICE_ID_STRATEGY=index": {"envs": {VISIBLE: "0"}},
+    "DEVICE_LIST_STRATEGY=volume-mounts": {
+        "envs": {VISIBLE: MOUNTS},
+        "mounts": [{"container_path": f"{MOUNTS}/GPU-a", "host_path": "/dev/null"}],
+    },
+    "DEVICE_LIST_STRATEGY=cdi-annotations": {"annotations": {"cdi.k8s.io/nvidia-device-plugin_ID": CDI_NAME}},
+    "DEVICE_LIST_STRATEGY=cdi-cri": {"cdi_devices": [{"name": CDI_NAME}]},
+    "DEVICE_LIST_STRATEGY=envvar,cdi-cri": {"envs": {VISIBLE: "GPU-a"}, "cdi_devices": [{"name": CDI_NAME}]},
+    "PASS_DEVICE_SPECS=true": {
+        "envs": {VISIBLE: "GPU-a"},
+        "devices": [{"container_path": path, "host_path": path, "permissions": "rw"} for path in NODES],
+    },
+}
+
+
+@pytest.mark.parametrize("setting", OWN_ANSWERS)
+def test_each_strategy_on_the_wire(make_node, setting):
+    """The registration, the list and the answers of each strategy, which needs no recording."""
+    node = make_node("t4")
+    with node.host.changing() as machine:
+        machine.gpus[0].uuid, machine.gpus[0].numa = "GPU-a", -1
+    node.kubelet.start()
+    node.start("serve", **dict(pair.split("=") for pair in setting.split()))
+    plugin = node.kubelet.plugin("nvidia.com/gpu")
+    assert (plugin.request.version, plain(plugin.options)) == ("v1beta1", {"get_preferred_allocation_available": True})
+    assert [plain(device) for device in plugin.devices] == [{"ID": "GPU-a", "health": "Healthy"}]
+    given = json.dumps(attempt(plugin, ["GPU-a"])["answer"]).replace(str(node.host.root), "")
+    assert without_response_ids(json.loads(given)) == OWN_ANSWERS[setting]
+    assert attempt(plugin, ["GPU-b"])["refused"]
+
+
 def test_imex():
     """The IMEX channel reaches the container by every strategy, and the strategies add up."""
     strategies = ("envvar", "volume-mounts", "cdi-annotations", "cdi-cri")

@@ -1,4 +1,4 @@
-"""One pass of the agent over many holds, each of one slot, on a simulated host without a kubelet."""
+"""One reconcile of the agent over many holds, each of one slot, on a simulated host without a kubelet."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,8 @@ from deviceplugin.agent.act import Actor
 from deviceplugin.agent.events.signing import Signer
 from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.observe import Observer
-from deviceplugin.agent.planner.observation import Observation, Plan, Timers
+from deviceplugin.agent.planner.actions import Plan
+from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
 from deviceplugin.agent.privileged.operations import LocalOperations
@@ -36,24 +37,25 @@ class _Agent:
         discovery, view, slices = discovery_for(settings), HostView(settings), slices_for(settings)
         self._size, self._paths = size, Paths(settings)
         self._scan = Scan(settings=settings, view=view, inventory=discovery.scan(view, settings))
-        root = LocalOperations(settings, self._paths, slices)
+        privileged = LocalOperations(settings, self._paths, slices)
         signer = Signer(self._paths.node_key, "node", "boot")
         journal_writer = JournalWriter(self._paths, signer, settings.journal_size, delivering=False)
-        slice_set = SliceCache(slices, root)
-        self._observer = Observer(settings, discovery.nvml, root, slice_set, journal_writer, None)
-        self._actor = Actor(self._paths, root, slice_set, journal_writer, None)
+        slice_cache = SliceCache(slices, privileged)
+        self._observer = Observer(settings, discovery.nvml, privileged, slice_cache, journal_writer, None)
+        self._actor = Actor(self._paths, privileged, slice_cache, journal_writer, None)
 
-    def wish(self, name: str = "job", **changes: object) -> None:
+    def assign(self, name: str = "job", **changes: object) -> None:
         gpus = self._scan.inventory.gpus
         slots = (f"{gpus[n % len(gpus)].id}/slot{n}" for n in range(self._size))
         listed = [{"id": f"{name}{n}", "devices": [slot], **changes} for n, slot in enumerate(slots)]
         write_if_changed(self._paths.assignments, json.dumps({"assignments": listed}).encode())
 
     def decide(self) -> tuple[Observation, Plan]:
-        seen = self._observer.observe(self._scan, Timers(), {}, Unknown("there is no Node"))
-        decided = plan(seen)
-        stored.encode(decided.ledger), stored.encode(report(seen, decided, {}, [], str))
-        return seen, decided
+        observed = self._observer.observe(self._scan, Timers(), {}, Unknown("there is no Node"))
+        decided = plan(observed)
+        stored.encode(decided.ledger)
+        stored.encode(report(observed, decided, {}, [], str))
+        return observed, decided
 
     def settle(self) -> None:
         while self._actor.act(self.decide()[1], self._scan):
@@ -63,20 +65,20 @@ class _Agent:
         ledger = self.decide()[1].ledger
         states = [allocation.state for allocation in ledger.allocations.values()]
         if (states, len(ledger.terminating), len(ledger.refusals)) != ([state] * self._size, terminating, refusals):
-            raise RuntimeError(f"the pass is not the one to be measured: {set(states)}, {ledger.refusals!r:.500}")
+            raise RuntimeError(f"the reconcile is not the one to be measured: {set(states)}, {ledger.refusals!r:.500}")
         return self.decide
 
 
 def _bound(folder: Path, size: int) -> _Agent:
     agent = _Agent(folder, size)
-    agent.wish()
+    agent.assign()
     agent.settle()
     return agent
 
 
 def new_holds(folder: Path, size: int) -> Job:
     agent = _Agent(folder, size)
-    agent.wish(limits={"cpus": "0-7", "memory": "64Mi"})
+    agent.assign(limits={"cpus": "0-7", "memory": "64Mi"})
     return agent.job("binding")
 
 
@@ -86,12 +88,12 @@ def bound_holds(folder: Path, size: int) -> Job:
 
 def replaced_holds(folder: Path, size: int) -> Job:
     agent = _bound(folder, size)
-    agent.wish("next")
+    agent.assign("next")
     agent.settle()
     return agent.job("waiting", terminating=size)
 
 
 def refused_edits(folder: Path, size: int) -> Job:
     agent = _bound(folder, size)
-    agent.wish(devices=["GPU-0"])
+    agent.assign(devices=["GPU-0"])
     return agent.job("bound", refusals=size)

@@ -1,24 +1,12 @@
-"""Carries a plan out."""
+"""Carries out the actions of a plan."""
 
 import logging
 import time
 
 from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.ledger_file import LedgerFile
-from deviceplugin.agent.planner.observation import (
-    Errand,
-    Evict,
-    Journal,
-    Plan,
-    RemoveFiles,
-    RemoveMarker,
-    RemoveSlice,
-    SaveLedger,
-    SaveReleases,
-    SetReleasesAside,
-    Step,
-    WriteFiles,
-)
+from deviceplugin.agent.planner import actions
+from deviceplugin.agent.planner.actions import BestEffortAction, OrderedAction, Plan
 from deviceplugin.agent.privileged.operations import PrivilegedOperations
 from deviceplugin.agent.slice_cache import SliceCache
 from deviceplugin.errors import GpuplugError, describe
@@ -26,114 +14,114 @@ from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
+from deviceplugin.model.events import EventType
 from deviceplugin.model.ledger import Event, Releases
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)
 
-_LEVELS = {"AllocationFailed": logging.ERROR, "ReleaseForced": logging.WARNING}  # what is retried only warns
-_ON_THE_NODE = (
-    "KubernetesReleaseStuck",
-    "KubernetesReleasesUnreadable",
-    "HoldReleaseStuck",
-    "HoldBlocked",
-    "HostProcessOnGpu",
-)
+# Any other event is a warning if it has a reason, because the agent goes on trying.
+_LEVELS: dict[str, int] = {EventType.ALLOCATION_FAILED: logging.ERROR, EventType.RELEASE_FORCED: logging.WARNING}
 
 
 class Actor:
+    """Carries out plans, and keeps their failures for the status and the next observation."""
+
     def __init__(
         self,
         paths: Paths,
-        root: PrivilegedOperations,
+        privileged: PrivilegedOperations,
         slices: SliceCache,
         journal_writer: JournalWriter,
         api: Api | None,
     ) -> None:
         self._paths = paths
-        self._root = root
+        self._privileged = privileged
         self._slices = slices
         self._journal_writer = journal_writer
         self._api = api
         self._unposted: dict[int, Event] = {}
         self._posted: set[int] = set()
-        self.file_errors: dict[str, str] = {}
-        self.eviction_errors: dict[str, str] = {}
+        self.file_errors: dict[str, str] = {}  # by allocation id
+        self.eviction_errors: dict[str, str] = {}  # by pod UID
         self.problems: list[str] = []
 
     def act(self, plan: Plan, scan: Scan) -> bool:
-        """Whether something changed that the next pass should see at once. A failed step raises."""
+        """Returns whether something changed that a reconcile should observe at once. A failed ordered action raises."""
         self.file_errors, self.problems = {}, []
         self.eviction_errors = {uid: why for uid, why in self.eviction_errors.items() if uid in plan.timers.evicted}
-        for step in plan.steps:
-            self._step(step)
-        done = [self._errand(errand, scan) for errand in plan.errands]
+        for action in plan.ordered:
+            self._do(action)
+        done = [self._try(action, scan) for action in plan.best_effort]
         self._post_alarms(plan)
-        return bool(plan.steps) or any(done)
+        return bool(plan.ordered) or any(done)
 
-    def _step(self, step: Step) -> None:
+    def _do(self, action: OrderedAction) -> None:
         paths = self._paths
-        match step:
-            case SetReleasesAside():
+        match action:
+            case actions.EnterSafeMode():
                 files.write_if_changed(paths.marker, b"Remove this file to let GPUs change owner again.\n")
                 log.error("kept the unreadable file as %s", stored.set_aside(paths.releases, time.time()))
-            case RemoveMarker():
+            case actions.LeaveSafeMode():
                 files.remove(paths.marker)
                 log.info("no pod holds a GPU that Kubernetes does not own; removed %s", paths.marker)
-            case SaveReleases(()):
+            case actions.SaveReleases(()):
                 files.remove(paths.releases)
-            case SaveReleases(releases):
+            case actions.SaveReleases(releases):
                 files.write_if_changed(paths.releases, stored.encode(Releases(1, releases)), 0o600)
-            case SaveLedger(ledger):
+            case actions.SaveLedger(ledger):
                 LedgerFile(paths).save(ledger)
 
-    def _errand(self, errand: Errand, scan: Scan) -> bool:
+    def _try(self, action: BestEffortAction, scan: Scan) -> bool:
+        """Returns whether something changed."""
         try:
-            match errand:
-                case Journal(events):
+            match action:
+                case actions.AppendToJournal(events):
                     self._journal_writer.append(events)
                     for event in events:
                         level = _LEVELS.get(event.type, logging.WARNING if event.reason else logging.INFO)
                         log.log(level, "%s %s: %s", event.type, event.allocation or "-", event.message)
-                case RemoveFiles(allocation_id):
-                    self._root.remove_files(allocation_id)
-                case RemoveSlice(allocation_id):
-                    if not self._root.remove_slice(allocation_id):
+                case actions.RemoveFiles(allocation_id):
+                    self._privileged.remove_files(allocation_id)
+                case actions.RemoveSlice(allocation_id):
+                    if not self._privileged.remove_slice(allocation_id):
                         self.problems.append(f"the slice of {allocation_id} stays until its processes have ended")
                         return False
-                case WriteFiles(allocation):
+                case actions.WriteFiles(allocation):
                     self._slices.apply(allocation)
-                    self._root.write_files(allocation, scan)
-                case Evict(pod) if self._api:
+                    self._privileged.write_files(allocation, scan)
+                case actions.Evict(pod) if self._api:
                     self._api.evict(pod)
                     self.eviction_errors.pop(pod.uid, None)
                     log.info("evicted %s", pod.name)
         except (GpuplugError, OSError) as error:
-            return self._failed(errand, describe(error))
+            return self._failed(action, describe(error))
         return True
 
-    def _failed(self, errand: Errand, why: str) -> bool:
-        match errand:
-            case Evict(pod):
-                news = self.eviction_errors.get(pod.uid) != why
+    def _failed(self, action: BestEffortAction, why: str) -> bool:
+        """Records a failure. Only a new eviction error counts as a change, since the planner makes it a blocker."""
+        match action:
+            case actions.Evict(pod):
+                is_new = self.eviction_errors.get(pod.uid) != why
                 self.eviction_errors[pod.uid] = why
-                return news
-            case WriteFiles(allocation):
+                return is_new
+            case actions.WriteFiles(allocation):
                 self.file_errors[allocation.id] = why
                 self.problems.append(f"cannot write the files of {allocation.id}: {why}")
-            case RemoveFiles(allocation_id):
+            case actions.RemoveFiles(allocation_id):
                 self.problems.append(f"cannot remove the files of {allocation_id}: {why}")
-            case RemoveSlice(allocation_id):
+            case actions.RemoveSlice(allocation_id):
                 self.problems.append(f"cannot stop the slice of {allocation_id}: {why}")
-            case Journal():
+            case actions.AppendToJournal():
                 self.problems.append(f"cannot write the journal: {why}")
         return False
 
     def _post_alarms(self, plan: Plan) -> None:
+        """Posts each alarm about a GPU as an Event on the Node, once, and even if it has cleared by then."""
         if self._api is None or plan.ledger is None:
             return
-        raised = {event.sequence: event for event in plan.ledger.alarms.values() if event.type in _ON_THE_NODE}
+        raised = {e.sequence: e for e in plan.ledger.alarms.values() if e.type != EventType.ASSIGNMENTS_UNREADABLE}
         self._posted &= raised.keys()
         self._unposted |= {sequence: event for sequence, event in raised.items() if sequence not in self._posted}
         for sequence, event in list(self._unposted.items()):

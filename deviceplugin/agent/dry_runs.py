@@ -2,29 +2,32 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 
 from deviceplugin.agent.dry_run_files import DryRunAnswers, DryRunRequest, EvictionRefusal
+from deviceplugin.agent.planner.holders import pods_by_name
 from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
-from deviceplugin.model.evidence import Pod, Pods, Unknown
+from deviceplugin.model.evidence import Pods, Unknown
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
-# The status code does not tell: 429 also means that the server is busy, and a pod with two budgets gets 500.
+# The status code is not enough: 429 also means that the server is busy, and a pod with two budgets gets 500.
 _ABOUT_A_BUDGET = re.compile(r"(?i)disruption ?budget")
 
 
 class DryRuns:
+    """Serves the request files of `hold --dry-run`, a command that has no kubeconfig of its own."""
+
     def __init__(self, paths: Paths, api: Api) -> None:
         self._folder, self._api = paths.dry_runs, api
         self._file = LiveFile(paths.dry_run_answers)
         self._answers: dict[str, dict[str, EvictionRefusal]] = {}
 
     def answer(self, pods: Pods) -> None:
-        """Each request is tried once, and its answer stays while it lives. One that fails here times out."""
+        """Tries each request once, and keeps its answer while its command runs. An error makes it time out."""
         with contextlib.suppress(OSError):
             requests = self._requests()
             self._answers = {name: answer for name, answer in self._answers.items() if name in requests}
@@ -42,19 +45,17 @@ class DryRuns:
                     requests[path.name] = stored.decode(data, DryRunRequest, path)
         return requests
 
-    def _try(self, names: Iterable[str], pods: Pods) -> dict[str, EvictionRefusal]:
+    def _try(self, names: Sequence[str], pods: Pods) -> dict[str, EvictionRefusal]:
         if isinstance(pods, Unknown):
             return dict.fromkeys(names, EvictionRefusal(pods.why))
-        return self._try_each(list(names), {pod.name: pod for pod in pods.values()})
-
-    def _try_each(self, names: list[str], by_name: Mapping[str, Pod]) -> dict[str, EvictionRefusal]:
+        by_name = pods_by_name(pods)
         refusals = {}
         for position, name in enumerate(names):
             try:
-                if name in by_name:  # else it has gone since the status was read
+                if name in by_name:  # Otherwise the pod has gone since the command read the status.
                     self._api.evict(by_name[name], dry_run=True)
             except ApiError as error:
                 refusals[name] = EvictionRefusal(str(error), bool(_ABOUT_A_BUDGET.search(str(error))))
-                if error.code is None:  # without an answer, each further pod would cost the agent another timeout
+                if error.code is None:  # The server did not respond, and each further pod would cost another timeout.
                     return refusals | dict.fromkeys(names[position:], refusals[name])
         return refusals

@@ -2,7 +2,7 @@
 
 import platform
 import time
-from collections import Counter as Tally
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry
@@ -37,12 +37,12 @@ def _agent_gauges(status: Status) -> Iterator[Metric]:
     yield gauge("gpu_pod", "1 for each pod on a GPU", "gpu pod_namespace pod_name", pods)
     holds = {(gpu.id, hold): 1.0 for gpu in status.gpus for hold in gpu.holds}
     yield gauge("gpu_hold", "1 for each hold on a GPU", "gpu hold", holds)
-    states = Tally(assignment.state for assignment in status.assignments)
+    states = Counter(assignment.state for assignment in status.assignments)
     yield gauge("assignments", "Assignments", "state", {(s,): states[s] for s in ("waiting", "bound", "refused")})
     yield gauge("pending_releases", "Releases that have begun and not ended", "", {(): len(status.releases)})
     ages = {(",".join(r.atoms), r.source): time.time() - r.since for r in status.releases}
     yield gauge("pending_release_age_seconds", "For how long a release has been pending", "atoms from", ages)
-    # One reason for each age, or the alert's join would fail.
+    # The alert joins this to the age, which fails unless each release has exactly one reason.
     reasons = {(",".join(r.atoms), r.source): r.waiting_for[0].reason if r.waiting_for else "" for r in status.releases}
     blocked = {(*release, reason): 1.0 for release, reason in reasons.items()}
     yield gauge("pending_release_blocker", "1 for what a release waits for first", "atoms from reason", blocked)

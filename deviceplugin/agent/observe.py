@@ -1,4 +1,4 @@
-"""Gathers everything that a pass decides on."""
+"""Reads everything that a reconcile decides on."""
 
 import logging
 import os
@@ -32,7 +32,6 @@ from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.claims import Claim, PreparedClaim
 from deviceplugin.model.evidence import (
     HIDDEN,
-    CheckpointView,
     GpuProcesses,
     Pod,
     Pods,
@@ -40,6 +39,7 @@ from deviceplugin.model.evidence import (
     ProcessQuery,
     Unknown,
     UsageSnapshot,
+    known_or,
 )
 from deviceplugin.model.ledger import Ledger, Offer, Release, Releases
 from deviceplugin.model.owners import Owner
@@ -59,11 +59,13 @@ _NO_KUBERNETES = Unknown("the agent runs with --no-kubernetes")
 
 
 class Observer:
+    """Reads the files, the kubelet, the API server, `/proc` and NVML into one `Observation`."""
+
     def __init__(
         self,
         settings: Settings,
         nvml: Nvml,
-        root: PrivilegedOperations,
+        privileged: PrivilegedOperations,
         slices: SliceCache,
         journal_writer: JournalWriter,
         cluster: tuple[Api, Watch[Pod]] | None,
@@ -71,79 +73,83 @@ class Observer:
         self._settings = settings
         self._paths = Paths(settings)
         self._ledger_file = LedgerFile(self._paths)
-        self._context_reader = GpuProcessReader(nvml, root, settings.proc_root)
-        self._root = root
+        self._gpu_process_reader = GpuProcessReader(nvml, privileged, settings.proc_root)
+        self._privileged = privileged
         self._slices = slices
         self._journal_writer = journal_writer
         self._hold_files = HoldFiles(self._paths)
-        self._cluster = cluster
+        self._api = cluster[0] if cluster else None
+        self._pod_watch = cluster[1] if cluster else None
 
     def observe(
-        self, scan: Scan, timers: Timers, eviction_errors: dict[str, str], wishes: dict[str, AttachRequest] | Unknown
+        self, scan: Scan, timers: Timers, eviction_errors: dict[str, str], requests: dict[str, AttachRequest] | Unknown
     ) -> Observation:
-        """The order matters: a pod that slips past one source is then caught by a later one."""
-        began, paths, settings = time.monotonic(), self._paths, self._settings
-        ledger, marker = self._ledger_file.load(), os.path.lexists(paths.marker)
+        """Reads the sources in the order in which a pod passes them: the offers, the kubelet, and then the processes.
+
+        So a pod that one source does not show yet, or that slips past it, is caught by a later one.
+        """
+        began = time.monotonic()
+        ledger = self._ledger_file.load()
+        safe_mode = os.path.lexists(self._paths.marker)
         allocations = ledger.allocations if ledger else {}
-        departed = {departure.allocation.id for departure in ledger.terminating} if ledger else set()
-        described = self._ledger_file.completed(self._hold_files.described())
-        present = self._hold_files.present({*allocations, *departed, *described})
+        terminating = {old.allocation.id for old in ledger.terminating} if ledger else set()
+        hold_specs = self._ledger_file.with_variables(self._hold_files.described())
+        present = self._hold_files.present({*allocations, *terminating, *hold_specs})
         slices = self._slices.existing()
-        offers = live_offers(paths)
-        checkpoint: CheckpointView | Unknown = _NO_KUBERNETES
-        pods: Pods = _NO_KUBERNETES
-        if self._cluster:
-            checkpoint, pods = self._root.checkpoint(), self._cluster[1].objects
-        wanted, look = read_desired_state(paths), None
+        offers = live_offers(self._paths)
+        checkpoint = self._privileged.checkpoint() if self._api else _NO_KUBERNETES
+        pods = self._pod_watch.objects if self._pod_watch else _NO_KUBERNETES
+        desired = read_desired_state(self._paths)
         # An old process can have become a released hold's job by `exec`, which matters before the next hold binds.
-        newest = _NEWEST_BEFORE_A_BIND if _may_bind_after_a_release(wanted, ledger) else 0
-        if ledger and needs_usage(ledger, marker):
-            look, pods = self._round(began, ledger, offers, pods, marker)
-            contexts = self._contexts(scan, ledger)
+        newest = _NEWEST_BEFORE_A_BIND if _may_bind_after_a_release(desired, ledger) else 0
+        if ledger and needs_usage(ledger, safe_mode):
+            usage, pods = self._usage_snapshot(began, ledger, offers, pods, safe_mode)
+            gpu_processes = self._gpu_processes(scan, ledger)
             active = None if isinstance(pods, Unknown) else frozenset(uid for uid, pod in pods.items() if not pod.ended)
-            query = replace(_query(contexts, ledger), pods=True, afresh=began >= timers.afresh_from, active=active)
-            processes = self._root.processes(scan, replace(query, newest=newest))
-            look = replace(look, ended=time.monotonic())
+            query = replace(_query(gpu_processes, ledger, newest), pods=True, active=active)
+            processes = self._privileged.processes(scan, replace(query, afresh=began >= timers.reread_from))
+            usage = replace(usage, ended=time.monotonic())
         else:
-            contexts, processes = self.users(scan, ledger, newest)
-        addresses = [unit.pci for unit in ledger.units.values() if unit.pci] if ledger else []
+            usage = None
+            gpu_processes, processes = self.users(scan, ledger, newest)
+        addresses = [entry.pci for entry in ledger.units.values() if entry.pci] if ledger else []
         drivers = {address: pci.driver_of(scan.view, address) for address in addresses}
         return Observation(
             now=time.time(),
             clock=time.monotonic(),
-            fresh_epoch=os.urandom(8).hex(),
-            capabilities=self._abilities(),
+            random_id=os.urandom(8).hex(),
+            capabilities=self._capabilities(),
             inventory=scan.inventory,
-            vfio=frozenset(address for address, driver in drivers.items() if pci.is_vfio(driver)),
-            wanted=wanted,
+            pci_on_vfio=frozenset(address for address, driver in drivers.items() if pci.is_vfio(driver)),
+            desired=desired,
             ledger=ledger,
             releases=self._releases(),
-            marker=marker,
+            safe_mode=safe_mode,
             journaled=self._journal_writer.last_sequence(),
-            described=described,
+            hold_specs=hold_specs,
             files_present=present,
             files_current=frozenset(
                 key
                 for key, a in allocations.items()
-                if a.state != "waiting" and self._slices.is_current(a) and self._root.has_files(a, scan)
+                if a.has_files and self._slices.is_current(a) and self._privileged.has_files(a, scan)
             ),
             offers=offers,
             checkpoint=checkpoint,
             pods=pods,
-            contexts=contexts,
-            usage=look,
+            gpu_processes=gpu_processes,
+            usage=usage,
             processes=processes,
-            forced=self._forced(),
+            forced_releases=self._forced_releases(),
             timers=timers,
             eviction_errors=eviction_errors,
-            mps=mps_gpus(settings),
+            mps=mps_gpus(self._settings),
             reports=self._reports(),
-            slices=slices,
-            memory=read_host_memory(settings.kernel_root),
+            systemd_slices=slices,
+            memory=read_host_memory(self._settings.kernel_root),
             journal_full=self._journal_is_full(),
             prepared=self._prepared(scan),
-            wishes=wishes,
-            bound=frozenset(filter(drivers.get, drivers)),
+            attach_requests=requests,
+            pci_with_driver=frozenset(address for address, driver in drivers.items() if driver),
         )
 
     def _prepared(self, scan: Scan) -> tuple[PreparedClaim, ...] | Unknown:
@@ -155,61 +161,66 @@ class Observer:
     def _journal_is_full(self) -> bool:
         try:
             return not self._journal_writer.make_room()
-        except OSError:  # on a full disk it cannot be rewritten; releases must go on all the same
+        except OSError:  # On a full disk the journal cannot be rewritten, and releases must go on all the same.
             return True
 
     def _reports(self) -> tuple[PluginReport, ...]:
         try:
             return (*live_reports(self._settings), *live_reports(self._settings, Owner.DRA))
-        except (stored.DamagedError, OSError):  # they only add to the status
+        except (stored.DamagedError, OSError):  # No move depends on the reports.
             return ()
 
     def users(self, scan: Scan, ledger: Ledger | None, newest: int = 0) -> tuple[GpuProcesses, Processes]:
-        """Asked between passes too: nothing tells when a process starts, and a hand-over then reads only new ones."""
-        contexts = self._contexts(scan, ledger)
-        return contexts, self._root.processes(scan, replace(_query(contexts, ledger), newest=newest))
+        """The processes on each GPU, and those of holds.
 
-    def blind_spots(self, scan: Scan, seen: Observation) -> tuple[str, ...]:
-        processes = [f"the host's processes: {seen.processes.why}"] if isinstance(seen.processes, Unknown) else []
-        return (*processes, *self._context_reader.blind_spots(scan, seen.contexts))
+        This is polled between reconciles too. No event reports a new process, and a move then has few left to read.
+        """
+        gpu_processes = self._gpu_processes(scan, ledger)
+        return gpu_processes, self._privileged.processes(scan, _query(gpu_processes, ledger, newest))
 
-    def _contexts(self, scan: Scan, ledger: Ledger | None) -> GpuProcesses:
-        contexts = self._context_reader.read(scan)
-        # A GPU that a sound driver does not have runs nothing. Otherwise nobody knows.
+    def blind_spots(self, scan: Scan, observed: Observation) -> tuple[str, ...]:
+        processes = (
+            [f"the host's processes: {observed.processes.why}"] if isinstance(observed.processes, Unknown) else []
+        )
+        return (*processes, *self._gpu_process_reader.blind_spots(scan, observed.gpu_processes))
+
+    def _gpu_processes(self, scan: Scan, ledger: Ledger | None) -> GpuProcesses:
+        gpu_processes = self._gpu_process_reader.read(scan)
+        # Nothing runs on a GPU that a working driver does not have. With a faulty driver, that is unknown.
         if ledger and (scan.inventory is None or scan.inventory.warnings):
             listed = {gpu.id for gpu in scan.inventory.gpus} if scan.inventory else set()
             for gpu_id in {atom(name).gpu for name in ledger.units} - listed:
-                contexts[gpu_id] = Unknown(f"the driver does not answer for {gpu_id}")
-        return contexts
+                gpu_processes[gpu_id] = Unknown(f"the driver does not answer for {gpu_id}")
+        return gpu_processes
 
-    def _round(
-        self, began: float, ledger: Ledger, offers: tuple[Offer, ...] | Unknown, pods: Pods, marker: bool
+    def _usage_snapshot(
+        self, began: float, ledger: Ledger, offers: tuple[Offer, ...] | Unknown, pods: Pods, safe_mode: bool
     ) -> tuple[UsageSnapshot, Pods]:
-        look = UsageSnapshot(began=began, ended=began, pod_resources=_NO_KUBERNETES, allocatable=_NO_KUBERNETES)
-        if self._cluster is None:
-            return look, pods
-        api = self._cluster[0]
-        if marker or any(unit.leaving_since for unit in ledger.units.values()):
-            live = () if isinstance(offers, Unknown) else offers
+        """Also lists the pods again while a unit leaves a kubelet plugin, because the watch may be behind."""
+        usage = UsageSnapshot(began=began, ended=began, pod_resources=_NO_KUBERNETES, allocatable=_NO_KUBERNETES)
+        if self._api is None:
+            return usage, pods
+        old_owners = {entry.owner for entry in ledger.units.values() if entry.leaving_since}
+        if safe_mode or old_owners:
+            live = known_or(offers, ())
             own_dra = any(offer.kubelet_plugin == Owner.DRA for offer in live)
-            listing, others = self._root.pod_resources([offer.instance for offer in live], own_dra=own_dra)
+            listing, others = self._privileged.pod_resources([offer.instance for offer in live], own_dra=own_dra)
             allocatable: dict[str, int] | Unknown
             try:
-                allocatable = api.allocatable()  # also proves the node's name
-                pods = api.pods()[0]
+                allocatable = self._api.allocatable()  # A wrong node name fails here, but would list no pods below.
+                pods = self._api.pods()[0]
             except ApiError as error:
                 allocatable = pods = Unknown(str(error))
-            look = replace(look, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)
-        if any(unit.leaving_since and unit.owner == Owner.DRA for unit in ledger.units.values()):
-            published, claims = _on_dra(api)
-            look = replace(look, published=published, claims=claims)
-        return look, pods
+            usage = replace(usage, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)
+        if Owner.DRA in old_owners:
+            published, claims = _dra_usage(self._api)
+            usage = replace(usage, published=published, claims=claims)
+        return usage, pods
 
-    def _forced(self) -> frozenset[str]:
+    def _forced_releases(self) -> frozenset[str]:
         """A request counts only while its command runs, so it cannot force a later release."""
-        return frozenset(
-            path.stem for path in list_folder(self._paths.forced, "*.force") if read_live(path) is not None
-        )
+        requests = list_folder(self._paths.forced, "*.force")
+        return frozenset(path.stem for path in requests if read_live(path) is not None)
 
     def _releases(self) -> tuple[Release, ...] | Unknown:
         try:
@@ -219,50 +230,53 @@ class Observer:
             return Unknown(describe(error))
         return found.releases if found else ()
 
-    def _abilities(self) -> Capabilities:
+    def _capabilities(self) -> Capabilities:
         settings, cap = self._settings, self._settings.cdi_max_version
-        no_specs = None
+        specs_error = None
         if cap != "auto" and not allows(cap, HOLD_CDI_VERSION):
-            no_specs = f"a hold's spec needs CDI {HOLD_CDI_VERSION}, and --cdi-max-version is {cap}; raise it"
-        own_pod = (
-            f"{settings.pod_namespace}/{settings.pod_name}" if settings.pod_namespace and settings.pod_name else None
-        )
-        lacking = self._root.lacking()
+            specs_error = f"a hold's spec needs CDI {HOLD_CDI_VERSION}, and --cdi-max-version is {cap}; raise it"
+        in_pod = settings.pod_namespace and settings.pod_name
+        missing_privileges = self._privileged.lacking()
         return Capabilities(
             kubernetes=not settings.no_kubernetes,
-            unprivileged=lacking,
-            no_specs=no_specs,
-            own_pod=own_pod,
+            missing_privileges=missing_privileges,
+            specs_error=specs_error,
+            own_pod=f"{settings.pod_namespace}/{settings.pod_name}" if in_pod else None,
             stuck_after=settings.stuck_after,
-            no_slices=self._slices.slices.unavailable(),
+            limits_error=self._slices.systemd.unavailable(),
             memory_reserve=settings.memory_reserve,
-            unassigned=Owner.KUBERNETES if lacking else settings.unassigned,
-            node=self._cluster[0].node if self._cluster else "",
+            unassigned=Owner.KUBERNETES if missing_privileges else Owner(settings.unassigned),
+            node=self._api.node if self._api else "",
         )
 
 
-def _may_bind_after_a_release(wanted: DesiredState, ledger: Ledger | None) -> bool:
-    """While a hold is leaving, the reading that ends its release covers every process."""
+def _may_bind_after_a_release(desired: DesiredState, ledger: Ledger | None) -> bool:
+    """A terminating hold does not count, because the usage snapshot that ends its release rereads every process."""
     if ledger is None or ledger.terminating or not ledger.released:
         return False
-    settled = {key for key, allocation in ledger.allocations.items() if allocation.state != "waiting"}
+    settled = {key for key, allocation in ledger.allocations.items() if allocation.has_files}
     refused = [refusal.assignment for refusal in ledger.refusals.values()]
-    return any(assignment.id not in settled and assignment not in refused for assignment in wanted.assignments)
+    return any(assignment.id not in settled and assignment not in refused for assignment in desired.assignments)
 
 
-def _query(contexts: GpuProcesses, ledger: Ledger | None) -> ProcessQuery:
-    known = (listed for listed in contexts.values() if not isinstance(listed, Unknown))
-    pids = frozenset(context.pid for listed in known for context in listed) - {HIDDEN}
-    return ProcessQuery(pids, without_marks=ledger is None or not (ledger.terminating or ledger.released))
+def _query(gpu_processes: GpuProcesses, ledger: Ledger | None, newest: int) -> ProcessQuery:
+    pids = frozenset(process.pid for on_gpu in gpu_processes.values() for process in known_or(on_gpu, ())) - {HIDDEN}
+    return ProcessQuery(
+        pids, newest=newest, without_marks=ledger is None or not (ledger.terminating or ledger.released)
+    )
 
 
-def _on_dra(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:
-    """Slices first: a claim that is allocated after their devices are gone is one that Prepare refuses."""
+def _dra_usage(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:
+    """The devices in this node's ResourceSlices, and the claims that are allocated on it.
+
+    The ResourceSlices are read first. A claim that the second read misses was then allocated after its device had been
+    withdrawn, and the DRA driver refuses to prepare such a claim.
+    """
     try:
         slices = ResourceSlices.of_node(api.client, api.node).all()[0].values()
         claims = tuple(claim for claim in Claims(api.client).allocated() if claim.node == api.node)
     except ApiError as error:
-        if error.code == 404:  # a cluster without DRA
+        if error.code == 404:  # The cluster has no DRA.
             return frozenset(), ()
         return Unknown(str(error)), Unknown(str(error))
     return frozenset(name for one in slices for name in one.devices), claims

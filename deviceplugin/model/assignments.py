@@ -1,4 +1,4 @@
-"""What people want."""
+"""Assignments, which ask that some atoms go to an owner, and the checks of their text."""
 
 import re
 
@@ -10,7 +10,7 @@ IF_BUSY = ("evict", "wait", "refuse")
 OWN_VARIABLES = ("GPUPLUG_ALLOCATION_ID", "GPUPLUG_RESERVATION_ID", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 BIND_VARIABLE = "GPUPLUG_BIND_ID"
 MAX_NAME = 255
-MAX_TEXT_BYTES = 32 << 10  # it also goes into the spec's annotations, of which CDI allows 256 KiB
+MAX_TEXT_BYTES = 32 << 10  # The text also goes into the spec's annotations, of which CDI allows 256 KiB.
 _ID = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _ATOM_NAME = r"GPU-.*|(tegra|all)(-(gi|slot)\d.*)?"
 # A closing backslash or an opening quote makes systemd read on into the next line.
@@ -22,9 +22,11 @@ class Record(Struct, frozen=True, rename="camel"):
 
 
 class Assignment(Record, frozen=True, kw_only=True):
+    """One request from an assignments file, before any check."""
+
     id: str
     devices: tuple[str, ...]
-    binding: str = "hold"
+    binding: str = "hold"  # not an `Owner`, because a bad value is stored with its refusal
     reservation: str = ""
     if_busy: str = "evict"
     env: dict[str, str] = {}
@@ -36,11 +38,13 @@ class Assignment(Record, frozen=True, kw_only=True):
 
 
 class DesiredState(Struct, frozen=True):
+    """What all the assignments files ask for."""
+
     assignments: tuple[Assignment, ...] = ()
-    unassigned: str | None = None  # None: the main file was not read. Empty: it does not say
+    unassigned: str | None = None  # None if the main file was not read, and empty if it names no owner
     main_file: str = ""
     unreadable: dict[str, str] = {}  # files and folders, with the reason
-    missing: frozenset[str] = frozenset()  # harmless, unless something came from there
+    missing: frozenset[str] = frozenset()  # files and folders; a problem only if an allocation came from one
 
 
 def id_problem(allocation_id: str) -> str | None:
@@ -57,7 +61,7 @@ def text_problem(assignment: Assignment) -> str | None:
         return problem
     for key in assignment.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", key):
-            name, equals, _ = key.partition("=")  # what follows may be a secret, and refusals are public
+            name, equals, _ = key.partition("=")  # What follows may be a secret, and refusals are public.
             return f"env {name + equals!r:.80} is no variable name"
         if len(key) > MAX_NAME:
             return f"env {key:.80} has a name of more than {MAX_NAME} characters; shorten it"

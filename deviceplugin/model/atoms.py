@@ -1,7 +1,8 @@
-"""The things that can be owned."""
+"""Atoms: the parts of a node's GPUs that an assignment can ask for."""
 
 import functools
 import re
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
@@ -50,9 +51,13 @@ class Atom(Struct, frozen=True):
         return self.gi == other.gi and (self.ci is None or other.ci is None or self.ci == other.ci)
 
 
+def any_overlap(atoms: Iterable[Atom], others: Collection[Atom]) -> bool:
+    return any(one.overlaps(other) for one in atoms for other in others)
+
+
 @functools.lru_cache(maxsize=4096)
 def atom(text: str) -> Atom:
-    """For text that gpuplug wrote itself."""
+    """Parses text that gpuplug wrote itself. Raises ValueError."""
     parsed = Atom.parse(text)
     if parsed is None:
         raise ValueError(f"{text!r} is no atom")
@@ -60,7 +65,7 @@ def atom(text: str) -> Atom:
 
 
 def atom_of(device_id: str, inventory: Inventory | None) -> Atom | None:
-    """None for an ID that cannot be placed, such as a MIG instance that the driver does not show."""
+    """The atom behind a device ID of the kubelet, or None, as for a MIG instance that the driver does not show."""
     name = device_id.partition("::")[0]
     for gpu in inventory.gpus if inventory else ():
         if name in (gpu.id, gpu.uuid):

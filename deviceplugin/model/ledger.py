@@ -1,5 +1,6 @@
-"""What the agent has decided, as it is stored."""
+"""The stored formats of ownership: the ledger, the releases and the offers. See docs/dev/ownership.md."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import field
@@ -8,15 +9,23 @@ from deviceplugin.model.assignments import Assignment, Record, id_problem
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.limits import Limits, slice_name
-from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, Owners
+from deviceplugin.model.owners import BINDINGS, KUBELET_PLUGINS, Owner, Owners
 from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
 
 
+def _check_atoms(texts: Iterable[str]) -> None:
+    """A stored file with a malformed atom must fail when it is decoded, and not later in the planner."""
+    for text in texts:
+        atom(text)
+
+
 class Event(Record, frozen=True, omit_defaults=True, kw_only=True):
+    """One entry of the journal."""
+
     version: Literal[1]
     sequence: int
     time: float
-    type: str
+    type: str  # an `EventType`, unless a later release wrote it
     message: str
     allocation: str | None = None
     reservation: str | None = None
@@ -24,7 +33,7 @@ class Event(Record, frozen=True, omit_defaults=True, kw_only=True):
     atoms: tuple[str, ...] = ()
     reason: str | None = None
     cgroup_parent: str | None = None
-    # Added when a bind or a release is journaled.
+    # These are added when a bind or a release is journaled.
     node: str | None = None
     boot_id: str | None = None
     purpose: str | None = None
@@ -33,13 +42,13 @@ class Event(Record, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class OwnerRecord(Record, frozen=True):
-    """A GPU, or a GPU instance whose owner differs from its GPU's."""
+    """The ledger's entry for one unit."""
 
     owner: Owner
-    leaving_since: int | None = None  # the ledger number that withdrew it from its front end
+    leaving_since: int | None = None  # the sequence number of the ledger that withdrew it from its kubelet plugin
     pci: str | None = None  # to recognise the GPU when the driver no longer shows it
     forced: bool = False  # taken by force, so pods may still be on it
-    taken_from: Owner = Owner.KUBERNETES  # the front end of those pods
+    taken_from: Owner = Owner.KUBERNETES  # the kubelet plugin of those pods
 
     @property
     def offered(self) -> bool:
@@ -47,7 +56,7 @@ class OwnerRecord(Record, frozen=True):
 
 
 class Allocation(Record, frozen=True):
-    """An assignment that passed its checks. It has files from `binding` on."""
+    """An assignment that the agent has admitted."""
 
     assignment: Assignment
     atoms: tuple[str, ...]
@@ -58,8 +67,9 @@ class Allocation(Record, frozen=True):
     def __post_init__(self) -> None:
         if problem := id_problem(self.assignment.id):
             raise ValueError(problem)
-        for text in self.atoms:
-            atom(text)
+        if self.assignment.binding not in BINDINGS:
+            raise ValueError(f"binding is {self.assignment.binding!r:.80}; allowed: {', '.join(BINDINGS)}")
+        _check_atoms(self.atoms)
         if not all(map(is_bind, self.binds)):
             raise ValueError("a bind's ID is malformed")
 
@@ -68,12 +78,21 @@ class Allocation(Record, frozen=True):
         return self.assignment.id
 
     @property
+    def binding(self) -> Owner:
+        return Owner(self.assignment.binding)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether its spec and its env file exist or are to be written."""
+        return self.state != "waiting"
+
+    @property
     def is_hold(self) -> bool:
         return self.assignment.binding == Owner.HOLD
 
     @property
     def limits(self) -> Limits | None:
-        """Only a hold has a slice: the kubelet limits pods."""
+        """Only a hold has limits, because the kubelet limits pods."""
         return self.assignment.limits if self.is_hold else None
 
     @property
@@ -99,89 +118,105 @@ class Released(Record, frozen=True):
     time: float
 
     def __post_init__(self) -> None:
-        for text in self.atoms:
-            atom(text)
+        _check_atoms(self.atoms)
+
+    @property
+    def parsed(self) -> tuple[Atom, ...]:
+        return tuple(map(atom, self.atoms))
 
 
 class TerminatingAllocation(Record, frozen=True):
-    """An allocation that is no longer wanted, and whose atoms are still claimed."""
+    """An allocation that is no longer wanted, and that has not given up its atoms yet."""
 
     allocation: Allocation
     files_removed: bool = False
-    delayed: bool = False  # a binding to a front end, which its atoms leave
+    delayed: bool = False  # It is a binding to a kubelet plugin, and its atoms began to leave that plugin.
+
+
+def holds_in_use(allocations: Iterable[Allocation], terminating: Iterable[TerminatingAllocation]) -> list[Allocation]:
+    """The holds that may have a workload: those that have files, and those that are terminating."""
+    in_use = [allocation for allocation in allocations if allocation.has_files] + [t.allocation for t in terminating]
+    return [allocation for allocation in in_use if allocation.is_hold]
 
 
 class Refusal(Record, frozen=True):
+    """Why an assignment was not admitted. It is stored so that it is reported only once."""
+
     assignment: Assignment
     reason: str
     message: str
 
 
 class Ledger(Record, frozen=True, kw_only=True):
+    """`owners.json`: who owns each unit, and all else that has to change in the same write."""
+
     version: Literal[1]
     epoch: str  # differs when a lost ledger is rebuilt, so that old acknowledgements do not count
-    sequence: int
+    sequence: int  # grows by one with each write
     units: dict[str, OwnerRecord]
     allocations: dict[str, Allocation] = {}
     terminating: tuple[TerminatingAllocation, ...] = field(default=(), name="departures")
     refusals: dict[str, Refusal] = {}
-    unassigned: str | None = None  # as last read from the main file; empty if that does not say
-    alarms: dict[str, Event] = {}  # conditions that are raised now
+    unassigned: str | None = None  # as last read from the main file; empty if that names no owner
+    alarms: dict[str, Event] = {}  # those that are raised now, by a key that names their cause
     events: tuple[Event, ...] = ()  # carried here until the journal has them
     last_event: int = 0
     fabric: dict[str, AttachRequest] = {}  # by UUID, the GPUs that the fabric has attached or is about to
     released: tuple[Released, ...] = ()  # the latest, oldest first
 
     def __post_init__(self) -> None:
-        for text in self.units:
-            atom(text)
+        _check_atoms(self.units)
 
     def view(self, kubelet_plugin: Owner) -> Owners:
-        owned = frozenset(atom(name) for name, unit in self.units.items() if unit.owner == kubelet_plugin)
-        offered = owned & {atom(name) for name, unit in self.units.items() if unit.offered}
+        owned = frozenset(atom(name) for name, entry in self.units.items() if entry.owner == kubelet_plugin)
+        offered = owned & {atom(name) for name, entry in self.units.items() if entry.offered}
         elsewhere = frozenset(map(atom, self.units)) - owned
-        return Owners(offered, owned - offered, elsewhere, False, frozenset(self.fabric.items()), self.unplugging)
+        fabric = frozenset(self.fabric.items())
+        return Owners(offered, owned - offered, elsewhere, fabric=fabric, unplugging=self.unplugging)
 
     @property
     def holds_in_use(self) -> list[Allocation]:
-        """Those that have files, and those that are leaving."""
-        holds = [*self.allocations.values(), *(departure.allocation for departure in self.terminating)]
-        return [hold for hold in holds if hold.is_hold and hold.state != "waiting"]
+        return holds_in_use(self.allocations.values(), self.terminating)
 
     @property
     def unplugging(self) -> frozenset[tuple[str, str | None]]:
         """The fabric GPUs that have made their move to nobody, with their PCI address."""
-        going = {uuid: self.units.get(uuid) for uuid, wish in self.fabric.items() if wish.state == "release"}
+        going = {uuid: self.units.get(uuid) for uuid, request in self.fabric.items() if request.state == "release"}
         return frozenset((uuid, u.pci) for uuid, u in going.items() if u and u.owner == Owner.NOBODY and not u.forced)
 
 
 class Holder(Record, frozen=True):
+    """A pod that was given a unit."""
+
     uid: str
     name: str | None = None  # namespace/name
     devices: tuple[str, ...] = ()  # the kubelet's IDs, or a claim's atoms, by which it holds the unit
 
 
 class Release(Record, frozen=True, rename={"source": "from", "if_busy": "ifBusy"}, kw_only=True):
-    """A move that has begun and not ended."""
+    """The record of a move that has begun and not ended."""
 
     atoms: tuple[str, ...]
     generation: str
     time: float
-    source: str
-    to: str
-    holders: tuple[Holder, ...] = ()
+    source: Owner
+    to: Owner
+    holders: tuple[Holder, ...] = ()  # every one that was seen since the move began
     if_busy: str = "evict"
-    allocation: Allocation | None = None  # the hold that is leaving
+    allocation: Allocation | None = None  # the hold that is terminating
     # The rest is read only to rebuild a lost ledger.
-    reported: bool = False  # that hold's files are gone, and the journal says so
-    bindings: tuple[Allocation, ...] = ()  # removed bindings to the front end, which are reported when this ends
+    reported: bool = False  # That hold's files are gone, and the journal says so.
+    bindings: tuple[Allocation, ...] = ()  # removed bindings to the kubelet plugin, reported when the move ends
 
     def __post_init__(self) -> None:
-        if not [atom(text) for text in self.atoms]:
+        _check_atoms(self.atoms)
+        if not self.atoms:
             raise ValueError("a release names no atom")
 
 
 class Releases(Record, frozen=True):
+    """`releasing.json`."""
+
     version: Literal[1]
     releases: tuple[Release, ...]
 
@@ -193,7 +228,7 @@ class OfferedDevice(Record, frozen=True):
 
 
 class Offer(Record, frozen=True, kw_only=True):
-    """What one front end serves now."""
+    """What one kubelet plugin offers now. This is how it acknowledges a ledger."""
 
     version: Literal[1]
     instance: str

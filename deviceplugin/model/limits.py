@@ -1,4 +1,4 @@
-"""The CPU and memory that go with a hold, and the slice that enforces them."""
+"""The CPU and memory that go with a hold, and the name of the systemd slice that enforces them."""
 
 import re
 from typing import Any
@@ -18,6 +18,8 @@ _MAX_BYTES = 1 << 60
 
 
 class Limits(Struct, frozen=True, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+    """What a hold's workload may use. `cpus` and `mems` are kernel-style lists, and `memory` is in bytes."""
+
     cpus: str | None = None
     cpu_millis: int | None = None
     memory: int | None = None
@@ -25,7 +27,7 @@ class Limits(Struct, frozen=True, rename="camel", omit_defaults=True, forbid_unk
     hugepages: tuple[tuple[int, int], ...] = ()  # page size in bytes, and count
 
     def __post_init__(self) -> None:
-        """Also run when decoding, so that nothing unchecked reaches systemd."""
+        """This also runs when decoding, so that nothing unchecked reaches systemd."""
         for name, text in (("cpus", self.cpus), ("mems", self.mems)):
             if text is not None:
                 _ranges(text, name)
@@ -41,6 +43,8 @@ class Limits(Struct, frozen=True, rename="camel", omit_defaults=True, forbid_unk
 
 
 class HostMemory(Struct, frozen=True):
+    """What the host has for the holds' limits."""
+
     total: int
     hugepages: dict[int, int]  # by page size
     node_hugepages: dict[int, dict[int, int]]  # by NUMA node
@@ -48,9 +52,9 @@ class HostMemory(Struct, frozen=True):
     mems: str | None = None  # the NUMA nodes that have memory, if known
 
 
-def indexes(text: str, name: str = "the list") -> frozenset[int]:
-    """A kernel-style list, such as `0-3,8`."""
-    return frozenset().union(*(range(low, high + 1) for low, high in set(_ranges(text, name))))
+def indexes(text: str) -> frozenset[int]:
+    """The numbers in a kernel-style list, such as `0-3,8`."""
+    return frozenset().union(*(range(low, high + 1) for low, high in set(_ranges(text, "the list"))))
 
 
 def _ranges(text: str, name: str) -> list[tuple[int, int]]:
@@ -62,7 +66,7 @@ def _ranges(text: str, name: str) -> list[tuple[int, int]]:
 
 
 def parse_limits(document: Any) -> Limits | None:
-    """From the text of a file or of flags. Raises ValueError with the cause."""
+    """Parses the limits of an assignments file or of flags, whose values are text. Raises ValueError with the cause."""
     if not document:
         return None
     if not isinstance(document, dict):
@@ -87,15 +91,15 @@ def parse_limits(document: Any) -> Limits | None:
             raise ValueError(f"{name} is {text!r:.80}; allowed: a whole number")
         return int(text)
 
-    def listed(name: str) -> str | None:
+    def index_list(name: str) -> str | None:
         """A space between two numbers stays and is refused: `1 2` is not CPU 12."""
         return re.sub(" ?([,-]) ?", r"\1", " ".join(fields[name].split())) if name in fields else None
 
     limits = Limits(
-        cpus=listed("cpus"),
+        cpus=index_list("cpus"),
         cpu_millis=whole(fields["cpuMillis"], "cpuMillis") if "cpuMillis" in fields else None,
         memory=parse_size(fields["memory"], "memory") if "memory" in fields else None,
-        mems=listed("mems"),
+        mems=index_list("mems"),
         hugepages=tuple(sorted((parse_size(s, "a page size"), whole(n, "a count of pages")) for s, n in pages.items())),
     )
     return None if limits == Limits() else limits
@@ -107,6 +111,6 @@ def slice_name(allocation_id: str) -> str:
 
 
 def slice_owner(text: str) -> str | None:
-    """The hold whose slice a name or a cgroup path is in."""
+    """The id of the hold whose systemd slice the text names. The text can be a cgroup path."""
     match = re.search(_SLICE, text)
     return match[1].replace("\\x2d", "-") if match else None

@@ -1,4 +1,4 @@
-"""A front end's view of ownership."""
+"""The owners that a GPU can have, and a kubelet plugin's view of the ledger."""
 
 from msgspec import Struct
 
@@ -17,15 +17,16 @@ class Owner(StrEnum):
 
 
 KUBELET_PLUGINS = (Owner.KUBERNETES, Owner.DRA)  # the owners that offer GPUs to pods
+BINDINGS = (Owner.HOLD, *KUBELET_PLUGINS)
 
 
 class Owners(Struct, frozen=True):
-    """What a front end may do with each unit (a GPU, or a GPU instance that differs from its GPU)."""
+    """What one kubelet plugin may do with each unit."""
 
     offered: frozenset[Atom] = frozenset()
     leaving: frozenset[Atom] = frozenset()
-    elsewhere: frozenset[Atom] = frozenset()
-    everything: bool = False  # there is no ledger
+    elsewhere: frozenset[Atom] = frozenset()  # the units of other owners
+    everything: bool = False  # There is no ledger, so every unit may be offered.
     fabric: frozenset[tuple[str, AttachRequest]] = frozenset()  # by UUID, GPUs that are never in the node's own pool
     unplugging: frozenset[tuple[str, str | None]] = frozenset()  # those that are free to go, with their PCI address
 

@@ -1,4 +1,4 @@
-"""What the agent tells people: `status.json`, and `gpuplug status -o json`."""
+"""The agent's status: `status.json`, which is also the output of `gpuplug status -o json`."""
 
 from typing import Literal
 
@@ -12,10 +12,12 @@ EXCLUDED = "excluded"
 
 
 class Blocker(Record, frozen=True):
+    """One reason why a move waits."""
+
     reason: str
     message: str
     until: float | None = None  # the end of a grace period, in Unix time
-    pids: tuple[int, ...] = ()
+    pids: tuple[int, ...] = ()  # the processes whose end the agent polls for
 
 
 class PodStatus(Record, frozen=True):
@@ -34,12 +36,12 @@ class InstanceStatus(Record, frozen=True):
 
     @classmethod
     def of(
-        cls, gpu_id: str, instance: MigInstance, faults: dict[str, str], contexts: tuple[GpuProcess, ...] | None = None
+        cls, gpu_id: str, instance: MigInstance, faults: dict[str, str], on_gpu: tuple[GpuProcess, ...] | None = None
     ) -> "InstanceStatus":
         own = Atom(gpu_id, instance.gi, instance.ci)
         fault = next((why for where, why in faults.items() if atom(where).overlaps(own)), None)
-        pids = {context.pid for context in contexts or () if Atom(gpu_id, context.gi, context.ci).overlaps(own)}
-        processes = None if contexts is None else tuple(sorted(pids))
+        pids = {process.pid for process in on_gpu or () if Atom(gpu_id, process.gi, process.ci).overlaps(own)}
+        processes = None if on_gpu is None else tuple(sorted(pids))
         return cls(str(own), instance.uuid, instance.index, instance.profile, fault, processes)
 
 
@@ -50,18 +52,18 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     fault: str | None
     owners: dict[str, str]  # by unit
     holds: tuple[str, ...]
-    pods: tuple[PodStatus, ...] | None  # None: unknown
+    pods: tuple[PodStatus, ...] | None  # None if unknown
     processes: tuple[int, ...] | None
     instances: tuple[InstanceStatus, ...] = ()
     old_shape: str | None = None  # why the config does not apply to it yet
     graphics_only: tuple[int, ...] = ()  # those of `processes` that have no compute context, such as Xorg
     missing: bool = False  # listed only because it was here before
     excluded: bool = False
-    not_offered: str | None = None  # why the plugin lists no device of it, though it is the plugin's
+    not_offered: str | None = None  # why the kubelet plugin that owns it lists no device of it
     late_processes: tuple[Blocker, ...] = ()  # of holds that have left it, or why that is unknown
 
     def shown_owner(self, unit: str) -> str:
-        """An excluded GPU stays a front end's in the ledger, but no new pod gets it."""
+        """An excluded GPU stays a kubelet plugin's in the ledger, but no new pod gets it."""
         owner = self.owners.get(unit) or self.owners.get(self.id, Owner.NOBODY)
         return EXCLUDED if self.excluded and owner != Owner.HOLD else owner
 
@@ -106,7 +108,7 @@ class Status(Record, frozen=True, kw_only=True):
     capabilities: tuple[str, ...] = ()
     slice_manager: str | None = None
     fabric: tuple[FabricStatus, ...] = ()
-    stale: bool = False  # the last pass failed, so the lists are older, or after a restart empty
+    stale: bool = False  # The last reconcile failed, so the lists are older, or empty after a restart.
     blind_spots: tuple[str, ...] = ()  # what the agent cannot see from where it runs, each with its remedy
     node: str = ""  # empty without Kubernetes
-    late_holds: tuple[str, ...] = ()  # those that have left, and of which a process runs all the same
+    late_holds: tuple[str, ...] = ()  # the holds that have left, but of which a process runs

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 
 BIND_DIGITS = 14  # hexadecimal, and few enough to fit into a resource limit
-GRANTS_FOLDER = "/dev/gpuplug"  # in a container, it has one entry for each bind whose spec was applied
+GRANTS_FOLDER = "/dev/gpuplug"  # In a container, it has one entry for each bind whose spec was applied.
 
 
 def new_bind(seed: str, allocation_id: str) -> str:

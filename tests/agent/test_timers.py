@@ -1,4 +1,4 @@
-"""What no file event tells the agent, its timers do."""
+"""The agent's timers repair what no file event reports."""
 
 import subprocess
 import sys
@@ -24,9 +24,9 @@ main(["agent", "--no-kubernetes", "--scan-interval", "600"])
 def test_timers_repair(make_node, timer):
     """A failed write is tried again by the retry timer, and a deleted spec comes back by the resync timer."""
     node = make_node("t4")
-    wish, spec = node.folder / "etc/gpuplug/assignments.yaml", node.folder / "etc/cdi/gpuplug-a.json"
-    wish.parent.mkdir(parents=True)
-    wish.write_text(f"assignments: [{{id: a, devices: [{node.host.state.read().gpus[0].uuid}]}}]")
+    assignments, spec = node.folder / "etc/gpuplug/assignments.yaml", node.folder / "etc/cdi/gpuplug-a.json"
+    assignments.parent.mkdir(parents=True)
+    assignments.write_text(f"assignments: [{{id: a, devices: [{node.host.state.read().gpus[0].uuid}]}}]")
     if timer == "_RETRY_SECONDS":
         spec.mkdir(parents=True)
     with subprocess.Popen([sys.executable, "-c", DEAF_AGENT, timer], env=node.env, stderr=subprocess.DEVNULL) as agent:

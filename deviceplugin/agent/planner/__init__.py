@@ -1,1 +1,1 @@
-"""Pure decisions of the agent: who is to own what, and whether a GPU is free."""
+"""The agent's pure decisions: who should own each unit, and whether it is free. Start with `plan.py`."""

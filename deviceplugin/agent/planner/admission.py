@@ -1,216 +1,253 @@
-"""Which assignments count. Every refusal comes before any pod is disturbed."""
+"""Decides which assignments become allocations, and which are refused.
 
+Admission comes before any move, so a refused assignment disturbs no pod. An assignment is one of three kinds:
+
+- Its file is unreadable. Its allocation or refusal stays as it is, because an unreadable file must release nothing.
+- It has the atoms and the binding of its allocation. That is updated in place, if any new limits fit.
+- It is new, or asks for something else. It is checked against the allocations that stay, and against the assignments
+  admitted before it. The first problem is its refusal, which stands until its file changes.
+
+A refused edit leaves an allocation that has files in place. If an assignment that was admitted before it may have taken
+that allocation's atoms or memory, the checks start again.
+"""
+
+import itertools
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from msgspec.structs import replace
 
-from deviceplugin.agent.planner.claims import prepared_claims
 from deviceplugin.agent.planner.holders import holders_of, is_active
-from deviceplugin.agent.planner.observation import Observation
+from deviceplugin.agent.planner.observation import Capabilities, Observation
 from deviceplugin.agent.planner.overlap import OverlapIndex
-from deviceplugin.agent.planner.resources import Promised, growth, shortages
+from deviceplugin.agent.planner.resources import ReservedMemory, growth, shortages
 from deviceplugin.agent.planner.workload import OtherHolds, used_on_host
 from deviceplugin.model.assignments import Assignment, DesiredState, text_problem
-from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.atoms import Atom, any_overlap, atom
+from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import TEGRA, Inventory
 from deviceplugin.model.ledger import Allocation, Ledger, Refusal
 from deviceplugin.model.limits import Limits
-from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, units_of
+from deviceplugin.model.owners import BINDINGS, Owner, units_of
 from deviceplugin.parsing.text import MAX_LABEL, one_line
 
+_Problems = Iterator[tuple[str, str]]  # the reason and the message of each
 
-def silent_sources(wanted: DesiredState, ledger: Ledger) -> dict[str, str]:
-    """Files and folders that cannot speak now, with the reason. What came from them stays as it is."""
+
+def unreadable_sources(desired: DesiredState, ledger: Ledger) -> dict[str, str]:
+    """The assignments files and folders that cannot be read, or that were in use and are missing, with the reason."""
     sources = [allocation.assignment.source for allocation in ledger.allocations.values()]
     if ledger.unassigned is not None:
-        sources.append(wanted.main_file)
-    vanished = (path for path in wanted.missing if any(_is_under(source, path) for source in sources))
+        sources.append(desired.main_file)
+    vanished = (path for path in desired.missing if any(_is_under(source, path) for source in sources))
     advice = "is missing, so nothing from it changes; to release all, restore it with `assignments: []` or empty"
-    return wanted.unreadable | {path: f"{path} {advice}" for path in vanished}
+    return desired.unreadable | {path: f"{path} {advice}" for path in vanished}
 
 
 def _is_under(source: str, path: str) -> bool:
     return source == path or source.startswith(f"{path}/")
 
 
-class _Neighbours:
-    """Allocations, as a newcomer has to respect them."""
+class _Taken:
+    """The atoms and the memory that some allocations have."""
 
     def __init__(self, allocations: Iterable[Allocation] = ()) -> None:
-        self.places: OverlapIndex[Allocation] = OverlapIndex()
-        self.promised = Promised()
+        self.atoms: OverlapIndex[Allocation] = OverlapIndex()
+        self.reserved = ReservedMemory()
         for allocation in allocations:
             self.add(allocation)
 
     def add(self, allocation: Allocation) -> None:
-        self.places.add(allocation.parsed, allocation)
-        self.promised.add(allocation.limits)
+        self.atoms.add(allocation.parsed, allocation)
+        self.reserved.add(allocation.limits)
 
     def could_clash(self, allocation: Allocation) -> bool:
-        shares_memory = allocation.limits and (self.promised.memory or self.promised.pages)
-        return bool(shares_memory or next(self.places.near(allocation.parsed), None))
+        shares_memory = allocation.limits and (self.reserved.memory or self.reserved.pages)
+        return bool(shares_memory or next(self.atoms.near(allocation.parsed), None))
 
 
-def admit(ledger: Ledger, seen: Observation) -> tuple[dict[str, Allocation], dict[str, Refusal]]:
-    silent = silent_sources(seen.wanted, ledger)
+def admit(ledger: Ledger, observed: Observation) -> tuple[dict[str, Allocation], dict[str, Refusal]]:
+    """The next allocations and refusals, by id."""
+    unreadable, checks = unreadable_sources(observed.desired, ledger), _Checks(ledger, observed)
 
-    def unheard(assignment: Assignment) -> bool:
-        return any(_is_under(assignment.source, path) for path in silent)
+    def is_unreadable(assignment: Assignment) -> bool:
+        return any(_is_under(assignment.source, path) for path in unreadable)
 
-    kept = {key: old for key, old in ledger.allocations.items() if unheard(old.assignment)}
-    refusals = {key: old for key, old in ledger.refusals.items() if unheard(old.assignment)}
-    changed, edited = [], []
-    for assignment in (a for a in seen.wanted.assignments if a.id not in kept):
+    kept = {key: old for key, old in ledger.allocations.items() if is_unreadable(old.assignment)}
+    refusals = {key: old for key, old in ledger.refusals.items() if is_unreadable(old.assignment)}
+    new, in_place = [], []
+    for assignment in (a for a in observed.desired.assignments if a.id not in kept):
         old = ledger.allocations.get(assignment.id)
-        if old and _same_claim(old, assignment) and not any(_form_problems(assignment, seen)):
-            edited.append((old, assignment))
+        if old and _same_request(old, assignment) and not any(_form_problems(assignment, observed.capabilities)):
+            in_place.append((old, assignment))
         else:
-            changed.append(assignment)
-    wanted = {assignment.id for assignment in seen.wanted.assignments}
-    promised = Promised(old.limits for key, old in ledger.allocations.items() if key in wanted or key in kept)
-    # Those that grow come last, so that one edit can move memory from one hold to another.
-    for old, assignment in sorted(edited, key=lambda pair: _grows(*pair)):
-        visible = visible_names(old.parsed, seen.inventory) or old.visible
-        promised.add(old.limits, -1)
-        refusal = _new_limits_refused(old, assignment, ledger, promised, seen)
-        kept[old.id] = old if refusal else replace(old, assignment=assignment, visible=visible)
-        promised.add(kept[old.id].limits)
-        refusals |= {old.id: refusal} if refusal else {}
+            new.append(assignment)
+    desired = {assignment.id for assignment in observed.desired.assignments}
+    reserved = ReservedMemory(old.limits for key, old in ledger.allocations.items() if key in desired or key in kept)
+    # The holds that grow come last, so that one edit can move memory from one hold to another.
+    for old, assignment in sorted(in_place, key=_grows):
+        reserved.add(old.limits, times=-1)
+        if refusal := checks.new_limits(old, assignment, reserved):
+            kept[old.id], refusals[old.id] = old, refusal
+        else:
+            visible = visible_names(old.parsed, observed.inventory) or old.visible
+            kept[old.id] = replace(old, assignment=assignment, visible=visible)
+        reserved.add(kept[old.id].limits)
 
-    # A refused edit leaves the earlier allocation in place, which the others must then respect.
     while True:
         admitted, refused = dict(kept), dict(refusals)
-        others, newcomers = _Neighbours(kept.values() if changed else ()), _Neighbours()
-        for assignment in (a for a in changed if a.id not in kept):
-            verdict = _verdict(assignment, others, ledger, seen)
-            if isinstance(verdict, Allocation):
-                admitted[assignment.id] = verdict
-                others.add(verdict)
-                newcomers.add(verdict)
+        taken, newly_taken = _Taken(kept.values() if new else ()), _Taken()
+        for assignment in (a for a in new if a.id not in kept):
+            outcome = checks.new_assignment(assignment, taken)
+            if isinstance(outcome, Allocation):
+                admitted[assignment.id] = outcome
+                taken.add(outcome)
+                newly_taken.add(outcome)
                 continue
-            if verdict:
-                refused[assignment.id] = verdict
+            if outcome:
+                refused[assignment.id] = outcome
             old = ledger.allocations.get(assignment.id)
-            # One that only waits is not kept: pods would be evicted for what no file asks any more.
-            if old and (old.state != "waiting" or verdict is None):
+            # A refusal ends an allocation that only waits, or pods would be evicted for what no file asks any more.
+            if old and (old.has_files or outcome is None):
                 kept[assignment.id] = admitted[assignment.id] = old
-                refusals |= {assignment.id: verdict} if verdict else {}
-                if newcomers.could_clash(old):
-                    break
-                others.add(old)
+                if outcome:
+                    refusals[assignment.id] = outcome
+                if newly_taken.could_clash(old):
+                    break  # Start again, with `old` among the allocations that stay.
+                taken.add(old)
         else:
-            order = [key for key in ledger.allocations if key in kept]
-            return {key: admitted[key] for key in order} | admitted, refused
+            in_stored_order = {key: admitted[key] for key in ledger.allocations if key in kept}
+            return in_stored_order | admitted, refused
 
 
 def visible_names(atoms: Iterable[Atom], inventory: Inventory | None) -> tuple[str, ...] | None:
-    """None if an atom does not exist."""
+    """The names by which CUDA knows the atoms, or None if one of them does not exist."""
     names: list[str] = []
     for held in atoms:
         gpu = inventory.gpu(held.gpu) if inventory else None
         if gpu is None:
             return None
-        parts = [i.uuid for i in gpu.instances if Atom(gpu.id, i.gi, i.ci).overlaps(held)]
-        if held.gi is not None and not parts:
+        if held.gi is None:
+            names.append("0" if gpu.id == TEGRA else gpu.id)
+        elif instances := [i.uuid for i in gpu.instances if Atom(gpu.id, i.gi, i.ci).overlaps(held)]:
+            names += instances
+        else:
             return None
-        names += parts if held.gi is not None else ["0" if gpu.id == TEGRA else gpu.id]
     return tuple(dict.fromkeys(names))
 
 
-def _same_claim(old: Allocation, new: Assignment) -> bool:
-    return old.assignment.binding == new.binding and set(old.parsed) == set(map(Atom.parse, new.devices))
+class _Checks:
+    """The checks of one assignment against the host and the stored ledger, for the length of one admission."""
+
+    def __init__(self, ledger: Ledger, observed: Observation) -> None:
+        self._ledger, self._observed = ledger, observed
+
+    def new_assignment(self, assignment: Assignment, taken: _Taken) -> Allocation | Refusal | None:
+        """Returns None while the assignment can be neither admitted nor refused."""
+        inventory = self._observed.inventory
+        form_problems = _form_problems(assignment, self._observed.capabilities, new=True)
+        if refusal := self._earlier_refusal(assignment) or _first_refusal(assignment, form_problems):
+            return refusal
+        if inventory is None or self._observed.journal_full:
+            return None
+        atoms = tuple(dict.fromkeys(map(atom, assignment.devices)))
+        visible = visible_names(atoms, inventory)
+        if visible is None and inventory.warnings and all(gpu.remembered for gpu in inventory.gpus):
+            return None  # The driver has not yet reported which GPUs this node has now.
+        new = Allocation(assignment, tuple(map(str, atoms)), visible or ())
+        refusal = _first_refusal(assignment, self._atom_problems(new, taken.atoms.near(atoms)))
+        return refusal or self._shortage(assignment, new.limits, taken.reserved) or new
+
+    def new_limits(self, old: Allocation, new: Assignment, reserved: ReservedMemory) -> Refusal | None:
+        """An edit must not get limits that a new hold would be refused."""
+        if not old.is_hold or new.limits is None or new.limits == old.limits:
+            return None
+        if earlier := self._earlier_refusal(new):
+            return earlier
+        if error := self._observed.capabilities.limits_error:
+            return _refusal(new, "unsupported-binding", error)
+        return self._shortage(new, growth(new.limits, old.limits), reserved)
+
+    def _earlier_refusal(self, assignment: Assignment) -> Refusal | None:
+        earlier = self._ledger.refusals.get(assignment.id)
+        if earlier is None or _sanitized(earlier.assignment) != _sanitized(assignment):
+            return None
+        return _refusal(assignment, earlier.reason, earlier.message)  # The first release stored it unsanitized.
+
+    def _shortage(self, assignment: Assignment, limits: Limits | None, reserved: ReservedMemory) -> Refusal | None:
+        host = self._observed.memory
+        if limits is None or isinstance(host, Unknown):
+            return None
+        message = "; ".join(shortages(limits, reserved, host, self._observed.capabilities.memory_reserve))
+        return _refusal(assignment, "resources-exhausted", message) if message else None
+
+    def _atom_problems(self, new: Allocation, others: Iterable[Allocation]) -> _Problems:
+        ledger, observed, atoms = self._ledger, self._observed, new.parsed
+        on_vfio = {atom(name).gpu: e.owner for name, e in ledger.units.items() if e.pci in observed.pci_on_vfio}
+        prepared = known_or(observed.prepared, ())
+        on_demand = {atom(d.atom).unit: claim.name for claim in prepared for d in claim.owned if d.placement}
+        for held in atoms:
+            if held.gpu not in on_vfio and visible_names([held], observed.inventory) is None:
+                yield "device-missing", f"this node has no {held}; `gpuplug status` lists what it has"
+        for held in atoms:
+            if on_vfio.get(held.gpu, Owner.DRA) != Owner.DRA:  # DRA unbinds a claim's GPU from VFIO when its pod ends.
+                yield "overlap", f"{held.gpu} is bound to vfio-pci"
+            if held.gpu in ledger.fabric:
+                yield "overlap", f"{held.gpu} is attached by the fabric, for claims alone"
+            if held.gi is not None and held.unit in on_demand:
+                yield "overlap", f"{held} was made for claim {on_demand[held.unit]} and ends with it; name its GPU"
+            for sibling in (other for other in atoms if other != held and other.overlaps(held)):
+                yield "overlap", f"{held} overlaps {sibling} of the same assignment"
+        for other in others:
+            for held, theirs in itertools.product(atoms, other.parsed):
+                # A unit has one owner, so only allocations with the same binding can share it.
+                if held.overlaps(theirs) or (held.unit == theirs.unit and other.binding != new.binding):
+                    clash = "is a device" if held == theirs else f"overlaps {theirs}"
+                    yield "overlap", f"{held} {clash} of {other.binding} {other.id}"
+        if new.assignment.if_busy == "refuse" and not new.assignment.force:
+            yield from (("overlap", f"{why}, and ifBusy is refuse") for why in self._busy(new))
+
+    def _busy(self, new: Allocation) -> Iterator[str]:
+        """What the allocation would have to wait for."""
+        ledger, observed, atoms = self._ledger, self._observed, new.parsed
+        for old in (terminating.allocation for terminating in ledger.terminating):
+            if old.is_hold and old.id != new.id and any_overlap(atoms, old.parsed):
+                yield f"the released hold {old.id} has not left yet"
+        if observed.safe_mode and new.is_hold:
+            yield "every GPU counts as claimed while releasing.unreadable exists"
+        listed = frozenset(map(atom, ledger.units))
+        units = listed | {held.unit for held in atoms}
+        for held in atoms:
+            entries = [ledger.units[str(unit)] for unit in units_of(held, listed) if str(unit) in ledger.units]
+            if not new.is_hold and all(entry.owner == new.binding for entry in entries):
+                continue
+            if any(entry.leaving_since for entry in entries):
+                yield f"a release of {held} is pending"
+            for unit in sorted(units_of(held, units), key=str):
+                for holder in holders_of(unit, units, observed):
+                    if is_active(holder.uid, observed.pods):
+                        yield f"pod {holder.name or holder.uid} holds {held}"
+        if new.is_hold:
+            yield from (blocker.message for blocker in used_on_host(new, self._other_holds, observed))
+
+    @cached_property
+    def _other_holds(self) -> OtherHolds:
+        return OtherHolds(self._ledger.holds_in_use)
 
 
-def _verdict(
-    assignment: Assignment, others: _Neighbours, ledger: Ledger, seen: Observation
-) -> Allocation | Refusal | None:
-    """None while that cannot be told."""
-    if earlier := _earlier_refusal(assignment, ledger):
-        return earlier
-    for reason, message in _form_problems(assignment, seen, new=True):
-        return _refusal(assignment, reason, message)
-    if seen.inventory is None or seen.journal_full:
-        return None
-    atoms = tuple(dict.fromkeys(map(atom, assignment.devices)))
-    only_remembered = seen.inventory.warnings and all(gpu.remembered for gpu in seen.inventory.gpus)
-    if only_remembered and visible_names(atoms, seen.inventory) is None:
-        return None  # the driver has yet to say what this node has now
-    for reason, message in _claim_problems(assignment, atoms, others.places.near(atoms), ledger, seen):
-        return _refusal(assignment, reason, message)
-    if refusal := _does_not_fit(assignment, others.promised, seen):
-        return refusal
-    return Allocation(assignment, tuple(map(str, atoms)), visible_names(atoms, seen.inventory) or ())
-
-
-def _refusal(assignment: Assignment, reason: str, message: str) -> Refusal:
-    return Refusal(_as_refused(assignment), reason, one_line(message))
-
-
-def _as_refused(assignment: Assignment) -> Assignment:
-    """What the ledger, the journal and the status may repeat of text that has not passed its checks.
-
-    The values of `env` may be secrets, and the digest tells of a change in them.
-    """
-    return replace(
-        assignment,
-        id=one_line(assignment.id, MAX_LABEL),
-        devices=tuple(one_line(device, MAX_LABEL) for device in assignment.devices),
-        binding=one_line(assignment.binding, MAX_LABEL),
-        reservation=one_line(assignment.reservation, MAX_LABEL),
-        generation=one_line(assignment.generation, MAX_LABEL),
-        env={},
-    )
-
-
-def _earlier_refusal(assignment: Assignment, ledger: Ledger) -> Refusal | None:
-    """A refusal stands until the assignment's file changes."""
-    earlier = ledger.refusals.get(assignment.id)
-    if earlier is None or _as_refused(earlier.assignment) != _as_refused(assignment):
-        return None
-    return _refusal(assignment, earlier.reason, earlier.message)  # the first release stored all of the text
-
-
-def _grows(old: Allocation, new: Assignment) -> bool:
-    more = growth(new.limits or Limits(), old.limits)
-    return bool(more.memory or more.hugepages)
-
-
-def _does_not_fit(
-    assignment: Assignment, others: Promised, seen: Observation, had: Limits | None = None
-) -> Refusal | None:
-    if assignment.limits is None or assignment.binding != Owner.HOLD or isinstance(seen.memory, Unknown):
-        return None
-    short = "; ".join(shortages(growth(assignment.limits, had), others, seen.memory, seen.capabilities.memory_reserve))
-    return _refusal(assignment, "resources-exhausted", short) if short else None
-
-
-def _new_limits_refused(
-    old: Allocation, new: Assignment, ledger: Ledger, others: Promised, seen: Observation
-) -> Refusal | None:
-    """An edit must not get what a new hold would be refused."""
-    if not old.is_hold or new.limits in (None, old.limits):
-        return None
-    if earlier := _earlier_refusal(new, ledger):
-        return earlier
-    if seen.capabilities.no_slices:
-        return _refusal(new, "unsupported-binding", seen.capabilities.no_slices)
-    return _does_not_fit(new, others, seen, old.limits)
-
-
-def _form_problems(assignment: Assignment, seen: Observation, *, new: bool = False) -> Iterator[tuple[str, str]]:
-    capabilities = seen.capabilities
-    bindings = (Owner.HOLD, *KUBELET_PLUGINS) if capabilities.kubernetes else (Owner.HOLD,)
+def _form_problems(assignment: Assignment, capabilities: Capabilities, *, new: bool = False) -> _Problems:
+    """The problems that show without the hardware. A lost capability refuses only a new assignment."""
+    bindings = BINDINGS if capabilities.kubernetes else (Owner.HOLD,)
     if problem := text_problem(assignment):
         yield "invalid-assignment", problem
     if assignment.binding not in bindings:
         yield "unsupported-binding", f"binding is {assignment.binding!r:.80}; allowed here: {', '.join(bindings)}"
-    if new and capabilities.no_specs:
-        yield "unsupported-binding", capabilities.no_specs
-    if new and capabilities.unprivileged:
-        yield "node-unprivileged", capabilities.unprivileged
-    if new and capabilities.no_slices and assignment.limits and assignment.binding == Owner.HOLD:
-        yield "unsupported-binding", capabilities.no_slices
+    if new and capabilities.specs_error:
+        yield "unsupported-binding", capabilities.specs_error
+    if new and capabilities.missing_privileges:
+        yield "node-unprivileged", capabilities.missing_privileges
+    if new and capabilities.limits_error and assignment.limits and assignment.binding == Owner.HOLD:
+        yield "unsupported-binding", capabilities.limits_error
     if not assignment.devices:
         yield "unsupported-device", "devices is empty; name at least one GPU"
     for text in assignment.devices:
@@ -222,58 +259,35 @@ def _form_problems(assignment: Assignment, seen: Observation, *, new: bool = Fal
             yield "unsupported-device", f"{parsed} is a slot, and only holds share slots"
 
 
-def _claim_problems(
-    assignment: Assignment, atoms: tuple[Atom, ...], others: Iterable[Allocation], ledger: Ledger, seen: Observation
-) -> Iterator[tuple[str, str]]:
-    on_vfio = {atom(name).gpu: unit.owner for name, unit in ledger.units.items() if unit.pci in seen.vfio}
-    passing = {atom(d.atom).unit: claim for claim in prepared_claims(seen) for d in claim.owned if d.placement}
-    for held in atoms:
-        if held.gpu not in on_vfio and visible_names([held], seen.inventory) is None:
-            yield "device-missing", f"this node has no {held}; `gpuplug status` lists what it has"
-    for held in atoms:
-        if on_vfio.get(held.gpu, Owner.DRA) != Owner.DRA:  # a claim's binding is undone when its pod goes
-            yield "overlap", f"{held.gpu} is bound to vfio-pci"
-        if held.gpu in ledger.fabric:
-            yield "overlap", f"{held.gpu} is attached by the fabric, for claims alone"
-        if held.gi is not None and held.unit in passing:
-            yield "overlap", f"{held} was made for claim {passing[held.unit].name} and ends with it; name its GPU"
-        for twin in (other for other in atoms if other != held and other.overlaps(held)):
-            yield "overlap", f"{held} overlaps {twin} of the same assignment"
-    for other in others:
-        shares_units = other.assignment.binding == assignment.binding
-        for held, theirs in ((a, b) for a in atoms for b in other.parsed):
-            if held.overlaps(theirs) or (not shares_units and held.unit == theirs.unit):
-                clash = "is a device" if held == theirs else f"overlaps {theirs}"
-                yield "overlap", f"{held} {clash} of {other.assignment.binding} {other.id}"
-    if assignment.if_busy == "refuse" and not assignment.force:
-        yield from (("overlap", f"{why}, and ifBusy is refuse") for why in _busy(assignment, atoms, ledger, seen))
+def _same_request(old: Allocation, new: Assignment) -> bool:
+    return old.assignment.binding == new.binding and set(old.parsed) == set(map(Atom.parse, new.devices))
 
 
-def _busy(assignment: Assignment, atoms: tuple[Atom, ...], ledger: Ledger, seen: Observation) -> Iterator[str]:
-    for departure in ledger.terminating:
-        leaving = departure.allocation
-        if (
-            leaving.is_hold
-            and leaving.id != assignment.id
-            and any(a.overlaps(b) for a in atoms for b in leaving.parsed)
-        ):
-            yield f"the released hold {leaving.id} has not left yet"
-    if seen.marker and assignment.binding == Owner.HOLD:
-        yield "every GPU counts as claimed while releasing.unreadable exists"
-    listed = frozenset(map(atom, ledger.units))
-    units = listed | {held.unit for held in atoms}
-    for held in atoms:
-        entries = [ledger.units.get(str(unit)) for unit in units_of(held, listed)]
-        if assignment.binding != Owner.HOLD and all(
-            entry is None or entry.owner == assignment.binding for entry in entries
-        ):
-            continue
-        if any(entry and entry.leaving_since for entry in entries):
-            yield f"a release of {held} is pending"
-        for unit in sorted(units_of(held, units), key=str):
-            for holder in holders_of(unit, units, seen):
-                if is_active(holder.uid, seen.pods):
-                    yield f"pod {holder.name or holder.uid} holds {held}"
-    if assignment.binding == Owner.HOLD:
-        new = Allocation(assignment, tuple(map(str, atoms)), ())
-        yield from (blocker.message for blocker in used_on_host(new, OtherHolds(ledger.holds_in_use), seen))
+def _grows(edit: tuple[Allocation, Assignment]) -> bool:
+    old, new = edit
+    more = growth(new.limits or Limits(), old.limits)
+    return bool(more.memory or more.hugepages)
+
+
+def _first_refusal(assignment: Assignment, problems: _Problems) -> Refusal | None:
+    return next((_refusal(assignment, reason, message) for reason, message in problems), None)
+
+
+def _refusal(assignment: Assignment, reason: str, message: str) -> Refusal:
+    return Refusal(_sanitized(assignment), reason, one_line(message))
+
+
+def _sanitized(assignment: Assignment) -> Assignment:
+    """What the ledger, the journal and the status may repeat of an assignment that has not passed its checks.
+
+    The values of `env` may be secrets, so they are dropped. A change in them still shows in the digest.
+    """
+    return replace(
+        assignment,
+        id=one_line(assignment.id, MAX_LABEL),
+        devices=tuple(one_line(device, MAX_LABEL) for device in assignment.devices),
+        binding=one_line(assignment.binding, MAX_LABEL),
+        reservation=one_line(assignment.reservation, MAX_LABEL),
+        generation=one_line(assignment.generation, MAX_LABEL),
+        env={},
+    )

@@ -1,4 +1,4 @@
-"""Which DRA claims lie on which atoms, and the tests for "free" that only DRA needs."""
+"""Which DRA claims lie on which atoms: their part of the evidence for "free"."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,80 +6,74 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from deviceplugin.agent.planner.observation import Observation
-from deviceplugin.agent.planner.reasons import API, CLAIMS, CLAIMS_FILE, NOT_ACKNOWLEDGED
+from deviceplugin.agent.planner.reasons import API, CLAIMS, CLAIMS_FILE
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.evidence import Grant, Unknown, UsageSnapshot
+from deviceplugin.model.evidence import Grant, Unknown, UsageSnapshot, known_or
 from deviceplugin.model.owners import NOTHING, Owner, units_of
 from deviceplugin.model.status import Blocker
 
 
-class _Use(Struct, frozen=True):
+class _ClaimedDevice(Struct, frozen=True):
     claim: str
-    pods: tuple[str, ...]
-    device: str
-    atom: str | None  # None: a device of this node that cannot be placed
+    pods: tuple[str, ...]  # UIDs
+    name: str
+    atom: str | None  # None for a device of this node that no offer names
     prepared: bool
 
 
-def prepared_claims(seen: Observation) -> tuple[PreparedClaim, ...]:
-    return () if isinstance(seen.prepared, Unknown) else seen.prepared
+def claims_error(observed: Observation) -> str | None:
+    """Why the DRA driver's checkpoint cannot show which units were DRA's, so that a lost ledger cannot be rebuilt yet.
 
-
-def doubt_about_claims(seen: Observation) -> str | None:
-    """Why the records cannot tell which GPUs were DRA's. One is stored before the ledger's last word on it."""
-    if isinstance(seen.prepared, Unknown):
-        return f"{seen.prepared.why}; `gpuplug dra` sets it aside once this node's pods that have claims have ended"
-    for claim in (claim for claim in seen.prepared if claim.owned and not (claim.completed or claim.changes)):
-        return f"claim {claim.name} is half prepared; a running `gpuplug dra` finishes or undoes that"
+    The driver stores a claim before its last check of the ledger. So a half-prepared claim may name another's unit.
+    """
+    if isinstance(observed.prepared, Unknown):
+        return f"{observed.prepared.why}; `gpuplug dra` sets it aside once this node's pods that have claims have ended"
+    for claim in observed.prepared:
+        if claim.owned and not (claim.completed or claim.changes):
+            return f"claim {claim.name} is half prepared; a running `gpuplug dra` finishes or undoes that"
     return None
 
 
-def _uses(seen: Observation) -> Iterator[_Use]:
-    prepared = prepared_claims(seen)
-    # The kubelet prepares a shared claim once, so its record lacks the pods that came later.
+def claim_grants(observed: Observation) -> list[Grant]:
+    return [Grant(pod, device.atom) for device in _claimed_devices(observed) if device.atom for pod in device.pods]
+
+
+def used_by_claims(
+    unit: Atom, units: frozenset[Atom], observed: Observation, usage: UsageSnapshot
+) -> Iterator[Blocker]:
+    if isinstance(observed.prepared, Unknown):
+        yield Blocker(CLAIMS_FILE, observed.prepared.why)
+    if isinstance(usage.claims, Unknown):
+        yield Blocker(API, usage.claims.why)
+    for device in _claimed_devices(observed):
+        if device.atom is None:
+            yield Blocker(CLAIMS, f"claim {device.claim} has {device.name}, which no running `gpuplug dra` knows")
+        elif unit in units_of(atom(device.atom), units):
+            yield Blocker(CLAIMS, f"claim {device.claim} is {'prepared' if device.prepared else 'allocated'}")
+
+
+def _claimed_devices(observed: Observation) -> Iterator[_ClaimedDevice]:
+    """The devices of the claims in the DRA driver's checkpoint, and then of those that the API server shows."""
+    prepared = known_or(observed.prepared, ())
+    # The kubelet prepares a shared claim once, so the checkpoint lacks the pods that came later.
     names = Counter(claim.name for claim in prepared)
-    running = [] if isinstance(seen.pods, Unknown) else [pod for pod in seen.pods.values() if pod.phase == "Running"]
+    running = [pod for pod in known_or(observed.pods, {}).values() if pod.phase == "Running"]
     for record in prepared:
         later = (pod.uid for pod in running if record.name in pod.claims and names[record.name] == 1)
         pods = (*record.pods, *later)
-        yield from (_Use(record.name, pods, device.name, device.atom, prepared=True) for device in record.owned)
+        yield from (_ClaimedDevice(record.name, pods, d.name, d.atom, prepared=True) for d in record.owned)
 
-    if seen.usage is None or isinstance(seen.usage.claims, Unknown):
+    if observed.usage is None or isinstance(observed.usage.claims, Unknown):
         return
-    offers = () if isinstance(seen.offers, Unknown) else seen.offers
-    places = {address: place for offer in offers for address, place in offer.places.items()}
-    # More exact for a MIG instance that was made on demand, which before that could be anywhere on its GPU.
-    exact = {(record.uid, f"{d.pool}/{d.name}"): d.atom for record in prepared for d in record.devices}
-    owners = seen.ledger.view(Owner.DRA) if seen.ledger else NOTHING
-    for claim in seen.usage.claims:
+    places = {address: place for offer in known_or(observed.offers, ()) for address, place in offer.places.items()}
+    # These are more exact for a MIG instance that is made on demand, which an offer can only place on its GPU.
+    prepared_places = {(record.uid, f"{d.pool}/{d.name}"): d.atom for record in prepared for d in record.devices}
+    owners = observed.ledger.view(Owner.DRA) if observed.ledger else NOTHING
+    for claim in observed.usage.claims:
         for result in (result for result in claim.results if not result.admin):
-            place = exact.get((claim.uid, result.address)) or places.get(result.address)
-            if place and not owners.may_inject(atom(place)) and (claim.uid, result.address) not in exact:
-                continue  # Prepare refuses it, so to wait for its pod would be to wait for ever
-            if place or result.pool == seen.capabilities.node:
-                yield _Use(claim.name, claim.pods, result.device, place, (claim.uid, result.address) in exact)
-
-
-def claim_grants(seen: Observation) -> list[Grant]:
-    return [Grant(pod, use.atom) for use in _uses(seen) if use.atom for pod in use.pods]
-
-
-def still_published(look: UsageSnapshot, offered: set[str]) -> Iterator[Blocker]:
-    """A driver that is not running prepares nothing, and the kubelet soon removes its slices."""
-    if isinstance(look.published, Unknown):
-        yield Blocker(API, look.published.why)
-    elif others := sorted(look.published - offered):
-        yield Blocker(NOT_ACKNOWLEDGED, f"a ResourceSlice still offers {others[0]}")
-
-
-def used_by_claims(unit: Atom, units: frozenset[Atom], seen: Observation, look: UsageSnapshot) -> Iterator[Blocker]:
-    if isinstance(seen.prepared, Unknown):
-        yield Blocker(CLAIMS_FILE, seen.prepared.why)
-    if isinstance(look.claims, Unknown):
-        yield Blocker(API, look.claims.why)
-    for use in _uses(seen):
-        if use.atom is None:
-            yield Blocker(CLAIMS, f"claim {use.claim} has {use.device}, which no running `gpuplug dra` knows")
-        elif unit in units_of(atom(use.atom), units):
-            yield Blocker(CLAIMS, f"claim {use.claim} is {'prepared' if use.prepared else 'allocated'}")
+            prepared_place = prepared_places.get((claim.uid, result.address))
+            place = prepared_place or places.get(result.address)
+            if place and not prepared_place and not owners.may_inject(atom(place)):
+                continue  # The driver will refuse to prepare it, so a wait for its pod would never end.
+            if place or result.pool == observed.capabilities.node:
+                yield _ClaimedDevice(claim.name, claim.pods, result.device, place, prepared=bool(prepared_place))

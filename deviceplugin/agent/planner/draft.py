@@ -1,79 +1,95 @@
-"""The next ledger, while a pass works it out."""
+"""The next ledger, while the planner's phases work it out."""
+
+import math
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from deviceplugin.agent.planner.actions import PendingRelease
 from deviceplugin.agent.planner.observation import Observation, Timers
+from deviceplugin.agent.planner.reasons import summary
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import Pod, Unknown, UsageSnapshot
-from deviceplugin.model.ledger import Allocation, Event, Ledger, Release
+from deviceplugin.model.events import EventType
+from deviceplugin.model.evidence import Pod, UsageSnapshot, known_or
+from deviceplugin.model.ledger import Allocation, Event, Ledger, Release, holds_in_use
 from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import Blocker
 
-CONFIRMING = Blocker("Confirming", "it looks free; confirming")
+TIMER_SLACK = 0.005  # makes a reconcile come just after a deadline, and not just before it
 _MOST_RELEASED = 64
 
 
 class Draft:
-    """Scratch space of one call of `plan`. Nothing outside that call sees it change."""
+    """The mutable state of one call of `plan`. Nothing outside that call sees it change."""
 
-    def __init__(self, ledger: Ledger, seen: Observation) -> None:
+    def __init__(self, ledger: Ledger, observed: Observation) -> None:
         self.before = ledger
-        self.seen = seen
-        self.units = {atom(name): unit for name, unit in ledger.units.items()}
+        self.observed = observed
+        # The parts of the next ledger.
+        self.units = {atom(name): entry for name, entry in ledger.units.items()}
         self.allocations = dict(ledger.allocations)
         self.terminating = list(ledger.terminating)
         self.released = list(ledger.released)
         self.fabric = dict(ledger.fabric)
         self.refusals = dict(ledger.refusals)
-        unheard = seen.capabilities.unprivileged or seen.wanted.unassigned is None
-        self.unassigned = ledger.unassigned if unheard else seen.wanted.unassigned
+        keep_unassigned = observed.capabilities.missing_privileges or observed.desired.unassigned is None
+        self.unassigned = ledger.unassigned if keep_unassigned else observed.desired.unassigned
         self.alarms: dict[str, Event] = {}
         self.events: list[Event] = []
-        self.begun: list[Release] = []  # to be on disk before the ledger, though they end with it
-        self.pending: list[tuple[Release, tuple[Blocker, ...]]] = []
+        # The rest of the plan.
+        self.ending: list[Release] = []  # The next ledger ends these moves, so they stay on disk until it is stored.
+        self.pending: list[PendingRelease] = []
         self.waiting: dict[str, tuple[Blocker, ...]] = {}
         self.evictions: dict[str, Pod] = {}
         self.timers = Timers()
-        self.again_in: float | None = None
+        self.requeue_after = math.inf
 
     def emit(
-        self, kind: str, message: str, about: Assignment | None, atoms: tuple[str, ...], reason: str | None = None
+        self, kind: EventType, message: str, about: Assignment | None, atoms: tuple[str, ...], reason: str | None = None
     ) -> Event:
-        sequence = max(self.before.last_event, self.seen.journaled) + len(self.events) + 1
-        event = Event(
-            version=1, sequence=sequence, time=self.seen.now, type=kind, message=message, atoms=atoms, reason=reason
-        )
+        sequence = max(self.before.last_event, self.observed.journaled) + len(self.events) + 1
+        now = self.observed.now
+        event = Event(version=1, sequence=sequence, time=now, type=kind, message=message, atoms=atoms, reason=reason)
         if about:
-            known = {"reservation": about.reservation or None, "generation": about.generation or None}
-            event = replace(event, allocation=about.id, **known)
-        if about and kind == "AllocationBound":
-            event = replace(event, cgroup_parent=self.allocations[about.id].slice)
+            reservation, generation = about.reservation or None, about.generation or None
+            event = replace(event, allocation=about.id, reservation=reservation, generation=generation)
+            if kind == EventType.ALLOCATION_BOUND:
+                event = replace(event, cgroup_parent=self.allocations[about.id].slice)
         self.events.append(event)
         return event
 
-    def alarm(self, key: str, kind: str, reason: str, message: str, atoms: tuple[str, ...] = ()) -> None:
-        """Raises a condition. Its event is sent once for as long as it is raised on every pass."""
+    def alarm(self, key: str, kind: EventType, reason: str, message: str, atoms: tuple[str, ...] = ()) -> None:
+        """Raises an alarm, which lasts for as long as every reconcile raises it. Only the first emits its event."""
         self.alarms[key] = self.before.alarms.get(key) or self.emit(kind, message, None, atoms, reason)
 
-    def look_again(self, seconds: float) -> None:
-        self.again_in = seconds if self.again_in is None else min(self.again_in, seconds)
+    def report_force(self, verb: str, despite: Sequence[Blocker], about: Assignment, atoms: tuple[str, ...]) -> None:
+        self.emit(EventType.RELEASE_FORCED, f"{verb} by force despite: {summary(despite)}", about, atoms)
 
-    def confirmed(self, key: str, look: UsageSnapshot, gap: float, kubelet: str = "") -> bool:
-        """Called for what looks free now: whether it has since a round `gap` ago, under the same kubelet."""
-        since, under = self.seen.timers.clean.get(key, (look.ended, kubelet))
-        if under != kubelet:
-            since = look.ended
-        self.timers.clean[key] = since, kubelet
-        if look.began - since < gap:
-            self.look_again(max(since + gap - look.ended, 0) + 0.005)
-        return look.began - since >= gap
+    def requeue(self, seconds: float) -> None:
+        """Asks for another reconcile within that time."""
+        self.requeue_after = min(self.requeue_after, seconds)
+
+    def elapsed(self, condition: str) -> float:
+        """Call while a condition is true. Returns for how many seconds it has been true in every reconcile."""
+        self.timers.started[condition] = self.observed.timers.started.get(condition, self.observed.clock)
+        return self.observed.clock - self.timers.started[condition]
+
+    def confirm_free(self, key: str, usage: UsageSnapshot, gap: float, kubelet: str = "") -> bool:
+        """Call for what looks free now. Returns whether it has done so for `gap` seconds, under the same kubelet."""
+        since, earlier_kubelet = self.observed.timers.free_since.get(key, (usage.ended, kubelet))
+        if earlier_kubelet != kubelet:
+            since = usage.ended
+        self.timers.free_since[key] = since, kubelet
+        if usage.began - since < gap:
+            self.requeue(max(since + gap - usage.ended, 0) + TIMER_SLACK)
+        return usage.began - since >= gap
 
     def has_current_files(self, allocation: Allocation) -> bool:
-        """The files were compared with the stored allocation, which this pass may have changed."""
+        """The observer compared the files with the stored allocation, which an earlier phase may have changed."""
         stored = self.before.allocations.get(allocation.id)
-        same = stored is not None and replace(stored, state=allocation.state) == allocation
-        return same and allocation.id in self.seen.files_current
+        unchanged = stored is not None and replace(stored, state=allocation.state) == allocation
+        return unchanged and allocation.id in self.observed.files_current
 
     def units_under(self, allocation: Allocation) -> frozenset[Atom]:
         listed = frozenset(self.units)
@@ -82,45 +98,40 @@ class Draft:
     def lies_on(self, allocation: Allocation, unit: Atom) -> bool:
         return any(held.gpu == unit.gpu for held in allocation.parsed) and unit in self.units_under(allocation)
 
-    def claimants(self, unit: Atom) -> list[Allocation]:
+    def allocations_on(self, unit: Atom) -> list[Allocation]:
         return [allocation for allocation in self.allocations.values() if self.lies_on(allocation, unit)]
 
-    def wanted_owner(self, unit: Atom) -> Owner:
-        bindings = {allocation.assignment.binding for allocation in self.claimants(unit)}
+    def desired_owner(self, unit: Atom) -> Owner:
+        bindings = {allocation.binding for allocation in self.allocations_on(unit)}
         if Owner.HOLD in bindings:
             return Owner.HOLD
-        if not self.seen.capabilities.kubernetes:
+        if not self.observed.capabilities.kubernetes:
             return Owner.NOBODY
-        if wish := self.fabric.get(unit.gpu):
-            has_come = self.units[unit].owner == Owner.DRA or self.seen.answers(unit.gpu)
-            return Owner.DRA if has_come and wish.state != "release" else Owner.NOBODY
-        return Owner(max(bindings) if bindings else self.unassigned or self.seen.capabilities.unassigned)
+        if request := self.fabric.get(unit.gpu):
+            arrived = self.units[unit].owner == Owner.DRA or self.observed.gpu_responds(unit.gpu)
+            return Owner.DRA if arrived and request.state != "release" else Owner.NOBODY
+        # Admission allows one kind of binding on a unit. Should there be two, `max` always picks the same one.
+        return max(bindings) if bindings else Owner(self.unassigned or self.observed.capabilities.unassigned)
 
-    def reshaping(self, unit: Atom) -> bool:
-        """Whether a plugin waits for the unit to be empty. It stops asking once the unit is nobody's."""
-        offers = self.seen.offers
-        return not isinstance(offers, Unknown) and any(unit.gpu in offer.reshape for offer in offers)
+    def desired_plugin(self, unit: Atom) -> Owner:
+        """The kubelet plugin that should have the unit now, or else nobody."""
+        desired = self.desired_owner(unit)
+        # To change a GPU's shape, the device plugin asks for it to be emptied. It stops asking once it is nobody's.
+        reshaping = any(unit.gpu in offer.reshape for offer in known_or(self.observed.offers, ()))
+        return Owner.NOBODY if desired == Owner.HOLD or (desired == Owner.KUBERNETES and reshaping) else desired
 
-    def due_to(self, unit: Atom) -> Owner:
-        """The front end that is to have the unit now, or else nobody."""
-        wanted = self.wanted_owner(unit)
-        return Owner.NOBODY if wanted == Owner.HOLD or (wanted == Owner.KUBERNETES and self.reshaping(unit)) else wanted
-
-    def occupied(self, unit: Atom) -> bool:
+    def is_held(self, unit: Atom) -> bool:
         """Whether a hold's workload may be on the unit."""
         return any(self.lies_on(hold, unit) for hold in self.holds_in_use())
 
     def holds_in_use(self) -> list[Allocation]:
-        """Those that have files, and those that are leaving."""
-        holds = [allocation for allocation in self.allocations.values() if allocation.state != "waiting"]
-        holds += [departure.allocation for departure in self.terminating]
-        return [hold for hold in holds if hold.is_hold]
+        return holds_in_use(self.allocations.values(), self.terminating)
 
     def ledger(self) -> Ledger:
-        """The ledger as it was, if nothing changed."""
+        """The next ledger. If nothing has changed, that is the stored one, with the same sequence number."""
         after = replace(
             self.before,
-            units={str(name): unit for name, unit in self.units.items()},
+            units={str(unit): entry for unit, entry in self.units.items()},
             allocations=self.allocations,
             terminating=tuple(self.terminating),
             refusals=self.refusals,
@@ -129,8 +140,8 @@ class Draft:
             fabric=self.fabric,
             released=tuple(self.released[-_MOST_RELEASED:]),
         )
-        if after == self.before and not self.events and self.seen.ledger:
+        if after == self.before and not self.events and self.observed.ledger:
             return self.before
-        events = (*(event for event in after.events if event.sequence > self.seen.journaled), *self.events)
+        events = (*self.observed.unjournaled(after), *self.events)
         last_event = events[-1].sequence if events else after.last_event
         return replace(after, sequence=after.sequence + 1, events=events, last_event=last_event)

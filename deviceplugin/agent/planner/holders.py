@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.claims import claim_grants
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.model.atoms import Atom, atom_of
-from deviceplugin.model.evidence import Grant, Pod, Pods, Unknown
+from deviceplugin.model.evidence import Grant, Pod, Pods, Unknown, known_or
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Holder
 from deviceplugin.model.owners import units_of
@@ -27,39 +27,43 @@ def may_lie_on(device_id: str, unit: Atom, inventory: Inventory | None) -> bool:
 
 
 def is_active(uid: str, pods: Pods) -> bool:
+    """While the pods are unknown, every one counts as active."""
     return isinstance(pods, Unknown) or (uid in pods and not pods[uid].ended)
 
 
-def by_name(pods: Pods) -> dict[str, Pod]:
-    return {} if isinstance(pods, Unknown) else {pod.name: pod for pod in pods.values()}
+def pods_by_name(pods: Pods) -> dict[str, Pod]:
+    return {pod.name: pod for pod in known_or(pods, {}).values()}
 
 
-def grants_by_uid(seen: Observation) -> list[Grant]:
-    """The checkpoint names too many holders and pod-resources too few, so both count.
+def grants_by_uid(observed: Observation) -> list[Grant]:
+    """Which pod was given which device, by the kubelet's checkpoint, pod-resources and the claims together.
 
-    Pod-resources has only names, and the pod of that name may by now be a successor on another GPU. So it
-    speaks only for pods that have started, and of which the checkpoint says nothing.
+    Pod-resources has only names, and the pod of that name may by now be a successor on another GPU. So it counts only
+    for pods that have started, and that the checkpoint does not list.
     """
-    grants = [] if isinstance(seen.checkpoint, Unknown) else list(seen.checkpoint.grants)
-    if seen.usage and not isinstance(seen.usage.pod_resources, Unknown):
+    grants = [] if isinstance(observed.checkpoint, Unknown) else list(observed.checkpoint.grants)
+    if observed.usage and not isinstance(observed.usage.pod_resources, Unknown):
         known = {grant.pod for grant in grants}
-        named = {n: pod for n, pod in by_name(seen.pods).items() if pod.phase != "Pending" and pod.uid not in known}
-        listed = seen.usage.pod_resources.grants
-        grants += [Grant(named[grant.pod].uid, grant.device_id) for grant in listed if grant.pod in named]
-    return grants + claim_grants(seen)
+        uids = {n: p.uid for n, p in pods_by_name(observed.pods).items() if p.phase != "Pending" and p.uid not in known}
+        listed = observed.usage.pod_resources.grants
+        grants += [Grant(uids[grant.pod], grant.device_id) for grant in listed if grant.pod in uids]
+    return grants + claim_grants(observed)
 
 
 def holders_of(
-    unit: Atom, units: frozenset[Atom], seen: Observation, remembered: Iterable[Holder] = ()
+    unit: Atom, units: frozenset[Atom], observed: Observation, remembered: Iterable[Holder] = ()
 ) -> tuple[Holder, ...]:
-    def elsewhere(device_id: str) -> bool:
-        return atom_of(device_id, seen.inventory) is not None and not lies_on(device_id, unit, units, seen.inventory)
+    """The pods that were given the unit, whether or not they have ended."""
 
-    # A GPU's record may have been made before an instance got an entry of its own, which splits its holders.
+    def elsewhere(device_id: str) -> bool:
+        placed = atom_of(device_id, observed.inventory)
+        return placed is not None and unit not in units_of(placed, units)
+
+    # A GPU's release may have remembered its holders before one of its instances became a unit of its own.
     found = {h.uid: h for h in remembered if not (h.devices and all(map(elsewhere, h.devices)))}
-    for grant in grants_by_uid(seen):
-        if lies_on(grant.device_id, unit, units, seen.inventory):
+    for grant in grants_by_uid(observed):
+        if lies_on(grant.device_id, unit, units, observed.inventory):
             holder = found.get(grant.pod, Holder(grant.pod))
             found[grant.pod] = replace(holder, devices=tuple(sorted({*holder.devices, grant.device_id})))
-    pods = {} if isinstance(seen.pods, Unknown) else seen.pods
+    pods = known_or(observed.pods, {})
     return tuple(replace(found[uid], name=pods[uid].name) if uid in pods else found[uid] for uid in sorted(found))

@@ -1,253 +1,267 @@
-"""Units leaving a front end (`kubernetes` or `dra`), and coming to one.
+"""The phases that take units from a kubelet plugin, and that give units to one.
 
-    front end --wanted elsewhere--> leaving --acknowledged, free twice--> none <--> hold
-         ^-----------wanted back-------'                                   |
-         '--------------wanted, and no hold's workload is left-------------'
+    kubelet plugin --wanted elsewhere--> leaving --acknowledged, free twice--> nobody <--> hold
+         ^-------------wanted back----------'                                    |
+         '----------------wanted, and no hold's workload is left-----------------'
 
-The record of a move is on disk before the ledger shows it, and is dropped after the ledger has ended it.
+A unit that is leaving still belongs to its kubelet plugin, which stops offering it but lets an admitted pod start. Its
+pods are evicted only once the withdrawal is acknowledged, or their replacements could land on the same unit. `free.py`
+decides when it has left. A hold with `force` cuts that short, and the unit's entry then says that pods may remain.
+
+The move's release is on disk before the ledger shows the move, and is dropped after the ledger has ended it.
 """
 
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner import free, reasons
-from deviceplugin.agent.planner.claims import prepared_claims, used_by_claims
-from deviceplugin.agent.planner.draft import CONFIRMING, Draft
+from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.holders import holders_of, is_active
+from deviceplugin.agent.planner.reasons import CONFIRMING
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import MigPartition
-from deviceplugin.model.evidence import Unknown, UsageSnapshot
+from deviceplugin.model.events import EventType
+from deviceplugin.model.evidence import Unknown, UsageSnapshot, known_or
 from deviceplugin.model.ledger import Allocation, Holder, OwnerRecord, Release
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import MPS_RUNNING, Blocker
 
-ROUND_GAP = 1.0  # also covers an Allocate that is answered and not yet recorded
-MARKED = Blocker(
-    "ReleasesFileUnreadable",
-    "releasing.json was unreadable, so every GPU counts as claimed until no pod holds one that Kubernetes "
-    "does not own, or releasing.unreadable is removed",
-)
 _WITHDRAWING = Blocker(reasons.NOT_ACKNOWLEDGED, "withdrawing it from Kubernetes")
-_OWN_PACE = (reasons.PODS, reasons.CLAIMS, MPS_RUNNING, CONFIRMING.reason)
-_NODE_PATIENCE = 15
+_ENDS_WITH_THE_PODS = (reasons.PODS, reasons.CLAIMS, MPS_RUNNING, CONFIRMING.reason)
+# In seconds.
+_SNAPSHOT_GAP = 1.0  # covers an Allocate call that is answered and not yet in the kubelet's checkpoint
+_NODE_STATUS_TIMEOUT = 15
 _EVICTION_RETRY = 5
 _SOURCE_RETRY = 1
 _SLOW_RETRY = 5
-_BACKSTOP = 30
+_RESYNC = 30
 
 
-def recall_dra(draft: Draft) -> None:
-    """Without a ledger, what a claim has must not start as the plugin's.
+def recover_dra_units(draft: Draft) -> None:
+    """In a rebuilt ledger, the units of prepared claims start as DRA's.
 
-    Nothing else starts as DRA's: the plugin's pods may be on it, whereas a claim needs the ledger's leave to start.
+    No other unit does. The device plugin's pods may be on it, whereas no claim is prepared without a ledger.
     """
-    claims, inventory = prepared_claims(draft.seen), draft.seen.inventory
-    made = {Atom(c.gpu, c.gi) for claim in claims for c in claim.changes if isinstance(c, MigPartition)}
-    for device in (device for claim in claims for device in claim.owned):
+    prepared, inventory = known_or(draft.observed.prepared, ()), draft.observed.inventory
+    made = {Atom(c.gpu, c.gi) for claim in prepared for c in claim.changes if isinstance(c, MigPartition)}
+    for device in (device for claim in prepared for device in claim.owned):
         draft.units[atom(device.atom).unit] = OwnerRecord(Owner.DRA)
-        if device.placement:  # it came out of its GPU's free room
+        if device.placement:  # The instance was made on demand, so its GPU's unpartitioned room was DRA's.
             draft.units[Atom(device.gpu)] = OwnerRecord(Owner.DRA)
             gpu = inventory.gpu(device.gpu) if inventory else None
-            for other in (Atom(device.gpu, instance.gi) for instance in (gpu.instances if gpu else ())):
+            for instance in gpu.instances if gpu else ():
+                other = Atom(device.gpu, instance.gi)
                 draft.units.setdefault(other, OwnerRecord(Owner.DRA if other in made else Owner.KUBERNETES))
 
 
 def list_units(draft: Draft) -> None:
-    """Gives every GPU, and every GPU instance that is named, an entry."""
-    gpus = draft.seen.inventory.gpus if draft.seen.inventory else ()
-    named = [held.unit for allocation in _all_allocations(draft) for held in allocation.parsed]
-    # While a fabric GPU is missing, a new one may be that one under another UUID, which the fabric will pull again.
-    doubtful = draft.seen.ledger and not all(map(draft.seen.answers, draft.fabric))
-    # A new GPU may have the device node of a missing one, which a spec names until it has been rewritten.
-    missing = [a for a in draft.allocations.values() if not all(draft.seen.answers(held.gpu) for held in a.parsed)]
-    doubtful = doubtful or any(a.state != "waiting" and not draft.has_current_files(a) for a in missing)
-    new = [gpu.id for gpu in gpus if not draft.seen.ledger or gpu.id in draft.fabric or (gpu.answers and not doubtful)]
-    for gpu_id in (*new, *(unit.gpu for unit in (*named, *draft.units))):
-        # Before it had an entry, a pod may have had it.
-        draft.units.setdefault(
-            Atom(gpu_id), OwnerRecord(Owner.KUBERNETES if draft.seen.capabilities.kubernetes else Owner.NOBODY)
-        )
-    for gpu in (gpu for gpu in gpus if gpu.pci and Atom(gpu.id) in draft.units):
-        draft.units[Atom(gpu.id)] = replace(draft.units[Atom(gpu.id)], pci=gpu.pci)
+    """Gives an entry to every GPU, and to every GPU instance that an allocation names."""
+    observed, named = draft.observed, _named_units(draft)
+    trusted = not _may_be_mistaken(draft)
+    gpus = [g.id for g in observed.gpus if not observed.ledger or g.id in draft.fabric or (g.answers and trusted)]
+    # A pod may have got a GPU before it had an entry, so it starts as the device plugin's.
+    first_entry = OwnerRecord(Owner.KUBERNETES if observed.capabilities.kubernetes else Owner.NOBODY)
+    for gpu_id in (*gpus, *(unit.gpu for unit in (*named, *draft.units))):
+        draft.units.setdefault(Atom(gpu_id), first_entry)
+    for gpu in observed.gpus:
+        if gpu.pci and Atom(gpu.id) in draft.units:
+            draft.units[Atom(gpu.id)] = replace(draft.units[Atom(gpu.id)], pci=gpu.pci)
     for unit in named:
         draft.units.setdefault(unit, replace(draft.units[Atom(unit.gpu)], pci=None))
 
 
-def take_from_front_ends(draft: Draft, records: tuple[Release, ...]) -> None:
-    recorded = {atom(record.atoms[0]): record for record in records if record.source in KUBELET_PLUGINS}
+def _may_be_mistaken(draft: Draft) -> bool:
+    """Whether a new GPU may stand in the place of a missing one, so that it must not get an owner yet.
+
+    It may be a missing fabric GPU under another UUID, which the fabric will detach again. Or it may have the device
+    node of a missing GPU, which an allocation's spec names until it has been rewritten.
+    """
+    responding = {gpu.id for gpu in draft.observed.gpus if gpu.answers}
+    missing = (a for a in draft.allocations.values() if any(held.gpu not in responding for held in a.parsed))
+    return bool(draft.fabric.keys() - responding) or any(
+        a.has_files and not draft.has_current_files(a) for a in missing
+    )
+
+
+def take_from_kubelet_plugins(draft: Draft, releases: tuple[Release, ...]) -> None:
+    """Begins, advances or cancels the move of each unit that a kubelet plugin has."""
+    stored = {atom(release.atoms[0]): release for release in releases if release.source in KUBELET_PLUGINS}
     _reopen_forced(draft)
-    for name, unit in draft.units.items():
-        if unit.owner not in KUBELET_PLUGINS:
+    for unit, entry in draft.units.items():
+        if entry.owner not in KUBELET_PLUGINS:
             continue
-        if not draft.seen.capabilities.kubernetes:
-            draft.units[name] = OwnerRecord(Owner.NOBODY, pci=unit.pci)
-        elif draft.due_to(name) == unit.owner and not draft.occupied(name):
-            draft.units[name] = replace(unit, leaving_since=None)
+        if not draft.observed.capabilities.kubernetes:
+            draft.units[unit] = OwnerRecord(Owner.NOBODY, pci=entry.pci)
+        elif draft.desired_plugin(unit) == entry.owner and not draft.is_held(unit):
+            draft.units[unit] = replace(entry, leaving_since=None)
         else:
-            _advance(draft, name, _record(draft, name, recorded.get(name) or recorded.get(Atom(name.gpu))))
+            _advance(draft, unit, _release_of(draft, unit, stored.get(unit) or stored.get(Atom(unit.gpu))))
 
 
 def _reopen_forced(draft: Draft) -> None:
-    """Force excuses only the hold that used it. For any other, the unit must leave its front end properly."""
-    for name, unit in draft.units.items():
-        if unit.forced:
-            waiting = [hold for hold in draft.claimants(name) if hold.is_hold and hold.state == "waiting"]
-            if waiting and not any(hold.assignment.force for hold in waiting):
-                draft.units[name] = OwnerRecord(unit.taken_from, pci=unit.pci)
+    """Force excuses only the hold that used it. For any other hold, the unit must leave its kubelet plugin properly."""
+    for unit, entry in draft.units.items():
+        waiting = _waiting_holds(draft, unit) if entry.forced else []
+        if waiting and not any(hold.assignment.force for hold in waiting):
+            draft.units[unit] = OwnerRecord(entry.taken_from, pci=entry.pci)
 
 
-def settle_units(draft: Draft) -> None:
-    """Gives each front end what is due to it, and drops the entries of instances that equal their GPU's."""
-    for name, unit in draft.units.items():
-        if unit.owner in KUBELET_PLUGINS:
+def settle_owners(draft: Draft) -> None:
+    """Sets the owner of each unit that no kubelet plugin has, and drops the instances that equal their GPU."""
+    for unit, entry in draft.units.items():
+        if entry.owner in KUBELET_PLUGINS:
             continue
-        idle_owner = draft.due_to(name)
-        if unit.forced and draft.wanted_owner(name) in KUBELET_PLUGINS:
-            idle_owner = unit.taken_from  # force proved nothing, so it goes back, to leave properly if it has to
-        owner = Owner.HOLD if draft.occupied(name) else idle_owner
-        draft.units[name] = OwnerRecord(owner, pci=unit.pci) if owner in KUBELET_PLUGINS else replace(unit, owner=owner)
-    named = {held.unit for allocation in _all_allocations(draft) for held in allocation.parsed}
-    for name in [name for name in draft.units if name.gi is not None and name not in named]:
-        unit, whole = draft.units[name], draft.units[Atom(name.gpu)]
-        if unit.leaving_since is None and unit == replace(whole, pci=None):
-            del draft.units[name]
+        if draft.is_held(unit):
+            owner = Owner.HOLD
+        elif entry.forced and draft.desired_owner(unit) in KUBELET_PLUGINS:
+            owner = entry.taken_from  # Pods may remain, so the unit goes back, and leaves properly if it has to.
+        else:
+            owner = draft.desired_plugin(unit)
+        to_plugin = owner in KUBELET_PLUGINS
+        draft.units[unit] = OwnerRecord(owner, pci=entry.pci) if to_plugin else replace(entry, owner=owner)
+    for unit in draft.units.keys() - _named_units(draft):
+        entry, gpu_entry = draft.units[unit], draft.units[Atom(unit.gpu)]
+        if unit.gi is not None and entry.leaving_since is None and entry == replace(gpu_entry, pci=None):
+            del draft.units[unit]
 
 
-def marker_can_go(draft: Draft) -> bool:
-    seen, units = draft.seen, frozenset(draft.units)
-    if not seen.capabilities.kubernetes:
+def can_leave_safe_mode(draft: Draft) -> bool:
+    """The lost releases no longer matter once no pod is on a unit that is not offered."""
+    observed, units = draft.observed, frozenset(draft.units)
+    if not observed.capabilities.kubernetes:
         return True
-    if seen.usage is None:
+    if observed.usage is None:
         return False
     blockers = [blocker for _, blockers in draft.pending for blocker in blockers if blocker.reason == reasons.PODS]
-    for name in (name for name, unit in draft.units.items() if not unit.offered):
-        blockers += free.used_by_pods(name, units, holders_of(name, units, seen), seen, seen.usage)
-        blockers += used_by_claims(name, units, seen, seen.usage)
-    draft.look_again(_SLOW_RETRY)
-    return not blockers and draft.confirmed("marker", seen.usage, ROUND_GAP, _kubelet(seen.usage))
+    for unit, entry in draft.units.items():
+        if not entry.offered:
+            blockers += free.in_use(unit, units, holders_of(unit, units, observed), observed, observed.usage)
+    draft.requeue(_SLOW_RETRY)
+    return not blockers and draft.confirm_free("safe mode", observed.usage, _SNAPSHOT_GAP, observed.usage.kubelet)
 
 
-def _all_allocations(draft: Draft) -> list[Allocation]:
-    return [*draft.allocations.values(), *(departure.allocation for departure in draft.terminating)]
+def _named_units(draft: Draft) -> list[Atom]:
+    allocations = (*draft.allocations.values(), *(terminating.allocation for terminating in draft.terminating))
+    return [held.unit for allocation in allocations for held in allocation.parsed]
 
 
-def _kubelet(look: UsageSnapshot) -> str:
-    return "" if isinstance(look.pod_resources, Unknown) else look.pod_resources.kubelet
+def _waiting_holds(draft: Draft, unit: Atom) -> list[Allocation]:
+    return [hold for hold in draft.allocations_on(unit) if hold.is_hold and hold.state == "waiting"]
 
 
-def _record(draft: Draft, name: Atom, earlier: Release | None) -> Release:
-    removed = [
-        d.allocation for d in draft.terminating if not d.allocation.is_hold and draft.lies_on(d.allocation, name)
-    ]
-    source, to = draft.units[name].owner, draft.wanted_owner(name)
-    causes = [wish.assignment for wish in draft.claimants(name) if wish.assignment.binding != source]
-    causes = causes or [old.assignment for old in removed if old.assignment.binding == source]
+def _release_of(draft: Draft, unit: Atom, earlier: Release | None) -> Release:
+    """The record of the unit's move, as of now. `earlier` is the stored one, which remembers the holders."""
+    source, to = draft.units[unit].owner, draft.desired_owner(unit)
+    terminating = (terminating.allocation for terminating in draft.terminating)
+    removed = tuple(old for old in terminating if not old.is_hold and draft.lies_on(old, unit))
+    causes = [new.assignment for new in draft.allocations_on(unit) if new.binding != source]
+    causes = causes or [old.assignment for old in removed if old.binding == source]
     if causes and to != source:
         if_busy = "evict" if any(cause.if_busy == "evict" for cause in causes) else "wait"
-    elif to in KUBELET_PLUGINS or name.gpu in draft.fabric:  # a new shape, `unassigned` or a detach ends no pod
+    elif to in KUBELET_PLUGINS or unit.gpu in draft.fabric:  # A new shape, `unassigned` or a detach evicts no pod.
         if_busy = "wait"
-    else:  # once nobody waits for it, keep to what was asked at first
+    else:  # No assignment waits for the unit, so the move keeps the policy that it had.
         if_busy = earlier.if_busy if earlier and earlier.to not in KUBELET_PLUGINS else "evict"
-    known = earlier.holders if earlier and earlier.source == source else ()  # a rebuilt ledger can differ
+    remembered = earlier.holders if earlier and earlier.source == source else ()  # A rebuilt ledger can differ.
+    earlier_generation = earlier.generation if earlier else ""
     return Release(
-        atoms=(str(name),),
-        generation=causes[0].generation if causes else earlier.generation if earlier else "",
-        time=earlier.time if earlier else draft.seen.now,
+        atoms=(str(unit),),
+        generation=causes[0].generation if causes else earlier_generation,
+        time=earlier.time if earlier else draft.observed.now,
         source=source,
         to=to,
-        holders=holders_of(name, frozenset(draft.units), draft.seen, known),
+        holders=holders_of(unit, frozenset(draft.units), draft.observed, remembered),
         if_busy=if_busy,
-        bindings=tuple(removed),
+        bindings=removed,
     )
 
 
-def _advance(draft: Draft, name: Atom, record: Release) -> None:
-    seen, unit = draft.seen, draft.units[name]
-    stored = draft.before.units.get(str(name))
-    if seen.usage is None or stored is None or stored.leaving_since is None:
-        draft.units[name] = replace(unit, leaving_since=unit.leaving_since or draft.before.sequence + 1)
-        draft.pending.append((record, (_WITHDRAWING,)))
-        draft.look_again(0)
+def _advance(draft: Draft, unit: Atom, release: Release) -> None:
+    observed, usage, entry = draft.observed, draft.observed.usage, draft.units[unit]
+    stored = draft.before.units.get(str(unit))
+    if usage is None or stored is None or stored.leaving_since is None:
+        # Evidence counts only if it was read after the ledger that withdraws the unit was stored.
+        draft.units[unit] = replace(entry, leaving_since=entry.leaving_since or draft.before.sequence + 1)
+        draft.pending.append((release, (_WITHDRAWING,)))
+        draft.requeue(0)
         return
 
-    key = f"{name}@{unit.leaving_since}"
-    unacknowledged = list(free.unacknowledged(name, draft.before, seen, seen.usage))
-    in_use = list(free.used_by_pods(name, frozenset(draft.units), record.holders, seen, seen.usage))
-    if unit.owner == Owner.DRA:  # no pod of the plugin's can be on it, and a node that never had one has no checkpoint
+    key = f"{unit}@{entry.leaving_since}"
+    unacknowledged = list(free.unacknowledged(unit, draft.before, observed, usage))
+    in_use = list(free.in_use(unit, frozenset(draft.units), release.holders, observed, usage))
+    if entry.owner == Owner.DRA:
+        # No pod of the device plugin can be on the unit, and a node that never ran one has no kubelet checkpoint.
         in_use = [blocker for blocker in in_use if blocker.reason != reasons.CHECKPOINT]
-    in_use += used_by_claims(name, frozenset(draft.units), seen, seen.usage)
-    in_use += free.used_by_mps(name.gpu, seen)
-    blockers = tuple(dict.fromkeys(unacknowledged + in_use + [MARKED] * seen.marker))
-    forcing = [a for a in draft.claimants(name) if a.is_hold and a.assignment.force and a.state == "waiting"]
-    if not blockers and draft.confirmed(key, seen.usage, ROUND_GAP, _kubelet(seen.usage)):
-        draft.emit("KubernetesReleased", f"no pod can be using {name}", None, record.atoms)
-    elif blockers and forcing and _withdrawal_had_its_chance(draft, key, acknowledged=not unacknowledged):
-        draft.emit(
-            "ReleaseForced", f"taken by force despite: {reasons.summary(blockers)}", forcing[0].assignment, record.atoms
-        )
-        _evict(draft, record)
+    in_use += free.used_by_mps(unit.gpu, observed)
+    if observed.safe_mode:
+        in_use.append(reasons.SAFE_MODE)
+    blockers = tuple(dict.fromkeys(unacknowledged + in_use))
+    acknowledged = not unacknowledged
+    forcing = [hold.assignment for hold in _waiting_holds(draft, unit) if hold.assignment.force]
+    if not blockers and draft.confirm_free(key, usage, _SNAPSHOT_GAP, usage.kubelet):
+        draft.emit(EventType.KUBERNETES_RELEASED, f"no pod can be using {unit}", None, release.atoms)
+        draft.units[unit] = OwnerRecord(Owner.NOBODY, pci=entry.pci)
+        draft.ending.append(release)
+    elif blockers and forcing and _may_force(draft, key, acknowledged=acknowledged):
+        draft.report_force("taken", blockers, forcing[0], release.atoms)
+        _evict(draft, release)
+        draft.units[unit] = OwnerRecord(Owner.NOBODY, pci=entry.pci, forced=True, taken_from=entry.owner)
+        draft.ending.append(release)
     else:
-        if not unacknowledged and record.if_busy == "evict" and _node_shows_it(draft, key, record.holders, seen.usage):
-            _evict(draft, record)
-        _wait(draft, key, record, blockers or (CONFIRMING,))
-        return
-    draft.begun.append(record)
-    draft.units[name] = (
-        OwnerRecord(Owner.NOBODY, None, unit.pci, True, unit.owner)
-        if blockers
-        else OwnerRecord(Owner.NOBODY, pci=unit.pci)
-    )
+        if acknowledged and release.if_busy == "evict" and _scheduler_knows(draft, key, release.holders, usage):
+            _evict(draft, release)
+        _wait(draft, key, release, blockers or (CONFIRMING,))
 
 
-def _withdrawal_had_its_chance(draft: Draft, key: str, *, acknowledged: bool) -> bool:
-    """Even force gives a working plugin a moment, or a new pod could still land on the GPU."""
-    since = draft.timers.forcing[key] = draft.seen.timers.forcing.get(key, draft.seen.clock)
-    draft.look_again(ROUND_GAP)
-    return acknowledged or draft.seen.clock - since >= 2 * ROUND_GAP
+def _may_force(draft: Draft, key: str, *, acknowledged: bool) -> bool:
+    """Even force gives a working kubelet plugin a moment to withdraw the unit, or a new pod could still land on it."""
+    waited = draft.elapsed(f"forcing {key}")
+    draft.requeue(_SNAPSHOT_GAP)
+    return acknowledged or waited >= 2 * _SNAPSHOT_GAP
 
 
-def _node_shows_it(draft: Draft, key: str, holders: tuple[Holder, ...], look: UsageSnapshot) -> bool:
-    """Until the scheduler sees the withdrawal, an evicted pod's replacement would land here and fail."""
-    seen = draft.seen
-    since = draft.timers.acknowledged[key] = seen.timers.acknowledged.get(key, seen.clock)
-    if seen.clock - since >= _NODE_PATIENCE:
+def _scheduler_knows(draft: Draft, key: str, holders: tuple[Holder, ...], usage: UsageSnapshot) -> bool:
+    """Until the Node's status shows the withdrawal, an evicted pod's replacement would be scheduled here and fail."""
+    if draft.elapsed(f"acknowledged {key}") >= _NODE_STATUS_TIMEOUT:
         return True
-    if not isinstance(look.allocatable, Unknown) and not isinstance(seen.offers, Unknown):
-        offered = [(resource, devices) for offer in seen.offers for resource, devices in offer.resources.items()]
-        if all(look.allocatable.get(name, 0) <= sum(not d.fault for d in devices) for name, devices in offered):
+    allocatable, offers = usage.allocatable, draft.observed.offers
+    if not isinstance(allocatable, Unknown) and not isinstance(offers, Unknown):
+        offered = (resource for offer in offers for resource in offer.resources.items())
+        if all(allocatable.get(name, 0) <= sum(not d.fault for d in devices) for name, devices in offered):
             return True
-    if any(is_active(holder.uid, seen.pods) for holder in holders):
-        draft.look_again(0.5)
+    if any(is_active(holder.uid, draft.observed.pods) for holder in holders):
+        draft.requeue(0.5)
     return False
 
 
-def _evict(draft: Draft, record: Release) -> None:
-    seen = draft.seen
-    if isinstance(seen.pods, Unknown) or record.if_busy != "evict":
+def _evict(draft: Draft, release: Release) -> None:
+    observed = draft.observed
+    if isinstance(observed.pods, Unknown) or release.if_busy != "evict":
         return
-    for pod in (seen.pods[holder.uid] for holder in record.holders if is_active(holder.uid, seen.pods)):
-        if pod.static or pod.grace_ends is not None or pod.name == seen.capabilities.own_pod:
+    for pod in (observed.pods[holder.uid] for holder in release.holders if is_active(holder.uid, observed.pods)):
+        if pod.static or pod.grace_ends is not None or pod.name == observed.capabilities.own_pod:
             continue
-        last = seen.timers.evicted.get(pod.uid)
-        if last is None or seen.clock - last >= _EVICTION_RETRY:
-            draft.evictions[pod.uid], last = pod, seen.clock
+        last = observed.timers.evicted.get(pod.uid)
+        if last is None or observed.clock - last >= _EVICTION_RETRY:
+            draft.evictions[pod.uid] = pod
+            last = observed.clock
         draft.timers.evicted[pod.uid] = last
-        draft.look_again(last + _EVICTION_RETRY - seen.clock)
+        draft.requeue(last + _EVICTION_RETRY - observed.clock)
 
 
-def _wait(draft: Draft, key: str, record: Release, blockers: tuple[Blocker, ...]) -> None:
-    draft.pending.append((record, blockers))
-    left = record.time + draft.seen.capabilities.stuck_after - draft.seen.now
-    if left > 0:
-        draft.look_again(left)
-    elif record.to in KUBELET_PLUGINS and record.if_busy == "wait" and all(b.reason in _OWN_PACE for b in blockers):
-        pass  # such a move waits for as long as the pods run
-    elif blockers != (CONFIRMING,) or key in draft.before.alarms:
-        why = reasons.summary(blockers)
-        message = f"{record.atoms[0]} has not left Kubernetes after {draft.seen.now - record.time:.0f} s: {why}"
-        draft.alarm(key, "KubernetesReleaseStuck", blockers[0].reason, message, record.atoms)
-    # Pods and processes wake a pass when they change. Nothing tells when a source is back.
-    waits = {blocker.reason for blocker in blockers}
-    only_claims = reasons.CLAIMS in waits and reasons.PODS not in waits  # they are freed just after their pods
+def _wait(draft: Draft, key: str, release: Release, blockers: tuple[Blocker, ...]) -> None:
+    draft.pending.append((release, blockers))
+    age, waits = draft.observed.now - release.time, {blocker.reason for blocker in blockers}
+    until_stuck = release.time + draft.observed.capabilities.stuck_after - draft.observed.now
+    # A move to a kubelet plugin that evicts nobody is meant to wait for as long as the pods run.
+    by_design = release.to in KUBELET_PLUGINS and release.if_busy == "wait" and waits.issubset(_ENDS_WITH_THE_PODS)
+    if until_stuck > 0:
+        draft.requeue(until_stuck)
+    elif not by_design and (blockers != (CONFIRMING,) or key in draft.before.alarms):
+        message = f"{release.atoms[0]} has not left Kubernetes after {age:.0f} s: {reasons.summary(blockers)}"
+        draft.alarm(key, EventType.KUBERNETES_RELEASE_STUCK, blockers[0].reason, message, release.atoms)
+    # A change of a pod or a process starts a reconcile. A source that comes back does not, and nor does a claim, which
+    # is deallocated just after its pods have ended.
+    only_claims = reasons.CLAIMS in waits and reasons.PODS not in waits
     if only_claims or waits & {*reasons.UNREADABLE, reasons.NOT_ACKNOWLEDGED, reasons.WORKLOAD}:
-        draft.look_again(_SOURCE_RETRY if left > 0 else _SLOW_RETRY)
-    draft.look_again(_BACKSTOP)
+        draft.requeue(_SOURCE_RETRY if until_stuck > 0 else _SLOW_RETRY)
+    draft.requeue(_RESYNC)

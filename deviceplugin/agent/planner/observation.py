@@ -1,4 +1,4 @@
-"""The input and the output of a pass."""
+"""The planner's input: everything that one reconcile has read."""
 
 import math
 
@@ -7,134 +7,98 @@ from msgspec import Struct
 from deviceplugin.model.assignments import DesiredState
 from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.claims import PreparedClaim
-from deviceplugin.model.evidence import CheckpointView, GpuProcesses, Pod, Pods, Processes, Unknown, UsageSnapshot
-from deviceplugin.model.inventory import Inventory
-from deviceplugin.model.ledger import Allocation, Event, Ledger, Offer, Release
+from deviceplugin.model.evidence import CheckpointView, GpuProcesses, Pods, Processes, Unknown, UsageSnapshot
+from deviceplugin.model.inventory import Gpu, Inventory
+from deviceplugin.model.ledger import Allocation, Event, Ledger, Offer, Release, Released
 from deviceplugin.model.limits import HostMemory
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
-from deviceplugin.model.status import Blocker
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
+    """What the agent can do on this node, and the settings that the planner needs."""
+
     kubernetes: bool = True
-    unprivileged: str | None = None  # what the agent may not do
-    no_specs: str | None = None  # why no hold can have a spec
-    own_pod: str | None = None
+    missing_privileges: str | None = None  # why the agent can make no hold at all
+    specs_error: str | None = None  # why no hold can have a spec
+    limits_error: str | None = None  # why no hold can have limits
+    own_pod: str | None = None  # namespace/name
     stuck_after: float = 300
-    no_slices: str | None = None  # why no hold can have limits
     memory_reserve: int = 0
-    unassigned: str = Owner.KUBERNETES  # unless the main file says
+    unassigned: Owner = Owner.KUBERNETES  # applies unless the main assignments file names another owner
     node: str = ""
 
 
 class Timers(Struct, frozen=True, kw_only=True):
-    """Kept between passes, in memory only: losing them only makes a move wait again."""
+    """Monotonic times that one reconcile hands to the next. A timer that a reconcile does not renew starts again.
 
-    clean: dict[str, tuple[float, str]] = {}  # since when a move has looked free, and under which kubelet
-    acknowledged: dict[str, float] = {}
+    They are kept in memory, because losing them only makes a move wait longer.
+    """
+
+    free_since: dict[str, tuple[float, str]] = {}  # when each move first looked free, and under which kubelet
+    started: dict[str, float] = {}  # when each condition of `Draft.elapsed` became true
     evicted: dict[str, float] = {}  # the last attempt, by pod UID
-    forcing: dict[str, float] = {}  # since when force has waited for the plugin
-    blocked: dict[str, float] = {}  # since when a hold has waited for a host process
-    intruded: dict[str, float] = {}  # since when a host process has been on a unit that pods have
-    afresh_from: float = math.inf  # from when a round can confirm that a hold has left, and must read every process
+    reread_from: float = math.inf  # A usage snapshot from then on can end a hold, so it must reread every process.
 
 
 class Observation(Struct, frozen=True, kw_only=True):
-    now: float  # Unix time, for records
-    clock: float  # monotonic, for waits
-    fresh_epoch: str
+    """All that the planner knows. A source that could not be read is `Unknown`."""
+
+    now: float  # Unix time, for what is stored
+    clock: float  # monotonic time, for timers
+    random_id: str  # the epoch of a new ledger, and the seed of new binds' IDs
     capabilities: Capabilities
+    timers: Timers = Timers()
+
+    # The hardware.
     inventory: Inventory | None
-    vfio: frozenset[str]  # PCI addresses
-    wanted: DesiredState
+    pci_with_driver: frozenset[str] = frozenset()  # the PCI addresses in the ledger that have a kernel driver
+    pci_on_vfio: frozenset[str]  # those whose driver is VFIO
+    memory: HostMemory | Unknown = Unknown("it was not read")
+
+    # What is wanted.
+    desired: DesiredState
+    attach_requests: dict[str, AttachRequest] | Unknown = Unknown("the agent runs without --fabric")
+    forced_releases: frozenset[str] = frozenset()  # the holds for which `release --force` is running
+
+    # The results of earlier actions. The sets hold allocation ids.
     ledger: Ledger | None
     releases: tuple[Release, ...] | Unknown
-    marker: bool
-    journaled: int
-    described: dict[str, Allocation]  # what the hold specs on disk say
-    files_present: frozenset[str]
-    files_current: frozenset[str]
-    offers: tuple[Offer, ...] | Unknown
-    checkpoint: CheckpointView | Unknown
-    pods: Pods  # fresh where there is a round
-    contexts: GpuProcesses
-    usage: UsageSnapshot | None
-    processes: Processes = ()  # those of holds and those with a context; in a round, also those of pods
-    timers: Timers = Timers()
-    eviction_errors: dict[str, str] = {}  # by pod UID
-    mps: frozenset[str] | Unknown = frozenset()  # GPUs that may have a daemon or its compute mode
-    slices: frozenset[str] = frozenset()  # by allocation id
-    memory: HostMemory | Unknown = Unknown("it was not read")
+    safe_mode: bool
+    journaled: int  # the sequence number of the journal's last event
     journal_full: bool = False
+    hold_specs: dict[str, Allocation]  # the allocations that the specs on disk describe
+    files_present: frozenset[str]
+    files_current: frozenset[str]  # Their files and systemd slice match the stored allocation.
+    systemd_slices: frozenset[str] = frozenset()
+    eviction_errors: dict[str, str] = {}  # by pod UID
+
+    # The kubelet plugins, and the evidence of who uses a GPU.
+    offers: tuple[Offer, ...] | Unknown
     reports: tuple[PluginReport, ...] = ()
-    prepared: tuple[PreparedClaim, ...] | Unknown = ()  # read after the round's claims
-    wishes: dict[str, AttachRequest] | Unknown = Unknown("the agent runs without --fabric")
-    bound: frozenset[str] = frozenset()  # the PCI addresses of the ledger that have a kernel driver
-    forced: frozenset[str] = frozenset()  # the holds for which `release --force` is running
+    checkpoint: CheckpointView | Unknown
+    pods: Pods  # from the watch, or from a new list while a unit leaves a kubelet plugin
+    usage: UsageSnapshot | None
+    gpu_processes: GpuProcesses
+    processes: Processes = ()  # those of holds and those on a GPU; with a usage snapshot, also those of pods
+    prepared: tuple[PreparedClaim, ...] | Unknown = ()  # read after the usage snapshot's claims
+    mps: frozenset[str] | Unknown = frozenset()  # the GPUs that may have an MPS daemon or its compute mode
 
-    def answers(self, gpu_id: str) -> bool:
-        gpu = self.inventory.gpu(gpu_id) if self.inventory else None
-        return gpu is not None and gpu.answers
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.inventory.gpus if self.inventory else ()
 
+    @property
+    def released(self) -> tuple[Released, ...]:
+        return self.ledger.released if self.ledger else ()
 
-class SetReleasesAside(Struct, frozen=True):
-    pass
+    def gpu_responds(self, gpu_id: str) -> bool:
+        return any(gpu.id == gpu_id and gpu.answers for gpu in self.gpus)
 
-
-class RemoveMarker(Struct, frozen=True):
-    pass
-
-
-class SaveReleases(Struct, frozen=True):
-    releases: tuple[Release, ...]
-
-
-class SaveLedger(Struct, frozen=True):
-    ledger: Ledger
+    def unjournaled(self, ledger: Ledger) -> tuple[Event, ...]:
+        return tuple(event for event in ledger.events if event.sequence > self.journaled)
 
 
-class Journal(Struct, frozen=True):
-    events: tuple[Event, ...]
-
-
-class RemoveFiles(Struct, frozen=True):
-    allocation_id: str
-
-
-class RemoveSlice(Struct, frozen=True):
-    """Does nothing while a process is in it."""
-
-    allocation_id: str
-
-
-class WriteFiles(Struct, frozen=True):
-    """The slice, if it has one, then the spec, then the env file."""
-
-    allocation: Allocation
-
-
-class Evict(Struct, frozen=True):
-    pod: Pod
-
-
-# If one of these fails, nothing after it may happen.
-Step = SetReleasesAside | RemoveMarker | SaveReleases | SaveLedger
-# These fail alone.
-Errand = Journal | RemoveFiles | RemoveSlice | WriteFiles | Evict
-
-
-class Plan(Struct, frozen=True, kw_only=True):
-    steps: tuple[Step, ...] = ()
-    errands: tuple[Errand, ...] = ()
-    ledger: Ledger | None = None  # once the steps are done
-    pending: tuple[tuple[Release, tuple[Blocker, ...]], ...] = ()
-    waiting: dict[str, tuple[Blocker, ...]] = {}  # by allocation
-    timers: Timers = Timers()
-    again_in: float | None = None
-
-
-def needs_usage(ledger: Ledger | None, marker: bool) -> bool:
-    if ledger is None:
-        return False
-    return marker or bool(ledger.terminating) or any(unit.leaving_since for unit in ledger.units.values())
+def needs_usage(ledger: Ledger, safe_mode: bool) -> bool:
+    """A usage snapshot is costly, so it is taken only while something waits for a unit to be free."""
+    return safe_mode or bool(ledger.terminating) or any(entry.leaving_since for entry in ledger.units.values())

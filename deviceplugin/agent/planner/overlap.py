@@ -1,4 +1,4 @@
-"""Finds what may overlap some atoms, without a look at each of a thousand slots."""
+"""Finds what may overlap some atoms, without comparing them with each of a thousand slots."""
 
 import heapq
 import itertools
@@ -12,10 +12,12 @@ T = TypeVar("T")
 
 
 class OverlapIndex(Generic[T]):
+    """Items that each lie on some atoms, indexed by GPU and by slot."""
+
     def __init__(self) -> None:
         self._items: list[T] = []
         self._on_gpu: dict[str, list[int]] = defaultdict(list)
-        self._on_slot: dict[tuple[str, int | None], list[int]] = defaultdict(list)  # None: not by a slot
+        self._on_slot: dict[tuple[str, int | None], list[int]] = defaultdict(list)  # None for any other atom
 
     def add(self, atoms: Iterable[Atom], item: T) -> None:
         for held in atoms:
@@ -24,7 +26,7 @@ class OverlapIndex(Generic[T]):
         self._items.append(item)
 
     def near(self, atoms: Iterable[Atom]) -> Iterator[T]:
-        """All that is on the atoms' GPUs, except that a slot is not near other slots. In the order of adding."""
+        """The items on the atoms' GPUs, in the order in which they were added. A slot is not near other slots."""
         lists = []
         for gpu, slot in {(held.gpu, held.slot) for held in atoms}:
             lists += [self._on_gpu[gpu]] if slot is None else [self._on_slot[gpu, slot], self._on_slot[gpu, None]]

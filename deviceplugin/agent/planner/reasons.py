@@ -1,19 +1,34 @@
-"""Why a move waits, as `status` and events name it."""
+"""The reasons for which a move waits, as `status` and events name them."""
 
 from collections.abc import Sequence
 
 from deviceplugin.model.status import Blocker
 
 NOT_ACKNOWLEDGED = "PluginNotAcknowledged"
-PODS, CLAIMS, WORKLOAD = "PodsHoldDevices", "ClaimsHoldDevices", "WorkloadRunning"
-CHECKPOINT, POD_RESOURCES, API = "CheckpointUnreadable", "PodResourcesUnreadable", "ApiServerUnreachable"
-PROCESSES, NVML, CLAIMS_FILE = "ProcessesUnreadable", "NvmlUnreadable", "ClaimsFileUnreadable"
-UNREADABLE = (CHECKPOINT, POD_RESOURCES, API, PROCESSES, NVML, CLAIMS_FILE)
+PODS = "PodsHoldDevices"
+CLAIMS = "ClaimsHoldDevices"
+WORKLOAD = "WorkloadRunning"
+REMOVING_FILES = "RemovingFiles"
+
+CHECKPOINT = "CheckpointUnreadable"
+POD_RESOURCES = "PodResourcesUnreadable"
+API = "ApiServerUnreachable"
+PROCESSES = "ProcessesUnreadable"
+NVML = "NvmlUnreadable"
+CLAIMS_FILE = "ClaimsFileUnreadable"
+UNREADABLE = (CHECKPOINT, POD_RESOURCES, API, PROCESSES, NVML, CLAIMS_FILE)  # one for each source of evidence
+
+CONFIRMING = Blocker("Confirming", "it looks free; confirming")
+SAFE_MODE = Blocker(
+    "ReleasesFileUnreadable",
+    "releasing.json was unreadable, so every GPU counts as claimed until no pod holds one that Kubernetes "
+    "does not own, or releasing.unreadable is removed",
+)
 
 _MOST_NAMED = 8
 
 
 def summary(blockers: Sequence[Blocker]) -> str:
-    """For an event, which must stay small however many processes there are."""
+    """The blockers as one message for an event, which must stay small however many processes there are."""
     named = "; ".join(blocker.message for blocker in blockers[:_MOST_NAMED])
     return f"{named}; and {len(blockers) - _MOST_NAMED} more" if len(blockers) > _MOST_NAMED else named

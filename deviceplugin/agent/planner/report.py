@@ -1,167 +1,152 @@
-"""A pass, as people see it."""
+"""Turns an observation and its plan into the status that people see."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from deviceplugin.agent.planner.claims import doubt_about_claims
-from deviceplugin.agent.planner.fabric import echoes
+from msgspec.structs import replace
+
+from deviceplugin.agent.planner.actions import Plan
+from deviceplugin.agent.planner.admission import visible_names
+from deviceplugin.agent.planner.claims import claims_error
+from deviceplugin.agent.planner.fabric import attach_statuses
 from deviceplugin.agent.planner.holders import grants_by_uid, is_active
-from deviceplugin.agent.planner.observation import Capabilities, Observation, Plan
+from deviceplugin.agent.planner.observation import Capabilities, Observation
 from deviceplugin.agent.planner.workload import late_processes, started_late
+from deviceplugin.model import status
+from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom, atom_of
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.events import EventType
+from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import Gpu
-from deviceplugin.model.ledger import Ledger
-from deviceplugin.model.status import (
-    AssignmentStatus,
-    Blocker,
-    FabricStatus,
-    GpuStatus,
-    InstanceStatus,
-    PodStatus,
-    ReleaseStatus,
-    Status,
-)
+from deviceplugin.model.ledger import Allocation, Ledger
+from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, PodStatus, Status
 
 _JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")
 _NO_DRIVER = Blocker("DriverUnavailable", "the driver does not answer, so its devices cannot be checked")
 
 
 def report(
-    seen: Observation, plan: Plan, file_errors: dict[str, str], problems: list[str], env_file: Callable[[str], str]
+    observed: Observation, plan: Plan, file_errors: dict[str, str], problems: list[str], env_file: Callable[[str], str]
 ) -> Status:
+    """`file_errors` and `env_file` go by allocation id."""
     ledger = plan.ledger
     if ledger is None:
-        doubt = doubt_about_claims(seen)
-        return Status(
-            version=1, problems=(*([f"the ledger cannot be rebuilt yet: {doubt}"] if doubt else []), *problems)
-        )
-    # Events are the record of a bind, so it shows only when the journal has its event.
-    unsent = {
-        event.allocation
-        for event in ledger.events
-        if event.sequence > seen.journaled and event.type == "AllocationBound"
-    }
-    assignments = []
+        if error := claims_error(observed):
+            problems = [f"the ledger cannot be rebuilt yet: {error}", *problems]
+        return Status(version=1, problems=tuple(problems))
+    # The journal is the record of a bind, so an allocation shows as bound only once the journal has its event.
+    unjournaled = {e.allocation for e in observed.unjournaled(ledger) if e.type == EventType.ALLOCATION_BOUND}
+    admitted = []
     for key, allocation in ledger.allocations.items():
-        bound, wish = allocation.state == "bound" and key not in unsent, allocation.assignment
         errors = (Blocker("FilesNotWritten", file_errors[key]),) if key in file_errors else ()
-        assignments.append(
-            AssignmentStatus(
-                id=key,
-                binding=wish.binding,
-                generation=wish.generation,
-                source=wish.source,
-                atoms=allocation.atoms,
-                state="bound" if bound else "waiting",
-                waiting_for=plan.waiting.get(key, ()) + errors,
-                env_file=env_file(key) if bound else None,
-                cgroup_parent=allocation.slice if bound else None,
-            )
-        )
-    for key, refusal in ledger.refusals.items():
-        wish = refusal.assignment
-        assignments.append(
-            AssignmentStatus(
-                id=key,
-                binding=wish.binding,
-                generation=wish.generation,
-                source=wish.source,
-                atoms=wish.devices,
-                state="refused",
-                reason=refusal.reason,
-                message=refusal.message,
-            )
-        )
-    for wish in (a for a in seen.wanted.assignments if a.id not in ledger.allocations and a.id not in ledger.refusals):
-        why = _JOURNAL_FULL if seen.journal_full else _NO_DRIVER
-        atoms = tuple(map(str, filter(None, map(Atom.parse, wish.devices))))
-        assignments.append(
-            AssignmentStatus(
-                id=wish.id,
-                binding=wish.binding,
-                generation=wish.generation,
-                source=wish.source,
-                atoms=atoms,
-                state="waiting",
-                waiting_for=(why,),
-            )
-        )
-    releases = tuple(
-        ReleaseStatus(r.atoms, r.source, r.to, r.time, blockers, r.allocation.id if r.allocation else None)
-        for r, blockers in plan.pending
-    )
-    alarms = (f"{event.type}: {event.message}" for event in ledger.alarms.values())
-    gpus = tuple(_gpu(gpu, ledger, seen) for gpu in (seen.inventory.gpus if seen.inventory else ()))
-    said = echoes(seen, plan)
-    fabric = tuple(
-        FabricStatus(uuid, w.pool, w.device, said[uuid].state, said[uuid].why) for uuid, w in ledger.fabric.items()
-    )
+        shown = _waiting(allocation.assignment, allocation.atoms, plan.waiting.get(key, ()) + errors)
+        if allocation.state == "bound" and key not in unjournaled:
+            shown = replace(shown, state="bound", env_file=env_file(key), cgroup_parent=allocation.slice)
+        admitted.append(shown)
+    holds, attach = ledger.holds_in_use, attach_statuses(observed, plan)
     return Status(
         version=1,
-        gpus=gpus,
-        assignments=tuple(assignments),
-        releases=releases,
-        problems=(*alarms, *problems),
-        capabilities=_capabilities(seen.capabilities),
-        fabric=fabric,
-        node=seen.capabilities.node,
-        late_holds=tuple(old.id for old in ledger.released if any(started_late([old], ledger.holds_in_use, seen))),
+        gpus=tuple(_gpu(gpu, ledger, holds, observed) for gpu in observed.gpus),
+        assignments=(*admitted, *_not_admitted(ledger, observed)),
+        releases=tuple(
+            status.ReleaseStatus(r.atoms, r.source, r.to, r.time, blockers, r.allocation.id if r.allocation else None)
+            for r, blockers in plan.pending
+        ),
+        problems=(*(f"{alarm.type}: {alarm.message}" for alarm in ledger.alarms.values()), *problems),
+        capabilities=_capabilities(observed.capabilities),
+        fabric=tuple(
+            status.FabricStatus(uuid, request.pool, request.device, attach[uuid].state, attach[uuid].why)
+            for uuid, request in ledger.fabric.items()
+        ),
+        node=observed.capabilities.node,
+        late_holds=tuple(old.id for old in ledger.released if any(started_late([old], holds, observed))),
+    )
+
+
+def hold_problems(observed: Observation) -> Iterator[str]:
+    """What is wrong with allocations that are bound all the same."""
+    if observed.ledger and observed.inventory:
+        for key, allocation in observed.ledger.allocations.items():
+            if allocation.state == "bound" and visible_names(allocation.parsed, observed.inventory) is None:
+                atoms = ", ".join(allocation.atoms)
+                yield f"the spec of {key} grants nothing, because the driver does not show all of {atoms}; release it"
+    limits = (assignment.limits for assignment in observed.desired.assignments if assignment.limits)
+    if isinstance(observed.memory, Unknown) and any(limit.memory or limit.hugepages for limit in limits):
+        yield f"holds are bound without a check of the host's memory: {observed.memory.why}"
+
+
+def _not_admitted(ledger: Ledger, observed: Observation) -> Iterator[AssignmentStatus]:
+    """The assignments that are refused, and then those that admission cannot decide on yet."""
+    for key, refusal in ledger.refusals.items():  # The key is the id as it was written, and not sanitized.
+        shown = _waiting(refusal.assignment, refusal.assignment.devices, ())
+        yield replace(shown, id=key, state="refused", reason=refusal.reason, message=refusal.message)
+    for assignment in observed.desired.assignments:
+        if assignment.id not in ledger.allocations and assignment.id not in ledger.refusals:
+            atoms = tuple(str(parsed) for parsed in map(Atom.parse, assignment.devices) if parsed)
+            yield _waiting(assignment, atoms, (_JOURNAL_FULL if observed.journal_full else _NO_DRIVER,))
+
+
+def _waiting(assignment: Assignment, atoms: tuple[str, ...], blockers: tuple[Blocker, ...]) -> AssignmentStatus:
+    return AssignmentStatus(
+        id=assignment.id,
+        binding=assignment.binding,
+        generation=assignment.generation,
+        source=assignment.source,
+        atoms=atoms,
+        state="waiting",
+        waiting_for=blockers,
     )
 
 
 def _capabilities(capabilities: Capabilities) -> tuple[str, ...]:
-    if capabilities.unprivileged:
+    if capabilities.missing_privileges:
         return ()
-    claims = {
-        "cdi": not capabilities.no_specs,
-        "devices.limits": not capabilities.no_slices,
+    supported = {
+        "cdi": not capabilities.specs_error,
+        "devices.limits": not capabilities.limits_error,
         "binding.kubernetes": capabilities.kubernetes,
         "binding.dra": capabilities.kubernetes,
     }
-    return tuple(name for name, able in claims.items() if able)
+    return tuple(name for name in supported if supported[name])
 
 
-def _gpu(gpu: Gpu, ledger: Ledger, seen: Observation) -> GpuStatus:
-    listed = seen.contexts.get(gpu.id)
-    contexts = None if isinstance(listed, Unknown) else listed
-    pids = {context.pid for context in contexts or ()}
-    computing = {context.pid for context in contexts or () if context.compute}
-    faults = {where: why for report in reversed(seen.reports) for where, why in report.faults.items()}
-    if gpu.fault:  # where no front end runs, the agent's own scan is all that is known
+def _gpu(gpu: Gpu, ledger: Ledger, holds: list[Allocation], observed: Observation) -> GpuStatus:
+    on_gpu = known_or(observed.gpu_processes.get(gpu.id), None)
+    pids = {process.pid for process in on_gpu or ()}
+    computing = {process.pid for process in on_gpu or () if process.compute}
+    faults = {where: why for report in reversed(observed.reports) for where, why in report.faults.items()}
+    if gpu.fault:  # Where no kubelet plugin runs, the agent's own scan is all that is known.
         faults.setdefault(gpu.id, gpu.fault)
+    bound = (hold for hold in ledger.allocations.values() if hold.is_hold and hold.has_files)
     return GpuStatus(
         id=gpu.id,
         index=gpu.index,
         name=gpu.name,
         fault=faults.get(gpu.id),
-        owners={name: unit.owner for name, unit in ledger.units.items() if atom(name).gpu == gpu.id},
-        holds=tuple(
-            key
-            for key, allocation in ledger.allocations.items()
-            if allocation.is_hold and allocation.state != "waiting" and any(a.gpu == gpu.id for a in allocation.parsed)
-        ),
-        pods=_pods(gpu, seen),
-        processes=None if contexts is None else tuple(sorted(pids)),
-        instances=tuple(InstanceStatus.of(gpu.id, instance, faults, contexts) for instance in gpu.instances),
-        old_shape=next((r.old_shapes[gpu.id] for r in seen.reports if gpu.id in r.old_shapes), None),
+        owners={name: entry.owner for name, entry in ledger.units.items() if atom(name).gpu == gpu.id},
+        holds=tuple(hold.id for hold in bound if any(held.gpu == gpu.id for held in hold.parsed)),
+        pods=_pods(gpu, observed),
+        processes=None if on_gpu is None else tuple(sorted(pids)),
+        instances=tuple(status.InstanceStatus.of(gpu.id, instance, faults, on_gpu) for instance in gpu.instances),
+        old_shape=next((r.old_shapes[gpu.id] for r in observed.reports if gpu.id in r.old_shapes), None),
         graphics_only=tuple(sorted(pids - computing)),
         missing=gpu.missing,
-        excluded=any(gpu.id in report.excluded for report in seen.reports),
-        not_offered=next((r.not_offered[gpu.id] for r in seen.reports if gpu.id in r.not_offered), None),
-        late_processes=tuple(late_processes([Atom(gpu.id)], ledger.released, ledger.holds_in_use, seen)),
+        excluded=any(gpu.id in report.excluded for report in observed.reports),
+        not_offered=next((r.not_offered[gpu.id] for r in observed.reports if gpu.id in r.not_offered), None),
+        late_processes=tuple(late_processes([Atom(gpu.id)], ledger.released, holds, observed)),
     )
 
 
-def _pods(gpu: Gpu, seen: Observation) -> tuple[PodStatus, ...] | None:
-    if not seen.capabilities.kubernetes:
+def _pods(gpu: Gpu, observed: Observation) -> tuple[PodStatus, ...] | None:
+    pods = observed.pods
+    if not observed.capabilities.kubernetes:
         return ()
-    if isinstance(seen.pods, Unknown) or isinstance(seen.checkpoint, Unknown):
+    if isinstance(pods, Unknown) or isinstance(observed.checkpoint, Unknown):
         return None
-    held: dict[str, set[Atom]] = defaultdict(set)
-    for grant in grants_by_uid(seen):
-        placed = atom_of(grant.device_id, seen.inventory)
-        if placed and placed.gpu == gpu.id and is_active(grant.pod, seen.pods):
-            held[grant.pod].add(placed)
-    pods = (PodStatus(seen.pods[uid].name, tuple(sorted(map(str, held[uid]))), seen.pods[uid].static) for uid in held)
-    return tuple(sorted(pods, key=lambda pod: pod.name))
+    held: dict[str, set[str]] = defaultdict(set)
+    for grant in grants_by_uid(observed):
+        placed = atom_of(grant.device_id, observed.inventory)
+        if placed and placed.gpu == gpu.id and is_active(grant.pod, pods):
+            held[grant.pod].add(str(placed))
+    statuses = (PodStatus(pods[uid].name, tuple(sorted(atoms)), pods[uid].static) for uid, atoms in held.items())
+    return tuple(sorted(statuses, key=lambda pod: pod.name))

@@ -9,8 +9,8 @@ from deviceplugin.model.limits import HostMemory, Limits, indexes
 from deviceplugin.parsing.quantities import size_text
 
 
-class Promised:
-    """The sum of some holds' limits."""
+class ReservedMemory:
+    """The memory and the huge pages that the limits of some holds add up to."""
 
     def __init__(self, limits: Iterable[Limits | None] = ()) -> None:
         self.memory = 0
@@ -26,7 +26,7 @@ class Promised:
 
 
 def growth(wanted: Limits, had: Limits | None) -> Limits:
-    """Without what does not grow: on a host that has become too small, a hold can still be edited and shrunk."""
+    """The wanted limits without those that do not grow, so that a hold can still shrink on a host that is too small."""
     had = had or Limits()
     pages = dict(had.hugepages) if had.mems == wanted.mems else {}
     return replace(
@@ -36,20 +36,21 @@ def growth(wanted: Limits, had: Limits | None) -> Limits:
     )
 
 
-def shortages(wanted: Limits, others: Promised, host: HostMemory, reserve: int) -> Iterator[str]:
+def shortages(wanted: Limits, others: ReservedMemory, host: HostMemory, reserve: int) -> Iterator[str]:
+    """What the host lacks for the wanted limits. `reserve` is the memory that no hold may have."""
     for name, asked, present in (("cpus", wanted.cpus, host.cpus), ("mems", wanted.mems, host.mems)):
         if asked and present and not indexes(asked) <= indexes(present):
             yield f"{name}: {asked} needed, the host has {present}"
     if wanted.memory:
         normal = host.total - sum(size * count for size, count in host.hugepages.items())
-        held = others.memory
-        if wanted.memory > (left := max(normal - reserve - held, 0)):
+        left = max(normal - reserve - others.memory, 0)
+        if wanted.memory > left:
             needed, rest = size_text(wanted.memory), size_text(left)
-            if needed == rest:  # by rounding
+            if needed == rest:  # Rounding hides the difference.
                 needed, rest = f"{wanted.memory} bytes", str(left)
             yield (
                 f"memory: {needed} needed, {rest} left ({size_text(normal)} of normal "
-                f"memory, less a reserve of {size_text(reserve)} and {size_text(held)} for other holds)"
+                f"memory, less a reserve of {size_text(reserve)} and {size_text(others.memory)} for other holds)"
             )
     for size, count in wanted.hugepages:
         pools = {"on the host": (host.hugepages.get(size, 0), list(others.pages.values()))}
@@ -60,5 +61,6 @@ def shortages(wanted: Limits, others: Promised, host: HostMemory, reserve: int) 
             on_nodes = sum(host.node_hugepages.get(node, {}).get(size, 0) for node in nodes)
             pools = {f"on NUMA node {wanted.mems}": (on_nodes, near), **pools}
         for where, (pool, users) in pools.items():
-            if count > (left := max(pool - sum(pages[size] for pages in users), 0)):
+            left = max(pool - sum(pages[size] for pages in users), 0)
+            if count > left:
                 yield f"huge pages of {size_text(size)}: {count} needed, {left} left {where}"

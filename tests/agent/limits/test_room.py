@@ -121,7 +121,7 @@ def test_a_hold_can_shrink_on_an_overfull_host():
 
 def test_without_systemd():
     """Limits are refused with the reason, also when an edit adds them, and other holds go on."""
-    host, refusal = Host(no_slices="no systemd"), "unsupported-binding: no systemd"
+    host, refusal = Host(limits_error="no systemd"), "unsupported-binding: no systemd"
     assert host.ask(hold("a", A), sized("b", B, 1)) == {"b": refusal}
     assert host.ask(sized("a", A, 1)) == {"a": refusal}
     assert host.specs["a"].limits is None

@@ -1,6 +1,7 @@
 """The world with DRA beside the device plugin: a scheduler, a claim controller, the kubelet's half and a driver.
 
-Only the ledger's leave to prepare is the code under test. Prepare goes step by step, so that passes fall between.
+Only the ledger's permission to prepare is the code under test. Prepare goes step by step, so that reconciles
+can interleave.
 """
 
 from dataclasses import dataclass, field
@@ -56,7 +57,7 @@ class DraWorld(World):
         self.driver, self.driver_applied, self.driver_serves = "live", (None, 0), set()  # or "stale", or "dead"
         self.published, self.cached = set(), set()  # in the slices, and in the scheduler's copy of them
         self.lagging = set()  # of "slices", "scheduler" and "claims", which then move only by hand
-        self.meanwhile = None  # happens once, between a pass's look and its release of a unit
+        self.meanwhile = None  # happens once, between a reconcile's usage snapshot and its release of a unit
 
     # The cluster
 
@@ -114,7 +115,7 @@ class DraWorld(World):
         return True
 
     def prepare(self, claim):
-        def has_leave():
+        def is_permitted():
             if isinstance(self.releases, Unknown) and cell in self.leaving():
                 return False
             try:
@@ -130,14 +131,14 @@ class DraWorld(World):
             name=NAMES[cell], pool="node", request="r", type="gpu", atom=cell, uuid=IDS[cell], admin=claim.admin
         )
         record = PreparedClaim(uid=claim.name, name=claim.name, pods=pods, devices=(device,))
-        if not has_leave():
+        if not is_permitted():
             return
         yield
         if not claim.admin and any(d.atom == cell for other in self.records.values() for d in other.owned):
             return
         self.records[claim.name] = record
         yield
-        if not has_leave():
+        if not is_permitted():
             del self.records[claim.name]
             return
         yield
@@ -146,8 +147,8 @@ class DraWorld(World):
     def start(self, pod, claim):
         pod.cell, pod.phase, pod.running = claim.given, "Running", True
         if pod.present:
-            rivals = [p for p in self.pods if p.present and p.cell == pod.cell and p.claims != pod.claims]
-            assert not rivals and not self.hold_users(pod.cell), f"{pod} starts on a GPU that is another's"
+            others = [p for p in self.pods if p.present and p.cell == pod.cell and p.claims != pod.claims]
+            assert not others and not self.hold_users(pod.cell), f"{pod} starts on a GPU that is another's"
 
     def set_driver(self, state):
         for claim in self.claims if state == "dead" else ():
@@ -208,16 +209,16 @@ class DraWorld(World):
         assert not [c for c in passed_over if any(pod.active for pod in c.reserved)], f"{passed_over} can never start"
 
     def check_eviction(self, pod):
-        """A pod goes for an assignment that says so, or for `unassigned: none`. Never for the other front end alone."""
+        """A pod goes for an assignment that says so, or for `unassigned: none`. Never for a change of plugin."""
         own = "dra" if pod.claims else "kubernetes"
         on = {pod.cell, self.claim_of(pod).cell, pod.interrupted_on} if pod.claims else {pod.cell}
         assert pod.kind != "static" and not (pod.claims and pod.admin)
 
         def has_cause(cell):
-            wishes = [a.assignment for a in self.ledger.allocations.values() if cell in cells(*a.atoms)]
+            assignments = [a.assignment for a in self.ledger.allocations.values() if cell in cells(*a.atoms)]
             gone = [d.allocation.assignment for d in self.ledger.terminating if cell in cells(*d.allocation.atoms)]
-            if wishes:
-                return any(wish.binding != own and wish.if_busy == "evict" for wish in wishes)
+            if assignments:
+                return any(assignment.binding != own and assignment.if_busy == "evict" for assignment in assignments)
             ended = any(old.binding == own and old.if_busy == "evict" for old in gone)
             return self.ledger.unassigned == "none" or (ended and self.ledger.unassigned != own)
 
@@ -232,24 +233,24 @@ class DraWorld(World):
         for cell in self.offered("dra"):
             assert not self.hold_users(cell, forced_too=True), f"{cell} is DRA's while a hold has it"
             assert not [p for p in self.pods if p.present and p.cell == cell and not p.claims], f"{cell} has a pod"
-            assert cell not in self.admissible(), f"both front ends hand out {cell}"
+            assert cell not in self.admissible(), f"both kubelet plugins hand out {cell}"
         for claim in self.claims:  # force passes over claims
             claim.timely &= claim.cell is not None and not self.entry(claim.cell).forced
 
     # The agent
 
     def usage(self):
-        look = super().usage()
+        usage = super().usage()
         if not any(unit.leaving_since and unit.owner == "dra" for unit in self.ledger.units.values()):
-            return look
+            return usage
         published = frozenset(NAMES[cell] for cell in self.published)
         claims = tuple(claim.stored() for claim in self.claims if claim.cell)
-        return replace(look, published=self.read("api", published), claims=self.read("api", claims))
+        return replace(usage, published=self.read("api", published), claims=self.read("api", claims))
 
     def observe(self):
-        seen = replace(super().observe(), prepared=self.read("claims.json", tuple(self.records.values())))
-        if self.driver == "dead" or isinstance(seen.offers, Unknown):
-            return seen
+        observed = replace(super().observe(), prepared=self.read("claims.json", tuple(self.records.values())))
+        if self.driver == "dead" or isinstance(observed.offers, Unknown):
+            return observed
         devices = tuple(OfferedDevice(NAMES[cell], cell) for cell in sorted(self.driver_serves))
         places = {f"node/{name}": cell for cell, name in NAMES.items()}
         epoch, sequence = self.driver_applied
@@ -262,4 +263,4 @@ class DraWorld(World):
             kubelet_plugin="dra",
             places=places,
         )
-        return replace(seen, offers=(*seen.offers, offer))
+        return replace(observed, offers=(*observed.offers, offer))

@@ -17,12 +17,16 @@ def settled(*assignments, **capabilities):
 @pytest.mark.parametrize(
     ("assignment", "capabilities", "reason"),
     [
-        (Assignment(id="../x", devices=("nonsense",), binding="vm"), {"unprivileged": "no"}, "invalid-assignment"),
+        (
+            Assignment(id="../x", devices=("nonsense",), binding="vm"),
+            {"missing_privileges": "no"},
+            "invalid-assignment",
+        ),
         (hold("x", A, env={"K": "a\nb"}), {}, "invalid-assignment"),
-        (Assignment(id="x", devices=("nonsense",), binding="vm"), {"unprivileged": "no"}, "unsupported-binding"),
-        (hold("x", A), {"no_specs": "CDI is capped", "unprivileged": "no"}, "unsupported-binding"),
+        (Assignment(id="x", devices=("nonsense",), binding="vm"), {"missing_privileges": "no"}, "unsupported-binding"),
+        (hold("x", A), {"specs_error": "CDI is capped", "missing_privileges": "no"}, "unsupported-binding"),
         (binding("x", A), {"kubernetes": False}, "unsupported-binding"),
-        (hold("x", "nonsense"), {"unprivileged": "no"}, "node-unprivileged"),
+        (hold("x", "nonsense"), {"missing_privileges": "no"}, "node-unprivileged"),
         (hold("x", GONE, "nonsense"), {}, "unsupported-device"),
         (hold("x"), {}, "unsupported-device"),
         (binding("x", f"{A}/slot0"), {}, "unsupported-device"),
@@ -115,7 +119,7 @@ def test_refused_edit_ends_a_waiting_hold():
 
 
 @pytest.mark.parametrize("missing", [True, False])
-def test_silent_file_changes_nothing(missing):
+def test_unreadable_file_changes_nothing(missing):
     """An unreadable or vanished file is reported once and releases nothing."""
     world = settled(hold("x", A))
     world.main_missing, world.unreadable = missing, set() if missing else {MAIN}
@@ -123,7 +127,7 @@ def test_silent_file_changes_nothing(missing):
     assert world.state("x") == ["bound"] and len(world.events("AssignmentsUnreadable")) == 1
 
 
-def test_no_verdict_without_an_inventory():
+def test_no_refusal_without_an_inventory():
     """A driver that does not answer delays a hold instead of refusing it for good."""
     world = settled()
     world.down = {"inventory"}

@@ -1,4 +1,4 @@
-"""Random histories of a node with both front ends. `MACHINE_EXAMPLES` lengthens this run too."""
+"""Random histories of a node with both kubelet plugins. `MACHINE_EXAMPLES` lengthens this run too."""
 
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, rule
@@ -92,7 +92,7 @@ class DraNode(Node):
     def lose_ledger(self, reboot, turn):
         if reboot:
             self.world.reboot()
-        self.damage("ledger", turn)
+        self.break_a_file("ledger", turn)
 
     def end_lasting_pods(self):
         super().end_lasting_pods()
@@ -112,5 +112,5 @@ class DraNode(Node):
 
 
 def test_any_history_with_dra_is_safe_and_ends():
-    """No GPU has two owners, no claim is passed over, and a change of `unassigned` between front ends evicts nobody."""
+    """No GPU has two owners, no claim is passed over, and a change of `unassigned` between plugins evicts nobody."""
     run_histories(DraNode, 20)

@@ -68,7 +68,7 @@ def test_a_pod_that_is_scheduled_as_the_move_ends_never_starts(world):
 
 
 def test_a_claim_that_waits_for_a_gpu_does_not_keep_it_from_dra(world):
-    """After a lost ledger it starts as the plugin's, and claims are looked at because another GPU leaves DRA."""
+    """After a lost ledger it starts as the plugin's, and claims are read because another GPU leaves DRA."""
     started(world, B)
     world.lagging = {"claims"}
     pod = world.schedule(A)
@@ -82,7 +82,7 @@ def test_a_lost_ledger_is_not_rebuilt_from_a_move_that_had_ended(world):
     edit(world, unassigned="kubernetes", seconds=0)
     world.crash_in = 1  # after the ledger, before the records are dropped
     world.tick(1.1)
-    world.one_pass()
+    world.reconcile()
     world.tick(0)
     assert world.releases
     world.admit(A)
@@ -94,7 +94,7 @@ def test_a_lost_ledger_is_not_rebuilt_from_a_move_that_had_ended(world):
 def test_a_lost_ledger_is_not_rebuilt_from_a_prepare_that_may_be_refused(world):
     world.lagging = {"claims"}
     world.schedule(A)
-    world.work(2)  # it has its first leave
+    world.work(2)  # It has passed its first check of the ledger.
     world.lose_ledger()
     world.tick(0)
     world.admit(A)

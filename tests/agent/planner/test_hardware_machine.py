@@ -69,14 +69,12 @@ class Host(RuleBasedStateMachine):
         self.discovery.remember_in(KnownFile(known_file(self.settings)))
         pynvml._nvmlGetFunctionPointer_cache.clear()  # as in a new process
         slices = slices_for(self.settings)
-        root = LocalOperations(self.settings, self.paths, slices)
+        privileged = LocalOperations(self.settings, self.paths, slices)
         signer = Signer(self.paths.node_key, "node", "boot")
-        journal_writer, slice_set = (
-            JournalWriter(self.paths, signer, 1 << 20, delivering=False),
-            SliceCache(slices, root),
-        )
-        self.observer = Observer(self.settings, self.discovery.nvml, root, slice_set, journal_writer, None)
-        self.actor = Actor(self.paths, root, slice_set, journal_writer, None)
+        journal_writer = JournalWriter(self.paths, signer, 1 << 20, delivering=False)
+        slice_cache = SliceCache(slices, privileged)
+        self.observer = Observer(self.settings, self.discovery.nvml, privileged, slice_cache, journal_writer, None)
+        self.actor = Actor(self.paths, privileged, slice_cache, journal_writer, None)
 
     def settle(self):
         view = HostView(self.settings)
@@ -85,11 +83,11 @@ class Host(RuleBasedStateMachine):
         except GpuplugError as error:
             scan = Scan(settings=self.settings, view=view, inventory=None, problem=str(error))
         for _ in range(12):
-            seen = self.observer.observe(scan, self.timers, {}, Unknown("there is no Node"))
-            self.ahead += 1  # no pass has to wait for the time between two rounds
-            if seen.usage:
-                seen = replace(seen, usage=replace(seen.usage, began=self.ahead, ended=self.ahead))
-            decided = plan(seen)
+            observed = self.observer.observe(scan, self.timers, {}, Unknown("there is no Node"))
+            self.ahead += 1  # no reconcile has to wait for the time between two usage snapshots
+            if observed.usage:
+                observed = replace(observed, usage=replace(observed.usage, began=self.ahead, ended=self.ahead))
+            decided = plan(observed)
             self.timers = decided.timers
             changed = self.actor.act(decided, scan)
             if scan.inventory:
@@ -97,9 +95,9 @@ class Host(RuleBasedStateMachine):
             else:
                 self.plugin_specs.drop_broken(view, self.settings)
             self.check_specs()
-            if not (changed or decided.timers.clean):
+            if not (changed or decided.timers.free_since):
                 return
-        raise AssertionError("the passes do not settle")
+        raise AssertionError("the reconciles do not settle")
 
     def cards(self):
         return [card for card in self.hardware.state.read().gpus if card.condition != "gone"]

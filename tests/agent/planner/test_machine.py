@@ -1,4 +1,4 @@
-"""Random histories of a node. The world checks safety at every effect; the end of each checks that all finishes.
+"""Random histories of a node. The world checks safety at every action; the end of each checks that all finishes.
 
 For a long run with new seeds: `MACHINE_EXAMPLES=3000 pytest tests/agent/planner/test_machine.py`.
 """
@@ -46,13 +46,14 @@ LIMITS = [
 sizes = st.sampled_from(LIMITS)
 rarely = st.sampled_from([False, False, False, True])
 index = st.integers(0, 5)
-# What the agent gets to do after a change: seconds of running (None: no pass), and the effect after which it dies.
+# What the agent gets to do after a change: seconds of running (None: no reconcile), and the action after which it dies.
 turns = st.sampled_from(
     [(s, None) for s in (2, 0, 0, None, 5)] + [(s, n) for s in (0, 2) for n in range(1, 9, 2 - s // 2)]
 )
 
 
 def pick(items, number):
+    """A list of one of the items, or an empty one, so that a rule does nothing where it has nothing to act on."""
     return [items[number % len(items)]] if items else []
 
 
@@ -179,7 +180,7 @@ class Node(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from("abc"), number=index, computing=st.booleans(), turn=turns)
     def start_late(self, name, number, computing, turn):
-        """Without a context, only the ledger's memory of released holds shows such a job."""
+        """Until it computes, only the ledger's memory of released holds shows such a job."""
         world = self.world
         left = {mark for old in (world.ledger.released if world.ledger else ()) for mark in old.marks}
         for spec in pick([spec for spec in world.bound_once if bind_mark(spec.binds[-1]) in left], number):
@@ -214,7 +215,7 @@ class Node(RuleBasedStateMachine):
         self.then(turn)
 
     @rule(what=st.sampled_from(["ledger", "releases", "main", "drop-in", "missing", "env", "journal"]), turn=turns)
-    def damage(self, what, turn):
+    def break_a_file(self, what, turn):
         world = self.world
         # Each of the ledger and releasing.json is the other's backup, so they are not both lost at once.
         if what == "ledger" and world.records_whole:
@@ -244,7 +245,7 @@ class Node(RuleBasedStateMachine):
     def events_alternate(self):
         sound, self.sound = self.sound, False
         if self.world.events_exact:
-            self.world.log_fatal()
+            self.world.bound_by_journal()
         self.sound = sound
 
     def end_lasting_pods(self):
@@ -281,7 +282,7 @@ class Node(RuleBasedStateMachine):
             world.prune_checkpoint()
             world.run(10)
         assert world.at_rest() and not world.reshape, world.last
-        assert (world.releases, world.marker, world.ledger.terminating, world.ledger.alarms) == ((), False, (), {})
+        assert (world.releases, world.safe_mode, world.ledger.terminating, world.ledger.alarms) == ((), False, (), {})
 
         wanted = {a.id: a for listed in world.files.values() for a in listed}
         assert world.specs == world.env_files and world.specs.keys() <= wanted.keys()
@@ -293,7 +294,7 @@ class Node(RuleBasedStateMachine):
         assert world.believed == self.due_to("kubernetes")
         assert len(world.journal) >= world.ledger.last_event
         if world.events_exact:
-            assert world.log_fatal() == {name for name, spec in world.specs.items() if spec.is_hold}
+            assert world.bound_by_journal() == {name for name, spec in world.specs.items() if spec.is_hold}
         failures = [(e.allocation, e.generation) for e in world.journal if e.type == "AllocationFailed"]
         assert {(name, r.assignment.generation) for name, r in world.ledger.refusals.items()} <= set(failures)
         assert self.rebuilt or len(failures) == len(set(failures))

@@ -33,7 +33,7 @@ def test_busy_gpu_is_handed_over(world):
 
 
 @pytest.mark.parametrize("crash_after", range(1, 30))
-def test_crash_after_any_effect(world, crash_after):
+def test_crash_after_any_action(world, crash_after):
     """Wherever the agent dies in a hold's life, each event is journaled exactly once."""
     world.admit(A)
     world.crash_in = crash_after
@@ -65,14 +65,14 @@ def test_withdrawal_must_be_acknowledged(world, trouble):
 
 
 def test_unrecorded_allocation_is_caught(world):
-    """The second round finds a pod whose Allocate was answered just before the withdrawal."""
+    """The second usage snapshot finds a pod whose Allocate was answered just before the withdrawal."""
     pod = world.admit(A, slowly=True)
     edit(world, hold("x", A))
     assert world.evicted == [pod]
 
 
-def test_kubelet_restart_repeats_the_rounds(world):
-    """Two rounds count only under the same kubelet."""
+def test_kubelet_restart_repeats_the_usage_snapshots(world):
+    """Two usage snapshots count only under the same kubelet."""
     edit(world, hold("x", A), seconds=0.8)
     world.restart_kubelet()
     world.run(0.8)
@@ -125,21 +125,21 @@ def test_stuck_is_raised_once(world):
     assert not world.ledger.alarms
 
 
-def test_marker_claims_every_gpu(world):
+def test_safe_mode_blocks_every_gpu(world):
     """After a corrupt releasing.json even an idle GPU waits, until no pod holds a GPU that is leaving."""
     pod = world.admit(A)
     edit(world, hold("x", A, if_busy="wait"))
     world.corrupt_releases()
     edit(world, hold("x", A, if_busy="wait"), hold("y", B), seconds=20)
-    assert world.marker and not world.specs and world.events() == [("KubernetesReleasesUnreadable", None)]
+    assert world.safe_mode and not world.specs and world.events() == [("KubernetesReleasesUnreadable", None)]
     world.finish(pod)
     world.run(5)
-    assert not world.marker and world.specs.keys() == {"x", "y"}
+    assert not world.safe_mode and world.specs.keys() == {"x", "y"}
 
 
 @pytest.mark.parametrize("labelled", [True, False])
 def test_one_edit_moves_a_gpu_between_holds(world, labelled):
-    """The next hold waits for the workload, known by its variable or its context; Kubernetes never sees the GPU."""
+    """The next hold waits for the workload, known by its variable or by NVML; Kubernetes never sees the GPU."""
     edit(world, hold("x", A))
     world.start_workload("x", labelled=labelled, computing=False)
     edit(world, hold("y", A))
@@ -180,8 +180,8 @@ def test_force_gives_a_dead_plugin_a_moment(world):
     assert world.state("x") == ["bound"]
 
 
-def test_force_against_a_departing_hold(world):
-    """The forcing hold's own contexts do not keep the old hold's other GPU from Kubernetes."""
+def test_force_against_a_terminating_hold(world):
+    """The forcing hold's own GPU processes do not keep the old hold's other GPU from Kubernetes."""
     edit(world, hold("old", A, B))
     workload = world.start_workload("old")
     edit(world, hold("x", A, force=True))
@@ -201,7 +201,7 @@ def test_needless_force_is_not_journaled(world):
 
 @pytest.mark.parametrize("staying", [[], [hold("y", SLOT1)]])
 def test_last_slot_returns_the_gpu(world, staying):
-    """Whether slots leave together or in turn, a context of unknown owner keeps the GPU from Kubernetes."""
+    """Whether slots leave together or in turn, a GPU process of unknown owner keeps the GPU from Kubernetes."""
     edit(world, hold("x", SLOT0), hold("y", SLOT1))
     world.start_workload("x", labelled=False)
     edit(world, *staying)
@@ -214,7 +214,7 @@ def test_last_slot_returns_the_gpu(world, staying):
 
 
 def test_slot_grows_only_into_a_clear_gpu(world):
-    """A hold that widens its slot to the whole GPU waits for the context that another slot left behind."""
+    """A hold that widens its slot to the whole GPU waits for the process that another slot left behind."""
     edit(world, hold("x", SLOT0), hold("y", SLOT1))
     world.start_workload("x", labelled=False)
     edit(world, hold("y", SLOT1))
@@ -255,7 +255,7 @@ def test_binding_is_released_when_free(world, lost):
 
 
 def test_rebuilt_ledger_repeats_no_event(world):
-    """A lost ledger keeps bound holds bound and departing ones claimed, and reports neither again."""
+    """A lost ledger keeps bound holds bound and terminating ones claimed, and reports neither again."""
     edit(world, hold("x", A), hold("y", B))
     world.start_workload("y")
     edit(world, hold("x", A))
@@ -266,7 +266,7 @@ def test_rebuilt_ledger_repeats_no_event(world):
 
 
 def test_rebuilt_ledger_keeps_both_incarnations(world):
-    """A spec is not mistaken for that of an earlier, departing hold of the same id."""
+    """A spec is not mistaken for that of an earlier, terminating hold of the same id."""
     edit(world, hold("x", A))
     world.start_workload("x")
     edit(world, hold("x", B))
@@ -274,6 +274,17 @@ def test_rebuilt_ledger_keeps_both_incarnations(world):
     world.lose_ledger()
     edit(world)
     assert world.believed == {M1, M2}
+
+
+def test_rebuilt_ledger_adopts_specs_before_it_admits():
+    """A hold that only its spec remembers still keeps the next hold waiting."""
+    world = World(kubernetes=False)
+    world.plugin = "dead"
+    edit(world, hold("x", A))
+    world.start_workload("x", computing=False)
+    world.lose_ledger()
+    edit(world, hold("y", A))
+    assert world.state("y") == ["waiting"]
 
 
 def test_failed_write_sends_nothing(world):
@@ -302,9 +313,9 @@ def test_a_forced_late_job_leaves_every_part_of_the_status_at_once(world):
     world.start_late(spec, computing=False)
     world.run(1)
 
-    def late(seen):
-        status = report(seen, plan(seen), {}, [], str)
+    def late(observed):
+        status = report(observed, plan(observed), {}, [], str)
         return status.late_holds, [gpu.id for gpu in status.gpus if gpu.late_processes]
 
     assert late(world.observe()) == (("x",), [A])
-    assert late(replace(world.observe(), forced=frozenset({"x"}))) == ((), [])
+    assert late(replace(world.observe(), forced_releases=frozenset({"x"}))) == ((), [])

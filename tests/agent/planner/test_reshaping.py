@@ -23,7 +23,7 @@ def test_waits_without_evicting(world):
     assert (A in world.believed, world.reshape) == (True, set())
 
 
-def test_a_later_wish_still_evicts(world):
+def test_a_later_assignment_still_evicts(world):
     """`unassigned: none` evicts from a GPU that was only waiting for a new shape."""
     pod = world.admit(A)
     world.reshape.add(A)

@@ -1,16 +1,17 @@
-"""A node in memory for `plan()` to run against. It knows who is really on each GPU, and checks every effect.
+"""A node in memory for `plan()` to run against. It knows who is really on each GPU, and checks every action.
 
 The truth is kept by *cell*, the smallest thing that the kubelet hands out, in plain strings, so that it
 shares no logic with the code under test.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.agent.planner import observation as effects
+from deviceplugin.agent.planner import actions
 from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
@@ -37,7 +38,7 @@ INVENTORY = Inventory(
 )
 MAIN, FOLDER = "/etc/assignments.yaml", "/etc/assignments.d"
 SOURCES = ("api", "checkpoint", "pod-resources", "proc", "nvml", "inventory", "offers")
-WRITES = ("SaveLedger", "SaveReleases", "Journal", "WriteFiles", "RemoveFiles", "ApplySlice", "RemoveSlice")
+WRITES = ("SaveLedger", "SaveReleases", "AppendToJournal", "WriteFiles", "RemoveFiles", "ApplySlice", "RemoveSlice")
 GI = 1 << 30
 RESERVE = 4 * GI
 HOST = HostMemory(100 * GI, {GI: 16}, {0: {GI: 10}, 1: {GI: 6}}, "0-7", "0-1")
@@ -128,14 +129,14 @@ class World:
         self.numbers = itertools.count(100)
         self.files, self.unassigned = {MAIN: ()}, "kubernetes"
         self.unreadable, self.main_missing = set(), False
-        self.ledger, self.releases, self.marker = None, (), False
+        self.ledger, self.releases, self.safe_mode = None, (), False
         self.specs, self.env_files, self.journal = {}, {}, []
         self.pods, self.workloads, self.evicted = [], [], []
         self.bound_once = []  # every hold that has had a spec
         self.forced = set()
         self.slices = {}  # their limits; None for one that was left half made
         self.wiped = set()  # slices that a reboot took, until they are made again or no spec names them
-        self.slice_set = SliceCache(self, self)
+        self.slice_cache = SliceCache(self, self)
         self.journal_full = False
         self.down = set()  # of SOURCES and WRITES, and "memory"
         self.vfio = frozenset()
@@ -145,7 +146,7 @@ class World:
         self.reshape, self.mps = set(), set()  # GPUs that wait for a new shape, and that have a daemon
         self.timers, self.last = Timers(), None
         self.records_whole = self.in_step = self.events_exact = True
-        self.crash_in = None  # effects
+        self.crash_in = None  # actions
 
     # People
 
@@ -183,7 +184,7 @@ class World:
         self.restart_kubelet()
 
     def restart_agent(self):
-        self.timers, self.slice_set = Timers(), SliceCache(self, self)
+        self.timers, self.slice_cache = Timers(), SliceCache(self, self)
 
     def lose_ledger(self):
         # Events travel in the ledger, so one that is lost in mid-change can take them along.
@@ -208,7 +209,7 @@ class World:
         assert cell in self.vacant()
         assert not self.hold_users(cell), f"a pod was admitted to {cell}, which a hold has"
         pid = next(self.numbers)
-        pod = RealPod(pid, name or f"ml/pod-{pid}", cell, kind, self.clock + RECORDING * slowly, budget)
+        pod = RealPod(pid, name or f"ml/pod-{pid}", cell, kind, self.clock + (RECORDING if slowly else 0), budget)
         self.pods.append(pod)
         self.tick(0)
         return pod
@@ -243,8 +244,8 @@ class World:
             self.believed = set() if self.plugin == "dead" else set(self.served)
 
     def has_traces(self):
-        """By which a front end tells a lost ledger from a node that never had one."""
-        return self.releases or self.marker or self.specs
+        """By which a kubelet plugin tells a lost ledger from a node that never had one."""
+        return self.releases or self.safe_mode or self.specs
 
     def keeps_old_shape(self, gpu):
         """As the plugin judges it: an entry is stale once its unit has left Kubernetes without force."""
@@ -355,7 +356,7 @@ class World:
     def events(self, *kinds):
         return [(e.type, e.allocation) for e in self.journal if not kinds or e.type in kinds]
 
-    def log_fatal(self):
+    def bound_by_journal(self):
         """Checks that each hold's events alternate, and returns the holds that they leave bound."""
         bound = set()
         for event in (event for event in self.journal if event.reservation == "hold"):
@@ -369,7 +370,7 @@ class World:
     def read(self, source, value):
         return Unknown(f"{source} is down") if source in self.down else value
 
-    def wanted(self):
+    def desired(self):
         hidden = self.unreadable | ({MAIN} if self.main_missing else set())
         return DesiredState(
             tuple(a for path, listed in self.files.items() if path not in hidden for a in listed),
@@ -379,7 +380,7 @@ class World:
             frozenset({MAIN} if self.main_missing else ()),
         )
 
-    def contexts(self):
+    def gpu_processes(self):
         users = [(p.pid, p.cell) for p in self.pods if p.running and p.kind == "computing" and not p.traceless]
         users += [(w.pid, cell) for w in self.workloads if w.computing for cell in sorted(cells(*w.atoms))]
         found = {A: [GpuProcess(1, compute=False)], B: [], M: []}  # a desktop, which must never block
@@ -404,13 +405,11 @@ class World:
         processes = [Process(pid=1, command="desktop")]
         for pod in (pod for pod in self.pods if pod.running):
             visible = not (pod.active or pod.traceless or "api" in self.down)
-            processes.append(
-                Process(
-                    pid=pod.pid, command="pod", pod_uid=pod.uid, sees=frozenset([pod.cell.partition("/")[0]] * visible)
-                )
-            )
+            sees = frozenset([pod.cell.partition("/")[0]] if visible else [])
+            processes.append(Process(pid=pod.pid, command="pod", pod_uid=pod.uid, sees=sees))
         for w in self.workloads:
-            marks, parent = frozenset([bind_mark(w.bind)] * w.labelled), w.owner if w.in_slice else None
+            marks = frozenset([bind_mark(w.bind)] if w.labelled else [])
+            parent = w.owner if w.in_slice else None
             processes.append(Process(pid=w.pid, command="job", pod_uid=None, marks=marks, slice=parent))
         # What every hold leaves behind, which must never keep a GPU.
         left = frozenset(bind_mark(bind) for spec in self.bound_once for bind in spec.binds)
@@ -418,69 +417,65 @@ class World:
 
     def observe(self):
         devices = tuple(OfferedDevice(IDS[cell], cell) for cell in sorted(self.served))
-        offers = (
-            ()
-            if self.plugin == "dead"
-            else (
-                Offer(
-                    version=1,
-                    instance="plugin",
-                    epoch=self.applied[0],
-                    sequence=self.applied[1],
-                    resources={"gpu": devices},
-                    reshape=tuple(self.reshape),
-                ),
-            )
+        epoch, sequence = self.applied
+        offer = Offer(
+            version=1,
+            instance="plugin",
+            epoch=epoch,
+            sequence=sequence,
+            resources={"gpu": devices},
+            reshape=tuple(self.reshape),
         )
+        offers = () if self.plugin == "dead" else (offer,)
         grants = tuple(Grant(pod.uid, IDS[pod.cell]) for pod in self.pods if pod.in_checkpoint)
         listed = (p for p in self.pods if p.in_api)
         pods = {p.uid: Pod(p.uid, p.name, p.phase, p.kind == "static", p.grace_ends, p.claims) for p in listed}
         allocations = self.ledger.allocations if self.ledger else {}
-        slices = self.slice_set.existing()
+        slices = self.slice_cache.existing()
         current = [k for k, a in allocations.items() if self.specs.get(k) == self.env_files.get(k) == as_bound(a)]
         return Observation(
             now=self.clock,
             clock=self.clock,
-            fresh_epoch=str(next(self.numbers)),
+            random_id=str(next(self.numbers)),
             capabilities=self.capabilities,
             inventory=None if "inventory" in self.down else INVENTORY,
-            vfio=self.vfio,
-            wanted=self.wanted(),
+            pci_on_vfio=self.vfio,
+            desired=self.desired(),
             ledger=self.ledger,
             releases=self.releases,
-            marker=self.marker,
+            safe_mode=self.safe_mode,
             journaled=self.journal[-1].sequence if self.journal else 0,
-            described=dict(self.specs),
+            hold_specs=dict(self.specs),
             files_present=frozenset({*self.specs, *self.env_files}),
-            files_current=frozenset(k for k in current if self.slice_set.is_current(allocations[k])),
+            files_current=frozenset(k for k in current if self.slice_cache.is_current(allocations[k])),
             offers=self.read("offers", offers),
             checkpoint=self.read("checkpoint", CheckpointView(grants, frozenset(IDS[c] for c in self.believed))),
             pods=self.read("api", pods),
-            contexts=self.contexts(),
-            usage=self.usage() if needs_usage(self.ledger, self.marker) else None,
+            gpu_processes=self.gpu_processes(),
+            usage=self.usage() if self.ledger and needs_usage(self.ledger, self.safe_mode) else None,
             processes=self.read("proc", self.processes()),
             timers=self.timers,
             mps=frozenset(self.mps),
-            slices=slices,
+            systemd_slices=slices,
             memory=self.read("memory", HOST) if self.sized else Unknown("no figures"),
             journal_full=self.journal_full,
         )
 
-    def one_pass(self):
-        """Whether the agent would look again at once."""
+    def reconcile(self):
+        """Whether the agent would reconcile again at once."""
         self.tick(0.02)
-        seen = self.observe()
-        self.last = decided = plan(seen)
-        self.status = report(seen, decided, {}, [], str)
+        observed = self.observe()
+        self.last = decided = plan(observed)
+        self.status = report(observed, decided, {}, [], str)
         self.timers, self.in_step, changed = decided.timers, False, False
-        for effect in (*decided.steps, *decided.errands):
+        for action in (*decided.ordered, *decided.best_effort):
             # A failing write of files comes after their slice is made.
-            if type(effect).__name__ in self.down - {"WriteFiles"}:
-                if effect in decided.steps:
+            if type(action).__name__ in self.down - {"WriteFiles"}:
+                if action in decided.ordered:
                     self.timers = Timers()
                     return False
                 continue
-            for _ in self.apply(effect):
+            for _ in self.apply(action):
                 changed = True
                 self.check_slices()
                 if self.crash_in is not None:
@@ -489,43 +484,43 @@ class World:
                         self.crash_in = None
                         self.restart_agent()
                         return True
-        self.in_step = not (decided.steps or decided.errands)
-        if not isinstance(seen.releases, Unknown):
+        self.in_step = not (decided.ordered or decided.best_effort)
+        if not isinstance(observed.releases, Unknown):
             self.records_whole = True
             for pod in (pod for pod in self.pods if pod.in_checkpoint and pod.cell in self.leaving()):
                 pod.noticed |= not self.down & {"checkpoint", "inventory"}
         return self.stop_mps() or changed
 
-    def apply(self, effect):
+    def apply(self, action):
         """Yields after each write, where the agent can die."""
-        match effect:
-            case effects.SetReleasesAside():
-                self.marker = True
+        match action:
+            case actions.EnterSafeMode():
+                self.safe_mode = True
                 yield
                 self.releases = ()
-            case effects.RemoveMarker():
-                self.marker = False
-            case effects.SaveReleases(releases):
+            case actions.LeaveSafeMode():
+                self.safe_mode = False
+            case actions.SaveReleases(releases):
                 self.releases = releases
-            case effects.SaveLedger(ledger):
+            case actions.SaveLedger(ledger):
                 self.save_ledger(msgspec.json.decode(msgspec.json.encode(ledger), type=Ledger))
-            case effects.Journal(events):
+            case actions.AppendToJournal(events):
                 for event in events:
                     assert event.sequence == len(self.journal) + 1, "an event was lost or doubled"
                     self.journal.append(event)
                     yield
                 return
-            case effects.RemoveFiles(name):
+            case actions.RemoveFiles(name):
                 self.specs.pop(name, None)
                 yield
                 self.env_files.pop(name, None)
-            case effects.RemoveSlice(name):
+            case actions.RemoveSlice(name):
                 if not self.remove_slice(name):
                     return
-            case effects.WriteFiles(allocation):
+            case actions.WriteFiles(allocation):
                 yield from self.write_files(allocation)
                 return
-            case effects.Evict(target):
+            case actions.Evict(target):
                 pod = next(pod for pod in self.pods if pod.uid == target.uid)
                 self.check_eviction(pod)
                 if pod.budget:
@@ -536,9 +531,9 @@ class World:
 
     def write_files(self, allocation):
         name, new = allocation.id, as_bound(allocation)
-        if not self.slice_set.is_current(allocation):
+        if not self.slice_cache.is_current(allocation):
             try:
-                self.slice_set.apply(allocation)
+                self.slice_cache.apply(allocation)
             except OSError:
                 return
             yield
@@ -583,21 +578,23 @@ class World:
         return "/" in cell and any(cell.partition("/ci")[0] in ledger.units for ledger in (before, self.ledger))
 
     def run(self, seconds=0.0):
-        """Passes as the agent schedules them. Only a pod that changes wakes it early."""
+        """Reconciles as the agent schedules them. Only a pod that changes wakes it early."""
         end = self.clock + seconds
         while True:
-            assert any(not self.one_pass() for _ in range(30)), "the passes do not settle"
+            assert any(not self.reconcile() for _ in range(30)), "the reconciles do not settle"
             wakes = [t for p in self.pods for t in (p.grace_ends, p.recorded_at) if t and t > self.clock]
-            if self.last.again_in is not None:
-                assert self.last.again_in > 0 or self.down & {*WRITES}, "the agent spins"
-                wakes.append(self.clock + max(self.last.again_in, 0.5 * bool(self.down & {*WRITES})))
+            if self.last.requeue_after < math.inf:
+                assert self.last.requeue_after > 0 or self.down & {*WRITES}, "the agent spins"
+                wakes.append(self.clock + max(self.last.requeue_after, 0.5 if self.down & {*WRITES} else 0))
             if min(wakes, default=end + 1) > end:
                 self.tick(max(end - self.clock, 0))
                 return
             self.tick(min(wakes) - self.clock)
 
     def at_rest(self):
-        return not (self.one_pass() or self.last.errands or self.last.pending) and self.last.again_in is None
+        return (
+            not (self.reconcile() or self.last.best_effort or self.last.pending) and self.last.requeue_after == math.inf
+        )
 
     def state(self, name):
         return [status.reason or status.state for status in self.status.assignments if status.id == name]

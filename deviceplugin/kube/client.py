@@ -27,11 +27,21 @@ _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,appl
 
 
 class ApiError(GpuplugError):
-    """A request has failed. `code` is the HTTP status, or None if there was no usable response."""
+    """A request has failed."""
 
-    def __init__(self, problem: str, remedy: str = "", *, code: int | None = None) -> None:
+    def __init__(self, problem: str, remedy: str = "", *, code: int | None = None, name: str = "") -> None:
         super().__init__(problem, remedy)
-        self.code = code
+        self.code = code  # the HTTP status, or None if there was no usable response
+        self.name = name  # of the object that the server's Status is about
+
+
+class _StatusDetails(Record, frozen=True):
+    name: str = ""
+
+
+class _Status(Record, frozen=True):
+    message: str
+    details: _StatusDetails | None = None
 
 
 class Metadata(Record, frozen=True):
@@ -88,10 +98,11 @@ class Client:
             if response.status_code < 300:
                 return msgspec.json.decode(response.content, type=reply)
             try:
-                message = response.json()["message"]
-            except (ValueError, KeyError, TypeError):
-                message = response.text[:200]
-        raise self._refusal(method, path, response, f"the API server answers {response.status_code}: {message}")
+                status = msgspec.json.decode(response.content, type=_Status)
+            except (ValueError, msgspec.MsgspecError):
+                status = _Status(response.text[:200])
+        message = f"the API server answers {response.status_code}: {status.message}"
+        raise self._refusal(method, path, response, message, status.details.name if status.details else "")
 
     def _http(self, method: str, path: str) -> httpx2.Client:
         """Repeats the server's refusal until its Retry-After is over, however often a caller tries."""
@@ -100,8 +111,8 @@ class Client:
             raise ApiError(refusal.problem, code=refusal.code)
         return self._connection.http()
 
-    def _refusal(self, method: str, path: str, response: httpx2.Response, message: str) -> ApiError:
-        refusal = ApiError(message, code=response.status_code)
+    def _refusal(self, method: str, path: str, response: httpx2.Response, message: str, name: str = "") -> ApiError:
+        refusal = ApiError(message, code=response.status_code, name=name)
         if seconds := _pause(response):
             now = time.monotonic()
             running = {key: pause for key, pause in self._pauses.items() if pause[0] > now}

@@ -22,7 +22,7 @@ class Reader:
             return self._client.request("GET", f"{_path(resource, namespace)}/{quote(name, safe='')}", kind)
         except ApiError as error:
             # A server that lacks the whole API answers 404 too, but does not name the object.
-            if error.code == 404 and f'"{name}"' in str(error):
+            if error.code == 404 and error.name == name:
                 return None
             raise
 

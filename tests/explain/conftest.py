@@ -52,7 +52,8 @@ class Cluster:
             return 404, {"message": "the server could not find the requested resource"}
         if name:
             found = namespace == "default" and self.get(resource, name)
-            return (200, found) if found else (404, {"message": f'{resource} "{name}" not found'})
+            status = {"message": f'{resource} "{name}" not found', "details": {"name": name, "kind": resource}}
+            return (200, found) if found else (404, status)
         items = self.objects[resource]
         if resource == "events":
             items = self.events(query["fieldSelector"][0].rpartition("involvedObject.name=")[2])
@@ -111,7 +112,7 @@ class DirectClient(Client):
         assert method == "GET"
         code, body = self._cluster.answer(f"/{path}?{urlencode(params or {})}")
         if code != 200:
-            raise ApiError(body["message"], code=code)
+            raise ApiError(body["message"], code=code, name=body.get("details", {}).get("name", ""))
         return msgspec.convert(body, reply)
 
 

@@ -30,7 +30,7 @@ def rows() -> Iterator[Row]:
         del rig.env["GPUPLUG_SCAN_INTERVAL"]
 
         def start() -> None:
-            rig.wish({"id": "plugin", "binding": "kubernetes", "devices": rig.gpus[:4]}, unassigned="dra")
+            rig.assign({"id": "plugin", "binding": "kubernetes", "devices": rig.gpus[:4]}, unassigned="dra")
             rig.kubelet.start()
             rig.start("serve")
             rig.start_driver().start_agent()
@@ -50,9 +50,9 @@ def rows() -> Iterator[Row]:
         yield from _rows("a node's first start", first)
         yield from _rows(f"{IDLE_SECONDS} s at idle", _requests(rig, lambda: time.sleep(IDLE_SECONDS)), limit=0)
         yield from _rows("a claim", _requests(rig, claim))
-        rig.wish({"id": "dra", "binding": "dra", "devices": rig.gpus[4:]}, unassigned="kubernetes")
+        rig.assign({"id": "dra", "binding": "dra", "devices": rig.gpus[4:]}, unassigned="kubernetes")
         yield from _rows("a hold of the plugin's GPU", _requests(rig, lambda: hold(rig.gpus[0])))
-        rig.wish({"id": "plugin", "binding": "kubernetes", "devices": rig.gpus[:4]}, unassigned="dra")
+        rig.assign({"id": "plugin", "binding": "kubernetes", "devices": rig.gpus[:4]}, unassigned="dra")
         yield from _rows("a hold of DRA's GPU", _requests(rig, lambda: hold(rig.gpus[7])))
 
     watches = [dict(parse_qsl(urlsplit(path).query)) for _, path in first if "watch=1" in path]

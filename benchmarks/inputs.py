@@ -14,13 +14,13 @@ from deviceplugin.agent.events import journal
 from deviceplugin.agent.privileged import protocol
 from deviceplugin.cdi import folders
 from deviceplugin.dra.policy.config import config_for
-from deviceplugin.explain import cel, celsyntax
+from deviceplugin.explain import cel, cel_syntax
 from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, AttachRequest, AttachRequests
-from deviceplugin.model.claims import Claim, Opaque
+from deviceplugin.model.claims import Claim, OpaqueConfig
 from deviceplugin.model.ledger import Allocation, Event, Ledger
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Group, Settings
@@ -137,7 +137,7 @@ def helper_request(_folder: Path, size: int) -> Job:
 def claim_config(_folder: Path, size: int) -> Job:
     mps = {"defaultPerDevicePinnedMemoryLimit": {_uuid(n): "1Gi" for n in range(size)}}
     parameters = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
-    entry = Opaque(True, (), parameters | {"sharing": {"strategy": "MPS", "mpsConfig": mps}})
+    entry = OpaqueConfig(True, (), parameters | {"sharing": {"strategy": "MPS", "mpsConfig": mps}})
     return lambda: config_for(Claim("uid", "ml/train", configs=(entry,)), "gpu", "gpu", ["MPSSupport"])
 
 
@@ -146,7 +146,7 @@ def selector(_folder: Path, size: int) -> Job:
     expression = " || ".join(f"device.attributes['gpu.nvidia.com'].uuid == '{_uuid(n)}'" for n in range(size))
 
     def job() -> object:
-        celsyntax.parse.cache_clear()
+        cel_syntax.parse.cache_clear()
         return cel.selects(expression, "gpu.nvidia.com", device)
 
     return job

@@ -61,11 +61,11 @@ class Actor:
         paths = self._paths
         match action:
             case actions.EnterSafeMode():
-                files.write_if_changed(paths.marker, b"Remove this file to let GPUs change owner again.\n")
+                files.write_if_changed(paths.safe_mode, b"Remove this file to let GPUs change owner again.\n")
                 log.error("kept the unreadable file as %s", stored.set_aside(paths.releases, time.time()))
             case actions.LeaveSafeMode():
-                files.remove(paths.marker)
-                log.info("no pod holds a GPU that Kubernetes does not own; removed %s", paths.marker)
+                files.remove(paths.safe_mode)
+                log.info("no pod holds a GPU that Kubernetes does not own; removed %s", paths.safe_mode)
             case actions.SaveReleases(()):
                 files.remove(paths.releases)
             case actions.SaveReleases(releases):

@@ -47,7 +47,7 @@ def holding(paths: Paths, path: Path, request: Assignment) -> Iterator[None]:
     """Writes the hold's file for good, but restores the earlier one if the block fails or is interrupted."""
     earlier = read_file(path, MAX_BYTES) if path.exists() else None
     earlier_mode = _PUBLIC if earlier is None or path.stat().st_mode & stat.S_IROTH else _PRIVATE
-    text = file_text(request)
+    text = assignments_text(request)
     mode = _PRIVATE if request.env else _PUBLIC  # The values of variables may be secrets.
     with interruptible():
         try:
@@ -69,7 +69,7 @@ def borrowing(paths: Paths, request: Assignment, timeout: float | None) -> Itera
     file = LiveFile(paths.borrows / f"{request.id}.yaml", _PRIVATE, _agent_user(paths))
     try:
         with interruptible():
-            file.write(file_text(request))
+            file.write(assignments_text(request))
             wait_until_bound(paths, file.path, request, timeout)
         yield file
     finally:
@@ -128,7 +128,7 @@ def is_assigned(status: Status, allocation_id: str) -> bool:
     return any(assignment.id == allocation_id for assignment in status.assignments)
 
 
-def file_text(request: Assignment) -> bytes:
+def assignments_text(request: Assignment) -> bytes:
     """The assignments file that asks for one hold."""
     entry: dict[str, Any] = {"id": request.id, "binding": request.binding, "devices": request.devices}
     entry |= {"ifBusy": request.if_busy, "reservation": request.reservation, "env": request.env, "force": request.force}

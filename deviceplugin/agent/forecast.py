@@ -69,7 +69,7 @@ def obstacles_to(request: Assignment, status: Status) -> dict[str, bool]:
     return obstacles
 
 
-def _claims(name: str, status: Status) -> Iterator[str]:
+def reasons_not_free(name: str, status: Status) -> Iterator[str]:
     """Each reason why an atom is not known to be free."""
     wanted = atom(name)
     gpu = next((gpu for gpu in status.gpus if gpu.id == wanted.gpu), None)

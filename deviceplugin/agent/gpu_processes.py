@@ -32,7 +32,7 @@ class GpuProcessReader:
     def read(self, scan: Scan) -> GpuProcesses:
         gpus = [gpu for gpu in (scan.inventory.gpus if scan.inventory else ()) if gpu.id not in (TEGRA, WSL)]
         hides = self._nested and _driver_branch(scan) >= _HIDES_FROM_DRIVER
-        query = queries.processes_and_hidden if hides else queries.contexts
+        query = queries.processes_and_hidden if hides else queries.processes
         results = self._nvml.processes_of_each((gpu.id for gpu in gpus), query)
         found: GpuProcesses = {}
         for gpu in gpus:

@@ -53,7 +53,7 @@ def label_patch(node: Node, wanted: dict[str, str]) -> dict[str, object] | None:
     return {"labels": changes, "annotations": {OUR_LABELS: ",".join(sorted(wanted)) or None}}
 
 
-def health_news(announced: dict[str, str], report: PluginReport) -> dict[str, str | None]:
+def health_changes(announced: dict[str, str], report: PluginReport) -> dict[str, str | None]:
     """By atom, each fault that has not been announced, and None for each announced one that has ended."""
     news: dict[str, str | None] = {where: why for where, why in report.faults.items() if announced.get(where) != why}
     # A plugin that cannot serve lists no faults, and neither does it for a GPU that has vanished.
@@ -88,7 +88,7 @@ class NodeReconciler:
     def problems(self) -> tuple[str, ...]:
         return self._problems.current
 
-    def wishes(self) -> dict[str, AttachRequest] | Unknown:
+    def attach_requests(self) -> dict[str, AttachRequest] | Unknown:
         """What the fabric controller asks of this node, by GPU."""
         try:
             if not self._settings.fabric or (node := self._own_node()) is None:
@@ -98,7 +98,7 @@ class NodeReconciler:
         except GpuplugError as error:
             return Unknown(str(error))
 
-    def echo(self, statuses: dict[str, AttachStatus]) -> None:
+    def set_attach_statuses(self, statuses: dict[str, AttachStatus]) -> None:
         """Sets the answers to the fabric controller, which the thread then publishes."""
         if statuses != self._attach_statuses:
             self._attach_statuses = statuses
@@ -141,7 +141,7 @@ class NodeReconciler:
     def _publish_attach_statuses(self) -> None:
         if not self._settings.fabric or self._attach_statuses is None or (node := self._own_node()) is None:
             return
-        if isinstance(requests := self.wishes(), Unknown):
+        if isinstance(requests := self.attach_requests(), Unknown):
             raise GpuplugError(f"cannot follow the fabric controller: the annotation {requests.why}")
         encoded = msgspec.json.encode(AttachStatuses(1, self._attach_statuses), order="deterministic")
         text = encoded.decode() if self._attach_statuses else None
@@ -183,7 +183,7 @@ class NodeReconciler:
     def _announce_health(self) -> None:
         if (report := self._report()) is None:
             return
-        for where, why in health_news(self._announced, report).items():
+        for where, why in health_changes(self._announced, report).items():
             kind = "GpuUnhealthy" if why else "GpuHealthy"
             message = f"{where} is unhealthy: {why}" if why else f"{where} is healthy again"
             event = Event(version=1, sequence=next(self._numbers), time=time.time(), type=kind, message=message)

@@ -90,7 +90,7 @@ class Observer:
         """
         began = time.monotonic()
         ledger = self._ledger_file.load()
-        safe_mode = os.path.lexists(self._paths.marker)
+        safe_mode = os.path.lexists(self._paths.safe_mode)
         allocations = ledger.allocations if ledger else {}
         terminating = {old.allocation.id for old in ledger.terminating} if ledger else set()
         hold_specs = self._ledger_file.with_variables(self._hold_files.described())
@@ -236,7 +236,7 @@ class Observer:
         if cap != "auto" and not allows(cap, HOLD_CDI_VERSION):
             specs_error = f"a hold's spec needs CDI {HOLD_CDI_VERSION}, and --cdi-max-version is {cap}; raise it"
         in_pod = settings.pod_namespace and settings.pod_name
-        missing_privileges = self._privileged.lacking()
+        missing_privileges = self._privileged.missing_privileges()
         return Capabilities(
             kubernetes=not settings.no_kubernetes,
             missing_privileges=missing_privileges,

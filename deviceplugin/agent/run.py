@@ -86,7 +86,7 @@ class Agent(Reconciler):
         helper = settings.helper_socket
         privileged = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
         signer = Signer(paths.node_key, node, HostView(settings).boot_id())
-        if not privileged.lacking():
+        if not privileged.missing_privileges():
             try:
                 signer.key()  # Make the key now, so that node.pub can be enrolled before the first hold.
             except (GpuplugError, OSError) as error:
@@ -159,7 +159,7 @@ class Agent(Reconciler):
         blind_spots = self._observer.blind_spots(scan, observed)
         self._status = replace(status, slice_manager=self._slices.systemd.manager(), blind_spots=blind_spots)
         if self._node:
-            self._node.echo(attach_statuses(observed, decided))
+            self._node.set_attach_statuses(attach_statuses(observed, decided))
         self._scanner.expect(awaited_gpus(decided.ledger, observed))
         delay = min(_RESYNC_SECONDS, decided.requeue_after, self._retry_delay(failed=bool(self._actor.problems)))
         return self._publish(scan, problems, 0 if changed else delay)
@@ -173,7 +173,7 @@ class Agent(Reconciler):
             if read_live(path) is None:
                 with contextlib.suppress(PermissionError):  # The file of a dead borrow is ignored anyway.
                     path.unlink(missing_ok=True)
-        requests = self._node.wishes() if self._node else Unknown("there is no Node")
+        requests = self._node.attach_requests() if self._node else Unknown("there is no Node")
         observed = self._observer.observe(scan, self._timers, self._actor.eviction_errors, requests)
         if self._dry_runs:
             self._dry_runs.answer(observed.pods)

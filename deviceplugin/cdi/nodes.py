@@ -19,7 +19,7 @@ def has_fixed_nodes(gpu: Gpu) -> bool:
 
 def has_known_nodes(gpu: Gpu) -> bool:
     """A GPU that does not answer is listed with the minor that it last had, which another can have by now."""
-    return gpu.answers or has_fixed_nodes(gpu)
+    return gpu.responds or has_fixed_nodes(gpu)
 
 
 def drm_paths(view: HostView, gpu: Gpu) -> set[str]:

@@ -15,7 +15,7 @@ from deviceplugin.errors import BadInputError
 from deviceplugin.gpu.discovery import NoGpuError
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
-from deviceplugin.plugin.policy.effective_config import fit
+from deviceplugin.plugin.policy.effective_config import effective_config
 from deviceplugin.settings.resolve import as_text, resolve
 from deviceplugin.settings.table import SETTINGS, Group, Settings
 from deviceplugin.simulation.host import SimulatedHost
@@ -70,7 +70,7 @@ def _resources(settings: Settings, host: str | None) -> Iterator[str]:
         yield "Resources (no GPU is found here, so use --simulate to count them):"
         yield from (f"  {line}" for line in _rules(settings))
         return
-    effective = fit(inventory, settings)
+    effective = effective_config(inventory, settings)
     yield "Resources:"
     kinds = Counter((s.resource, s.mode, s.replicas) for shape in effective.wanted.values() for s in shape)
     for (resource, mode, replicas), count in kinds.items():

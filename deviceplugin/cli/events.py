@@ -81,7 +81,7 @@ def verify(resolver: Resolver, file: Path | None, key: Path, first: int | None) 
         click.echo(f"lines that are torn or no event, and were passed over: {unread}", err=True)
     if not found:
         raise GpuplugError(f"{file or paths.journal} has no event", "name a journal")
-    first = first or (1 if file else journal.read_cursor(paths.journal_marks).trimmed + 1)
+    first = first or (1 if file else journal.read_cursor(paths.journal_cursor).trimmed + 1)
     if problems := list(signing.violations(found, public, first)):
         raise GpuplugError("\n  ".join(["the events do not verify:", *problems]))
     numbers = [event["sequence"] for event in found]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from deviceplugin.agent import client
-from deviceplugin.agent.forecast import _claims, describe_pids
+from deviceplugin.agent.forecast import describe_pids, reasons_not_free
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -54,7 +54,7 @@ def _check_free(word: str, current: Status) -> None:
         atoms = find_atoms([word], current)
     except BadInputError:  # An index also goes missing, or shifts, when a GPU falls off the bus.
         raise GpuplugError(f"{word!r} is not known to be free: the agent does not know it") from None
-    if reasons := [reason for name in atoms for reason in _claims(name, current)]:
+    if reasons := [reason for name in atoms for reason in reasons_not_free(name, current)]:
         raise GpuplugError(f"{', '.join(atoms)} is not known to be free: {reasons[0]}")
     click.echo(f"{', '.join(atoms)} is free")
 
@@ -79,9 +79,9 @@ def _capabilities(current: Status) -> str:
 
 
 def _show_fabric(settings: Settings, output: str) -> None:
-    from deviceplugin.fabric.status import whereabouts
+    from deviceplugin.fabric.status import fabric_status
 
-    found = whereabouts(settings)
+    found = fabric_status(settings)
     if output == "json":
         click.echo(stored.encode(found), nl=False)
         return

@@ -39,7 +39,7 @@ class Exclusions:
             on_disk = found.indexes if found else {}
             self._is_stored = found is not None
         except (stored.DamagedError, OSError) as error:
-            problems.append(f"{describe(error)}; writing it anew")
+            problems.append(f"{describe(error)}; writing it again")
         # The file wins, so that two processes that matched an index at different moments come to agree.
         own = {index: pin for index, pin in self._pins.items() if index in settings.exclude_devices}
         self._pins = follow_pins(own | (on_disk or {}), inventory, settings.exclude_devices, self._kubelet_plugin)
@@ -59,9 +59,9 @@ class Exclusions:
     def _shifted(self, inventory: Inventory, settings: Settings) -> Iterator[str]:
         for index, pin in self._pins.items():
             gpu = inventory.gpu(pin.gpu)
-            holders = [other.id for other in inventory.gpus if other.answers and other.index == index]
-            if index in settings.exclude_devices and pin.gpu not in holders and (holders or (gpu and gpu.answers)):
+            holders = [other.id for other in inventory.gpus if other.responds and other.index == index]
+            if index in settings.exclude_devices and pin.gpu not in holders and (holders or (gpu and gpu.responds)):
                 yield (
                     f"exclude-devices: {index} still means {pin.gpu}, which no longer has that index; "
-                    f"to match it anew, remove {self._path}"
+                    f"to match it again, remove {self._path}"
                 )

@@ -41,7 +41,7 @@ def shared_gauges(node: str, faults: Iterable[tuple[str, str]], excluded: Iterab
 
 
 def _cause(why: str) -> str:
-    """Without the way back or a count, because a label that changes starts its alert anew."""
+    """Without the way back or a count, because a label that changes restarts its alert."""
     return label(re.sub(r"^[0-9]+ ", "", why.partition(";")[0]))
 
 

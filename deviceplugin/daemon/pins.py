@@ -21,7 +21,7 @@ def follow_pins(
             followed[index] = replace(pin, kubelet_plugins=others)
     gpu_ids = {index: _successor(index, pin, inventory) or pin.gpu for index, pin in pins.items()}
     # While no GPU answers, the indexes are those of an earlier time.
-    due = wanted if any(gpu.answers for gpu in inventory.gpus) else [index for index in wanted if index in pins]
+    due = wanted if any(gpu.responds for gpu in inventory.gpus) else [index for index in wanted if index in pins]
     for index, gpu_id in pin_exclusions(inventory, due, gpu_ids).items():
         pin, gpu = pins.get(index, Pin(gpu_id)), inventory.gpu(gpu_id)
         if gpu:
@@ -33,7 +33,7 @@ def follow_pins(
 
 def pin_exclusions(inventory: Inventory, wanted: Collection[str], pinned: dict[str, str]) -> dict[str, str]:
     """Each exclusion's GPU. Once found it is kept, because indexes shift when a GPU drops out."""
-    working_last = sorted(inventory.gpus, key=lambda gpu: gpu.answers)  # A working GPU may have a lost one's index.
+    working_last = sorted(inventory.gpus, key=lambda gpu: gpu.responds)  # A working GPU may have a lost one's index.
     found = {name: gpu.id for name in wanted for gpu in working_last if is_named(gpu, (name,))}
     return {name: pinned.get(name) or found[name] for name in wanted if name in pinned or name in found}
 
@@ -42,7 +42,7 @@ def _successor(index: str, pin: Pin, inventory: Inventory) -> str | None:
     """The new GPU that has taken the place of an excluded one: its slot, or else its index."""
     if inventory.gpu(pin.gpu):
         return None
-    newcomers = [gpu for gpu in inventory.gpus if gpu.answers and gpu.id not in pin.peers]
+    newcomers = [gpu for gpu in inventory.gpus if gpu.responds and gpu.id not in pin.peers]
     in_slot = [gpu.id for gpu in newcomers if gpu.pci and gpu.pci == pin.pci]
     at_index = [gpu.id for gpu in newcomers if gpu.index == index]
     return next(iter(in_slot or at_index), None)

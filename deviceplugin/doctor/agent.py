@@ -22,8 +22,8 @@ _IN_THE_POD = "run this in the agent's container"
 
 def check_agent(facts: NodeFacts) -> Iterator[Finding]:
     paths, status = facts.paths, facts.status
-    if os.path.lexists(paths.marker):
-        fix = f"it clears once no pod holds a GPU that Kubernetes does not own; or remove {paths.marker}"
+    if os.path.lexists(paths.safe_mode):
+        fix = f"it clears once no pod holds a GPU that Kubernetes does not own; or remove {paths.safe_mode}"
         yield failure("releases-unreadable", "releasing.json was unreadable, so no hold can bind", fix)
     if status is None:
         if paths.ledger.exists():

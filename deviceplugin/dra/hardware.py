@@ -16,7 +16,7 @@ from deviceplugin.gpu import mig, vfio
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.nvml import Nvml
-from deviceplugin.gpu.pci import NVIDIA
+from deviceplugin.gpu.pci import NVIDIA, driver_of
 from deviceplugin.gpu.polling import HUNG_SECONDS
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.gpu.scanner import Scan, Scanner
@@ -91,7 +91,7 @@ class Hardware:
 
     def keep_running(self, wanted: MpsDaemon, view: HostView) -> None:
         daemon = self._daemon(wanted, view)
-        if daemon.answers():
+        if daemon.is_running():
             if wanted not in self._limited:  # an earlier process may have ended before it had set them
                 daemon.apply(wanted.commands)
                 self._limited.add(wanted)
@@ -102,7 +102,7 @@ class Hardware:
             log.warning("%s", problem)
         daemon.start(multi_user=wanted.multi_user)
         end = time.monotonic() + _MPS_SECONDS
-        while not daemon.answers():
+        while not daemon.is_running():
             if time.monotonic() > end:
                 raise GpuplugError("the MPS daemon does not answer", f"read {wanted.target}/log")
             time.sleep(0.05)
@@ -206,7 +206,7 @@ class Hardware:
 
     def _take_back(self, pci: str, persistent: bool, view: HostView) -> None:
         with contextlib.ExitStack() as stack:
-            if vfio.driver_of(view, pci) != NVIDIA:
+            if driver_of(view, pci) != NVIDIA:
                 # Closing NVML only makes each process find the GPU again, so a failure must not stop the undo.
                 with contextlib.suppress(GpuplugError):
                     stack.enter_context(self._nvml_closed())

@@ -9,7 +9,7 @@ from deviceplugin.model.ledger import Ledger, Release
 from deviceplugin.model.owners import Owner, units_of
 
 
-def require_leave(
+def require_permission(
     record: PreparedClaim,
     ledger: Ledger | None,
     read_releases: Callable[[], tuple[Release, ...]],

@@ -37,7 +37,7 @@ from msgspec.structs import replace
 
 from deviceplugin.dra.checkpoint import Checkpoint
 from deviceplugin.dra.hardware import Hardware, same_change
-from deviceplugin.dra.permission import require_leave
+from deviceplugin.dra.permission import require_permission
 from deviceplugin.dra.policy.allocatable import Allocatable
 from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.preparation import NotYetError, has_allocation, has_vanished, resolve, with_pods_of
@@ -185,7 +185,7 @@ class Preparer:
         record = with_pods_of(record, claim if isinstance(claim, Claim) else None)
         if isinstance(claim, Claim) and not has_allocation(record, claim):
             if is_used(record, scan, self._nvml):
-                problem = f"claim {record.name} is allocated anew, and a process still has its earlier devices"
+                problem = f"claim {record.name} is allocated again, and a process still has its earlier devices"
                 raise NotYetError(problem, "end the pods that got them")
         elif record.completed and not has_vanished(record, scan.inventory):
             record = replace(record, unprepared=False)
@@ -224,7 +224,7 @@ class Preparer:
         def releases() -> tuple[Release, ...]:
             return (stored.load(self._paths.releases, Releases) or Releases(1, ())).releases
 
-        require_leave(record, self._ledger_client.ledger(), releases, self._claims.get)
+        require_permission(record, self._ledger_client.ledger(), releases, self._claims.get)
 
     def _complete(self, record: PreparedClaim, scan: Scan, theirs: list[Change]) -> None:
         store = functools.partial(self._store_change, record.uid)

@@ -52,7 +52,7 @@ class Unplugger:
 
 def answering_gpus(scan: Scan) -> dict[str, str | None]:
     """The PCI address of each GPU that the driver answers for."""
-    return {gpu.id: gpu.pci for gpu in scan.inventory.gpus if gpu.answers} if scan.inventory else {}
+    return {gpu.id: gpu.pci for gpu in scan.inventory.gpus if gpu.responds} if scan.inventory else {}
 
 
 def _has_successor(uuid: str, pci: str, scan: Scan) -> bool:

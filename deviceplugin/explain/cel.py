@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from deviceplugin.explain.celsyntax import Tree, UnsupportedError, parse
+from deviceplugin.explain.cel_syntax import Tree, UnsupportedError, parse
 from deviceplugin.explain.resource import Device, qualified
 from deviceplugin.parsing import quantities
 

@@ -20,7 +20,7 @@ _CHECKS = {
 _INDEPENDENT = ("reference", "unprepare")
 _NO_REQUEST = broken(
     "the pod asks for no GPU: it has no resourceClaims, and no container has a limit on nvidia.com/*",
-    next="give a container a claim, or `resources: {limits: {nvidia.com/gpu: 1}}`, and create the pod anew",
+    next="give a container a claim, or `resources: {limits: {nvidia.com/gpu: 1}}`, and create the pod again",
 )
 
 

@@ -21,7 +21,7 @@ from deviceplugin.fabric.policy.observation import Observation, Timeouts
 from deviceplugin.fabric.policy.pools import ListedGpu, listed_devices
 from deviceplugin.fabric.policy.report import FAILURE, count_by_state, events_for, phase_of
 from deviceplugin.fabric.publisher import GATE_OFF, PoolPublisher
-from deviceplugin.fabric.records import Annotations, Attachments, Mailboxes, requests_text, status_at
+from deviceplugin.fabric.records import Annotations, Attachments, NodeAnnotationClient, requests_text, status_at
 from deviceplugin.fabric.types import AllocatedDevice, Attachment, Backend, FabricConfig, FabricGpu, FabricReport
 from deviceplugin.kube.api import post_node_event
 from deviceplugin.kube.client import ApiError, Client
@@ -58,7 +58,7 @@ class Leader:
         self._calls = Calls(backend, self._lister, may_act, wake)
         self._store = Attachments(client, settings.fabric_namespace)
         self._loaded_at = -math.inf
-        self._claims, self._nodes = FabricClaims(client), Mailboxes(client)
+        self._claims, self._nodes = FabricClaims(client), NodeAnnotationClient(client)
         self._claim_watch = Watch(self._claims.all, self._claims.changes, wake)
         self._node_watch = Watch(self._nodes.all, self._nodes.changes, wake)
         self._publisher = PoolPublisher(client, wake)

@@ -93,7 +93,7 @@ def _annotations(node: PartialObject) -> NodeAnnotations:
     return NodeAnnotations(node.metadata.name, annotations.get(REQUESTS_ANNOTATION, ""), statuses)
 
 
-class Mailboxes:
+class NodeAnnotationClient:
     """Reads every Node's fabric annotations, and writes the controller's."""
 
     def __init__(self, client: Client) -> None:

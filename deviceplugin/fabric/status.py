@@ -4,7 +4,7 @@ from typing import Literal
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.policy.attachments import waits_for
-from deviceplugin.fabric.records import FABRIC_SELECTOR, LEASE, Attachments, Mailboxes, status_at
+from deviceplugin.fabric.records import FABRIC_SELECTOR, LEASE, Attachments, NodeAnnotationClient, status_at
 from deviceplugin.fabric.types import Attachment
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.lease import lease_exists
@@ -35,14 +35,14 @@ class FabricOverview(Record, frozen=True):
     problems: tuple[str, ...]
 
 
-def whereabouts(settings: Settings) -> FabricOverview:
+def fabric_status(settings: Settings) -> FabricOverview:
     client = Client(settings.kubeconfig)
     namespace = settings.fabric_namespace
     if not lease_exists(client, namespace, LEASE):  # a wrong namespace has no records, which would read as "all free"
         raise GpuplugError(f"no fabric controller has run in the namespace {namespace}", "set --fabric-namespace")
     store = Attachments(client, namespace)
     store.load()
-    nodes = Mailboxes(client).all()[0] if store.records else {}
+    nodes = NodeAnnotationClient(client).all()[0] if store.records else {}
     slices = ResourceSlices(client, FABRIC_SELECTOR).all()[0].values()
     pools = {name: one.spec["pool"]["name"] for one in slices for name in one.devices}
     gpus = {

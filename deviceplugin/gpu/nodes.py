@@ -62,7 +62,7 @@ class NodeMaker:
 
 
 def _wanted(inventory: Inventory) -> Iterator[tuple[str, tuple[str, ...]]]:
-    gpus = [gpu for gpu in inventory.gpus if gpu.answers and gpu.node]
+    gpus = [gpu for gpu in inventory.gpus if gpu.responds and gpu.node]
     # Without a GPU that answers, somebody may be unloading the driver, and nvidia-modprobe would load it again.
     if inventory.platform != "nvml" or not gpus:
         return

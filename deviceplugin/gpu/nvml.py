@@ -202,10 +202,10 @@ class Nvml:
         self._on_event = on_event
 
     def processes(self, gpu_id: str) -> Processes:
-        return self.ask(gpu_id, queries.contexts)
+        return self.ask(gpu_id, queries.processes)
 
     def processes_of_each(
-        self, gpu_ids: Iterable[str], ask: Callable[[Any], Processes] = queries.contexts
+        self, gpu_ids: Iterable[str], ask: Callable[[Any], Processes] = queries.processes
     ) -> dict[str, Processes | NvmlError]:
         """Queries the GPUs side by side, so that a driver that hangs costs one deadline, not one for each GPU."""
         found: dict[str, Processes | NvmlError] = {}

@@ -252,7 +252,7 @@ def _link_ends(handle: Any) -> Counter[str]:
     return ends
 
 
-def contexts(handle: Any) -> tuple[GpuProcess, ...]:
+def processes(handle: Any) -> tuple[GpuProcess, ...]:
     """The GPU's processes. Raises unless the compute ones are known; a GPU may rightly have no MPS and no graphics."""
     found = _processes(handle, "Compute")
     for kind in ("MPSCompute", "Graphics"):

@@ -9,8 +9,7 @@ from functools import partial
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import sysfs
 from deviceplugin.gpu.deadline import Deadlines
-from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO, iommu_group, is_vfio, names_in
-from deviceplugin.gpu.pci import driver_of as driver_of
+from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO, driver_of, iommu_group, is_vfio, names_in
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Gpu

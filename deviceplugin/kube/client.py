@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _SECONDS = 5
 _WATCH_SECONDS = 300, 600  # a range, so that the nodes' watches do not end together
+_random = random.Random()
 _SHORT_PAUSE_SECONDS = 2  # a request waits out a Retry-After up to this long, and then tries once more
 _LONGEST_PAUSE_SECONDS = 60
 _PAGE = "500"
@@ -93,7 +94,7 @@ class Client:
         with _translated():
             response = self._http(method, path).request(method, path, timeout=_SECONDS, **options)
             if response.status_code == HTTPStatus.TOO_MANY_REQUESTS and 0 < _pause(response) <= _SHORT_PAUSE_SECONDS:
-                time.sleep(_pause(response) * random.uniform(1, 1.5))
+                time.sleep(_pause(response) * _random.uniform(1, 1.5))
                 response = self._http(method, path).request(method, path, timeout=_SECONDS, **options)
             if response.status_code < 300:
                 return msgspec.json.decode(response.content, type=reply)
@@ -116,7 +117,7 @@ class Client:
         if seconds := _pause(response):
             now = time.monotonic()
             running = {key: pause for key, pause in self._pauses.items() if pause[0] > now}
-            self._pauses = running | {(method, path): (now + seconds * random.uniform(1, 1.5), refusal)}
+            self._pauses = running | {(method, path): (now + seconds * _random.uniform(1, 1.5), refusal)}
         return refusal
 
     def find(self, path: str, reply: type[T], method: str = "GET") -> T | None:
@@ -164,7 +165,7 @@ class Client:
         self, path: str, kind: type[T], selector: dict[str, str] | None, version: str, *, metadata_only: bool = False
     ) -> Iterator[tuple[str, T, str]]:
         """Each change's type, object and version, until the server ends the watch."""
-        seconds = random.randint(*_WATCH_SECONDS)
+        seconds = _random.randint(*_WATCH_SECONDS)
         query = {"watch": "1", "resourceVersion": version, "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
         query = (selector or {}) | query
         timeouts = _SECONDS, seconds + 30, _SECONDS, _SECONDS  # connect, read, write, pool

@@ -10,7 +10,7 @@ import msgspec
 from deviceplugin.kube.client import ApiError, Client, Metadata
 from deviceplugin.kube.pools import is_kept
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.claims import DRIVER, Claim, Json, Opaque, Result
+from deviceplugin.model.claims import DRIVER, Claim, Json, OpaqueConfig, Result
 
 GROUP = "apis/resource.k8s.io/v1"
 
@@ -90,7 +90,7 @@ def _claim(found: ClaimObject) -> Claim:
         uid=found.metadata.uid,
         name=found.name,
         results=tuple(Result(r.request, r.pool, r.device, bool(r.admin_access), r.share) for r in results),
-        configs=tuple(Opaque(c.source == "FromClaim", c.requests or (), c.opaque.parameters) for c in configs),
+        configs=tuple(OpaqueConfig(c.source == "FromClaim", c.requests or (), c.opaque.parameters) for c in configs),
         pods=tuple(consumer.uid for consumer in found.status.reserved_for),
         node=allocation.node,
     )

@@ -28,7 +28,7 @@ class Result(Struct, frozen=True):
         return f"{self.pool}/{self.device}"
 
 
-class Opaque(Struct, frozen=True):
+class OpaqueConfig(Struct, frozen=True):
     """One opaque device config of an allocation, not yet parsed."""
 
     from_claim: bool  # else from its class
@@ -42,7 +42,7 @@ class Claim(Struct, frozen=True):
     uid: str
     name: str  # namespace/name
     results: tuple[Result, ...] = ()
-    configs: tuple[Opaque, ...] = ()
+    configs: tuple[OpaqueConfig, ...] = ()
     pods: tuple[str, ...] = ()  # the UIDs for which it is reserved
     node: str | None = None  # where the allocation binds it to one
 

@@ -73,7 +73,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     remembered: bool = False  # missing since before this process started
 
     @property
-    def answers(self) -> bool:
+    def responds(self) -> bool:
         return self.fault is None and not self.passed_through
 
     @property
@@ -108,7 +108,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
 
     @property
     def gpu_warnings(self) -> list[str]:
-        return [f"GPU {gpu.index}: {warning}" for gpu in self.gpus if gpu.answers for warning in gpu.warnings]
+        return [f"GPU {gpu.index}: {warning}" for gpu in self.gpus if gpu.responds for warning in gpu.warnings]
 
     def gpu(self, gpu_id: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.id == gpu_id), None)

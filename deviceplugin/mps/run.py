@@ -143,7 +143,7 @@ class Supervisor(Reconciler):
             if not wants_daemon(gpu_id, stored.load(self._paths.ledger, Ledger), None, ()):
                 self._forget(gpu_id)
                 return
-        alive = daemon.answers()
+        alive = daemon.is_running()
         if not alive and gpu_id in self._answered:
             del self._answered[gpu_id]
             log.warning("the MPS daemon of %s has died", gpu_id)

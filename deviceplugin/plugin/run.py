@@ -24,7 +24,7 @@ from deviceplugin.gpu.summary import summarize, unmet_requirements
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import PluginReport
 from deviceplugin.plugin.endpoints import Endpoints
-from deviceplugin.plugin.policy.effective_config import EffectiveConfig, fit
+from deviceplugin.plugin.policy.effective_config import EffectiveConfig, effective_config
 from deviceplugin.plugin.policy.offer import Observation, Resource, decide_offer, offered_devices
 from deviceplugin.plugin.policy.report import Findings, not_ready, serving_findings, waiting_findings
 from deviceplugin.plugin.specs import PluginSpecs
@@ -58,7 +58,7 @@ def _cache_last(decide: Callable[_P, _T]) -> Callable[_P, _T]:
     return cached
 
 
-_fit = _cache_last(fit)
+_fit = _cache_last(effective_config)
 _decide_offer = _cache_last(decide_offer)
 _offered_devices = _cache_last(offered_devices)
 _serving_findings = _cache_last(serving_findings)
@@ -152,7 +152,7 @@ class Plugin(Reconciler):
         resources = _decide_offer(observation)
         self._publish(resources)
 
-        stranded = self._gpus.ledger.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.answers)
+        stranded = self._gpus.ledger.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.responds)
         unmet = unmet_requirements(view, inventory, settings)
         findings = _serving_findings(observation, resources, stranded, unmet, self._specs.warnings)
         self._notes = (*summarize(view, inventory, settings), *findings.notes)

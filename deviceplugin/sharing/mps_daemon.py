@@ -41,7 +41,7 @@ class Daemon:
             "CUDA_VISIBLE_DEVICES": ",".join("0" if device == TEGRA else device for device in devices),
         }
 
-    def answers(self) -> bool:
+    def is_running(self) -> bool:
         """Whether it runs. A daemon that hangs raises, because it must not be mistaken for one that is gone."""
         try:
             self._run("get_default_active_thread_percentage")
@@ -112,11 +112,11 @@ class Daemon:
             )
 
     def stop(self) -> None:
-        if not self.answers():
+        if not self.is_running():
             return
         with contextlib.suppress(GpuplugError):  # the exit status is not 0 if it had to cut a client off
             self._run(_QUIT)
-        if self.answers():
+        if self.is_running():
             raise GpuplugError(f"the daemon on {self.pipe} still runs after `{_QUIT}`")
 
     def _run(self, command: str) -> str:

@@ -223,10 +223,10 @@ class SharedState:
     def read(self) -> Machine:
         current = identity(self.path)
         if self._cached is None or (current and self._cached[0] != current):
-            self._cached = current, self.read_anew()
+            self._cached = current, self.read_uncached()
         return self._cached[1]
 
-    def read_anew(self) -> Machine:
+    def read_uncached(self) -> Machine:
         try:
             return msgspec.json.decode(read_file(self.path, MAX_STORED_BYTES), type=Machine)
         except msgspec.MsgspecError as error:

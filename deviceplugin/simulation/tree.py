@@ -59,7 +59,7 @@ Tree = dict[str, Entry]  # by absolute path
 def changing(state: SharedState) -> Iterator[Machine]:
     """Yields the machine to be edited in place. Its files follow."""
     with state.locked():
-        machine = state.read_anew()
+        machine = state.read_uncached()
         if machine.recorded:
             raise BadInputError("a recording only replays, and cannot be changed", "use a host file for faults")
         before = files_of(machine)

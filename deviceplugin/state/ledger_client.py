@@ -141,7 +141,7 @@ class LedgerClient:
         return time.monotonic() - self._missed_at < _FIRST_LEDGER_SECONDS
 
     def _has_traces_of_owners(self) -> bool:
-        traces = self._paths.releases, self._paths.marker, self._paths.claims
+        traces = self._paths.releases, self._paths.safe_mode, self._paths.claims
         if any(os.path.lexists(place) for path in traces for place in self._locations(path)):
             return True
         patterns = self._locations(self._paths.spec("*"))

@@ -17,10 +17,10 @@ class Paths:
         self.borrows = run / "assignments.d"
         self.ledger = state / "owners.json"
         self.releases = state / "releasing.json"
-        self.marker = state / "releasing.unreadable"  # while it exists, the agent is in safe mode
+        self.safe_mode = state / "releasing.unreadable"  # while it exists, the agent is in safe mode
         self.claims = state / "claims.json"
         self.journal = state / "events.jsonl"
-        self.journal_marks = state / "journal.json"
+        self.journal_cursor = state / "journal.json"
         self.node_key = state / "node.key"
         self.agent_lock = state / "agent.lock"
         self.offers = run / "offers"

@@ -58,8 +58,8 @@ def test_dry_run_foretells_refusals(alone):
 def test_one_command_ends_no_other_hold(alone):
     """`hold` and `release` refuse what would end a hold that they were not asked about."""
     slots = [{"id": name, "devices": [f"{alone.gpus[1]}/slot{n}"]} for n, name in enumerate(("a", "b", "main"))]
-    alone.wish(*slots[:2], path=alone.paths.holds / "a.yaml")
-    alone.wish(slots[2])
+    alone.assign(*slots[:2], path=alone.paths.holds / "a.yaml")
+    alone.assign(slots[2])
     for slot in slots:
         alone.assignment(slot["id"], "bound")
     assert "also has b" in alone.cli("release", "a", code=1).stderr
@@ -107,9 +107,9 @@ def test_a_driver_without_a_process_list_keeps_the_gpu(alone):
 
 def test_status_of_refused_text(alone):
     """A refused edit keeps the old hold, and `status` shows both without obeying the text."""
-    alone.wish({"id": "edit", "devices": [alone.gpus[1]]})
+    alone.assign({"id": "edit", "devices": [alone.gpus[1]]})
     alone.assignment("edit", "bound")
-    alone.wish({"id": "edit", "devices": ["nonsense"]}, {"id": "bell\a", "devices": [alone.gpus[0]]})
+    alone.assign({"id": "edit", "devices": ["nonsense"]}, {"id": "bell\a", "devices": [alone.gpus[0]]})
     assert alone.assignment("edit", "refused").reason == "unsupported-device"
     assert alone.assignment("bell\a", "refused").reason == "invalid-assignment"
     text = alone.cli("status").stdout

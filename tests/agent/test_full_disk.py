@@ -49,7 +49,7 @@ def test_agent_goes_on_soon_after_there_is_room(make_rig):
     rig = make_rig("t4").start_alone(GPUPLUG_SCAN_INTERVAL="600", **NO_BYTECODE)
     before = resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE, (8192, before[1]))  # enough for its status and log
-    rig.wish({"id": "a", "devices": rig.gpus, "env": {"FILLER": "x" * 16384}})
+    rig.assign({"id": "a", "devices": rig.gpus, "env": {"FILLER": "x" * 16384}})
     rig.problem("File too large")
     resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE, before)
     rig.assignment("a", "bound")
@@ -60,7 +60,7 @@ def test_release_is_not_done_while_a_new_agent_cannot_act(make_rig):
     rig = make_rig("t4").start_alone()
     rig.cli("hold", "a", "--gpu", "0", "--reservation", "x" * 16384)
     rig.kill_agent()
-    rig.wish({"id": "refused", "devices": rig.gpus})  # so the first reconcile has to write
+    rig.assign({"id": "refused", "devices": rig.gpus})  # so the first reconcile has to write
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     rig.agent = rig.start("agent", "--no-kubernetes", **NO_BYTECODE)
     resource.prlimit(rig.agent.pid, resource.RLIMIT_FSIZE, (8192, before[1]))

@@ -20,7 +20,7 @@ def test_spec_and_env_file(alone):
     """A hold of a MIG instance and a slot gets the annotations, devices and variables that name them."""
     instance, whole = alone.status().gpus[0].instances[1], alone.gpus[1]
     atoms = [instance.atom, f"{whole}/slot7"]
-    alone.wish({"id": "train", "reservation": "rsv-17", "devices": atoms, "env": {"A": "b c=d"}}, generation=42)
+    alone.assign({"id": "train", "reservation": "rsv-17", "devices": atoms, "env": {"A": "b c=d"}}, generation=42)
     alone.assignment("train", "bound")
 
     visible = f"{instance.uuid},{whole}"
@@ -45,7 +45,7 @@ def test_spec_and_env_file(alone):
     assert sum("nvidia-caps" in path for path in mig) == 2
     assert nodes(devices["train"]) == mig | slot
 
-    alone.wish()
+    alone.assign()
     alone.settle()
     assert not alone.paths.spec("train").exists() and not alone.paths.env_file("train").exists()
     assert alone.event_types("train") == ["AllocationBound", "AllocationReleased"]
@@ -109,7 +109,7 @@ def test_failed_write(alone):
 
 def test_silent_files_change_nothing(alone):
     """A broken, empty or missing assignments file is reported and keeps its hold, and `assignments: []` ends it."""
-    alone.wish({"id": "kept", "devices": [alone.gpus[1]]})
+    alone.assign({"id": "kept", "devices": [alone.gpus[1]]})
     alone.assignment("kept", "bound")
     for text, problem in (("assignments: [", "not valid YAML"), ("", "is empty"), (None, "is missing")):
         if text is None:

@@ -21,7 +21,7 @@ def rig():
 
 def test_a_refused_assignment_forges_no_line_and_fills_no_file(rig):
     long = "x" * (1 << 20)
-    rig.wish(
+    rig.assign(
         {"id": FORGED, "devices": rig.gpus},
         {"id": f"{long}1", "devices": rig.gpus},
         {"id": f"{long}2", "devices": rig.gpus},

@@ -74,11 +74,11 @@ def busy():
         node.start_agent(**agent.env, **JSON)
         gpus = [gpu.id for gpu in node.status().gpus]
         node.kubelet.run_pod("ml/train", gpus[:1])
-        wishes = [{"id": f"h{n}", "binding": "hold", "devices": [gpus[n]], "ifBusy": "wait"} for n in (0, 1)]
-        wishes.append({"id": "typo", "binding": "hold", "devices": ["GPU-1234"]})
+        assignments = [{"id": f"h{n}", "binding": "hold", "devices": [gpus[n]], "ifBusy": "wait"} for n in (0, 1)]
+        assignments.append({"id": "typo", "binding": "hold", "devices": ["GPU-1234"]})
         file = node.folder / "etc/gpuplug/assignments.yaml"
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"version": "v1", "assignments": wishes}))
+        file.write_text(json.dumps({"version": "v1", "assignments": assignments}))
         wait_for(lambda: [a.state for a in node.status().assignments] == ["waiting", "bound", "refused"], "the hold")
         yield node, plugin, agent, gpus
 

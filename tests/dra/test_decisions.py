@@ -11,7 +11,7 @@ from deviceplugin.dra.policy.slices import node_slices
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.kube.pools import SliceState, differences
 from deviceplugin.model.attributes import GpuAttributes, MigProfile, Partition, Placement
-from deviceplugin.model.claims import Claim, DeviceConfig, MigMode, MigPartition, Opaque, Result
+from deviceplugin.model.claims import Claim, DeviceConfig, MigMode, MigPartition, OpaqueConfig, Result
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.settings import gates
 from deviceplugin.settings.resolve import resolve as resolve_settings
@@ -70,7 +70,7 @@ def devices(gpu=GPU, features=ALL, changes=()):
 
 
 def entry(kind="GpuConfig", *requests, from_claim=True, **fields):
-    return Opaque(from_claim, requests, {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields})
+    return OpaqueConfig(from_claim, requests, {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind, **fields})
 
 
 def sliced(interval, *requests, **options):
@@ -216,7 +216,7 @@ def test_one_config_wins(configs, level):
     [
         (entry("ComputeDomainChannelConfig"), "the kinds GpuConfig"),
         (entry(apiVersion="v1"), "allowed: apiVersion resource.nvidia.com/v1beta1"),
-        (Opaque(False, (), None), "DeviceClass's config is wrong"),
+        (OpaqueConfig(False, (), None), "DeviceClass's config is wrong"),
         (entry("MigDeviceConfig", "r"), "got a gpu device, which takes a GpuConfig"),
         (entry("MigDeviceConfig", sharing={"timeSlicingConfig": {}}), "unknown field `timeSlicingConfig`"),
         (entry(sharing={}), "allowed: TimeSlicing, MPS"),

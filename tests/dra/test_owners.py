@@ -10,7 +10,7 @@ def test_a_gpu_goes_from_the_plugin_to_dra_and_from_a_claim_to_a_hold(make_rig):
     rig.start_driver().start_agent()
     rig.offers(*range(8))
     pod = rig.kubelet.run_pod("ml/old", [rig.gpus[0]])
-    rig.wish({"id": "keep", "binding": "kubernetes", "devices": rig.gpus[2:]}, unassigned="dra")
+    rig.assign({"id": "keep", "binding": "kubernetes", "devices": rig.gpus[2:]}, unassigned="dra")
     rig.publishes("gpu-1")
     assert pod.active
     rig.kubelet.delete_pod(pod)
@@ -23,7 +23,7 @@ def test_a_gpu_goes_from_the_plugin_to_dra_and_from_a_claim_to_a_hold(make_rig):
     rig.prepare(claim := rig.claim("gpu-0"))
     late = rig.claim("gpu-1", pods=["late"])
     rig.prepare(rig.claim("gpu-0", adminAccess=True))
-    rig.wish({"id": "job", "devices": rig.gpus[:2], "ifBusy": "wait"}, unassigned="kubernetes")
+    rig.assign({"id": "job", "devices": rig.gpus[:2], "ifBusy": "wait"}, unassigned="kubernetes")
     rig.publishes()
     wanted = [f"claim ml/{claim.name} is prepared", f"claim ml/{late.name} is allocated"]
     wait_for(lambda: blockers() == wanted, "both claims to block")

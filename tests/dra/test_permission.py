@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.dra.permission import require_leave
+from deviceplugin.dra.permission import require_permission
 from deviceplugin.dra.policy.preparation import NotYetError
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.ledger import Holder, Ledger, OwnerRecord, Release
@@ -18,7 +18,7 @@ RELEASE = Release(atoms=("GPU-a/gi1",), generation="", time=0, source="dra", to=
 
 def is_permitted(device=DEVICE, release=RELEASE, claim=CLAIM):
     try:
-        require_leave(
+        require_permission(
             PreparedClaim(uid="uid", name="ml/c", pods=("pod",), devices=(device,)),
             LEDGER,
             lambda: (release,),

@@ -132,7 +132,7 @@ class DraHost(Host):
     # The simulated hardware
 
     def cards(self):
-        return self._hardware.read_anew().gpus
+        return self._hardware.read_uncached().gpus
 
     def sysfs_link(self, gpu, name):
         return (self._hardware.root / f"sys/bus/pci/devices/{self.cards()[gpu].pci}/{name}").readlink().name

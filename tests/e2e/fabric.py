@@ -144,7 +144,7 @@ class FabricHost(DraHost):
 
     def minors(self, gpu):
         """By each node that has the card."""
-        cards = ((node, card) for node, machine in self._machines.items() for card in machine.read_anew().gpus)
+        cards = ((node, card) for node, machine in self._machines.items() for card in machine.read_uncached().gpus)
         return {node: card.minor for node, card in cards if card.uuid == self.fabric.uuids[gpu]}
 
     def log(self, gpu):

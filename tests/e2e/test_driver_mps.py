@@ -30,7 +30,7 @@ class Control:
 
     def start(self):
         self.daemon.start()
-        wait_for("the daemon", self.daemon.answers)
+        wait_for("the daemon", self.daemon.is_running)
         return self
 
     def say(self, command):
@@ -90,14 +90,14 @@ def test_the_server_starts_although_debian_keeps_it_elsewhere(real):
 def test_stop_and_start_again(real):
     real.start().daemon.limit(4, None)
     real.daemon.stop()
-    assert not real.daemon.answers()
+    assert not real.daemon.is_running()
     assert real.start().say(f"get_{THREADS}") == "100.0"
 
 
 def test_multi_user_is_refused_with_the_reason(real):
     with pytest.raises(GpuplugError, match="have no multiUser"):
         real.daemon.start(multi_user=True)
-    assert not real.daemon.answers()
+    assert not real.daemon.is_running()
 
 
 def test_the_stand_in_answers_as_the_real_daemon(real, make_control):

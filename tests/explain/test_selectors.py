@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from deviceplugin.explain import cel
-from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.cel_syntax import UnsupportedError
 from deviceplugin.explain.resource import Device
 
 GPU, MEMORY = "device.attributes['gpu.nvidia.com']", "device.capacity['gpu.nvidia.com'].memory"

@@ -5,7 +5,7 @@ import pytest
 from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.calls import Calls, Lister
 from deviceplugin.fabric.leader import Leader
-from deviceplugin.fabric.status import whereabouts
+from deviceplugin.fabric.status import fabric_status
 from deviceplugin.fabric.types import Attachment, FabricConfig, FabricError, FabricGpu, Pool
 from deviceplugin.kube.lease import Election
 from deviceplugin.settings.table import Settings
@@ -88,7 +88,7 @@ def test_status_calls_no_gpu_free_when_it_looks_in_the_wrong_namespace(api):
     lead(api)
     election = Election(api.client, "theirs", "gpuplug-fabric", "leader", 15, nothing)
     election.resign()
-    (gpu,) = whereabouts(Settings(kubeconfig=str(api.kubeconfig), fabric_namespace="theirs")).gpus
+    (gpu,) = fabric_status(Settings(kubeconfig=str(api.kubeconfig), fabric_namespace="theirs")).gpus
     assert (gpu.id, gpu.state) == (UUID, "free")
     with pytest.raises(GpuplugError, match="set --fabric-namespace"):
-        whereabouts(Settings(kubeconfig=str(api.kubeconfig)))
+        fabric_status(Settings(kubeconfig=str(api.kubeconfig)))

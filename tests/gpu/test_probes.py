@@ -138,7 +138,7 @@ def test_close_waits_for_a_question(make_rig, monkeypatch):
         closer.join(0.1)
         return rig.host.state.nvml_is_open()
 
-    monkeypatch.setattr(queries, "contexts", close_meanwhile)
+    monkeypatch.setattr(queries, "processes", close_meanwhile)
     assert rig.discovery.nvml.processes(gpu_id) is True
     closer.join()
     assert not rig.host.state.nvml_is_open()

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import discovery, sysfs, vfio
+from deviceplugin.gpu.pci import driver_of
 from deviceplugin.health.policy import assess
 from deviceplugin.model.health import HealthMemory
 
@@ -15,7 +16,7 @@ PCI = "0000:2a:00.0"  # the second GPU of h100
 
 
 def binding(rig):
-    return vfio.driver_of(rig.view(), PCI), rig.card(1).driver_override
+    return driver_of(rig.view(), PCI), rig.card(1).driver_override
 
 
 def test_there_and_back(make_rig):

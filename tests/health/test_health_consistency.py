@@ -171,7 +171,7 @@ def test_a_hold_of_a_new_gpu_waits_for_a_late_driver(make_rig):
     rig.kill_agent()
     rig.fault("unload")
     rig.fault("replace", "0")
-    rig.wish({"id": "train", "binding": "hold", "devices": [rig.card(0).uuid]})
+    rig.assign({"id": "train", "binding": "hold", "devices": [rig.card(0).uuid]})
     rig.start_alone()
     rig.fault("load")
     rig.assignment("train", "bound")

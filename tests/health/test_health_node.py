@@ -125,7 +125,7 @@ def test_reset_of_a_gpu_that_does_not_answer(node):
 
 def test_reset_refuses_a_held_gpu(node):
     """A GPU that a hold names is not reset, and neither is a part of a GPU."""
-    node.wish({"id": "train", "binding": "hold", "devices": [node.gpus[2]]})
+    node.assign({"id": "train", "binding": "hold", "devices": [node.gpus[2]]})
     node.assignment("train", "bound")
     assert "hold train names" in node.cli("reset", "2", code=1).stderr
     assert "one whole GPU" in node.cli("reset", "0/slot1", code=2).stderr

@@ -75,7 +75,7 @@ def test_quit_with_clients(scripted):
     """Quitting sets the clients a deadline, and has worked if the daemon is gone, whatever the exit status."""
     control = scripted('[ -e gone ] && exit 1\ncase $command in "quit -t "*) touch gone; exit 1;; esac')
     control.stop()
-    assert not control.answers()
+    assert not control.is_running()
 
 
 def test_daemon_that_stays(scripted):
@@ -103,11 +103,11 @@ def test_closed_folders(scripted, tmp_path):
 def test_asking_wakes_nobody(scripted, tmp_path, monkeypatch):
     """Asking a daemon raises no event in the run folder, which would make a failing supervisor spin."""
     control, events = scripted("true"), []
-    control.answers()
+    control.is_running()
     monkeypatch.setattr(FolderWatch, "dispatch", lambda _, event: events.append(Path(event.src_path).name))
     watch = FolderWatch(lambda: None)
     watch.follow([tmp_path / "run"])
-    assert control.answers()
+    assert control.is_running()
     (tmp_path / "run/last").touch()
     wait_for(lambda: "last" in events)
     watch.follow([])

@@ -42,7 +42,7 @@ class MpsRig(Rig):
         return "mark" in (self.commands(gpu) or ())
 
     def modes(self):
-        return [card.compute_mode for card in self.host.state.read_anew().gpus]
+        return [card.compute_mode for card in self.host.state.read_uncached().gpus]
 
     def serves(self, gpus, replicas=3):
         wanted = {f"{gpu}::{n}" for gpu in gpus for n in range(replicas)}
@@ -111,7 +111,7 @@ def test_hand_over(node):
     pod = node.kubelet.run_pod("ml/train", [f"{second}::0"])
     for gpu in node.gpus:
         node.mark(gpu)
-    node.wish({"id": "whole", "devices": [second], "ifBusy": "wait"})
+    node.assign({"id": "whole", "devices": [second], "ifBusy": "wait"})
     node.serves([first])
     wait_for(lambda: any(b.reason == MPS_RUNNING for r in node.status().releases for b in r.waiting_for))
     node.control(first).unlink()  # its return shows that the supervisor has seen all this
@@ -128,7 +128,7 @@ def test_hand_over(node):
 def test_slot_hold_and_config_change(node):
     """A change to time-slicing restores the compute mode, but a slot hold keeps its daemon until it ends."""
     first, second = node.gpus
-    node.wish({"id": "part", "devices": [f"{second}/slot0"]})
+    node.assign({"id": "part", "devices": [f"{second}/slot0"]})
     node.assignment("part", "bound")
     assert node.variables("part")["CUDA_MPS_PIPE_DIRECTORY"] == str(node.control(second).parent)
     node.mark(second)
@@ -137,7 +137,7 @@ def test_slot_hold_and_config_change(node):
     wait_for(lambda: node.modes()[0] == DEFAULT)
     assert (node.commands(first), node.is_marked(second)) == (None, True)
     assert "CUDA_MPS_PIPE_DIRECTORY" in node.variables("part")
-    node.wish()
+    node.assign()
     node.serves(node.gpus, 2)
     assert (node.commands(second), node.modes()) == (None, EARLIER)
 

@@ -22,15 +22,15 @@ from deviceplugin.cdi.folders import read_spec
 from deviceplugin.dra.policy.config import config_for
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.explain import cel
-from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.cel_syntax import UnsupportedError
 from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import parse_config
-from deviceplugin.fabric.records import Mailboxes
+from deviceplugin.fabric.records import NodeAnnotationClient
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION, AttachRequests
-from deviceplugin.model.claims import Claim, Opaque
+from deviceplugin.model.claims import Claim, OpaqueConfig
 from deviceplugin.model.ledger import Allocation, Event
 from deviceplugin.model.limits import Limits, indexes
 from deviceplugin.parsing import quantities
@@ -312,7 +312,7 @@ OPAQUE = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
 def test_claim_config(data, kind):
     """A config is refused, or gives values that can be stored."""
     if parameters := answer(lambda: msgspec.json.decode(data), msgspec.MsgspecError):  # as from the API server
-        claim = Claim("uid", "ml/a", configs=(Opaque(True, (), parameters),))
+        claim = Claim("uid", "ml/a", configs=(OpaqueConfig(True, (), parameters),))
         if found := answer(lambda: config_for(claim, "r", kind, ["MPSSupport", "TimeSlicingSettings"]), GpuplugError):
             assert msgspec.json.decode(stored.encode(found[1]), type=type(found[1])) == found[1]
 
@@ -355,6 +355,6 @@ WORD = {"pool": "p", "device": "d", "token": "t"}
 @example(b'{"x":' + DEEP)
 def test_fabric_annotations(data):
     """A node with a damaged attach status is still listed, and an attach request names only whole GPUs."""
-    assert list(Mailboxes(OneNode({STATUS_ANNOTATION: data.decode(errors="replace")})).all()[0]) == ["n"]
+    assert list(NodeAnnotationClient(OneNode({STATUS_ANNOTATION: data.decode(errors="replace")})).all()[0]) == ["n"]
     wishes = answer(lambda: stored.decode(data, AttachRequests, Path(REQUESTS_ANNOTATION)).gpus, stored.DamagedError)
     assert all(Atom.parse(uuid) == Atom(uuid) for uuid in wishes or ())

@@ -12,7 +12,7 @@ from deviceplugin.agent.events import signing
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.explain import cel
-from deviceplugin.explain.celsyntax import UnsupportedError
+from deviceplugin.explain.cel_syntax import UnsupportedError
 from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
 from deviceplugin.host.files import write_if_changed

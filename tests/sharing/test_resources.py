@@ -11,7 +11,7 @@ from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.plugin.policy.answer import NotOfferedError, answer
-from deviceplugin.plugin.policy.effective_config import fit
+from deviceplugin.plugin.policy.effective_config import effective_config
 from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
@@ -94,7 +94,7 @@ def test_single_needs_like_devices(other):
     """`single` refuses unlike devices and names the remedy, unless they are excluded."""
     inventory = Inventory(platform="nvml", gpus=(split(0, "1g.5gb"), other))
     with pytest.raises(GpuplugError, match="use mig-strategy mixed"):
-        fit(inventory, Settings(mig_strategy="single"))
+        effective_config(inventory, Settings(mig_strategy="single"))
     assert counts(inventory, Settings(mig_strategy="single", exclude_devices=("1",))) == {"gpu": 1}
 
 
@@ -159,22 +159,22 @@ def test_per_device_config(config, text, honoured):
 )
 def test_likely_mistakes(config, entries, warning):
     """A config that is valid but will surprise gets one warning."""
-    (logged,) = fit(PLAIN, config(sliced(*entries) + "gpuplug: {perDeviceConfig: true}")).warnings
+    (logged,) = effective_config(PLAIN, config(sliced(*entries) + "gpuplug: {perDeviceConfig: true}")).warnings
     assert warning in logged
 
 
 def test_list_size(config, discover):
     """The longest accepted list fits into 4 MiB; a longer one is refused, and on a reload the last config stays."""
     inventory = discover("pcie")
-    last = fit(inventory, config(sliced("replicas: 15420")))
+    last = effective_config(inventory, config(sliced("replicas: 15420")))
     numa = api.TopologyInfo(nodes=[api.NUMANode(ID=1)])
     (resource,) = offer(inventory, last.settings, EVERYTHING)
     devices = [api.Device(ID=key, health="Unhealthy", topology=numa) for key in resource.devices]
     assert 3.9 < api.ListAndWatchResponse(devices=devices).ByteSize() / (1 << 20) <= 4
     too_many = config(sliced("replicas: 15700"))
     with pytest.raises(BadInputError, match="at most 4 MiB"):
-        fit(inventory, too_many)
-    kept = fit(inventory, too_many, last)
+        effective_config(inventory, too_many)
+    kept = effective_config(inventory, too_many, last)
     assert (msgspec.structs.replace(kept, warnings=()), "at most 4 MiB" in kept.warnings[0]) == (last, True)
 
 

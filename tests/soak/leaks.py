@@ -144,10 +144,10 @@ def _agent(rig):
         holds = [{"id": f"hold-{next(numbers)}", "devices": [atom]} for atom in atoms]
         for gpu in (first, third):
             rig.kubelet.run_pod(f"ml/pod-{next(numbers)}", [gpu])
-        rig.wish(*holds)
+        rig.assign(*holds)
         wait_for(lambda: [a.state for a in rig.status().assignments] == ["bound"] * count, "the holds", 120)
         rig.kubelet.pods.clear()  # as the real checkpoint forgets them
-        rig.wish()
+        rig.assign()
         wait_for(lambda: not ((status := rig.status()).assignments or status.releases), "the releases", 120)
 
     def hold(amount):

@@ -46,7 +46,7 @@ class Rig(SimulatedNode):
         with self.host.changing() as machine:
             inject(machine, name, arguments)
 
-    def wish(self, *assignments, path=None, **top):
+    def assign(self, *assignments, path=None, **top):
         write_if_changed(path or self.paths.assignments, json.dumps({"assignments": assignments, **top}).encode())
 
     def assignment(self, allocation_id, state):
@@ -91,5 +91,5 @@ class Rig(SimulatedNode):
         self.paths.holds.mkdir(parents=True, exist_ok=True)
         for path in self.paths.holds.iterdir():
             path.unlink()
-        self.wish()
+        self.assign()
         self.settle()

@@ -19,12 +19,12 @@ class JournalWriter:
 
     def __init__(self, paths: Paths, signer: Signer, max_bytes: int, *, delivering: bool) -> None:
         self._path = paths.journal
-        self._cursor_file = paths.journal_marks
+        self._cursor_file = paths.journal_cursor
         self._signer = signer
         self._max_bytes = max_bytes
         self._delivering = delivering
         self._lock = threading.Lock()
-        self._cursor = journal.read_cursor(paths.journal_marks)
+        self._cursor = journal.read_cursor(paths.journal_cursor)
         self._trimmed_at: object = None  # A trim is repeated only once the file or the cursor has changed.
         self._has_undelivered = False
         self.appended = threading.Event()

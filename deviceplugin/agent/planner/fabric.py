@@ -80,7 +80,7 @@ def _attaching(uuid: str, request: AttachRequest, ledger: Ledger, observed: Obse
     if behind := [offer.instance for offer in observed.offers if offer.epoch != ledger.epoch]:
         return AttachStatus(request.token, "unready", f"plugin {behind[0]} has not read the ledger")
     if not observed.gpu_responds(uuid):
-        unlisted = [gpu.id for gpu in observed.gpus if gpu.answers and gpu.id not in ledger.units]
+        unlisted = [gpu.id for gpu in observed.gpus if gpu.responds and gpu.id not in ledger.units]
         why = f"{unlisted[0]} has appeared in its place; check `uuids`" if unlisted else "the driver does not show it"
         was_here = ledger.units[uuid].owner == Owner.DRA
         return AttachStatus(request.token, "expecting", why if request.state == "attached" else "", unhealthy=was_here)
@@ -97,7 +97,7 @@ def _detaching(uuid: str, request: AttachRequest, ledger: Ledger, observed: Obse
     if uuid not in addresses:
         waits = (b.message for r, blockers in plan.pending if atom(r.atoms[0]).gpu == uuid for b in blockers)
         return AttachStatus(request.token, "releasing", "; ".join(waits)[:500] or "an assignment names it")
-    reused = {gpu.pci for gpu in observed.gpus if gpu.answers}  # Another GPU may have the PCI address by now.
+    reused = {gpu.pci for gpu in observed.gpus if gpu.responds}  # Another GPU may have the PCI address by now.
     if observed.gpu_responds(uuid) or addresses[uuid] in observed.pci_with_driver - reused:
         fault = next((report.faults[uuid] for report in observed.reports if uuid in report.faults), None)
         why = fault or "`gpuplug dra` has not taken it from its kernel driver yet"

@@ -57,7 +57,7 @@ def list_units(draft: Draft) -> None:
     """Gives an entry to every GPU, and to every GPU instance that an allocation names."""
     observed, named = draft.observed, _named_units(draft)
     trusted = not _may_be_mistaken(draft)
-    gpus = [g.id for g in observed.gpus if not observed.ledger or g.id in draft.fabric or (g.answers and trusted)]
+    gpus = [g.id for g in observed.gpus if not observed.ledger or g.id in draft.fabric or (g.responds and trusted)]
     # A pod may have got a GPU before it had an entry, so it starts as the device plugin's.
     first_entry = OwnerRecord(Owner.KUBERNETES if observed.capabilities.kubernetes else Owner.NOBODY)
     for gpu_id in (*gpus, *(unit.gpu for unit in (*named, *draft.units))):
@@ -75,7 +75,7 @@ def _may_be_mistaken(draft: Draft) -> bool:
     It may be a missing fabric GPU under another UUID, which the fabric will detach again. Or it may have the device
     node of a missing GPU, which an allocation's spec names until it has been rewritten.
     """
-    responding = {gpu.id for gpu in draft.observed.gpus if gpu.answers}
+    responding = {gpu.id for gpu in draft.observed.gpus if gpu.responds}
     missing = (a for a in draft.allocations.values() if any(held.gpu not in responding for held in a.parsed))
     return bool(draft.fabric.keys() - responding) or any(
         a.has_files and not draft.has_current_files(a) for a in missing

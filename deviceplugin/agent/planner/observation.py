@@ -93,7 +93,7 @@ class Observation(Struct, frozen=True, kw_only=True):
         return self.ledger.released if self.ledger else ()
 
     def gpu_responds(self, gpu_id: str) -> bool:
-        return any(gpu.id == gpu_id and gpu.answers for gpu in self.gpus)
+        return any(gpu.id == gpu_id and gpu.responds for gpu in self.gpus)
 
     def unjournaled(self, ledger: Ledger) -> tuple[Event, ...]:
         return tuple(event for event in ledger.events if event.sequence > self.journaled)

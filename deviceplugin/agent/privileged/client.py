@@ -35,7 +35,7 @@ class HelperClient:
         self._grants: dict[str, list[Path]] = {}
         self._rescanned_for: Scan | None = None  # The helper has scanned the driver since this scan of ours.
 
-    def lacking(self) -> str | None:
+    def missing_privileges(self) -> str | None:
         return None  # A helper that is down is a failure to retry, and no reason to refuse a hold.
 
     def checkpoint(self) -> CheckpointView | Unknown:

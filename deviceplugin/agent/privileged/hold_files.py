@@ -180,9 +180,9 @@ class HoldFiles:
 def _is_gone(gpu_id: str, host: HostRequirements, inventory: Inventory) -> bool:
     """A broken GPU is still granted, for its repair, while it has a device node that no other GPU has taken."""
     gpu = inventory.gpu(gpu_id)
-    if gpu is None or gpu.answers:
+    if gpu is None or gpu.responds:
         return gpu is None
-    return gpu_id not in host.devices or any(other.answers and other.node == gpu.node for other in inventory.gpus)
+    return gpu_id not in host.devices or any(other.responds and other.node == gpu.node for other in inventory.gpus)
 
 
 def _requirements_of(held: Atom, host: HostRequirements, inventory: Inventory) -> Requirements:

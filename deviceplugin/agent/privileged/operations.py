@@ -25,7 +25,7 @@ from deviceplugin.state.paths import Paths
 class PrivilegedOperations(Protocol):
     """What the agent needs root for. A read that fails returns Unknown, and a write raises GpuplugError or OSError."""
 
-    def lacking(self) -> str | None:
+    def missing_privileges(self) -> str | None:
         """The missing privileges that keep the agent from making any hold, with the remedy."""
 
     def checkpoint(self) -> CheckpointView | Unknown: ...
@@ -62,7 +62,7 @@ class LocalOperations:
         self._processes = AllProcesses(settings.proc_root)
         self._processes.load(paths.members)
 
-    def lacking(self) -> str | None:
+    def missing_privileges(self) -> str | None:
         problem = privilege_problem(self._settings)
         return problem and f"{problem}; run it as root, or with a helper"
 

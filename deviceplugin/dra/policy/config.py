@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.model.claims import Claim, DeviceConfig, DeviceType, MpsConfig, Opaque
+from deviceplugin.model.claims import Claim, DeviceConfig, DeviceType, MpsConfig, OpaqueConfig
 from deviceplugin.parsing.quantities import parse_size
 from deviceplugin.settings.gates import MPS, TIME_SLICING
 
@@ -87,12 +87,12 @@ def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[s
     return 0, DeviceConfig()
 
 
-def _refusal(entry: Opaque, problem: str, remedy: str = "") -> GpuplugError:
+def _refusal(entry: OpaqueConfig, problem: str, remedy: str = "") -> GpuplugError:
     source = "claim" if entry.from_claim else "DeviceClass"
     return GpuplugError(f"the {source}'s config is wrong: {problem:.500}", remedy)
 
 
-def _parse(entry: Opaque) -> _Parsed:
+def _parse(entry: OpaqueConfig) -> _Parsed:
     try:
         parsed: _Parsed = msgspec.convert(entry.parameters, _Parsed)
     except msgspec.ValidationError as error:

@@ -27,7 +27,7 @@ def resolve(
     found: list[PreparedDevice] = []
     for result in claim.results:
         if result.address not in devices:
-            raise NotYetError(f"this node has no device {result.address}", "delete the pod, to have it scheduled anew")
+            raise NotYetError(f"this node has no device {result.address}", "delete the pod, to have it scheduled again")
         new = _device(claim, result, devices[result.address], others, gates)
         if twin := next((old for old in found if _clash(new, old)), None):
             raise GpuplugError(f"the claim was given both {twin.name} and {new.name}, which overlap", "ask for one")

@@ -32,5 +32,5 @@ def reported_faults(taints: Taints, faults: Collection[Atom], owners: Owners) ->
 def inventory_warnings(inventory: Inventory, features: Features) -> Iterator[str]:
     yield from (*inventory.warnings, *inventory.gpu_warnings)
     for gpu in inventory.gpus:
-        if features.dynamic_mig and gpu.answers and gpu.mig_enabled and not gpu.attributes.profiles:
+        if features.dynamic_mig and gpu.responds and gpu.mig_enabled and not gpu.attributes.profiles:
             yield f"GPU {gpu.index} offers no MIG instances on demand, because this driver does not list its profiles"

@@ -27,13 +27,13 @@ def check(facts: PodFacts) -> Iterator[Finding]:
 def _with_node(facts: PodFacts) -> Iterator[Finding]:
     pod = facts.pod
     if pod.status.reason.removeprefix("OutOf") in facts.plugin_resources:
-        step = "create the pod anew without spec.nodeName, so that the scheduler waits for a free GPU"
+        step = "create the pod again without spec.nodeName, so that the scheduler waits for a free GPU"
         yield broken(f"the kubelet refused the pod ({pod.status.reason}): {pod.status.message}", next=step)
     if facts.unallocated_claims and not pod.ended:
         names = listed(claim.name for claim in facts.unallocated_claims)
         yield broken(
             f"claim {names} is not allocated, though the pod is on node {facts.node}",
-            next="only the scheduler allocates claims: create the pod anew with a nodeSelector in place of nodeName",
+            next="only the scheduler allocates claims: create the pod again with a nodeSelector in place of nodeName",
         )
     else:
         yield ok(f"the pod is bound to node {facts.node}")

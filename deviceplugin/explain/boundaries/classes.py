@@ -12,8 +12,8 @@ from deviceplugin.model.evidence import Unknown
 
 _SELECTOR_FAILURE = re.compile(r"CEL (runtime|compile) error")
 _NO_CLASS = re.compile(r"device class \S+ does not exist")
-_FIX_CLASS = "create the DeviceClass, or make the claim anew with the name of one that exists"
-_FIX_SELECTOR = "a claim cannot be edited, so make it anew with a selector that"
+_FIX_CLASS = "create the DeviceClass, or make the claim again with the name of one that exists"
+_FIX_SELECTOR = "a claim cannot be edited, so make it again with a selector that"
 _FIX_FAILURE = f"{_FIX_SELECTOR} tests with has() before it reads an attribute, and is spelled as in the slices"
 
 
@@ -47,7 +47,7 @@ def _exists(facts: PodFacts, entry: requests.ClaimEntry) -> Finding:
         return ok(f"the pod has ended, and claim {entry.claim or entry.name} is gone")
     if entry.claim:
         generated = entry.template or not entry.name
-        step = "create the pod anew: its claim was deleted" if generated else create_it
+        step = "create the pod again: its claim was deleted" if generated else create_it
         return broken(f"ResourceClaim {namespace}/{entry.claim} does not exist", next=step)
     template = facts.snapshot.templates.get(entry.template or "")
     name = f"{namespace}/{entry.template}"

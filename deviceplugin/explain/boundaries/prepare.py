@@ -20,7 +20,7 @@ def check(facts: PodFacts) -> Iterator[Finding]:
         return
     rejected = f"the kubelet refused the pod ({facts.pod.status.reason}): {facts.pod.status.message}"
     if facts.pod.status.reason == "UnexpectedAdmissionError":
-        step = f"run `gpuplug doctor` on node {facts.node}, then create the pod anew: it is not retried"
+        step = f"run `gpuplug doctor` on node {facts.node}, then create the pod again: it is not retried"
         yield broken(rejected, next=step)
     elif facts.pod.ended and facts.pod.status.reason and not facts.pod.statuses:
         yield unknown(rejected)
@@ -56,7 +56,7 @@ def _prepared(facts: PodFacts) -> Finding:
 
 def _not_yet(facts: PodFacts, *evidence: str) -> Finding:
     if problem := facts.snapshot.node_problem(facts.node):
-        return broken(problem, *evidence, next="bring the node's kubelet back, or create the pod anew")
+        return broken(problem, *evidence, next="bring the node's kubelet back, or create the pod again")
     return waiting(*evidence, next=f"if this lasts, read the kubelet's log on node {facts.node}")
 
 

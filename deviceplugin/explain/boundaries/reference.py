@@ -27,7 +27,7 @@ def _references(facts: PodFacts, entry: requests.ClaimEntry, claim: Claim | None
         if request and claim and request not in names:
             yield broken(
                 f"container {container} refers to the request {request}, which claim {claim.name} does not have",
-                next=f"create the pod anew with one of its requests: {listed(names)}",
+                next=f"create the pod again with one of its requests: {listed(names)}",
             )
         else:
             yield ok(f"container {container} refers to {f'request {request} of ' if request else ''}claim {entry.name}")
@@ -40,5 +40,5 @@ def _references(facts: PodFacts, entry: requests.ClaimEntry, claim: Claim | None
     else:
         yield broken(
             f"the pod lists the claim {entry.name}, but no container refers to it, so none gets its devices",
-            next=f"add `resources: {{claims: [{{name: {entry.name}}}]}}` to the container, and create the pod anew",
+            next=f"add `resources: {{claims: [{{name: {entry.name}}}]}}` to the container, and create the pod again",
         )

@@ -102,7 +102,7 @@ def _pinned_indexes(answers: Sequence[Replayed], now: Mapping[str, str]) -> dict
 def misdirected(answers: Sequence[Replayed], inventory: Inventory) -> Iterator[str]:
     """A warning for each pod whose answer would now give it another GPU, in a way that no spec can change."""
     meanings: dict[str, set[str]] = {}  # by index or node, the devices to which it rightly belongs
-    for gpu in (gpu for gpu in inventory.gpus if gpu.answers):
+    for gpu in (gpu for gpu in inventory.gpus if gpu.responds):
         meanings[gpu.index] = {gpu.id}
         for instance in gpu.instances:
             for name in (instance.index, *instance.capability_nodes):

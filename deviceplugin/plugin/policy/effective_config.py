@@ -20,7 +20,7 @@ class EffectiveConfig(Struct, frozen=True):
     warnings: tuple[str, ...]
 
 
-def fit(
+def effective_config(
     inventory: Inventory,
     settings: Settings,
     last: EffectiveConfig | None = None,

@@ -41,7 +41,7 @@ def test_outages_on_both_sides(make_rig):
         public = rig.paths.node_key.with_suffix(".pub")
         assert public.exists()
         rig.cli("hold", "a", "--gpu", "0")
-        wait_for(lambda: read_cursor(rig.paths.journal_marks).delivered == 1, "the acknowledgement")
+        wait_for(lambda: read_cursor(rig.paths.journal_cursor).delivered == 1, "the acknowledgement")
     rig.cli("hold", "b", "--gpu", "1")
     rig.cli("release", "a")
     rig.problem("events wait in the journal")

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deviceplugin.agent.assignments import parse_assignments
-from deviceplugin.agent.client import file_text
+from deviceplugin.agent.client import assignments_text
 from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.assignments import Assignment
@@ -38,7 +38,7 @@ def test_a_request_survives_its_file(ranges, millis, memory, pages):
     assert indexes(text) == {low + step for low, more in ranges for step in range(more + 1)}
     limits = Limits(text, millis, memory, text, ((2 << 20, pages), (1 << 30, 1)))
     request = Assignment(id="a", devices=("GPU-1",), limits=limits, generation="1")
-    assert parse_assignments(file_text(request), "f")[0][0].limits == limits
+    assert parse_assignments(assignments_text(request), "f")[0][0].limits == limits
 
 
 @few

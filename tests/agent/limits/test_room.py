@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.agent.forecast import reasons_not_free
 from deviceplugin.agent.privileged.hold_files import env_text
-from deviceplugin.cli.status import _claims
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.limits import HostMemory, Limits
 from deviceplugin.model.sharing import MpsStatus
@@ -133,4 +133,7 @@ def test_kubernetes_gets_no_slice_and_is_not_free():
     host.ask(binding("pods", A, limits=Limits(memory=GI)))
     assert host.specs["pods"].slice is None and b"CGROUP" not in env_text(host.specs["pods"], MpsStatus(1))
     assert [(event.type, event.cgroup_parent) for event in host.journal] == [("AllocationBound", None)]
-    assert [next(_claims(gpu, host.status)) for gpu in (A, B)] == ["kubernetes pods has it", "kubernetes has it"]
+    assert [next(reasons_not_free(gpu, host.status)) for gpu in (A, B)] == [
+        "kubernetes pods has it",
+        "kubernetes has it",
+    ]

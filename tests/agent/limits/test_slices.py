@@ -12,7 +12,7 @@ NAME = r"gpuplug-alloc-my\x2djob.slice"
 @pytest.fixture(scope="module")
 def _host():
     with Rig.temporary("mig") as rig:
-        rig.wish(unassigned="none")
+        rig.assign(unassigned="none")
         rig.record = rig.host.root / f"slices/{NAME}.json"
         yield rig.start_alone()
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from deviceplugin.dra.permission import require_leave
+from deviceplugin.dra.permission import require_permission
 from deviceplugin.dra.policy.preparation import NotYetError
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
@@ -119,7 +119,7 @@ class DraWorld(World):
             if isinstance(self.releases, Unknown) and cell in self.leaving():
                 return False
             try:
-                require_leave(record, self.ledger, lambda: self.releases, lambda _: claim.stored())
+                require_permission(record, self.ledger, lambda: self.releases, lambda _: claim.stored())
             except NotYetError:
                 return False
             return True

@@ -8,7 +8,7 @@ from deviceplugin.cli import main
 
 for name in ("cli.agent", "agent.run", "daemon.runner", "simulation.host", "simulation.slices", "simulation.tree"):
     importlib.import_module(f"deviceplugin.{name}")
-for name in ("encodings.idna", "encodings.utf_8_sig", "pynvml"):
+for name in ("encodings.idna", "encodings.utf_8_sig", "fractions", "pynvml"):
     importlib.import_module(name)
 uid = int(sys.argv.pop(1))
 os.setgroups([])

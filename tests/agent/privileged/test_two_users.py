@@ -106,7 +106,7 @@ def test_without_a_helper(rig):
     assert "capabilities: none" in rig.cli("status").stdout
     rig.offers(0, 1, 2, 3)
     units = json.loads(rig.paths.ledger.read_bytes())["units"]
-    rig.wish({"id": "job", "devices": [rig.gpus[0]], "limits": {"memory": "64Mi"}}, unassigned="none")
+    rig.assign({"id": "job", "devices": [rig.gpus[0]], "limits": {"memory": "64Mi"}}, unassigned="none")
     assert rig.assignment("job", "refused").reason == "node-unprivileged"
     wait_for(lambda: "ERROR AllocationFailed job" in rig.log("agent"), "the error")
     assert [(event["reason"], "signature" in event) for event in rig.events()] == [("node-unprivileged", False)]

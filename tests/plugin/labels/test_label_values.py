@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from deviceplugin.agent.node import OUR_LABELS, health_news, label_patch
+from deviceplugin.agent.node import OUR_LABELS, health_changes, label_patch
 from deviceplugin.kube.api import Node
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.model.report import PluginReport
@@ -167,11 +167,11 @@ def test_health_news():
     """A fault is news once, and its end only if a serving plugin still has the GPU."""
     gpu = "GPU-92276658-1e27-41c0-8a6a-63ec24ede6a4"
     sound, faults = PluginReport(version=1, instance="", not_ready=None, gpus={gpu: "0"}), {f"{gpu}/gi1/ci0": "Xid 48"}
-    assert health_news({}, replace(sound, faults=faults, not_ready="every GPU is lost")) == faults
-    assert health_news(faults, replace(sound, faults=faults)) == {}
-    assert health_news(faults, sound) == dict.fromkeys(faults)
-    assert health_news(faults, replace(sound, not_ready="the instances differ")) == {}
-    assert health_news(faults, replace(sound, gpus={})) == {}
+    assert health_changes({}, replace(sound, faults=faults, not_ready="every GPU is lost")) == faults
+    assert health_changes(faults, replace(sound, faults=faults)) == {}
+    assert health_changes(faults, sound) == dict.fromkeys(faults)
+    assert health_changes(faults, replace(sound, not_ready="the instances differ")) == {}
+    assert health_changes(faults, replace(sound, gpus={})) == {}
 
 
 def test_missing_gpus_speak_for_the_node_only_where_no_other_is():

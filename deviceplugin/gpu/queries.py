@@ -263,7 +263,7 @@ def processes(handle: Any) -> tuple[GpuProcess, ...]:
 
 def processes_and_hidden(handle: Any) -> tuple[GpuProcess, ...]:
     """Adds a hidden process for the GPU, or each GPU instance, whose memory is in use while no process is listed."""
-    listed = contexts(handle)
+    listed = processes(handle)
     parts: dict[int | None, Any] = {None: handle}
     if mig_mode(handle):
         parts = {device.gi: device.handle for device in mig_devices(handle)}

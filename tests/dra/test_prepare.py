@@ -199,7 +199,7 @@ def test_a_kill_after_any_step_is_rolled_back_by_the_next_driver(make_rig):
         assert (rig.card(0).mig, rig.card(0).bare_mig, rig.card(0).bound_to) == (None, [], "nvidia")
 
 
-def test_a_restart_keeps_claims_and_a_reboot_prepares_them_anew(make_rig):
+def test_a_restart_keeps_claims_and_a_reboot_prepares_them_again(make_rig):
     rig = make_rig("h100")
     rig.own()
     rig.start_driver(ALL_GATES).prepare(claim := rig.claim(HALF))

@@ -151,7 +151,7 @@ def test_an_idle_node_writes_nothing(make_node):
 
 
 @pytest.mark.parametrize("text", ["{", '{"version": 1, "gpus": [{"id": "../x", "index": "0"}]}'])
-def test_a_damaged_list_is_written_anew_and_forgets_nothing_that_is_known(make_node, text):
+def test_a_damaged_list_is_written_again_and_forgets_nothing_that_is_known(make_node, text):
     rig = make_node()
     rig.inject("remove", "1")
     known_file(rig.settings).write_text(text)
@@ -202,7 +202,7 @@ def test_an_exclusion_passes_to_a_replacement_and_not_to_a_neighbour(make_node):
     assert excluded(rig, Owner.KUBERNETES, "1") == (rig.card(1).uuid,)
 
 
-def test_an_index_that_is_excluded_anew_means_the_gpu_that_has_it_now(make_node):
+def test_an_index_that_is_excluded_again_means_the_gpu_that_has_it_now(make_node):
     rig = make_node()
     excluded(rig, Owner.KUBERNETES, "1")
     rig.inject("renumber")
@@ -210,7 +210,7 @@ def test_an_index_that_is_excluded_anew_means_the_gpu_that_has_it_now(make_node)
     assert excluded(rig, Owner.KUBERNETES, "1") == (rig.ids[2],)
 
 
-def test_removing_the_file_matches_anew_an_index_that_a_departed_front_end_keeps(make_node, caplog):
+def test_removing_the_file_matches_again_an_index_that_a_departed_kubelet_plugin_keeps(make_node, caplog):
     rig = make_node()
     excluded(rig, Owner.DRA, "1")
     settings = Settings(state_dir=rig.settings.state_dir, exclude_devices=("1",))

@@ -61,7 +61,7 @@ def test_a_process_name_of_any_bytes_is_harmless(tmp_path):
     assert f"{pid} ({process.command})" in str(raised.value)
 
 
-def test_a_node_that_was_made_anew_still_counts_as_open(tmp_path):
+def test_a_node_that_was_made_again_still_counts_as_open(tmp_path):
     pid = SimulatedProc(tmp_path).spawn("exporter")
     (tmp_path / f"{pid}/fd/3").symlink_to("/dev/nvidia0 (deleted)")
     with pytest.raises(GpuplugError, match="exporter"):

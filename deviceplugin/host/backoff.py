@@ -1,6 +1,8 @@
 """How long to wait before trying again."""
 
 import random
+import time
+from collections.abc import Callable
 
 # Retries run on background threads, which must not disturb the global generator that Hypothesis seeds and checks.
 _random = random.Random()
@@ -24,3 +26,13 @@ class Backoff:
 
     def reset(self) -> None:
         self._delay = self._first
+
+
+def wait_until(condition: Callable[[], object], seconds: float, interval: float = 0.05) -> bool:
+    """Polls for something that no event tells of. Returns whether it came true in time."""
+    end = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > end:
+            return False
+        time.sleep(interval)
+    return True

@@ -18,6 +18,10 @@ class BadInputError(GpuplugError):
     exit_code = 2
 
 
+class DriverReplacedError(GpuplugError):
+    """NVML cannot be unloaded, so only a new process can use the new driver."""
+
+
 def describe(error: Exception) -> str:
     """Any error as one message for people, without Python's `[Errno 2]`."""
     if isinstance(error, OSError) and error.strerror:

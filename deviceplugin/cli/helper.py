@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, slices_for, with_settings
 from deviceplugin.daemon.process import finish_start, prepare_process, reexec
-from deviceplugin.errors import BadInputError
+from deviceplugin.errors import BadInputError, DriverReplacedError
 
 DEFAULT_SOCKET = "/run/gpuplug-helper/helper.sock"
 
@@ -32,7 +32,6 @@ def helper(resolver: Resolver, agent_user: str) -> None:
     settings = load(resolver, announce=True)
     settings = replace(settings, helper_socket=settings.helper_socket or DEFAULT_SOCKET)
     from deviceplugin.agent.privileged.server import Helper
-    from deviceplugin.gpu.nvml import DriverReplacedError
 
     server = Helper(settings, uid, discovery_for(settings), slices_for(settings))
     finish_start()

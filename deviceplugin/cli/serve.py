@@ -5,9 +5,14 @@ import os
 import click
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
+from deviceplugin.daemon.process import deferred_imports
 from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
+
+# Until the first list, the node has no GPUs. gRPC and pynvml import these modules, which would add a fifth to that
+# time, and most starts use none of them.
+_SELDOM_USED = ("asyncio", "grpc.aio", "hashlib", "random", "shutil", "subprocess", "tempfile")
 
 
 @click.command()
@@ -24,6 +29,7 @@ def serve(resolver: Resolver) -> None:
     run_daemon(resolver, _build)
 
 
+@deferred_imports(*_SELDOM_USED)
 def _build(config: Reloader, waker: Waker) -> Reconciler:
     from deviceplugin.daemon.gpus import GpuObserver
     from deviceplugin.model.owners import Owner

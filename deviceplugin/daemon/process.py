@@ -1,17 +1,22 @@
 """What a long-running process sets up for itself, and how it starts again."""
 
+import contextlib
 import ctypes
 import gc
+import importlib
 import logging
 import os
 import signal
 import sys
 import threading
-from typing import NoReturn
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NoReturn
 
 log = logging.getLogger(__name__)
 
 _M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 512 << 10
+_withdrawing = threading.Lock()
 
 
 def prepare_process() -> None:
@@ -26,6 +31,31 @@ def prepare_process() -> None:
 def finish_start() -> None:
     gc.freeze()
     gc.enable()
+
+
+class _DeferredModule(ModuleType):
+    """Stands for a module, and imports it at its first use. `importlib.util.LazyLoader` does so at the `import`."""
+
+    def __getattr__(self, name: str) -> Any:
+        self.withdraw()
+        return getattr(importlib.import_module(self.__name__), name)
+
+    def withdraw(self) -> None:
+        with _withdrawing:  # The scanner's thread can be the first to use the module.
+            if sys.modules.get(self.__name__) is self:
+                del sys.modules[self.__name__]
+
+
+@contextlib.contextmanager
+def deferred_imports(*names: str) -> Iterator[None]:
+    """Code that imports one of these modules within the block loads it only if it goes on to use it."""
+    deferred = [_DeferredModule(name) for name in names if name not in sys.modules]
+    sys.modules.update({module.__name__: module for module in deferred})
+    try:
+        yield
+    finally:
+        for module in deferred:
+            module.withdraw()
 
 
 def _give_large_blocks_back() -> None:

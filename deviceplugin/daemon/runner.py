@@ -15,7 +15,7 @@ from deviceplugin.daemon.process import finish_start, reexec
 from deviceplugin.daemon.reconciler import STARTING, Reconciler, Result
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
-from deviceplugin.gpu.nvml import DriverReplacedError
+from deviceplugin.errors import DriverReplacedError
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.settings.table import Settings
 

@@ -24,7 +24,7 @@ import pynvml
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.errors import GpuplugError
+from deviceplugin.errors import DriverReplacedError
 from deviceplugin.gpu import pci, queries
 from deviceplugin.gpu.deadline import Call, Deadlines, note_progress
 from deviceplugin.gpu.errors import START_FAILURES, NvmlError, translating
@@ -51,10 +51,6 @@ _CALL_SECONDS = 5
 _PROCESS_LIST_SECONDS = 12  # of silence; a move needs a fresh list, so it has to outwait a slow driver
 _TURN_SECONDS = 0.1  # then the next GPU is asked too, so that hung GPUs share one deadline
 _DISPLAY_GPUS = ("DGX Display", "NVIDIA DGX Display")
-
-
-class DriverReplacedError(GpuplugError):
-    """NVML cannot be unloaded, so only a new process can use the new driver."""
 
 
 class Reading(Struct, frozen=True):

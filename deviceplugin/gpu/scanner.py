@@ -23,12 +23,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from csvdiscovery import CannotLookError
-from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.errors import DriverReplacedError, GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.known import KnownFile, known_file
 from deviceplugin.gpu.nodes import NodeMaker, copy_into_container
-from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.host.backoff import Backoff
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView

@@ -4,13 +4,10 @@ import random
 import time
 from collections.abc import Callable
 
-# Retries run on background threads, which must not disturb the global generator that Hypothesis seeds and checks.
-_random = random.Random()
-
 
 def jittered(seconds: float) -> float:
     """Waits differ from node to node, so that thousands of nodes that fail together do not return together."""
-    return seconds * _random.uniform(0.5, 1.5)
+    return seconds * random.SystemRandom().uniform(0.5, 1.5)
 
 
 class Backoff:

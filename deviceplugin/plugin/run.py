@@ -58,7 +58,7 @@ def _cache_last(decide: Callable[_P, _T]) -> Callable[_P, _T]:
     return cached
 
 
-_fit = _cache_last(effective_config)
+_effective_config_of = _cache_last(effective_config)
 _decide_offer = _cache_last(decide_offer)
 _offered_devices = _cache_last(offered_devices)
 _serving_findings = _cache_last(serving_findings)
@@ -138,7 +138,7 @@ class Plugin(Reconciler):
 
     def _effective_config(self, gpus: GpuSnapshot, inventory: Inventory) -> EffectiveConfig:
         try:
-            return _fit(inventory, gpus.scan.settings, self._effective, dict(gpus.scan.excluded_as))
+            return _effective_config_of(inventory, gpus.scan.settings, self._effective, dict(gpus.scan.excluded_as))
         except GpuplugError:  # Containers still restart, so the CDI names that they were given have to stay true.
             self._specs.sync(gpus.scan.view, inventory, gpus.scan.settings, gpus.owners, {})
             raise

@@ -20,9 +20,8 @@ from deviceplugin.agent.privileged.operations import LocalOperations, device_nod
 from deviceplugin.agent.privileged.protocol import FirstReleaseReply, Reply, Request
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.wake import Waker
-from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.errors import DriverReplacedError, GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.nvml import DriverReplacedError
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock

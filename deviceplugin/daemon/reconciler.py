@@ -1,4 +1,8 @@
-"""What a long-running command gives the runner."""
+"""What a long-running command gives the runner.
+
+To add a daemon, give it a folder with a `Reconciler` in `run.py` and its pure decisions in `policy/`. Then add a
+command that calls `run_daemon`, as `cli/mps.py` does, and list the folder in the import contracts in pyproject.toml.
+"""
 
 import os
 from abc import ABC, abstractmethod

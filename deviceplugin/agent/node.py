@@ -74,7 +74,7 @@ class NodeReconciler:
         self._waker = Waker()
         self._node: Watch[Node] | None = None
         if settings.labels == "node" or settings.config_choices or settings.fabric:
-            self._node = Watch(api.own_node, api.node_changes, self._on_node_change)
+            self._node = Watch(api.own_node.all, api.own_node.changes, self._on_node_change)
         self._started = str(int(time.time()))
         self._last_patch: object = None
         self._patched_at = 0.0

@@ -208,7 +208,7 @@ class Observer:
             allocatable: dict[str, int] | Unknown
             try:
                 allocatable = self._api.allocatable()  # A wrong node name fails here, but would list no pods below.
-                pods = self._api.pods()[0]
+                pods = self._api.pods.all()[0]
             except ApiError as error:
                 allocatable = pods = Unknown(str(error))
             usage = replace(usage, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)

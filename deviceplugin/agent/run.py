@@ -79,7 +79,7 @@ class Agent(Reconciler):
         self._node: NodeReconciler | None = None
         if not settings.no_kubernetes:
             api = Api(settings.kubeconfig, node, "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes")
-            pod_watch = Watch(api.checked_pods, api.pod_changes, waker.wake)
+            pod_watch = Watch(api.checked_pods, api.pods.changes, waker.wake)
             cluster = api, pod_watch
             self._node = NodeReconciler(settings, api, waker.wake)
             pod_watch.tried.wait(10)  # Without the pods, `ifBusy: refuse` would trust stale checkpoint entries.

@@ -38,7 +38,6 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
     from deviceplugin.explain.checks import explain_pod
     from deviceplugin.explain.observe import observe
     from deviceplugin.kube.client import Client
-    from deviceplugin.kube.inspect import Reader
 
     name = pod.removeprefix("pod/")
     if not _NAME.fullmatch(name):
@@ -48,7 +47,7 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
         raise BadInputError(f"{namespace!r:.80} is not a namespace's name", "see `kubectl get namespaces`")
     client = Client(resolver().settings.kubeconfig, "set KUBECONFIG or --kubeconfig")
     try:
-        snapshot = observe(Reader(client), namespace or client.namespace, name, datetime.now(timezone.utc))
+        snapshot = observe(client, namespace or client.namespace, name, datetime.now(timezone.utc))
         explanation = explain_pod(snapshot)
     except GpuplugError as error:
         raise GpuplugError(printable(error.problem), printable(error.remedy)) from error

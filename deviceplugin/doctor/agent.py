@@ -89,7 +89,7 @@ def _mounts(facts: NodeFacts) -> Iterator[Finding]:
 
 
 def _rights(facts: NodeFacts) -> Iterator[Finding]:
-    from deviceplugin.kube.access import Inspector
+    from deviceplugin.kube.api import Inspector
 
     settings = facts.settings
     try:

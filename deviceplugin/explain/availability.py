@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from deviceplugin.explain.pools import PublishedDevice, PublishedPool
 from deviceplugin.explain.report import listed
-from deviceplugin.explain.resource import Amount, Claim, DeviceKey, ExactRequest, Result, Taint, Toleration, qualified
+from deviceplugin.explain.resource import Amount, Claim, ExactRequest, Taint, Toleration, qualified
+from deviceplugin.kube.resources import DeviceKey, DeviceResult
 from deviceplugin.parsing.quantities import amount, spell
 
 _Counter = tuple[str, str, str]  # driver, pool, set/name
@@ -26,7 +27,7 @@ class DeviceUsage:
     """The devices, capacity and shared counters that the cluster's claims have taken."""
 
     def __init__(self, pools: Iterable[PublishedPool], claims: Iterable[Claim]) -> None:
-        self._allocations: dict[DeviceKey, list[tuple[Claim, Result]]] = {}
+        self._allocations: dict[DeviceKey, list[tuple[Claim, DeviceResult]]] = {}
         self._left: dict[_Counter, Fraction] = {}
         self._consumers: dict[_Counter, list[PublishedDevice]] = {}
         for claim in claims:

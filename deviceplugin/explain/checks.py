@@ -1,11 +1,14 @@
-"""Runs the check of each boundary, in the order in which a pod's GPUs pass them."""
+"""Runs the check of each boundary, in the order in which a pod's GPUs pass them, and puts the explanation together."""
 
-from deviceplugin.explain import deleted_pod
+from deviceplugin.explain import requests
 from deviceplugin.explain.boundaries import allocation, classes, injection, prepare, publication, reference, unprepare
-from deviceplugin.explain.devices import allocated_devices
+from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import AllocatedDevice, Boundary, Explanation, boundary, broken
+from deviceplugin.explain.resource import Claim
 from deviceplugin.explain.snapshot import Snapshot
+from deviceplugin.kube.resources import DeviceResult
+from deviceplugin.model.claims import CLAIM_KIND, DRIVER, cdi_name
 
 _CHECKS = {
     "publication": publication.check,
@@ -28,12 +31,12 @@ def explain_pod(snapshot: Snapshot) -> Explanation:
     devices: tuple[AllocatedDevice, ...] = ()
     if pod := snapshot.pod:
         facts = PodFacts(snapshot, pod)
-        boundaries, devices = _check_boundaries(facts), allocated_devices(facts)
+        boundaries, devices = _check_boundaries(facts), _allocated_devices(facts)
         phase = "Terminating" if pod.metadata.deletion_timestamp else pod.status.phase
         status = f"{phase} on node {facts.node}" if facts.node else phase
     else:
         boundaries = [Boundary(name, "unknown", "the pod is gone") for name in _CHECKS if name != "unprepare"]
-        boundaries.append(boundary("unprepare", list(deleted_pod.check(snapshot))))
+        boundaries.append(boundary("unprepare", list(unprepare.check_deleted_pod(snapshot))))
         status = "gone"
     return Explanation(
         version=1,
@@ -56,3 +59,30 @@ def _check_boundaries(facts: PodFacts) -> list[Boundary]:
         boundaries.append(checked if shown else Boundary(name))
         stopped = stopped or checked.state in ("broken", "waiting")
     return boundaries
+
+
+def _allocated_devices(facts: PodFacts) -> tuple[AllocatedDevice, ...]:
+    claims = facts.claims.items()
+    return tuple(_describe(facts, entry, claim, result) for entry, claim in claims for result in claim.results)
+
+
+def _describe(facts: PodFacts, entry: ClaimEntry, claim: Claim, result: DeviceResult) -> AllocatedDevice:
+    """Collects all the names of an allocated device."""
+    published = facts.published.get(result.key)
+    attribute = published.attribute if published else lambda name: None
+    # A GPU that is attached on demand may have its UUID only in the claim's status.
+    data = claim.status_of(result).get("data")
+    reported = data.get("uuid") if isinstance(data, dict) else None
+    return AllocatedDevice(
+        name=result.device,
+        pool=result.pool,
+        driver=result.driver,
+        claim=claim.name,
+        claim_uid=claim.metadata.uid,
+        request=result.request,
+        cdi_id=f"{CLAIM_KIND}={cdi_name(claim.metadata.uid, result.device)}" if result.driver == DRIVER else None,
+        pci_address=attribute("resource.kubernetes.io/pciBusID"),
+        uuid=reported if isinstance(reported, str) else attribute("uuid"),
+        parent_uuid=attribute("parentUUID"),
+        containers=requests.containers_using(facts.pod, entry, result.request),
+    )

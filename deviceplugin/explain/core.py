@@ -2,22 +2,13 @@
 
 from datetime import datetime, timezone
 
+from msgspec import field
+
+from deviceplugin.kube.client import FullMetadata, Metadata
 from deviceplugin.model.assignments import Record
 from deviceplugin.parsing.quantities import amount
 
 LONG_AGO = datetime.fromtimestamp(0, timezone.utc)
-
-
-class Metadata(Record, frozen=True, kw_only=True):
-    """An object's metadata. It also decodes whatever refers to an object by name and UID."""
-
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
-    labels: dict[str, str] = {}
-    finalizers: tuple[str, ...] = ()
-    deletion_timestamp: datetime | None = None  # when the grace period ends
-    deletion_grace_period_seconds: int = 0
 
 
 class Condition(Record, frozen=True):
@@ -38,7 +29,7 @@ class NodeStatus(Record, frozen=True):
 
 
 class Node(Record, frozen=True):
-    metadata: Metadata
+    metadata: FullMetadata
     status: NodeStatus = NodeStatus()
 
     def allocatable(self, resource: str) -> int:
@@ -84,16 +75,18 @@ class Container(Record, frozen=True):
     restart_policy: str = ""
 
 
-class PodClaim(Record, frozen=True):
-    name: str
-    resource_claim_name: str | None = None
-    resource_claim_template_name: str | None = None
+class ClaimEntry(Record, frozen=True):
+    """A claim as the pod names it. One from a template has no `claim` until it is made."""
+
+    name: str  # in spec.resourceClaims; empty for the claim that the scheduler makes for extended resources
+    claim: str | None = field(default=None, name="resourceClaimName")
+    template: str | None = field(default=None, name="resourceClaimTemplateName")
 
 
 class PodSpec(Record, frozen=True, kw_only=True):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
-    resource_claims: tuple[PodClaim, ...] = ()
+    resource_claims: tuple[ClaimEntry, ...] = ()
     node_name: str = ""
     node_selector: dict[str, str] = {}
     affinity: Affinity = Affinity()
@@ -140,12 +133,12 @@ class PodStatus(Record, frozen=True, kw_only=True):
     conditions: tuple[Condition, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
-    resource_claim_statuses: tuple[PodClaim, ...] = ()
+    resource_claim_statuses: tuple[ClaimEntry, ...] = ()
     extended_resource_claim_status: ExtendedClaim = ExtendedClaim()
 
 
 class Pod(Record, frozen=True):
-    metadata: Metadata
+    metadata: FullMetadata
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 

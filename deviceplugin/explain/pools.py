@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from deviceplugin.explain.core import Node
 from deviceplugin.explain.placement import selected
-from deviceplugin.explain.resource import Device, DeviceKey, Slice, SliceSpec, qualified
+from deviceplugin.explain.resource import Device, Slice, SliceSpec, qualified
+from deviceplugin.kube.resources import DeviceKey
 
 
 class PublishedDevice(Struct, frozen=True):

@@ -1,28 +1,17 @@
 """What a pod asks for: claims, and extended resources such as nvidia.com/gpu."""
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from deviceplugin.explain.core import Container, Pod
+from deviceplugin.explain.core import ClaimEntry, Container, Pod
 from deviceplugin.parsing.quantities import amount
 
 # Every DeviceClass can also be requested as an extended resource with this prefix.
 CLASS_RESOURCE = "deviceclass.resource.kubernetes.io/"
 
 
-class ClaimEntry(Struct, frozen=True):
-    """A claim as the pod names it."""
-
-    name: str  # in spec.resourceClaims; empty for the claim that the scheduler makes for extended resources
-    claim: str | None  # None until it is made from the template
-    template: str | None = None
-
-
 def claim_entries(pod: Pod) -> tuple[ClaimEntry, ...]:
-    generated = {status.name: status.resource_claim_name for status in pod.status.resource_claim_statuses}
-    listed = tuple(
-        ClaimEntry(one.name, one.resource_claim_name or generated.get(one.name), one.resource_claim_template_name)
-        for one in pod.spec.resource_claims
-    )
+    generated = {status.name: status.claim for status in pod.status.resource_claim_statuses}
+    listed = tuple(replace(one, claim=one.claim or generated.get(one.name)) for one in pod.spec.resource_claims)
     extended = pod.status.extended_resource_claim_status.resource_claim_name
     return (*listed, ClaimEntry("", extended)) if extended else listed
 

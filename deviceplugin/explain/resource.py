@@ -1,14 +1,16 @@
 """The fields of resource.k8s.io/v1 that an explanation needs: ResourceClaims, DeviceClasses and ResourceSlices.
 
-The structs of `kube/resources.py` have only what our own driver reads: no requests, selectors or typed devices.
+They add to `kube/resources.py` what the daemons must not depend on: requests, selectors and typed devices.
 """
 
 from typing import Any
 
-from deviceplugin.explain.core import Condition, Metadata, NodeSelector
-from deviceplugin.model.assignments import Record
+import msgspec
 
-DeviceKey = tuple[str, str, str]  # driver, pool, device
+from deviceplugin.explain.core import Condition, NodeSelector
+from deviceplugin.kube.client import Metadata
+from deviceplugin.kube.resources import ClaimObject, DeviceResult
+from deviceplugin.model.assignments import Record
 
 
 class Cel(Record, frozen=True):
@@ -79,69 +81,15 @@ class ClaimSpec(Record, frozen=True):
     devices: DeviceClaim = DeviceClaim()
 
 
-class DeviceReference(Record, frozen=True):
-    driver: str
-    pool: str
-    device: str
-
-    @property
-    def key(self) -> DeviceKey:
-        return self.driver, self.pool, self.device
-
-    def __str__(self) -> str:
-        return f"{self.device} in pool {self.pool}"
-
-
-class Result(DeviceReference, frozen=True, kw_only=True):
-    request: str
-    admin_access: bool | None = None
-    consumed_capacity: dict[str, str] = {}
-    binding_conditions: tuple[str, ...] = ()
-    binding_failure_conditions: tuple[str, ...] = ()
-
-
-class DeviceStatus(DeviceReference, frozen=True):
-    conditions: tuple[Condition, ...] | None = None
-    data: Any = None
-
-
-class Results(Record, frozen=True):
-    results: tuple[Result, ...] = ()
-
-
-class Allocation(Record, frozen=True):
-    devices: Results = Results()
-
-
-class ClaimStatus(Record, frozen=True):
-    allocation: Allocation | None = None
-    reserved_for: tuple[Metadata, ...] = ()
-    devices: tuple[DeviceStatus, ...] = ()
-
-
-class Claim(Record, frozen=True):
-    metadata: Metadata
+class Claim(ClaimObject, frozen=True):
     spec: ClaimSpec = ClaimSpec()
-    status: ClaimStatus = ClaimStatus()
-
-    @property
-    def name(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
 
     @property
     def requests(self) -> tuple[Request, ...]:
         return self.spec.devices.requests or ()
 
-    @property
-    def results(self) -> tuple[Result, ...]:
-        return self.status.allocation.devices.results if self.status.allocation else ()
-
-    def status_of(self, result: Result) -> DeviceStatus:
-        return next((one for one in self.status.devices if one.key == result.key), DeviceStatus(*result.key))
-
-
-class Template(Record, frozen=True):
-    metadata: Metadata
+    def conditions_of(self, result: DeviceResult) -> tuple[Condition, ...]:
+        return msgspec.convert(self.status_of(result).get("conditions") or (), tuple[Condition, ...])
 
 
 class ValidRange(Record, frozen=True):

@@ -6,7 +6,8 @@ from typing import TypeVar
 from msgspec import Struct
 
 from deviceplugin.explain.core import Event, Node, Pod, condition
-from deviceplugin.explain.resource import Claim, DeviceClass, Slice, Template
+from deviceplugin.explain.resource import Claim, DeviceClass, Slice
+from deviceplugin.kube.client import PartialObject
 from deviceplugin.model.evidence import Unknown
 
 T = TypeVar("T")
@@ -26,7 +27,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     pod: Pod | None
     events: tuple[Event, ...] | Unknown = ()  # oldest first
     claims: dict[str, Claim | Unknown | None] = {}
-    templates: dict[str, Template | Unknown | None] = {}
+    templates: dict[str, PartialObject | Unknown | None] = {}
     classes: tuple[DeviceClass, ...] | Unknown = ()
     slices: tuple[Slice, ...] | Unknown = ()
     nodes: tuple[Node, ...] | Unknown = ()  # the pod's node, or all while it has none

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deviceplugin.fabric.types import FAILED, READY, AllocatedDevice, Condition
 from deviceplugin.kube.client import ApiError, Client, timestamp
-from deviceplugin.kube.resources import GROUP, ClaimObject, claim_path
+from deviceplugin.kube.resources import GROUP, ClaimObject, DeviceResult, claim_path, device_key
 from deviceplugin.model.claims import DRIVER, Json
 
 _PATH = f"{GROUP}/resourceclaims"
@@ -21,23 +21,18 @@ class FabricClaim(Struct, frozen=True):
     devices: tuple[AllocatedDevice, ...]
 
 
-def _is_about(entry: Json, pool: str, device: str) -> bool:
-    return (entry.get("driver"), entry.get("pool"), entry.get("device")) == (DRIVER, pool, device)
-
-
-def _condition(found: ClaimObject, pool: str, device: str) -> Condition | None:
+def _condition(found: ClaimObject, result: DeviceResult) -> Condition | None:
     """The one of our conditions that counts: a true one before a false one, and FAILED before READY."""
     ours = (
         Condition(c["type"], c.get("status") == "True", c.get("reason", ""), c.get("message", ""))
-        for entry in found.status.devices
-        for c in entry.get("conditions") or ()
-        if _is_about(entry, pool, device) and c.get("type") in (READY, FAILED)
+        for c in found.status_of(result).get("conditions") or ()
+        if c.get("type") in (READY, FAILED)
     )
     return max(ours, key=lambda c: (c.status, c.type == FAILED), default=None)
 
 
 def _fabric_claim(found: ClaimObject) -> FabricClaim:
-    allocation = found.status.allocation
+    allocation = found.allocation
     devices = tuple(
         AllocatedDevice(
             claim=found.name,
@@ -47,9 +42,9 @@ def _fabric_claim(found: ClaimObject) -> FabricClaim:
             pool=result.pool,
             device=result.device,
             admin=bool(result.admin_access),
-            condition=_condition(found, result.pool, result.device),
+            condition=_condition(found, result),
         )
-        for result in allocation.devices.results
+        for result in found.results
         if result.driver == DRIVER and READY in result.binding_conditions and allocation.node
     )
     return FabricClaim(found.metadata.uid, devices)
@@ -79,7 +74,7 @@ class FabricClaims:
             same = [d for d in _fabric_claim(found).devices if replace(d, condition=device.condition) == device]
             if not same or same[0].ready or same[0].failed or same[0].condition == condition:
                 return
-            others = [other for other in found.status.devices if not _is_about(other, device.pool, device.device)]
+            others = [one for one in found.status.devices if device_key(one) != (DRIVER, device.pool, device.device)]
             status = {"devices": [*others, _status_entry(device, condition, uuid)]}
             patch = {"metadata": {"resourceVersion": found.metadata.resource_version}, "status": status}
             try:

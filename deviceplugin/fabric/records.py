@@ -1,6 +1,5 @@
 """Where the fabric controller keeps its records, and how it reaches the nodes."""
 
-from collections.abc import Iterator
 from urllib.parse import quote
 
 import msgspec
@@ -8,6 +7,7 @@ from msgspec import Struct
 
 from deviceplugin.fabric.types import Attachment
 from deviceplugin.kube.client import Client, Metadata, PartialObject
+from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.attach import (
     REQUESTS_ANNOTATION,
@@ -93,19 +93,11 @@ def _annotations(node: PartialObject) -> NodeAnnotations:
     return NodeAnnotations(node.metadata.name, annotations.get(REQUESTS_ANNOTATION, ""), statuses)
 
 
-class NodeAnnotationClient:
+class NodeAnnotationClient(Collection[NodeAnnotations]):
     """Reads every Node's fabric annotations, and writes the controller's."""
 
     def __init__(self, client: Client) -> None:
-        self._client = client
-
-    def all(self) -> tuple[Annotations, str]:
-        found, version = self._client.items("api/v1/nodes", PartialObject, metadata_only=True)
-        return {node.uid: node for node in map(_annotations, found)}, version
-
-    def changes(self, version: str) -> Iterator[tuple[str, NodeAnnotations, str]]:
-        changes = self._client.changes("api/v1/nodes", PartialObject, None, version, metadata_only=True)
-        return ((change, _annotations(node), version) for change, node, version in changes)
+        super().__init__(client, "api/v1/nodes", PartialObject, _annotations, selector=None, metadata_only=True)
 
     def set_requests(self, node: str, text: str) -> None:
         patch = {"metadata": {"annotations": {REQUESTS_ANNOTATION: text or None}}}

@@ -1,21 +1,18 @@
-"""Calls about one node: its pods, its Node object and its Events."""
+"""Calls about one node: its pods, its Node object, its Events and its agent's rights."""
 
-import datetime
-from collections.abc import Iterator
 from urllib.parse import quote
 
-from deviceplugin.kube.client import ApiError, Client, Metadata, timestamp
+from deviceplugin.kube.client import ApiError, Client, FullMetadata, timestamp
+from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.claims import Json
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Event
+from deviceplugin.parsing.quantities import amount
 from deviceplugin.parsing.text import one_line
 
 _MIRROR = "kubernetes.io/config.mirror"
-
-
-class _Metadata(Metadata, frozen=True):
-    labels: dict[str, str] = {}
-    deletion_timestamp: datetime.datetime | None = None
+_REVIEWS = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class _ClaimName(Record, frozen=True):
@@ -35,7 +32,7 @@ class _Status(Record, frozen=True):
 class _Object(Record, frozen=True):
     """The fields that we read of a Pod or a Node."""
 
-    metadata: _Metadata
+    metadata: FullMetadata
     spec: _Spec = _Spec()
     status: _Status = _Status()
 
@@ -60,33 +57,19 @@ def _pod(found: _Object) -> Pod:
 
 
 class Api:
-    """The API server, as a process on one node uses it. A list comes with the version from which to watch."""
+    """The API server, as a process on one node uses it."""
 
     def __init__(self, kubeconfig: str, node: str, advice: str = "set KUBECONFIG") -> None:
         self.node = node
         self._own_pods = {"fieldSelector": f"spec.nodeName={node}"}
-        self._own_node = {"fieldSelector": f"metadata.name={node}"}
         self.client = Client(kubeconfig, advice)
-
-    def pods(self) -> tuple[dict[str, Pod], str]:
-        found, version = self.client.items("api/v1/pods", _Object, self._own_pods)
-        return {pod.uid: pod for pod in map(_pod, found)}, version
+        self.pods = Collection(self.client, "api/v1/pods", _Object, _pod, selector=self._own_pods)
+        own_node = {"fieldSelector": f"metadata.name={node}"}
+        self.own_node = Collection(self.client, "api/v1/nodes", _Object, _node, selector=own_node)
 
     def checked_pods(self) -> tuple[dict[str, Pod], str]:
         self.allocatable()  # under a wrong node name, the list would be empty and look true
-        return self.pods()
-
-    def pod_changes(self, version: str) -> Iterator[tuple[str, Pod, str]]:
-        changes = self.client.changes("api/v1/pods", _Object, self._own_pods, version)
-        return ((change, _pod(found), version) for change, found, version in changes)
-
-    def own_node(self) -> tuple[dict[str, Node], str]:
-        found, version = self.client.items("api/v1/nodes", _Object, self._own_node)
-        return {node.uid: node for node in map(_node, found)}, version
-
-    def node_changes(self, version: str) -> Iterator[tuple[str, Node, str]]:
-        changes = self.client.changes("api/v1/nodes", _Object, self._own_node, version)
-        return ((change, _node(found), version) for change, found, version in changes)
+        return self.pods.all()
 
     def node_uid(self) -> str:
         return self.client.request("GET", f"api/v1/nodes/{self.node}", _Object).metadata.uid
@@ -96,8 +79,7 @@ class Api:
 
     def allocatable(self) -> dict[str, int]:
         node = self.client.request("GET", f"api/v1/nodes/{self.node}", _Object)
-        counts = {name: text.replace("k", "000") for name, text in node.status.allocatable.items()}
-        return {name: int(text) for name, text in counts.items() if text.isdecimal()}
+        return {name: int(amount(text)) for name, text in node.status.allocatable.items()}
 
     def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
         """A dry run is refused as the eviction would be, and changes neither the pod nor its budget."""
@@ -112,6 +94,34 @@ class Api:
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)
+
+
+class Inspector(Api):
+    """For the doctor: asks the API server what the agent may do, and which pods could reach every GPU."""
+
+    def missing_rights(self, *, watches_node: bool = False, patches_node: bool = False) -> list[str]:
+        needed = ["list pods", "watch pods", "get nodes", "create pods/eviction", "create events"]
+        if watches_node:
+            needed += ["list nodes", "watch nodes"]
+        if patches_node:
+            needed.append("patch nodes")
+        return [right for right in needed if not self._is_allowed(*right.split())]
+
+    def _is_allowed(self, verb: str, target: str) -> bool:
+        resource, _, subresource = target.partition("/")
+        namespace = "default" if resource == "events" else ""  # where the Events of a Node go
+        asked = {"verb": verb, "resource": resource, "subresource": subresource, "namespace": namespace}
+        review = self.client.request("POST", _REVIEWS, Json, json={"spec": {"resourceAttributes": asked}})
+        return bool(review.get("status", {}).get("allowed"))
+
+    def privileged_pods(self) -> list[str]:
+        pods = self.client.request("GET", "api/v1/pods", Json, params=self._own_pods).get("items") or ()
+        return [
+            f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+            for pod in pods
+            if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
+            and any(c.get("securityContext", {}).get("privileged") for c in pod.get("spec", {}).get("containers", ()))
+        ]
 
 
 def post_node_event(client: Client, node: str, event: Event, *, warning: bool) -> None:

@@ -56,6 +56,15 @@ class Metadata(Record, frozen=True):
     next_page: str = msgspec.field(default="", name="continue")
 
 
+class FullMetadata(Metadata, frozen=True):
+    """Adds the fields that a list of a large cluster's objects should not keep in memory without need."""
+
+    labels: dict[str, str] = {}
+    finalizers: tuple[str, ...] = ()
+    deletion_timestamp: datetime.datetime | None = None  # when the grace period ends
+    deletion_grace_period_seconds: int = 0
+
+
 class PartialObject(Record, frozen=True):
     """An object of any kind, of which only the metadata is read."""
 

@@ -1,7 +1,6 @@
 """Reads ResourceClaims, and reads and writes ResourceSlices."""
 
 import datetime
-from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -9,6 +8,7 @@ import msgspec
 
 from deviceplugin.kube.client import ApiError, Client, Metadata
 from deviceplugin.kube.pools import is_kept
+from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import DRIVER, Claim, Json, OpaqueConfig, Result
 
@@ -28,14 +28,28 @@ class ResourceSlice(Record, frozen=True):
         return [device["name"] for device in self.spec.get("devices") or ()]
 
 
-class _Result(Record, frozen=True, kw_only=True):
+DeviceKey = tuple[str, str, str]  # driver, pool, device
+
+
+class DeviceResult(Record, frozen=True, kw_only=True):
+    """A device that the scheduler has allocated to a claim, from any driver."""
+
     request: str
     driver: str
     pool: str
     device: str
     admin_access: bool | None = None
     share: str | None = msgspec.field(default=None, name="shareID")
+    consumed_capacity: dict[str, str] = {}
     binding_conditions: tuple[str, ...] = ()
+    binding_failure_conditions: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> DeviceKey:
+        return self.driver, self.pool, self.device
+
+    def __str__(self) -> str:
+        return f"{self.device} in pool {self.pool}"
 
 
 class _Opaque(Record, frozen=True):
@@ -50,7 +64,7 @@ class _Config(Record, frozen=True):
 
 
 class _Devices(Record, frozen=True):
-    results: tuple[_Result, ...] = ()
+    results: tuple[DeviceResult, ...] = ()
     config: tuple[_Config, ...] = ()
 
 
@@ -66,9 +80,9 @@ class _Allocation(Record, frozen=True):
 
 
 class _ClaimStatus(Record, frozen=True):
-    allocation: _Allocation = _Allocation()
+    allocation: _Allocation | None = None
     reserved_for: tuple[Metadata, ...] = ()
-    devices: tuple[Json, ...] = ()
+    devices: tuple[Json, ...] = ()  # untyped, so that a patch can send other drivers' entries back whole
 
 
 class ClaimObject(Record, frozen=True):
@@ -81,18 +95,35 @@ class ClaimObject(Record, frozen=True):
     def name(self) -> str:
         return f"{self.metadata.namespace}/{self.metadata.name}"
 
+    @property
+    def allocation(self) -> _Allocation:
+        """Empty while the claim is not allocated."""
+        return self.status.allocation or _Allocation()
+
+    @property
+    def results(self) -> tuple[DeviceResult, ...]:
+        return self.allocation.devices.results
+
+    def status_of(self, result: DeviceResult) -> Json:
+        """What the driver reports about an allocated device."""
+        return next((entry for entry in self.status.devices if device_key(entry) == result.key), {})
+
+
+def device_key(entry: Json) -> DeviceKey:
+    """The device that an entry of a claim's `status.devices` is about."""
+    return entry.get("driver", ""), entry.get("pool", ""), entry.get("device", "")
+
 
 def _claim(found: ClaimObject) -> Claim:
-    allocation = found.status.allocation
-    results = (r for r in allocation.devices.results if r.driver == DRIVER)
-    configs = (c for c in allocation.devices.config if c.opaque.driver == DRIVER)
+    results = (r for r in found.results if r.driver == DRIVER)
+    configs = (c for c in found.allocation.devices.config if c.opaque.driver == DRIVER)
     return Claim(
         uid=found.metadata.uid,
         name=found.name,
         results=tuple(Result(r.request, r.pool, r.device, bool(r.admin_access), r.share) for r in results),
         configs=tuple(OpaqueConfig(c.source == "FromClaim", c.requests or (), c.opaque.parameters) for c in configs),
         pods=tuple(consumer.uid for consumer in found.status.reserved_for),
-        node=allocation.node,
+        node=found.allocation.node,
     )
 
 
@@ -117,13 +148,11 @@ class Claims:
         return tuple(claim for claim in map(_claim, found) if claim.results)
 
 
-class ResourceSlices:
+class ResourceSlices(Collection[ResourceSlice]):
     """The ResourceSlices that one selector finds: a node's, or the fabric's."""
 
-    _PATH = f"{GROUP}/resourceslices"
-
     def __init__(self, client: Client, selector: dict[str, str]) -> None:
-        self._client, self._selector = client, selector
+        super().__init__(client, f"{GROUP}/resourceslices", ResourceSlice, lambda found: found, selector=selector)
 
     @classmethod
     def of_node(cls, client: Client, node: str) -> "ResourceSlices":
@@ -131,19 +160,15 @@ class ResourceSlices:
 
     def all(self) -> tuple[dict[str, ResourceSlice], str]:
         try:
-            found, version = self._client.items(self._PATH, ResourceSlice, self._selector)
+            return super().all()
         except ApiError as error:
             if error.code == 404:
                 raise ApiError("the cluster has no resource.k8s.io/v1", "DRA needs Kubernetes 1.34", code=404) from None
             raise
-        return {one.uid: one for one in found}, version
-
-    def changes(self, version: str) -> Iterator[tuple[str, ResourceSlice, str]]:
-        return self._client.changes(self._PATH, ResourceSlice, self._selector, version)
 
     def write(self, metadata: Json, spec: Json, version: str | None = None, *, dry: bool = False) -> ResourceSlice:
         body = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
-        return self._client.save(self._PATH, ResourceSlice, body, version, params={"dryRun": "All"} if dry else {})
+        return self._client.save(self._path, ResourceSlice, body, version, params={"dryRun": "All"} if dry else {})
 
     def would_keep(self, body: Json) -> bool:
         """Whether a dry run keeps every field. With a feature gate off, the API server drops fields in silence."""
@@ -151,4 +176,4 @@ class ResourceSlices:
         return is_kept(spec, self.write({"generateName": "gpuplug-probe-"}, spec, dry=True).spec)
 
     def delete(self, name: str) -> None:
-        self._client.find(f"{self._PATH}/{name}", object, "DELETE")
+        self._client.find(f"{self._path}/{name}", object, "DELETE")

@@ -1,12 +1,15 @@
-"""Keeps a copy of some objects current. It serves to start a reconcile and for display, but never to prove "free"."""
+"""Lists a collection of objects, and keeps a copy of it current.
+
+The copy serves to start a reconcile and for display, but never to prove "free".
+"""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from deviceplugin.host.backoff import Backoff, jittered
-from deviceplugin.kube.client import ApiError
+from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.model.evidence import Unknown
 
 _FIRST_RETRY_SECONDS = 0.5
@@ -19,6 +22,24 @@ class _HasUid(Protocol):
 
 
 T = TypeVar("T", bound=_HasUid)
+
+
+class Collection(Generic[T]):
+    """The objects at one path. Each is decoded as `kind`, and only what `convert` makes of it is kept."""
+
+    def __init__(self, client: Client, path: str, kind: type[Any], convert: Callable[[Any], T], **options: Any) -> None:
+        """The options are those of `Client.items`."""
+        self._client, self._path, self._options = client, path, options
+        self._kind, self._convert = kind, convert
+
+    def all(self) -> tuple[dict[str, T], str]:
+        """The objects by UID, and the version from which to watch."""
+        found, version = self._client.items(self._path, self._kind, **self._options)
+        return {one.uid: one for one in map(self._convert, found)}, version
+
+    def changes(self, version: str) -> Iterator[tuple[str, T, str]]:
+        changes = self._client.changes(self._path, self._kind, version=version, **self._options)
+        return ((change, self._convert(found), new_version) for change, found, new_version in changes)
 
 
 class Watch(Generic[T]):

@@ -17,7 +17,6 @@ import pytest
 from deviceplugin.explain.checks import explain_pod
 from deviceplugin.explain.observe import observe
 from deviceplugin.kube.client import ApiError, Client
-from deviceplugin.kube.inspect import Reader
 
 RECORDING = Path(__file__).with_name("recorded.json")
 
@@ -143,4 +142,4 @@ class Result:
 
 @pytest.fixture
 def explain(cluster):
-    return lambda pod: Result(explain_pod(observe(Reader(DirectClient(cluster)), "default", pod, cluster.now)))
+    return lambda pod: Result(explain_pod(observe(DirectClient(cluster), "default", pod, cluster.now)))

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from deviceplugin.explain.observe import read_object
 from deviceplugin.kube import client as client_module
 from deviceplugin.kube import watch
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.inspect import Reader
 from deviceplugin.model.evidence import Unknown
 
 
@@ -69,13 +69,13 @@ def test_watches_end_at_different_times_and_an_expired_one_says_so(server):
 
 def test_only_a_status_that_names_the_object_means_that_it_is_absent(server):
     """A server that lacks the whole API answers 404 too."""
-    reader = Reader(server.client())
+    client = server.client()
     server.answer(404, {"message": "gone", "details": {"name": "a"}})
-    assert reader.one("resourceclaims", dict, "a") is None
+    assert read_object(client, "resourceclaims", dict, "a") is None
     for body in ({"message": 'no resource for "a"', "details": {}}, "404 page not found"):
         server.answer(404, body)
         with pytest.raises(ApiError, match="404"):
-            reader.one("resourceclaims", dict, "a")
+            read_object(client, "resourceclaims", dict, "a")
 
 
 def test_the_kernel_probes_a_silent_connection(server):

@@ -6,14 +6,17 @@ from collections.abc import Iterator
 
 from deviceplugin.explain import requests
 from deviceplugin.explain.availability import Unavailable
-from deviceplugin.explain.boundaries import binding
+from deviceplugin.explain.core import condition
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.matching import Option
 from deviceplugin.explain.report import Finding, abridged, broken, listed, ok, plural, unread, waiting
+from deviceplugin.explain.resource import Claim
 from deviceplugin.explain.snapshot import known
+from deviceplugin.kube.resources import DeviceResult
 from deviceplugin.model.evidence import Unknown
 
 _ABOUT_CLAIMS = re.compile(r"cannot allocate all claims|resourceclaim|DynamicResources|allocate devices", re.IGNORECASE)
+_BINDING_FAILED = re.compile(r"binding (failed|timeout)")
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
@@ -42,7 +45,7 @@ def _with_node(facts: PodFacts) -> Iterator[Finding]:
 def _without_node(facts: PodFacts) -> Iterator[Finding]:
     message = facts.pod.scheduler_message
     findings = [
-        *binding.check(facts),
+        *_binding(facts),
         *(finding for options in facts.pending_requests for finding in _shortage(facts, options)),
         *(_insufficient(facts, name) for name in facts.plugin_resources if _is_insufficient(name, message)),
     ]
@@ -138,3 +141,34 @@ def _unschedulable(facts: PodFacts, message: str) -> Finding:
         next="all requests and constraints must be met at once, on a node that takes the pod: "
         "loosen one, free devices, or mend what else the scheduler names",
     )
+
+
+def _binding(facts: PodFacts) -> Iterator[Finding]:
+    """A device with binding conditions has to be made ready before the pod is bound."""
+    claims = facts.claims.values()
+    results = [(claim, result) for claim in claims for result in claim.results if result.binding_conditions]
+    yield from (_binding_state(claim, result) for claim, result in results)
+    # Within seconds of a failure the claim is allocated again, which wipes its conditions. The event remains.
+    failures = [event for event in known(facts.snapshot.events) if _BINDING_FAILED.search(event.message)]
+    if failures and (facts.pending_requests or any(_unmet_conditions(claim, result) for claim, result in results)):
+        yield broken(
+            "binding has failed before, and the scheduler tries again, possibly with the same device",
+            str(failures[-1]),
+            next="mend what the event names, or withdraw the device so that another is chosen",
+        )
+
+
+def _unmet_conditions(claim: Claim, result: DeviceResult) -> list[str]:
+    conditions = claim.conditions_of(result)
+    return [name for name in result.binding_conditions if condition(conditions, name).status != "True"]
+
+
+def _binding_state(claim: Claim, result: DeviceResult) -> Finding:
+    conditions = claim.conditions_of(result)
+    shown = [f"condition {one.type} is {one.status} ({one.reason}): {one.message}" for one in conditions]
+    step = f"read the log of the controller that publishes pool {result.pool}"
+    if failed := [name for name in result.binding_failure_conditions if condition(conditions, name).status == "True"]:
+        return broken(f"{result} has failed to bind: {listed(failed)}", *shown, next=step)
+    if pending := _unmet_conditions(claim, result):
+        return waiting(f"{result} waits for {listed(pending)}", *shown, next=f"if this lasts, {step}")
+    return waiting(f"{result} is ready, and the scheduler is about to bind the pod", *shown)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from deviceplugin.explain import requests
+from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.matching import OUR_CLASSES, Option
 from deviceplugin.explain.report import Finding, abridged, broken, listed, ok, plural, unknown, unread, waiting
@@ -34,7 +34,7 @@ def check(facts: PodFacts) -> Iterator[Finding]:
         yield from _matches(facts, options)
 
 
-def _exists(facts: PodFacts, entry: requests.ClaimEntry) -> Finding:
+def _exists(facts: PodFacts, entry: ClaimEntry) -> Finding:
     namespace = facts.snapshot.namespace
     create_it = f"create it in the namespace {namespace}"
     claim = facts.snapshot.claims.get(entry.claim or "")

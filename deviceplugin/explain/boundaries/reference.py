@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from deviceplugin.explain import requests
+from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import Finding, broken, listed, ok
 from deviceplugin.explain.resource import Claim
@@ -18,7 +19,7 @@ def check(facts: PodFacts) -> Iterator[Finding]:
             yield from _references(facts, entry, facts.claims.get(entry))
 
 
-def _references(facts: PodFacts, entry: requests.ClaimEntry, claim: Claim | None) -> Iterator[Finding]:
+def _references(facts: PodFacts, entry: ClaimEntry, claim: Claim | None) -> Iterator[Finding]:
     names = [request.name for request in claim.requests] if claim else []
     references = [
         (c.name, used.request) for c in facts.pod.containers for used in c.resources.claims if used.name == entry.name

@@ -6,12 +6,16 @@ The API shows no event or condition for it, only a pod that does not end.
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.explain.core import Pod
 from deviceplugin.explain.facts import PodFacts
-from deviceplugin.explain.report import Finding, broken, listed, ok, unknown, waiting
+from deviceplugin.explain.report import Finding, broken, listed, ok, unknown, unread, waiting
+from deviceplugin.explain.snapshot import Snapshot, known
+from deviceplugin.model.evidence import Unknown
 
 # Containers take a while to be killed and reported, and our clock may differ from the cluster's.
 _TOLERANCE_SECONDS = 15
+_LAST_EVENTS = 4
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
@@ -61,3 +65,21 @@ def _ending(facts: PodFacts, due: datetime) -> Finding:
         next=f"check that the DRA driver runs on node {facts.node}, and look for Unprepare in the kubelet's log. "
         "Do not force the deletion: that frees the claim while the device is still prepared",
     )
+
+
+def check_deleted_pod(snapshot: Snapshot) -> Iterator[Finding]:
+    """Checks the claims and events that a pod has left behind. Raises GpuplugError if there are none."""
+    name, events = snapshot.name, known(snapshot.events)
+    claims = [one for one in known(snapshot.other_claims) if any(pod.name == name for pod in one.status.reserved_for)]
+    if not (claims or events):
+        remedy = "; ".join(("check its name and -n", *snapshot.unread))
+        raise GpuplugError(f"there is no pod {name} in the namespace {snapshot.namespace}", remedy)
+    for claim in claims:
+        step = "if this lasts, check that kube-controller-manager runs: it frees the claims of deleted pods"
+        yield broken(f"claim {claim.name} is still reserved for the pod", next=step)
+    if isinstance(snapshot.other_claims, Unknown):
+        yield unread(snapshot.other_claims)
+    elif not claims:
+        evidence = "no claim is reserved for the pod; whether its devices were unprepared shows only on its node"
+        yield unknown(evidence, next="if it was deleted by force, see `gpuplug status` there")
+    yield unknown(*map(str, events[-_LAST_EVENTS:]))

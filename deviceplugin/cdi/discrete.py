@@ -5,9 +5,9 @@ import os
 import posixpath
 from collections.abc import Iterator
 
-from deviceplugin.cdi.libraries import has_cuda, with_library_links
+from deviceplugin.cdi.lookup import file_at, nodes_at, with_library_links
 from deviceplugin.cdi.nodes import drm_paths
-from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, ToolkitHook, file_at, merged, nodes_at
+from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, ToolkitHook, has_cuda, merged
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.host.layouts import LIBRARY_FOLDERS, PROGRAM_FOLDERS, SYSTEM_PATH
 from deviceplugin.host.library import NVML_LIBRARY, find_library

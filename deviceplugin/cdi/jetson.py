@@ -4,18 +4,8 @@ import re
 
 import csvdiscovery
 from deviceplugin.cdi.discrete import control_nodes, drm_nodes, own_nodes
-from deviceplugin.cdi.libraries import has_cuda, with_library_links
-from deviceplugin.cdi.requirements import (
-    HostRequirements,
-    Requirements,
-    ToolkitHook,
-    ancestors,
-    file_at,
-    links_from,
-    merged,
-    node_at,
-    nodes_at,
-)
+from deviceplugin.cdi.lookup import file_at, links_from, node_at, nodes_at, with_library_links
+from deviceplugin.cdi.requirements import HostRequirements, Requirements, ToolkitHook, ancestors, has_cuda, merged
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.tegra import GPU_NODES, RELEASE_FILE
 from deviceplugin.host.view import HostView

@@ -7,21 +7,8 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.cdi.libraries import library_stem
-from deviceplugin.cdi.requirements import File, Link, Node, Requirements, ToolkitHook, ancestors
-from deviceplugin.cdi.spec import (
-    MARK,
-    Device,
-    DeviceNode,
-    Edits,
-    Hook,
-    Mount,
-    Spec,
-    SpecError,
-    allows,
-    lowest_version,
-    validate,
-)
+from deviceplugin.cdi.requirements import File, Link, Node, Requirements, ToolkitHook, ancestors, library_stem
+from deviceplugin.cdi.spec import MARK, Device, DeviceNode, Edits, Hook, Mount, Spec, SpecError, allows, finished
 from deviceplugin.host.layouts import TRIPLET
 from deviceplugin.model.inventory import Toolkit
 from deviceplugin.settings.table import Settings
@@ -112,12 +99,6 @@ def render(
     named = tuple(Device(name, own[requirements]) for name, requirements in devices.items())
     spec = Spec(style.cap, kind, named, replace(shared, env=(*shared.env, *env, MARK)))
     return Rendered(finished(spec), tuple(warnings))
-
-
-def finished(spec: Spec) -> Spec:
-    """Checks a spec against the version it may have at most, and declares the lowest that serves."""
-    validate(spec)
-    return replace(spec, cdi_version=lowest_version(spec))
 
 
 def _gids(requirements: Requirements) -> set[int]:

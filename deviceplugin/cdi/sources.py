@@ -4,7 +4,8 @@ from msgspec.structs import replace
 
 from deviceplugin.cdi.discrete import discrete_requirements
 from deviceplugin.cdi.jetson import jetson_requirements
-from deviceplugin.cdi.requirements import HostRequirements, Requirements, file_at, merged, nodes_at
+from deviceplugin.cdi.lookup import file_at, nodes_at
+from deviceplugin.cdi.requirements import HostRequirements, Requirements, merged
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.cdi.vendor import VENDOR_KIND, vendor_requirements
 from deviceplugin.cdi.wsl import wsl_requirements

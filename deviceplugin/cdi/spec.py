@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.settings.table import CDI_VERSIONS
@@ -117,6 +118,12 @@ def validate(spec: Spec) -> None:
         )
     if problem := next(_problems(spec), None):
         raise SpecError(f"{rejected}: {problem}")
+
+
+def finished(spec: Spec) -> Spec:
+    """Checks a spec against the version it may have at most, and declares the lowest that serves."""
+    validate(spec)
+    return replace(spec, cdi_version=lowest_version(spec))
 
 
 def _problems(spec: Spec) -> Iterator[str]:

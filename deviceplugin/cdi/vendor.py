@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deviceplugin.cdi.discrete import control_nodes, drm_nodes, own_nodes, safe_to_share
 from deviceplugin.cdi.folders import installed_paths, read_spec
-from deviceplugin.cdi.libraries import library_stem, with_library_links
+from deviceplugin.cdi.lookup import file_at, node_at, with_library_links
 from deviceplugin.cdi.requirements import (
     File,
     HostRequirements,
@@ -15,9 +15,8 @@ from deviceplugin.cdi.requirements import (
     Node,
     Requirements,
     ToolkitHook,
-    file_at,
+    library_stem,
     merged,
-    node_at,
 )
 from deviceplugin.cdi.spec import Edits, Hook, Mount, Spec, SpecError, validate
 from deviceplugin.host.view import HostView, Tree

@@ -3,8 +3,8 @@
 import glob
 import posixpath
 
-from deviceplugin.cdi.libraries import with_library_links
-from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, file_at, merged, nodes_at
+from deviceplugin.cdi.lookup import file_at, nodes_at, with_library_links
+from deviceplugin.cdi.requirements import HostRequirements, Link, Requirements, merged
 from deviceplugin.cdi.spec import SpecError
 from deviceplugin.gpu.discovery import DXCORE
 from deviceplugin.host.view import HostView

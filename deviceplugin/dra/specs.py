@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
+from deviceplugin.cdi.lookup import node_at
 from deviceplugin.cdi.nodes import has_known_nodes
 from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Style, render
-from deviceplugin.cdi.requirements import File, HostRequirements, Requirements, merged, node_at
+from deviceplugin.cdi.requirements import File, HostRequirements, Requirements, merged
 from deviceplugin.cdi.sources import find_requirements
 from deviceplugin.cdi.spec import SpecError, allows, encode
 from deviceplugin.dra.policy.preparation import mps_folder

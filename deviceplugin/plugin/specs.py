@@ -32,8 +32,8 @@ from csvdiscovery.errors import CannotLookError
 from deviceplugin.cdi.folders import conflicts, installed_paths, read_spec
 from deviceplugin.cdi.hostmount import require_host_folder
 from deviceplugin.cdi.nodes import drm_paths, has_fixed_nodes, has_known_nodes, is_numbered
-from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, finished, render
-from deviceplugin.cdi.spec import Device, Edits, SpecError, class_device, encode
+from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Rendered, Style, render
+from deviceplugin.cdi.spec import Device, Edits, SpecError, class_device, encode, finished
 from deviceplugin.errors import describe
 from deviceplugin.host import files
 from deviceplugin.host.logs import ChangeLog

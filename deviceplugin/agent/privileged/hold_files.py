@@ -18,10 +18,10 @@ from msgspec.structs import replace
 
 from deviceplugin.agent.hold_env import public_allocation
 from deviceplugin.cdi.folders import read_spec
-from deviceplugin.cdi.render import Style, finished, render
+from deviceplugin.cdi.render import Style, render
 from deviceplugin.cdi.requirements import HostRequirements, Requirements, merged
 from deviceplugin.cdi.sources import find_requirements
-from deviceplugin.cdi.spec import MARK, Device, Edits, Mount, Spec, SpecError, encode
+from deviceplugin.cdi.spec import MARK, Device, Edits, Mount, Spec, SpecError, encode, finished
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.model.assignments import BIND_VARIABLE, OWN_VARIABLES

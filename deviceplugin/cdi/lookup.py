@@ -1,13 +1,14 @@
-"""The names by which a driver's libraries are loaded."""
+"""Looks up paths on the host as requirements: device nodes, files, and the links by which libraries are loaded."""
 
+import os
 import posixpath
-import re
+import stat
 from collections import defaultdict
 
-from deviceplugin.cdi.requirements import Link, Requirements, links_from, merged
+from deviceplugin.cdi.requirements import File, Link, Node, Requirements, library_stem, merged
 from deviceplugin.host.view import Tree
 
-_LIBRARY = re.compile(r"(lib.+?)\.so(\..*)?")
+_NODE_TYPES = {stat.S_IFCHR: "c", stat.S_IFBLK: "b", stat.S_IFIFO: "p"}
 # Links that programs rely on whether or not the host has them. None stands for the library's file.
 _ALWAYS: dict[str, dict[str, str | None]] = {
     "libcuda": {"libcuda.so.1": None, "libcuda.so": "libcuda.so.1"},
@@ -22,13 +23,38 @@ _ALWAYS: dict[str, dict[str, str | None]] = {
 }
 
 
-def library_stem(path: str) -> str | None:
-    match = _LIBRARY.fullmatch(posixpath.basename(path))
-    return match[1] if match else None
+def node_at(tree: Tree, path: str, inside: str | None = None) -> Node | None:
+    real, status = tree.resolve(path), tree.stat(path)
+    if not (real and status and tree.is_node(path)):
+        return None
+    return Node(
+        path=inside or path,
+        host_path=tree.host_path(real),
+        type=_NODE_TYPES[stat.S_IFMT(status.st_mode)],
+        major=os.major(status.st_rdev),
+        minor=os.minor(status.st_rdev),
+        mode=status.st_mode & 0o777,
+        gid=status.st_gid,
+    )
 
 
-def has_cuda(requirements: Requirements) -> bool:
-    return any(library_stem(file.path) == "libcuda" for file in requirements.files)
+def nodes_at(tree: Tree, *patterns: str) -> Requirements:
+    found = (node_at(tree, path) for pattern in patterns for path in tree.glob(pattern))
+    return Requirements(nodes=frozenset(filter(None, found)))
+
+
+def file_at(tree: Tree, path: str, inside: str | None = None, *, ipc: bool = False) -> Requirements:
+    """A file or folder, at `inside` or else at its real path; nothing if it is missing."""
+    real = tree.resolve(path)
+    if not real:
+        return Requirements()
+    return Requirements(files=frozenset({File(inside or real, tree.host_path(real), tree.is_folder(real), ipc)}))
+
+
+def links_from(tree: Tree, path: str) -> Requirements:
+    """Each link between `path` and what it finally names."""
+    final, folder = tree.host_path(tree.resolve(path) or path), tree.is_folder(path)
+    return Requirements(links=frozenset(Link(hop.path, hop.target, final, folder) for hop in tree.hops(path)))
 
 
 def with_library_links(tree: Tree, requirements: Requirements) -> Requirements:

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import shutil
-import time
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
@@ -20,6 +19,7 @@ from deviceplugin.gpu.pci import NVIDIA, driver_of
 from deviceplugin.gpu.polling import HUNG_SECONDS
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.gpu.scanner import Scan, Scanner
+from deviceplugin.host.backoff import wait_until
 from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.host.view import HostView
 from deviceplugin.model.atoms import Atom
@@ -37,8 +37,7 @@ from deviceplugin.model.claims import (
 )
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.settings.table import Settings
-from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon
-from deviceplugin.sharing.mps_shm import prepare_shared_memory
+from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon, prepare_shared_memory
 
 log = logging.getLogger(__name__)
 
@@ -101,11 +100,8 @@ class Hardware:
         if problem := prepare_shared_memory(self._settings.mps_root):
             log.warning("%s", problem)
         daemon.start(multi_user=wanted.multi_user)
-        end = time.monotonic() + _MPS_SECONDS
-        while not daemon.is_running():
-            if time.monotonic() > end:
-                raise GpuplugError("the MPS daemon does not answer", f"read {wanted.target}/log")
-            time.sleep(0.05)
+        if not wait_until(daemon.is_running, _MPS_SECONDS):
+            raise GpuplugError("the MPS daemon does not answer", f"read {wanted.target}/log")
         try:
             daemon.apply(wanted.commands)
         except GpuplugError:

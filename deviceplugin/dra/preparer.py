@@ -35,12 +35,15 @@ from http import HTTPStatus
 
 from msgspec.structs import replace
 
-from deviceplugin.dra.checkpoint import Checkpoint
 from deviceplugin.dra.hardware import Hardware, same_change
-from deviceplugin.dra.permission import require_permission
 from deviceplugin.dra.policy.allocatable import Allocatable
 from deviceplugin.dra.policy.features import Features
-from deviceplugin.dra.policy.preparation import NotYetError, has_allocation, has_vanished, resolve, with_pods_of
+from deviceplugin.dra.policy.preparation import (
+    NotYetError,
+    has_vanished,
+    require_permission,
+    resolve,
+)
 from deviceplugin.dra.specs import ClaimSpecs
 from deviceplugin.dra.users import PodProcesses, is_used
 from deviceplugin.errors import GpuplugError, describe
@@ -55,6 +58,7 @@ from deviceplugin.model.owners import NOTHING, Owner
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
+from deviceplugin.state.claims import Checkpoint
 from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.paths import Paths
 
@@ -149,7 +153,7 @@ class Preparer:
 
     def _undo_unless_used(self, record: PreparedClaim, claim: Claim | GpuplugError | None) -> str | None:
         """Returns why the claim stays. Only the API server knows the pods that came to share it after its Prepare."""
-        record = with_pods_of(record, claim if isinstance(claim, Claim) else None)
+        record = record.with_pods_of(claim if isinstance(claim, Claim) else None)
         why = None
         if record.completed and record.owned:
             why = self._processes.in_use(record)
@@ -182,8 +186,8 @@ class Preparer:
         if (record := self.checkpoint.claims.get(uid)) is None:
             return None
         scan = self._scan()
-        record = with_pods_of(record, claim if isinstance(claim, Claim) else None)
-        if isinstance(claim, Claim) and not has_allocation(record, claim):
+        record = record.with_pods_of(claim if isinstance(claim, Claim) else None)
+        if isinstance(claim, Claim) and not record.is_allocated_to(claim):
             if is_used(record, scan, self._nvml):
                 problem = f"claim {record.name} is allocated again, and a process still has its earlier devices"
                 raise NotYetError(problem, "end the pods that got them")

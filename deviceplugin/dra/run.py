@@ -7,6 +7,7 @@ written all the same: the agent reads the ResourceSlices itself, and Prepare che
 
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,15 +16,13 @@ from msgspec.structs import replace
 from deviceplugin.daemon.gpus import GpuObserver, GpuSnapshot
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
 from deviceplugin.daemon.wake import Waker
-from deviceplugin.dra.cleanup import StaleClaimCleaner
 from deviceplugin.dra.policy.allocatable import Allocatable, Offered
 from deviceplugin.dra.policy.features import Features
-from deviceplugin.dra.policy.report import inventory_warnings, offer_note, reported_faults, resource_report
 from deviceplugin.dra.policy.slices import node_pool
-from deviceplugin.dra.policy.taints import Taints, fault_taints, setup_taints
+from deviceplugin.dra.policy.taints import Taints, fault_taints, reported_faults, setup_taints
 from deviceplugin.dra.preparer import Preparer
 from deviceplugin.dra.probe import probe
-from deviceplugin.dra.repair import repair
+from deviceplugin.dra.repair import StaleClaimCleaner, repair
 from deviceplugin.dra.sockets import Sockets
 from deviceplugin.dra.specs import host_requirements
 from deviceplugin.dra.unplug import Unplugger, answering_gpus
@@ -39,8 +38,9 @@ from deviceplugin.kube.publisher import Publisher
 from deviceplugin.kube.resources import Claims, ResourceSlices
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import DRIVER, Json
+from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.owners import Owner
-from deviceplugin.model.report import PluginReport
+from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import excluded
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _KUBELET_SECONDS = 3  # the kubelet looks for new drivers once a second
+_NO_OFFER = "offering 0 devices; the agent gives DRA its GPUs, by `unassigned: dra` or `binding: dra`"
 
 
 class Driver(Reconciler):
@@ -160,13 +161,14 @@ class Driver(Reconciler):
     def _report(
         self, scan: Scan, offer: Offered, error: str | None, warnings: list[str], faults: dict[str, str]
     ) -> Result:
-        resource = resource_report(offer, registered=self.sockets.problem is None)
-        notes = [offer_note(resource, has_fabric=self._settings.fabric)]
+        healthy = sum(device.fault is None for device in offer)
+        resource = ResourceReport(DRIVER, healthy, len(offer) - healthy, registered=self.sockets.problem is None)
+        notes = [f"offering {healthy} devices" if offer or self._settings.fabric else _NO_OFFER]
         no_gpu = None if scan.no_driver and self._settings.fabric else scan.problem
         warnings += filter(None, [error, no_gpu, *self._gpus.warnings()])
         if scan.inventory:
             notes = [*summarize(scan.view, scan.inventory, scan.settings), *notes]
-            warnings += inventory_warnings(scan.inventory, self._features)
+            warnings += _inventory_warnings(scan.inventory, self._features)
         if self._publisher.published_on is not None:  # until then, the cluster's gates are unknown
             warnings += self._features.shortfalls()
         self.report = report = replace(
@@ -189,3 +191,10 @@ def _taints(gpus: GpuSnapshot) -> Taints:
         return {}
     setup = setup_taints(inventory, host_requirements(gpus.scan).unavailable, gpus.owners.fabric_gpus)
     return setup | fault_taints(inventory, gpus.scan.settings, gpus.faults, gpus.health)
+
+
+def _inventory_warnings(inventory: Inventory, features: Features) -> Iterator[str]:
+    yield from (*inventory.warnings, *inventory.gpu_warnings)
+    for gpu in inventory.gpus:
+        if features.dynamic_mig and gpu.responds and gpu.mig_enabled and not gpu.attributes.profiles:
+            yield f"GPU {gpu.index} offers no MIG instances on demand, because this driver does not list its profiles"

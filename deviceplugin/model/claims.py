@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import atom
@@ -148,6 +149,19 @@ class PreparedClaim(Record, frozen=True, kw_only=True):
     def owned(self) -> tuple[PreparedDevice, ...]:
         """The devices that the claim has for itself, which leaves out those with admin access."""
         return tuple(device for device in self.devices if not device.admin)
+
+    def is_allocated_to(self, claim: Claim | None) -> bool:
+        """Whether the claim still has these devices. A claim keeps its UID when it is freed and allocated again."""
+        given = {result.address for result in claim.results} if claim and claim.uid == self.uid else set()
+        return given == {f"{device.pool}/{device.name}" for device in self.devices}
+
+    def with_pods_of(self, claim: Claim | None) -> "PreparedClaim":
+        """Adds the claim's present pods to the record's, because both may be on the record's devices.
+
+        The kubelet gives a later pod its cached response, even under a new allocation, and earlier pods may still run.
+        """
+        later = claim.pods if claim and claim.uid == self.uid else ()
+        return replace(self, pods=tuple(dict.fromkeys((*self.pods, *later))))
 
 
 class PreparedClaims(Record, frozen=True):

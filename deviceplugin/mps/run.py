@@ -25,9 +25,8 @@ from deviceplugin.model.sharing import MpsMemory, MpsRecord, MpsStatus, ShapeMem
 from deviceplugin.model.status import Status
 from deviceplugin.mps.policy import Observation, actions, configured_replicas, wanted_daemons, wants_daemon
 from deviceplugin.settings.table import Settings
-from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon
+from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon, prepare_shared_memory
 from deviceplugin.sharing.mps_files import mps_memory_file, mps_status_file, shapes_file
-from deviceplugin.sharing.mps_shm import prepare_shared_memory
 from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import LedgerClient

@@ -2,14 +2,49 @@
 
 import contextlib
 import errno
+import logging
 import os
+import time
 from pathlib import Path
 
 from deviceplugin.host import files
 from deviceplugin.model.claims import PreparedClaim, PreparedClaims
 from deviceplugin.state import stored
 
+log = logging.getLogger(__name__)
+
 _RESERVE_STEP_BYTES = 1 << 16
+
+
+class Checkpoint:
+    """The driver's own copy of the file, and its only writer. Each change is on disk before it shows in `claims`."""
+
+    def __init__(self, path: Path, boot_id: str) -> None:
+        self.claims: dict[str, PreparedClaim] = {}  # replaced, never changed, so any thread may read it
+        self.error: str | None = None  # a damaged file stays in place, so that the agent too takes no GPU for free
+        self._path, self._boot_id = path, boot_id
+        try:
+            self._store(read_prepared(path, boot_id))
+        except stored.NewerFormatError:
+            raise
+        except stored.DamagedError as error:
+            self.error = f"{error}; nothing is offered until this node's pods that have claims have ended"
+
+    def set_aside(self) -> None:
+        kept = stored.set_aside(self._path, time.time()) if self._path.exists() else "no file"
+        log.warning("no claim is prepared any more; kept %s. What those claims changed on their GPUs stays", kept)
+        self.error = None
+
+    def save(self, record: PreparedClaim) -> None:
+        if self.claims.get(record.uid) != record:
+            self._store(self.claims | {record.uid: record})
+
+    def drop(self, uid: str) -> None:
+        self._store({other: kept for other, kept in self.claims.items() if other != uid})
+
+    def _store(self, claims: dict[str, PreparedClaim]) -> None:
+        write_prepared(self._path, self._boot_id, claims)
+        self.claims = claims
 
 
 def read_prepared(path: Path, boot_id: str) -> dict[str, PreparedClaim]:

@@ -3,8 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.dra.permission import require_permission
-from deviceplugin.dra.policy.preparation import NotYetError
+from deviceplugin.dra.policy.preparation import NotYetError, require_permission
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.ledger import Holder, Ledger, OwnerRecord, Release
 

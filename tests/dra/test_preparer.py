@@ -10,10 +10,8 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.cli.wiring import discovery_for
-from deviceplugin.dra import checkpoint
 from deviceplugin.dra import preparer as preparing
-from deviceplugin.dra.cleanup import StaleClaimCleaner
-from deviceplugin.dra.repair import repair
+from deviceplugin.dra.repair import StaleClaimCleaner, repair
 from deviceplugin.dra.sockets import Sockets
 from deviceplugin.dra.users import is_used
 from deviceplugin.errors import GpuplugError
@@ -26,6 +24,7 @@ from deviceplugin.model.claims import Claim, Result
 from deviceplugin.model.owners import NOTHING, Owner
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.simulation.host import SimulatedHost
+from deviceplugin.state import claims as checkpoint
 from deviceplugin.state.ledger_client import LedgerClient
 
 FIRST, LATER = "11111111-aaaa", "22222222-bbbb"

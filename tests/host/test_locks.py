@@ -16,7 +16,7 @@ import pytest
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.host import live
 from deviceplugin.host.live import LiveFile, read_live
-from deviceplugin.sharing import mps_shm as shm
+from deviceplugin.sharing import mps_daemon as shm
 
 LOCKS = {
     "exclusive flock": lambda file: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB),

@@ -1,7 +1,7 @@
 """What a claim's allocation means on this node, and whether it can have that now."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -11,6 +11,8 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, MpsConfig, MpsDaemon, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.inventory import Inventory
+from deviceplugin.model.ledger import Ledger, Release
+from deviceplugin.model.owners import Owner, units_of
 
 
 class NotYetError(GpuplugError):
@@ -80,19 +82,35 @@ def _clash(new: PreparedDevice, old: PreparedDevice) -> bool:
     return atom(new.atom).overlaps(atom(old.atom))
 
 
-def has_allocation(record: PreparedClaim, claim: Claim | None) -> bool:
-    """Whether the claim still has the record's devices. A claim keeps its UID when it is freed and allocated again."""
-    given = {result.address for result in claim.results} if claim and claim.uid == record.uid else set()
-    return given == {f"{device.pool}/{device.name}" for device in record.devices}
+def require_permission(
+    record: PreparedClaim,
+    ledger: Ledger | None,
+    read_releases: Callable[[], tuple[Release, ...]],
+    read_claim: Callable[[str], Claim | None],
+) -> None:
+    """Raises NotYetError unless every device of the record may go to the claim's pods.
 
+    Only a call after the record is stored is proof. The agent marks a GPU as leaving first, and reads the checkpoint
+    after, so either it sees the record or this check sees the mark.
 
-def with_pods_of(record: PreparedClaim, claim: Claim | None) -> PreparedClaim:
-    """Adds the claim's present pods to the record's, because both may be on the record's devices.
-
-    The kubelet gives a later pod its cached response, even under a new allocation, and earlier pods may still run.
+    A GPU that is leaving may still go to a pod that was scheduled before, or a hold that waits for that pod would
+    wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod.
     """
-    later = claim.pods if claim and claim.uid == record.uid else ()
-    return replace(record, pods=tuple(dict.fromkeys((*record.pods, *later))))
+    if ledger is None:
+        raise NotYetError("there is no ledger, so DRA has no GPU", "run `gpuplug agent` on this node")
+    owners = ledger.view(Owner.DRA)
+    for device in record.devices:
+        if not owners.may_inject(atom(device.atom)):
+            raise NotYetError(f"{device.name} is not DRA's now, as `gpuplug status` shows", "delete the pod")
+    listed = frozenset(map(atom, ledger.units))
+    leaving = owners.leaving & {unit for device in record.owned for unit in units_of(atom(device.atom), listed)}
+    if not leaving:
+        return
+    releases, claim = read_releases(), read_claim(record.name)
+    pods = claim.pods if claim and record.is_allocated_to(claim) else ()
+    awaited = {atom(r.atoms[0]) for r in releases if r.source == Owner.DRA and any(h.uid in pods for h in r.holders)}
+    if refused := sorted(map(str, leaving - awaited)):
+        raise NotYetError(f"{refused[0]} is leaving DRA, as `gpuplug status` shows", "delete the pod")
 
 
 def has_vanished(record: PreparedClaim, inventory: Inventory | None) -> bool:

@@ -1,6 +1,6 @@
 """Which of a node's devices no new claim should get, and why."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.health import HealthMemory
 from deviceplugin.model.inventory import Inventory
+from deviceplugin.model.owners import Owners
 from deviceplugin.settings.table import Settings
 
 _MIG_ON_FABRIC = "MIG mode is on, and a fabric GPU is given whole; turn it off"
@@ -62,3 +63,9 @@ def taint_of(device: Device, taints: Taints) -> Taint | None:
     """Devices that share counters have one atom, so they come and go together and the counters stay true."""
     overlapping = (taint for where, taint in taints.items() if where.overlaps(device.atom))
     return next((taint for taint in overlapping if not (taint.spares_vfio and device.type == "vfio")), None)
+
+
+def reported_faults(taints: Taints, faults: Collection[Atom], owners: Owners) -> dict[str, str]:
+    """A taint that only DRA has, such as for the lack of a spec, is no fault of a GPU that another owner has."""
+    ours = {where for where in taints if where.gpu in owners.fabric_gpus or owners.may_offer(where)}
+    return {str(where): taint.reason for where, taint in taints.items() if where in faults or where in ours}

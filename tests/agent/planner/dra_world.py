@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from deviceplugin.dra.permission import require_permission
-from deviceplugin.dra.policy.preparation import NotYetError
+from deviceplugin.dra.policy.preparation import NotYetError, require_permission
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.evidence import Unknown

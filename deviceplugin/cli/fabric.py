@@ -24,7 +24,7 @@ def fabric(resolver: Resolver) -> None:
 
 def _build(config: Reloader, waker: Waker) -> Reconciler:
     from deviceplugin.fabric.backends.command import Command
-    from deviceplugin.fabric.backends.redfish import Redfish
+    from deviceplugin.fabric.backends.redfish.backend import Redfish
     from deviceplugin.fabric.config import read_config
     from deviceplugin.fabric.run import Controller
 

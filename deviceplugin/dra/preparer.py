@@ -38,12 +38,7 @@ from msgspec.structs import replace
 from deviceplugin.dra.hardware import Hardware, same_change
 from deviceplugin.dra.policy.allocatable import Allocatable
 from deviceplugin.dra.policy.features import Features
-from deviceplugin.dra.policy.preparation import (
-    NotYetError,
-    has_vanished,
-    require_permission,
-    resolve,
-)
+from deviceplugin.dra.policy.preparation import NotYetError, has_vanished, require_permission, resolve
 from deviceplugin.dra.specs import ClaimSpecs
 from deviceplugin.dra.users import PodProcesses, is_used
 from deviceplugin.errors import GpuplugError, describe

@@ -22,7 +22,7 @@ from deviceplugin.model.owners import Owners, units_of
 
 log = logging.getLogger(__name__)
 
-_PERIOD_SECONDS = 60
+_CLEANUP_SECONDS = 60
 
 
 def repair(preparer: Preparer, scan: Scan, owners: Owners) -> Iterator[str]:
@@ -74,7 +74,7 @@ class StaleClaimCleaner:
 
     def clean_if_due(self, scan: Scan) -> None:
         self._preparer.finish_unprepared()
-        if time.monotonic() - self._cleaned_at >= _PERIOD_SECONDS:
+        if time.monotonic() - self._cleaned_at >= _CLEANUP_SECONDS:
             self._cleaned_at = time.monotonic()
             self.clean(scan)
 

@@ -16,10 +16,9 @@ from contextlib import contextmanager
 from deviceplugin.fabric.calls import Calls, Lister
 from deviceplugin.fabric.claims import FabricClaims
 from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_record, next_timeout, request_of
-from deviceplugin.fabric.policy.conditions import ConditionUpdate, condition_updates
 from deviceplugin.fabric.policy.observation import Observation, Timeouts
-from deviceplugin.fabric.policy.pools import ListedGpu, listed_devices
-from deviceplugin.fabric.policy.report import FAILURE, count_by_state, events_for, phase_of
+from deviceplugin.fabric.policy.pools import ListedGpu, count_by_state, listed_devices
+from deviceplugin.fabric.policy.report import FAILURE, ConditionUpdate, condition_updates, events_for, phase_of
 from deviceplugin.fabric.publisher import GATE_OFF, PoolPublisher
 from deviceplugin.fabric.records import Annotations, Attachments, NodeAnnotationClient, requests_text, status_at
 from deviceplugin.fabric.types import AllocatedDevice, Attachment, Backend, FabricConfig, FabricGpu, FabricReport

@@ -1,5 +1,6 @@
 """Fabric-attached GPUs, as the controller knows them."""
 
+import re
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -9,6 +10,7 @@ from deviceplugin.model.assignments import Record
 from deviceplugin.model.attach import AttachStatus
 
 READY, FAILED = "FabricDeviceReady", "FabricDeviceFailed"
+_UUID = re.compile(r"(?:gpu-)?([0-9a-f]{8})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{4})-?([0-9a-f]{12})")
 
 
 class FabricGpu(Struct, frozen=True, kw_only=True):
@@ -21,6 +23,14 @@ class FabricGpu(Struct, frozen=True, kw_only=True):
     zones: tuple[str, ...] = ()
     state: Literal["free", "attached", "busy", "failed"] = "free"  # busy: changing, or reserved by somebody else
     node: str | None = None  # where it is attached: a node's name, or else the fabric's name for that host
+
+
+def nvml_uuid(text: str | None) -> str | None:
+    """The UUID as NVML spells it, or None. Firmware reports all zeros or all ones when it does not know."""
+    match = _UUID.fullmatch((text or "").strip().lower())
+    if not match or set("".join(match.groups())) in ({"0"}, {"f"}):
+        return None
+    return "-".join(("GPU", *match.groups()))
 
 
 class FabricError(GpuplugError):

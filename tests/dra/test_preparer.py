@@ -24,7 +24,7 @@ from deviceplugin.model.claims import Claim, Result
 from deviceplugin.model.owners import NOTHING, Owner
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.simulation.host import SimulatedHost
-from deviceplugin.state import claims as checkpoint
+from deviceplugin.state import claims as claims_file
 from deviceplugin.state.ledger_client import LedgerClient
 
 FIRST, LATER = "11111111-aaaa", "22222222-bbbb"
@@ -93,8 +93,8 @@ def test_what_the_ledger_refuses_leaves_nothing_behind(node):
 
 
 def test_the_ledger_is_read_again_once_the_record_is_stored(node, monkeypatch):
-    write = checkpoint.write_prepared
-    monkeypatch.setattr(checkpoint, "write_prepared", lambda *what: (node.rig.own("hold", 0), write(*what)))
+    write = claims_file.write_prepared
+    monkeypatch.setattr(claims_file, "write_prepared", lambda *what: (node.rig.own("hold", 0), write(*what)))
     assert "is not DRA's" in node.ask(node.allocate("a", 0))[0]
     assert not node.rig.records()
 

@@ -5,9 +5,9 @@ import random
 from msgspec.structs import replace
 
 from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_record, next_timeout, request_of
-from deviceplugin.fabric.policy.conditions import condition_updates
 from deviceplugin.fabric.policy.observation import Observation, Outcome, Timeouts
 from deviceplugin.fabric.policy.pools import ListedGpu, listed_devices, pool_slices
+from deviceplugin.fabric.policy.report import condition_updates
 from deviceplugin.fabric.types import AllocatedDevice, Attachment, FabricConfig, FabricGpu, Pool
 from deviceplugin.model.attach import AttachStatus
 

@@ -12,8 +12,7 @@ from msgspec import Meta, Struct
 
 from deviceplugin.errors import BadInputError
 from deviceplugin.fabric.backends import program
-from deviceplugin.fabric.backends.uuids import nvml_uuid
-from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError
+from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError, nvml_uuid
 from deviceplugin.parsing.text import output_text
 
 _REFUSED = 3  # shells and interpreters exit 1 or 2 for mistakes of their own

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from deviceplugin.errors import describe
 from deviceplugin.fabric.types import FabricError
+from deviceplugin.host.backoff import wait_until
 
 MAX_OUTPUT_BYTES = 16 << 20
 _STDERR_BYTES_KEPT = 4096
@@ -73,7 +74,5 @@ def _has_exited(pid: int) -> bool:
 def _end_group(leader: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(leader, signal.SIGTERM)
-        end = time.monotonic() + _GRACE_SECONDS
-        while not _has_exited(leader) and time.monotonic() < end:
-            time.sleep(_POLL_SECONDS)
+        wait_until(lambda: _has_exited(leader), _GRACE_SECONDS, _POLL_SECONDS)
         os.killpg(leader, signal.SIGKILL)

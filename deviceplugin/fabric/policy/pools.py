@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from deviceplugin.dra.policy.attributes import typed
 from deviceplugin.dra.policy.slices import chunks, quantities
-from deviceplugin.fabric.types import FAILED, READY, FabricConfig, FabricGpu, Pool
+from deviceplugin.fabric.types import FAILED, READY, Attachment, FabricConfig, FabricGpu, Pool
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import Json
 
@@ -87,3 +87,11 @@ def _entry(name: str, listed: ListedGpu) -> Json:
     memory = listed.pool.memory or listed.gpu.memory
     capacity = {"capacity": quantities({"memory": memory})} if memory else {}
     return {"name": name, "attributes": attributes, **BINDING, **capacity}
+
+
+def count_by_state(devices: Mapping[str, ListedGpu], records: Mapping[str, Attachment]) -> dict[tuple[str, str], int]:
+    """The number of GPUs by pool and state."""
+    others = (one for name, one in devices.items() if name not in records)
+    states = Counter((pool_name(one.pool), "free" if one.gpu.state == "free" else "unavailable") for one in others)
+    states.update((record.pool, record.state) for record in records.values())
+    return dict(states)

@@ -4,7 +4,7 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from deviceplugin.fabric.backends.redfish import Redfish
+from deviceplugin.fabric.backends.redfish.backend import Redfish
 from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.server import SimulatedFabric
 

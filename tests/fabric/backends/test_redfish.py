@@ -7,8 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError
-from deviceplugin.fabric.backends.redfish import Redfish, transport
-from deviceplugin.fabric.backends.redfish.clock import retry_after
+from deviceplugin.fabric.backends.redfish import transport
+from deviceplugin.fabric.backends.redfish.backend import Redfish
+from deviceplugin.fabric.backends.redfish.transport import retry_after
 from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError, RedfishConfig
 from deviceplugin.simulation.fabric.resources import BLOCKS, SESSIONS, SYSTEMS, link
 from deviceplugin.simulation.fabric.service import Reply

@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 
 from deviceplugin.fabric.backends.redfish.blocks import Blocks
-from deviceplugin.fabric.backends.redfish.clock import Deadline, retry_after
 from deviceplugin.fabric.backends.redfish.collection import canonical
 from deviceplugin.fabric.backends.redfish.schema import Block, System
 from deviceplugin.fabric.backends.redfish.session import OVERLOADED, Session, outcome_of
 from deviceplugin.fabric.backends.redfish.systems import Systems
-from deviceplugin.fabric.backends.redfish.transport import Reply
+from deviceplugin.fabric.backends.redfish.transport import Deadline, Reply, retry_after
 from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError, RedfishConfig
 
 _STALE = (412, 428)

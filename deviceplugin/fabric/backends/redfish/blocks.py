@@ -6,13 +6,12 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from deviceplugin.fabric.backends.redfish.clock import Deadline
 from deviceplugin.fabric.backends.redfish.collection import Collection, canonical, read_each
 from deviceplugin.fabric.backends.redfish.schema import Block, Composition, Link, Processor, Resource
 from deviceplugin.fabric.backends.redfish.session import Session
 from deviceplugin.fabric.backends.redfish.systems import Systems
-from deviceplugin.fabric.backends.uuids import nvml_uuid
-from deviceplugin.fabric.types import FabricError, FabricGpu
+from deviceplugin.fabric.backends.redfish.transport import Deadline
+from deviceplugin.fabric.types import FabricError, FabricGpu, nvml_uuid
 from deviceplugin.host.logs import ChangeLog
 
 log = logging.getLogger(__name__)

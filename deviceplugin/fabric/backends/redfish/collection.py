@@ -8,9 +8,9 @@ from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 
-from deviceplugin.fabric.backends.redfish.clock import Deadline
 from deviceplugin.fabric.backends.redfish.schema import Link, Resource
 from deviceplugin.fabric.backends.redfish.session import LoginError, MissingError, Session
+from deviceplugin.fabric.backends.redfish.transport import Deadline
 from deviceplugin.fabric.types import FabricError
 
 R = TypeVar("R", bound=Resource)

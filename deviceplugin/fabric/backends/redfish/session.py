@@ -12,9 +12,8 @@ import msgspec
 from msgspec.structs import replace
 
 from deviceplugin.errors import describe
-from deviceplugin.fabric.backends.redfish.clock import Deadline, retry_after
 from deviceplugin.fabric.backends.redfish.schema import Outcome, Page, Resource, Root
-from deviceplugin.fabric.backends.redfish.transport import NoAnswerError, Reply, Transport
+from deviceplugin.fabric.backends.redfish.transport import Deadline, NoAnswerError, Reply, Transport, retry_after
 from deviceplugin.fabric.types import FabricError, RedfishConfig
 from deviceplugin.parsing.files import open_file
 from deviceplugin.parsing.text import file_text

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Mapping
 
 from deviceplugin.errors import BadInputError
-from deviceplugin.fabric.backends.redfish.clock import Deadline
 from deviceplugin.fabric.backends.redfish.collection import Collection, canonical, raise_if_unread
 from deviceplugin.fabric.backends.redfish.schema import System
 from deviceplugin.fabric.backends.redfish.session import MissingError, Session
+from deviceplugin.fabric.backends.redfish.transport import Deadline
 from deviceplugin.fabric.types import FabricError, FabricRefusedError
 
 

@@ -16,6 +16,7 @@ from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model.events import EventType
 from deviceplugin.model.ledger import Event, Releases
+from deviceplugin.model.status import Problem, ProblemKind
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
@@ -45,7 +46,7 @@ class Actor:
         self._posted: set[int] = set()
         self.file_errors: dict[str, str] = {}  # by allocation id
         self.eviction_errors: dict[str, str] = {}  # by pod UID
-        self.problems: list[str] = []
+        self.problems: list[Problem] = []
 
     def act(self, plan: Plan, scan: Scan) -> bool:
         """Returns whether something changed that a reconcile should observe at once. A failed ordered action raises."""
@@ -86,7 +87,8 @@ class Actor:
                     self._privileged.remove_files(allocation_id)
                 case actions.RemoveSlice(allocation_id):
                     if not self._privileged.remove_slice(allocation_id):
-                        self.problems.append(f"the slice of {allocation_id} stays until its processes have ended")
+                        message = f"the slice of {allocation_id} stays until its processes have ended"
+                        self.problems.append(Problem(message, ProblemKind.SLICE_NOT_REMOVED))
                         return False
                 case actions.WriteFiles(allocation):
                     self._slices.apply(allocation)
@@ -108,13 +110,14 @@ class Actor:
                 return is_new
             case actions.WriteFiles(allocation):
                 self.file_errors[allocation.id] = why
-                self.problems.append(f"cannot write the files of {allocation.id}: {why}")
+                self.problems.append(Problem(f"cannot write the files of {allocation.id}: {why}"))
             case actions.RemoveFiles(allocation_id):
-                self.problems.append(f"cannot remove the files of {allocation_id}: {why}")
+                self.problems.append(Problem(f"cannot remove the files of {allocation_id}: {why}"))
             case actions.RemoveSlice(allocation_id):
-                self.problems.append(f"cannot stop the slice of {allocation_id}: {why}")
+                message = f"cannot stop the slice of {allocation_id}: {why}"
+                self.problems.append(Problem(message, ProblemKind.SLICE_NOT_REMOVED))
             case actions.AppendToJournal():
-                self.problems.append(f"cannot write the journal: {why}")
+                self.problems.append(Problem(f"cannot write the journal: {why}"))
         return False
 
     def _post_alarms(self, plan: Plan) -> None:
@@ -128,7 +131,7 @@ class Actor:
             try:
                 self._api.post_event(event)
             except ApiError as error:
-                self.problems.append(f"cannot post {event.type} on the Node: {error}")
+                self.problems.append(Problem.of_request(f"cannot post {event.type} on the Node: {error}", error.code))
                 return
             del self._unposted[sequence]
             self._posted.add(sequence)

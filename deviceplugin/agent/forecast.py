@@ -14,20 +14,18 @@ from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.owners import Owner, units_of
-from deviceplugin.model.status import GpuStatus, Status
+from deviceplugin.model.status import GpuStatus, ProblemKind, Status
 
-# These problems do not bear on who owns another GPU, and any other problem makes that unknown. The status gives a
-# problem only as text, so they are known by how they begin.
+# These problems do not bear on who owns another GPU. Any other, also one without a kind, makes that unknown.
 _HARMLESS_PROBLEMS = (
-    "events wait in the journal",
-    "the slice of ",
-    "cannot stop the slice of ",
-    "holds are bound without ",
-    "the spec of ",
-    f"{EventType.KUBERNETES_RELEASE_STUCK}: ",
-    f"{EventType.HOLD_RELEASE_STUCK}: ",
-    f"{EventType.HOLD_BLOCKED}: ",
-    f"{EventType.HOST_PROCESS_ON_GPU}: ",
+    ProblemKind.EVENTS_UNDELIVERED,
+    ProblemKind.SLICE_NOT_REMOVED,
+    ProblemKind.MEMORY_UNCHECKED,
+    ProblemKind.SPEC_WITHDRAWN,
+    EventType.KUBERNETES_RELEASE_STUCK,
+    EventType.HOLD_RELEASE_STUCK,
+    EventType.HOLD_BLOCKED,
+    EventType.HOST_PROCESS_ON_GPU,
 )
 
 
@@ -92,7 +90,7 @@ def reasons_not_free(name: str, status: Status) -> Iterator[str]:
         yield str(gpu.fault)
     yield from _processes_on(wanted, gpu)
     yield from (blocker.message for blocker in gpu.late_processes)
-    yield from (problem for problem in status.problems if not problem.startswith(_HARMLESS_PROBLEMS))
+    yield from (problem.message for problem in status.detailed_problems() if problem.kind not in _HARMLESS_PROBLEMS)
 
 
 def _processes_on(wanted: Atom, gpu: GpuStatus) -> Iterator[str]:

@@ -15,6 +15,7 @@ from deviceplugin.host.backoff import jittered
 from deviceplugin.host.files import remove, write_if_changed
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api, Node
+from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.watch import Watch
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.attach import (
@@ -28,6 +29,7 @@ from deviceplugin.model.attach import (
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
 from deviceplugin.model.report import PluginReport
+from deviceplugin.model.status import Problem
 from deviceplugin.settings.choice import Choice, choice_file, chosen_file
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
@@ -81,12 +83,8 @@ class NodeReconciler:
         self._requeue_after: float = _RESYNC_SECONDS
         self._announced: dict[str, str] = {}
         self._numbers = itertools.count(1)
-        self._problems = ChangeLog(log)
+        self.problems: tuple[Problem, ...] = ()
         threading.Thread(target=self._run, name="node", daemon=True).start()
-
-    @property
-    def problems(self) -> tuple[str, ...]:
-        return self._problems.current
 
     def attach_requests(self) -> dict[str, AttachRequest] | Unknown:
         """What the fabric controller asks of this node, by GPU."""
@@ -111,6 +109,7 @@ class NodeReconciler:
 
     def _run(self) -> None:
         folders = FolderWatch(self._waker.wake)
+        problem_log = ChangeLog(log)
         tasks = self._publish_attach_statuses, self._choose_config, self._publish_labels, self._announce_health
         while True:
             folders.follow(filter(None, [reports_folder(self._settings), self._settings.config_choices]))
@@ -120,8 +119,10 @@ class NodeReconciler:
                 try:
                     task()
                 except (GpuplugError, OSError) as error:
-                    problems.append(describe(error))
-            self._problems.log(problems)
+                    http_status = error.code if isinstance(error, ApiError) else None
+                    problems.append(Problem.of_request(describe(error), http_status))
+            self.problems = tuple(dict.fromkeys(problems))
+            problem_log.log(problem.message for problem in problems)
             if self.problems != before:
                 self._on_change()
             time.sleep(_MIN_INTERVAL_SECONDS)
@@ -131,7 +132,7 @@ class NodeReconciler:
         if self._node is None or not self._node.tried.is_set():
             return None
         if isinstance(found := self._node.objects, Unknown):
-            raise GpuplugError(f"cannot follow the Node: {found.why}")
+            raise ApiError(f"cannot follow the Node: {found.why}", code=found.http_status)
         return next(iter(found.values()), None)
 
     def _report(self) -> PluginReport | None:

@@ -210,7 +210,7 @@ class Observer:
                 allocatable = self._api.allocatable()  # A wrong node name fails here, but would list no pods below.
                 pods = self._api.pods.all()[0]
             except ApiError as error:
-                allocatable = pods = Unknown(str(error))
+                allocatable = pods = Unknown(str(error), error.code)
             usage = replace(usage, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)
         if Owner.DRA in old_owners:
             published, claims = _dra_usage(self._api)

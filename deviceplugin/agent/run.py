@@ -43,7 +43,7 @@ from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.kubelet.evidence import hidden_processes
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.owners import Owner
-from deviceplugin.model.status import Status
+from deviceplugin.model.status import Problem, ProblemKind, Status
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import mps_status_file
 from deviceplugin.state.paths import Paths
@@ -140,7 +140,7 @@ class Agent(Reconciler):
             return STARTING
         self._check_kubelet()
         # A node that gets its GPUs from a fabric has no driver until the first one is attached.
-        problems = [scan.problem] if scan.problem and not (scan.no_driver and self._settings.fabric) else []
+        problems = [Problem(scan.problem)] if scan.problem and not (scan.no_driver and self._settings.fabric) else []
         try:
             observed = self._observe(scan)
             decided = plan(observed)
@@ -149,8 +149,8 @@ class Agent(Reconciler):
             changed = self._actor.act(decided, scan)
         except OSError as error:
             self._timers = Timers()
-            problems.append(f"no GPU changes owner until this is mended: {describe(error)}")
-            self._status = replace(self._status, problems=tuple(problems), stale=True)
+            problems.append(Problem(f"no GPU changes owner until this is mended: {describe(error)}"))
+            self._status = replace(self._status, stale=True).with_problems(problems)
             return self._publish(scan, problems, self._retry_delay(failed=True))
         problems += [*self._actor.problems, *self._standing_problems(observed)]
         status = report(
@@ -180,17 +180,17 @@ class Agent(Reconciler):
         self._poller.observed = observed
         return observed
 
-    def _publish(self, scan: Scan, problems: list[str], requeue_after: float) -> Result:
+    def _publish(self, scan: Scan, problems: list[Problem], requeue_after: float) -> Result:
         """Writes the status, and polls for what it waits for."""
         if failure := self._status_file.write(self._status):
-            problems.append(failure)
+            problems.append(Problem(failure))
             requeue_after = min(requeue_after, _FIRST_RETRY_SECONDS)
         summary = summarize(scan.view, scan.inventory, scan.settings) if scan.inventory else ()
         progress = (f"{', '.join(r.atoms)} waits: {b.message}" for r in self._status.releases for b in r.waiting_for)
         return Result(
             requeue_after=requeue_after,
             notes=(*summary, *progress),
-            warnings=tuple(problems),
+            warnings=tuple(problem.message for problem in problems),
             not_ready="starting" if failure and not read_status(self._paths.status) else None,
             poll_interval=self._poller.follow(self._status),
         )
@@ -207,15 +207,15 @@ class Agent(Reconciler):
             return _RESYNC_SECONDS
         return min(max((now - self._failing_since) / 2, _FIRST_RETRY_SECONDS), _RETRY_SECONDS)
 
-    def _standing_problems(self, observed: Observation) -> Iterator[str]:
+    def _standing_problems(self, observed: Observation) -> Iterator[Problem]:
         """The problems that no action of this reconcile caused."""
         if self._node:
             yield from self._node.problems
         if self._webhook:
-            yield from self._webhook.problems
+            yield from (Problem(message, ProblemKind.EVENTS_UNDELIVERED) for message in self._webhook.problems)
         if observed.capabilities.kubernetes:
             reads_proc = not (self._settings.helper_socket or observed.capabilities.missing_privileges)
             hidden = hidden_processes(self._settings.pod_resources_socket) if reads_proc else None
             sources = (observed.pods, hidden, observed.prepared)
-            yield from (source.why for source in sources if isinstance(source, Unknown))
+            yield from (Problem.of_request(s.why, s.http_status) for s in sources if isinstance(s, Unknown))
         yield from hold_problems(observed)

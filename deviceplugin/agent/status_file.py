@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deviceplugin.errors import describe
 from deviceplugin.host.live import LiveFile, read_live
-from deviceplugin.model.status import Status
+from deviceplugin.model.status import Problem, Status
 from deviceplugin.state import stored
 
 
@@ -27,7 +27,7 @@ class StatusFile:
         return None
 
     def _write_problem(self, problem: str) -> None:
-        brief = stored.encode(Status(version=1, problems=(problem,), stale=True))
+        brief = stored.encode(_stale(problem))
         if self._try_write(brief):
             return
         # An empty file needs no room, and still shows that the agent runs. Replacing or removing the old file frees
@@ -55,7 +55,7 @@ def read_status(path: Path) -> Status | None:
     if data is None:
         return None
     if not data:
-        return Status(version=1, problems=(_no_room(path, f"{path}: no space is left"),), stale=True)
+        return _stale(_no_room(path, f"{path}: no space is left"))
     return stored.decode(data, Status, path)
 
 
@@ -69,6 +69,10 @@ def full_folder(path: Path) -> str | None:
     if (room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail):
         return f"{path.parent} is full, so no agent can write its status; make room there"
     return None
+
+
+def _stale(problem: str) -> Status:
+    return Status(version=1, stale=True).with_problems([Problem(problem)])
 
 
 def _no_room(path: Path, cause: str) -> str:

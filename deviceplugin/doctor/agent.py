@@ -10,13 +10,14 @@ from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.evidence import hidden_processes
+from deviceplugin.model.events import EventType
 from deviceplugin.model.owners import KUBELET_PLUGINS
 from deviceplugin.model.status import Status
 
 _DENIED = re.compile(r"API server (answers|refuses to watch \w+) \(?40[13]")
 _LOG = "read the agent's log"
 _ROLES = "apply the roles of manifests/gpuplug.yaml"
-_STUCK = ("KubernetesReleaseStuck", "HoldReleaseStuck")
+_STUCK = (EventType.KUBERNETES_RELEASE_STUCK, EventType.HOLD_RELEASE_STUCK)
 _IN_THE_POD = "run this in the agent's container"
 
 
@@ -48,7 +49,7 @@ def _releases(facts: NodeFacts, status: Status) -> Iterator[Finding]:
     for release in status.releases:
         age = time.time() - release.since
         # The agent's own alarm counts too, because its --stuck-after can differ from ours.
-        alarmed = any(p.startswith(f"{kind}: {release.atoms[0]} ") for p in status.problems for kind in _STUCK)
+        alarmed = any(p.kind in _STUCK and p.atoms[:1] == release.atoms[:1] for p in status.detailed_problems())
         # A move from one kubelet plugin to the other may wait for as long as the pods run.
         between_plugins = release.source in KUBELET_PLUGINS and release.to in KUBELET_PLUGINS
         if alarmed or (age >= facts.settings.stuck_after and not between_plugins):
@@ -69,13 +70,13 @@ def _reported_problems(facts: NodeFacts, status: Status) -> Iterator[Finding]:
     if status.gpus and "cdi" not in status.capabilities:
         evidence = "the agent cannot write a hold's files, so it refuses every hold"
         yield warning("gpu-binding", evidence, "run it as root or with `gpuplug helper`, and allow CDI 0.6.0")
-    for problem in status.problems:
-        if problem.startswith(("KubernetesRelease", "HoldReleaseStuck")):
+    for problem in status.detailed_problems():
+        if problem.kind in (*_STUCK, EventType.KUBERNETES_RELEASES_UNREADABLE):
             continue  # These have findings of their own.
-        if _DENIED.search(problem):
-            yield failure("rbac", f"the agent says: {problem}", _ROLES)
+        if _DENIED.search(problem.message):
+            yield failure("rbac", f"the agent says: {problem.message}", _ROLES)
         else:
-            yield warning("agent-problem", problem, _LOG)
+            yield warning("agent-problem", problem.message, _LOG)
 
 
 def _mounts(facts: NodeFacts) -> Iterator[Finding]:

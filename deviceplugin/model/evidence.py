@@ -18,6 +18,7 @@ class Unknown(Struct, frozen=True):
     """Stands for a source that cannot be read, or cannot see everything."""
 
     why: str
+    http_status: int | None = None  # if the API server has refused the request
 
 
 def known_or(source: T | Unknown, default: D) -> T | D:

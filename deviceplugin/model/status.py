@@ -1,9 +1,13 @@
 """The agent's status: `status.json`, which is also the output of `gpuplug status -o json`."""
 
+from collections.abc import Sequence
 from typing import Literal
+
+from msgspec.structs import replace
 
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.atoms import Atom, atom
+from deviceplugin.model.enums import StrEnum
 from deviceplugin.model.inventory import GpuProcess, MigInstance
 from deviceplugin.model.owners import Owner
 
@@ -18,6 +22,28 @@ class Blocker(Record, frozen=True):
     message: str
     until: float | None = None  # the end of a grace period, in Unix time
     pids: tuple[int, ...] = ()  # the processes whose end the agent polls for
+
+
+class ProblemKind(StrEnum):
+    """The problems that a reader of the status tells apart. The kind of an alarm is its `EventType`."""
+
+    API_DENIED = "ApiDenied"
+    EVENTS_UNDELIVERED = "EventsUndelivered"
+    MEMORY_UNCHECKED = "MemoryUnchecked"
+    SLICE_NOT_REMOVED = "SliceNotRemoved"
+    SPEC_WITHDRAWN = "SpecWithdrawn"
+
+
+class Problem(Record, frozen=True):
+    """Something that is wrong with the agent or its node."""
+
+    message: str
+    kind: str | None = None  # plain text, so that a later release's status still opens
+    atoms: tuple[str, ...] = ()  # those of an alarm
+
+    @classmethod
+    def of_request(cls, message: str, http_status: int | None) -> "Problem":
+        return cls(message, ProblemKind.API_DENIED if http_status in (401, 403) else None)
 
 
 class PodStatus(Record, frozen=True):
@@ -105,6 +131,7 @@ class Status(Record, frozen=True, kw_only=True):
     assignments: tuple[AssignmentStatus, ...] = ()
     releases: tuple[ReleaseStatus, ...] = ()
     problems: tuple[str, ...] = ()
+    problem_details: tuple[Problem, ...] = ()  # the same problems, with their kinds
     capabilities: tuple[str, ...] = ()
     slice_manager: str | None = None
     fabric: tuple[FabricStatus, ...] = ()
@@ -112,3 +139,10 @@ class Status(Record, frozen=True, kw_only=True):
     blind_spots: tuple[str, ...] = ()  # what the agent cannot see from where it runs, each with its remedy
     node: str = ""  # empty without Kubernetes
     late_holds: tuple[str, ...] = ()  # the holds that have left, but of which a process runs
+
+    def with_problems(self, problems: Sequence[Problem]) -> "Status":
+        return replace(self, problems=tuple(p.message for p in problems), problem_details=tuple(problems))
+
+    def detailed_problems(self) -> tuple[Problem, ...]:
+        """An agent of an earlier release gives only the messages, so its problems have no kind."""
+        return self.problem_details or tuple(map(Problem, self.problems))

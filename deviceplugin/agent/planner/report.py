@@ -19,21 +19,25 @@ from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.ledger import Allocation, Ledger
-from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, PodStatus, Status
+from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, PodStatus, Problem, ProblemKind, Status
 
 _JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")
 _NO_DRIVER = Blocker("DriverUnavailable", "the driver does not answer, so its devices cannot be checked")
 
 
 def report(
-    observed: Observation, plan: Plan, file_errors: dict[str, str], problems: list[str], env_file: Callable[[str], str]
+    observed: Observation,
+    plan: Plan,
+    file_errors: dict[str, str],
+    problems: list[Problem],
+    env_file: Callable[[str], str],
 ) -> Status:
     """`file_errors` and `env_file` go by allocation id."""
     ledger = plan.ledger
     if ledger is None:
         if error := claims_error(observed):
-            problems = [f"the ledger cannot be rebuilt yet: {error}", *problems]
-        return Status(version=1, problems=tuple(problems))
+            problems = [Problem(f"the ledger cannot be rebuilt yet: {error}"), *problems]
+        return Status(version=1).with_problems(problems)
     # The journal is the record of a bind, so an allocation shows as bound only once the journal has its event.
     unjournaled = {e.allocation for e in observed.unjournaled(ledger) if e.type == EventType.ALLOCATION_BOUND}
     admitted = []
@@ -44,6 +48,7 @@ def report(
             shown = replace(shown, state="bound", env_file=env_file(key), cgroup_parent=allocation.slice)
         admitted.append(shown)
     holds, attach = ledger.holds_in_use, attach_statuses(observed, plan)
+    alarms = [Problem(f"{alarm.type}: {alarm.message}", alarm.type, alarm.atoms) for alarm in ledger.alarms.values()]
     return Status(
         version=1,
         gpus=tuple(_gpu(gpu, ledger, holds, observed) for gpu in observed.gpus),
@@ -52,7 +57,6 @@ def report(
             status.ReleaseStatus(r.atoms, r.source, r.to, r.time, blockers, r.allocation.id if r.allocation else None)
             for r, blockers in plan.pending
         ),
-        problems=(*(f"{alarm.type}: {alarm.message}" for alarm in ledger.alarms.values()), *problems),
         capabilities=_capabilities(observed.capabilities),
         fabric=tuple(
             status.FabricStatus(uuid, request.pool, request.device, attach[uuid].state, attach[uuid].why)
@@ -60,19 +64,21 @@ def report(
         ),
         node=observed.capabilities.node,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], holds, observed))),
-    )
+    ).with_problems(alarms + problems)
 
 
-def hold_problems(observed: Observation) -> Iterator[str]:
+def hold_problems(observed: Observation) -> Iterator[Problem]:
     """What is wrong with allocations that are bound all the same."""
     if observed.ledger and observed.inventory:
         for key, allocation in observed.ledger.allocations.items():
             if allocation.state == "bound" and visible_names(allocation.parsed, observed.inventory) is None:
-                atoms = ", ".join(allocation.atoms)
-                yield f"the spec of {key} grants nothing, because the driver does not show all of {atoms}; release it"
+                why = f"the driver does not show all of {', '.join(allocation.atoms)}"
+                message = f"the spec of {key} grants nothing, because {why}; release it"
+                yield Problem(message, ProblemKind.SPEC_WITHDRAWN)
     limits = (assignment.limits for assignment in observed.desired.assignments if assignment.limits)
     if isinstance(observed.memory, Unknown) and any(limit.memory or limit.hugepages for limit in limits):
-        yield f"holds are bound without a check of the host's memory: {observed.memory.why}"
+        message = f"holds are bound without a check of the host's memory: {observed.memory.why}"
+        yield Problem(message, ProblemKind.MEMORY_UNCHECKED)
 
 
 def _not_admitted(ledger: Ledger, observed: Observation) -> Iterator[AssignmentStatus]:

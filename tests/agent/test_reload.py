@@ -22,13 +22,13 @@ def test_holds_and_commands_outlast_new_settings(make_rig, tmp_path):
     spec, variables = rig.spec("bound"), rig.variables("bound")
     rig.fault("use", "1", str(job := rig.kubelet.proc.spawn("cuda")))
     waiting = rig.start("hold", "waiting", "--gpu", "1")
+    rig.assignment("waiting", "waiting")  # The status lists holds in the order in which they were admitted.
     running = tmp_path / "running"
     borrow = rig.start(
         "borrow", "--gpu", "2", "--", "sh", "-c", 'touch "$0"; while [ -e "$0" ]; do sleep 0.05; done', str(running)
     )
     try:
         wait_for(running.exists, "the command")
-        rig.assignment("waiting", "waiting")
         before = rig.events()
 
         configure(config, "stuckAfter: 200")

@@ -12,8 +12,7 @@ from deviceplugin.agent.planner.actions import Plan
 from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
-from deviceplugin.agent.privileged.operations import LocalOperations
-from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
 from deviceplugin.cli.wiring import discovery_for, slices_for
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host.files import write_if_changed

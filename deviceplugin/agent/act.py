@@ -7,8 +7,7 @@ from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.planner import actions
 from deviceplugin.agent.planner.actions import BestEffortAction, OrderedAction, Plan
-from deviceplugin.agent.privileged.operations import PrivilegedOperations
-from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.agent.privileged.operations import PrivilegedOperations, SliceCache
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files

@@ -13,8 +13,7 @@ from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
 from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
-from deviceplugin.agent.privileged.operations import PrivilegedOperations
-from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.agent.privileged.operations import PrivilegedOperations, SliceCache
 from deviceplugin.cdi.spec import allows
 from deviceplugin.errors import describe
 from deviceplugin.gpu import pci

@@ -24,8 +24,7 @@ from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import hold_problems, report
 from deviceplugin.agent.poller import Poller
 from deviceplugin.agent.privileged.client import HelperClient
-from deviceplugin.agent.privileged.operations import LocalOperations
-from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
 from deviceplugin.agent.status_file import StatusFile, read_status
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result

@@ -1,10 +1,13 @@
-"""Everything that needs root, done in this process. The helper offers the same over its socket."""
+"""Everything that needs root, done in this process. The helper offers the same over its socket.
+
+A read that fails returns Unknown, and a write raises GpuplugError or OSError.
+"""
 
 import os
 from collections.abc import Collection
-from typing import Protocol
 
 from deviceplugin.agent.privileged.all_processes import AllProcesses
+from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.hold_files import HoldFiles
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.errors import describe
@@ -22,35 +25,6 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.state.paths import Paths
 
 
-class PrivilegedOperations(Protocol):
-    """What the agent needs root for. A read that fails returns Unknown, and a write raises GpuplugError or OSError."""
-
-    def missing_privileges(self) -> str | None:
-        """The missing privileges that keep the agent from making any hold, with the remedy."""
-
-    def checkpoint(self) -> CheckpointView | Unknown: ...
-
-    def pod_resources(
-        self, instances: Collection[str], *, own_dra: bool
-    ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
-        """Also returns the sockets of foreign plugins: those not in `instances`, and a DRA driver that is not ours."""
-
-    def processes(self, scan: Scan, query: ProcessQuery) -> Processes: ...
-
-    def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
-        """The CUDA programs that have the GPU's device node open."""
-
-    def has_files(self, allocation: Allocation, scan: Scan) -> bool: ...
-
-    def write_files(self, allocation: Allocation, scan: Scan) -> None: ...
-
-    def remove_files(self, allocation_id: str) -> None: ...
-
-    def apply_slice(self, allocation_id: str, limits: Limits) -> None: ...
-
-    def remove_slice(self, allocation_id: str) -> bool: ...
-
-
 class LocalOperations:
     """Does the privileged operations in this process, which is the helper or an agent that runs as root."""
 
@@ -63,6 +37,7 @@ class LocalOperations:
         self._processes.load(paths.members)
 
     def missing_privileges(self) -> str | None:
+        """The missing privileges that keep the agent from making any hold, with the remedy."""
         problem = privilege_problem(self._settings)
         return problem and f"{problem}; run it as root, or with a helper"
 
@@ -72,6 +47,7 @@ class LocalOperations:
     def pod_resources(
         self, instances: Collection[str], *, own_dra: bool
     ) -> tuple[PodResourcesView | Unknown, tuple[str, ...]]:
+        """Also returns the sockets of foreign plugins: those not in `instances`, and a DRA driver that is not ours."""
         settings = self._settings
         foreign = evidence.foreign_plugins(settings.plugin_dir, list(instances))
         if not own_dra:
@@ -86,6 +62,7 @@ class LocalOperations:
         return found
 
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
+        """The CUDA programs that have the GPU's device node open."""
         gpu = scan.inventory.gpu(gpu_id) if scan.inventory else None
         if gpu is None or gpu.node is None:
             return Unknown(f"the device node of {gpu_id} is not known")
@@ -111,6 +88,31 @@ class LocalOperations:
 
     def remove_slice(self, allocation_id: str) -> bool:
         return self._slices.remove(allocation_id)
+
+
+PrivilegedOperations = LocalOperations | HelperClient
+
+
+class SliceCache:
+    """Remembers the limits that this process has applied to each hold's systemd slice."""
+
+    def __init__(self, systemd: SliceManager, privileged: PrivilegedOperations) -> None:
+        self.systemd, self._privileged = systemd, privileged
+        self._applied: dict[str, Limits] = {}  # After a restart this is empty, so all limits are applied again.
+
+    def existing(self) -> frozenset[str]:
+        found = self.systemd.existing()
+        self._applied = {key: limits for key, limits in self._applied.items() if key in found}
+        return found
+
+    def is_current(self, allocation: Allocation) -> bool:
+        return allocation.limits in (None, self._applied.get(allocation.id))
+
+    def apply(self, allocation: Allocation) -> None:
+        if allocation.limits and not self.is_current(allocation):
+            self._applied.pop(allocation.id, None)  # A failure can leave the slice half changed.
+            self._privileged.apply_slice(allocation.id, allocation.limits)
+            self._applied[allocation.id] = allocation.limits
 
 
 def privilege_problem(settings: Settings) -> str | None:

@@ -28,7 +28,6 @@ from deviceplugin.host.live import try_lock
 from deviceplugin.model.assignments import id_problem, text_problem
 from deviceplugin.model.evidence import ProcessQuery, Unknown
 from deviceplugin.model.ledger import Allocation
-from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.settings.table import Settings
 from deviceplugin.state.paths import Paths
 
@@ -177,8 +176,5 @@ def _checked(allocation: Allocation, scan: Scan) -> Allocation:
     """The allocation with the device names that the helper itself finds for its atoms."""
     if problem := text_problem(allocation.assignment):
         raise GpuplugError(problem)
-    binding, allowed = allocation.assignment.binding, (Owner.HOLD, *KUBELET_PLUGINS)
-    if binding not in allowed:
-        raise GpuplugError(f"binding is {binding!r:.80}", f"allowed: {', '.join(allowed)}")
     visible = visible_names(allocation.parsed, scan.inventory) or ()
     return replace(allocation, atoms=tuple(map(str, allocation.parsed)), visible=visible)

@@ -23,8 +23,7 @@ from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.observation import Timers
 from deviceplugin.agent.planner.plan import plan
-from deviceplugin.agent.privileged.operations import LocalOperations
-from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
 from deviceplugin.cli.wiring import discovery_for, slices_for
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.known import KnownFile, known_file

@@ -15,7 +15,7 @@ from deviceplugin.agent.planner import actions
 from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import report
-from deviceplugin.agent.slice_cache import SliceCache
+from deviceplugin.agent.privileged.operations import SliceCache
 from deviceplugin.model.assignments import Assignment, DesiredState
 from deviceplugin.model.evidence import CheckpointView, Grant, Pod, PodResourcesView, Process, Unknown, UsageSnapshot
 from deviceplugin.model.inventory import Gpu, GpuProcess, Inventory, MigInstance

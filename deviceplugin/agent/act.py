@@ -13,8 +13,7 @@ from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
-from deviceplugin.model.events import EventType
-from deviceplugin.model.ledger import Event, Releases
+from deviceplugin.model.ledger import Event, EventType, Releases
 from deviceplugin.model.status import Problem, ProblemKind
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths

@@ -10,9 +10,9 @@ from deviceplugin.agent.client import accepted, overlapping
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
+from deviceplugin.model.ledger import EventType
 from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import GpuStatus, ProblemKind, Status
 

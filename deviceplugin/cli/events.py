@@ -13,8 +13,7 @@ from deviceplugin.agent.events import journal
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
-from deviceplugin.model.events import EventType
-from deviceplugin.model.ledger import Event
+from deviceplugin.model.ledger import Event, EventType
 from deviceplugin.parsing.files import open_file
 from deviceplugin.state.paths import Paths
 

@@ -10,7 +10,7 @@ from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, unchecked, warning
 from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.evidence import hidden_processes
-from deviceplugin.model.events import EventType
+from deviceplugin.model.ledger import EventType
 from deviceplugin.model.owners import KUBELET_PLUGINS
 from deviceplugin.model.status import Status
 

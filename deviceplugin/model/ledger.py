@@ -8,6 +8,7 @@ from msgspec import field
 from deviceplugin.model.assignments import Assignment, Record, id_problem
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.attach import AttachRequest
+from deviceplugin.model.enums import StrEnum
 from deviceplugin.model.limits import Limits, slice_name
 from deviceplugin.model.owners import BINDINGS, KUBELET_PLUGINS, Owner, Owners
 from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
@@ -17,6 +18,23 @@ def _check_atoms(texts: Iterable[str]) -> None:
     """A stored file with a malformed atom must fail when it is decoded, and not later in the planner."""
     for text in texts:
         atom(text)
+
+
+class EventType(StrEnum):
+    """The types that this release emits. `Event.type` is plain text, so that a later release's events still open."""
+
+    ALLOCATION_BOUND = "AllocationBound"
+    ALLOCATION_RELEASED = "AllocationReleased"
+    ALLOCATION_FAILED = "AllocationFailed"
+    KUBERNETES_RELEASED = "KubernetesReleased"
+    RELEASE_FORCED = "ReleaseForced"
+    # The rest are alarms, which stay in the ledger and in `status` for as long as their cause lasts.
+    ASSIGNMENTS_UNREADABLE = "AssignmentsUnreadable"
+    KUBERNETES_RELEASES_UNREADABLE = "KubernetesReleasesUnreadable"
+    KUBERNETES_RELEASE_STUCK = "KubernetesReleaseStuck"
+    HOLD_RELEASE_STUCK = "HoldReleaseStuck"
+    HOLD_BLOCKED = "HoldBlocked"
+    HOST_PROCESS_ON_GPU = "HostProcessOnGpu"
 
 
 class Event(Record, frozen=True, omit_defaults=True, kw_only=True):

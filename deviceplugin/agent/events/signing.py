@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.host.files import write_if_changed
-from deviceplugin.model.events import EventType
-from deviceplugin.model.ledger import Event
+from deviceplugin.model.ledger import Event, EventType
 from deviceplugin.parsing.files import MAX_SMALL_BYTES, read_file
 
 PURPOSE = "attested-report"

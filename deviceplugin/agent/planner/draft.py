@@ -10,9 +10,8 @@ from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.reasons import summary
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import Pod, UsageSnapshot, known_or
-from deviceplugin.model.ledger import Allocation, Event, Ledger, Release, holds_in_use
+from deviceplugin.model.ledger import Allocation, Event, EventType, Ledger, Release, holds_in_use
 from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import Blocker
 

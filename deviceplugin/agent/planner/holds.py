@@ -22,9 +22,8 @@ from deviceplugin.agent.planner.reasons import CONFIRMING, REMOVING_FILES, SAFE_
 from deviceplugin.agent.planner.workload import OtherHolds, started_late, used_by_hold, used_on_host
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import any_overlap, atom
-from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import Unknown, known_or
-from deviceplugin.model.ledger import Allocation, Release, Released, TerminatingAllocation
+from deviceplugin.model.ledger import Allocation, EventType, Release, Released, TerminatingAllocation
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import Blocker
 from deviceplugin.model.workload import binds_in, new_bind

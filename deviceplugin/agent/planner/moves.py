@@ -19,9 +19,8 @@ from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.agent.planner.reasons import CONFIRMING
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import MigPartition
-from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import Unknown, UsageSnapshot, known_or
-from deviceplugin.model.ledger import Allocation, Holder, OwnerRecord, Release
+from deviceplugin.model.ledger import Allocation, EventType, Holder, OwnerRecord, Release
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import MPS_RUNNING, Blocker
 

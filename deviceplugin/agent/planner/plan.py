@@ -59,12 +59,11 @@ from deviceplugin.agent.planner.actions import BestEffortAction, OrderedAction, 
 from deviceplugin.agent.planner.admission import unreadable_sources
 from deviceplugin.agent.planner.claims import claims_error
 from deviceplugin.agent.planner.draft import Draft
-from deviceplugin.agent.planner.intruders import report_intruders
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import SAFE_MODE
-from deviceplugin.model.events import EventType
+from deviceplugin.agent.planner.workload import report_intruders
 from deviceplugin.model.evidence import Unknown, known_or
-from deviceplugin.model.ledger import Ledger, Release
+from deviceplugin.model.ledger import EventType, Ledger, Release
 
 
 def plan(observed: Observation) -> Plan:

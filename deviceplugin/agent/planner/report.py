@@ -15,10 +15,9 @@ from deviceplugin.agent.planner.workload import late_processes, started_late
 from deviceplugin.model import status
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom, atom_of
-from deviceplugin.model.events import EventType
 from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import Gpu
-from deviceplugin.model.ledger import Allocation, Ledger
+from deviceplugin.model.ledger import Allocation, EventType, Ledger
 from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, PodStatus, Problem, ProblemKind, Status
 
 _JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")

@@ -11,15 +11,19 @@ No timer ends the wait, since a job may prepare its data for hours. An alarm rep
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
+from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
 from deviceplugin.agent.planner.free import hidden_process, is_our_mps, used_by_mps
+from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.agent.planner.observation import Observation
-from deviceplugin.agent.planner.reasons import NVML, PROCESSES, WORKLOAD
+from deviceplugin.agent.planner.reasons import NVML, PROCESSES, WORKLOAD, summary
 from deviceplugin.model.atoms import Atom, any_overlap
 from deviceplugin.model.evidence import HIDDEN, Process, Unknown, known_or
-from deviceplugin.model.ledger import Allocation, Released
-from deviceplugin.model.owners import units_of
+from deviceplugin.model.ledger import Allocation, EventType, Released
+from deviceplugin.model.owners import KUBELET_PLUGINS, units_of
 from deviceplugin.model.status import Blocker
 from deviceplugin.model.workload import bind_mark
+
+_GRACE_SECONDS = 2  # A pod's CUDA context, or its memory, can outlast its process for a moment.
 
 
 class OtherHolds:
@@ -62,7 +66,33 @@ def used_on_host(new: Allocation, others: OtherHolds, observed: Observation) -> 
     yield from late_processes(new.parsed, released, others.holds, observed)
 
 
-def intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], observed: Observation) -> Iterator[Blocker]:
+def report_intruders(draft: Draft) -> None:
+    """The alarm for a host process on a GPU that pods have. Nothing can stop such a process from starting."""
+    observed, units, holds = draft.observed, frozenset(draft.units), draft.holds_in_use()
+    excluded = {gpu_id for report in observed.reports for gpu_id in report.excluded}  # kept for the host's own use
+    for unit, entry in draft.units.items():
+        if entry.owner not in KUBELET_PLUGINS or unit.gpu in excluded:
+            continue
+        key = f"intruders {unit}"
+        raised, on_gpu = draft.before.alarms.get(key), observed.gpu_processes.get(unit.gpu)
+        if raised and (isinstance(observed.processes, Unknown) or isinstance(on_gpu, Unknown)):
+            draft.alarms[key] = raised
+            continue
+        found = list(_intruders(unit, units, holds, observed))
+        if found and any(is_active(holder.uid, observed.pods) for holder in holders_of(unit, units, observed)):
+            # Where PIDs cannot be matched, a hidden process may be the pod's own.
+            found = [blocker for blocker in found if blocker.reason != PROCESSES]
+        if not found:
+            continue
+        age = draft.elapsed(key)
+        if raised or age >= _GRACE_SECONDS:
+            message = f"{unit} belongs to pods, but {summary(found)}"
+            draft.alarm(key, EventType.HOST_PROCESS_ON_GPU, WORKLOAD, message, (str(unit),))
+        else:
+            draft.requeue(_GRACE_SECONDS - age + TIMER_SLACK)
+
+
+def _intruders(unit: Atom, units: frozenset[Atom], holds: list[Allocation], observed: Observation) -> Iterator[Blocker]:
     """The host's processes on a unit that pods have."""
     on_gpu = observed.gpu_processes.get(unit.gpu, ())
     if isinstance(on_gpu, Unknown) or isinstance(observed.processes, Unknown):

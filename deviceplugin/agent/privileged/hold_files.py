@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.agent.hold_env import public_allocation
+from deviceplugin.agent.ledger_file import public_allocation
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.cdi.render import Style, render
 from deviceplugin.cdi.requirements import HostRequirements, Requirements, merged

@@ -108,12 +108,8 @@ def _agent_user(paths: Paths) -> int | None:
         return paths.agent_lock.stat().st_uid
 
 
-def agent_status(paths: Paths) -> Status | None:
-    return read_status(paths.status)
-
-
 def require_agent(paths: Paths) -> Status:
-    if status := agent_status(paths):
+    if status := read_status(paths.status):
         return status
     if problem := full_folder(paths.status):
         raise GpuplugError(problem)
@@ -201,7 +197,7 @@ def follow(paths: Paths, timeout: float | None, waiting_for: Callable[[Status], 
     shown: set[str] = set()
     since: dict[str, float] = {}
     while True:
-        status = agent_status(paths)
+        status = read_status(paths.status)
         blockers = [_no_agent(paths)] if status is None else waiting_for(status)
         if blockers is None:
             return

@@ -8,11 +8,11 @@ import math
 import os
 import shutil
 import subprocess
-import time
 from pathlib import Path
 from typing import Protocol
 
 from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.host.backoff import wait_until
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.limits import Limits, indexes, slice_name, slice_owner
 from deviceplugin.parsing.text import output_text
@@ -129,11 +129,8 @@ def join_slice(name: str) -> None:
     # An array is its length and then its items: three properties, and no auxiliary unit.
     properties = ("3", "Slice", "s", name, "PIDs", "au", "1", pid, "CollectMode", "s", "inactive-or-failed", "0")
     _run("busctl", "call", *manager, *method, f"gpuplug-borrow-{pid}.scope", "fail", *properties)
-    end = time.monotonic() + _RUN_SECONDS
-    while name not in Path("/proc/self/cgroup").read_text():
-        if time.monotonic() > end:
-            raise GpuplugError(f"systemd has not moved the command into {name}")
-        time.sleep(0.01)
+    if not wait_until(lambda: name in Path("/proc/self/cgroup").read_text(), _RUN_SECONDS, interval=0.01):
+        raise GpuplugError(f"systemd has not moved the command into {name}")
 
 
 def _run(*command: str) -> None:

@@ -1,16 +1,14 @@
 """`gpuplug health`."""
 
-import time
-from collections.abc import Callable
-
 import click
 
-from deviceplugin.agent.client import agent_status
+from deviceplugin.agent.status_file import read_status
 from deviceplugin.cli.naming import find_gpu
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.known import forget
 from deviceplugin.health.files import faults_file, request_clear
+from deviceplugin.host.backoff import wait_until
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.health import HealthMemory
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
@@ -22,7 +20,6 @@ from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
 _TIMEOUT_SECONDS = 15
-_POLL_SECONDS = 0.05
 _SETTLE_SECONDS = 3  # The plugin stores its decision first, and reports it next.
 
 
@@ -63,17 +60,10 @@ def clear(resolver: Resolver, gpu: str) -> None:
         _forget(settings, gpu_id)
         click.echo(f"{gpu_id} was missing, and is forgotten; it is listed again if it returns")
         return
-    _eventually(lambda: not _faults(settings, gpu_id), _SETTLE_SECONDS)
+    wait_until(lambda: not _faults(settings, gpu_id), _SETTLE_SECONDS)
     if faults := _faults(settings, gpu_id):
         raise GpuplugError(f"{gpu_id} is still unhealthy: {faults[0]}")
     click.echo(f"{gpu_id} is healthy")
-
-
-def _eventually(condition: Callable[[], bool], seconds: float) -> bool:
-    end = time.monotonic() + seconds
-    while not (holds := condition()) and time.monotonic() < end:
-        time.sleep(_POLL_SECONDS)
-    return holds
 
 
 def _reports(settings: Settings) -> list[PluginReport]:
@@ -81,7 +71,7 @@ def _reports(settings: Settings) -> list[PluginReport]:
 
 
 def _agent_gpus(settings: Settings) -> tuple[GpuStatus, ...]:
-    status = agent_status(Paths(settings))
+    status = read_status(Paths(settings).status)
     return status.gpus if status else ()
 
 
@@ -98,7 +88,7 @@ def _is_missing(settings: Settings, gpu_id: str) -> bool:
 
 def _forget(settings: Settings, gpu_id: str) -> None:
     forget(settings, gpu_id)
-    if not _eventually(lambda: not _is_missing(settings, gpu_id), _TIMEOUT_SECONDS):
+    if not wait_until(lambda: not _is_missing(settings, gpu_id), _TIMEOUT_SECONDS):
         raise GpuplugError(
             f"{gpu_id} is still listed after {_TIMEOUT_SECONDS} s. Each process follows at its next scan, if it can "
             f"write {settings.state_dir}; a fabric's GPU stays until it is detached"
@@ -110,7 +100,7 @@ def _wait_until_applied(settings: Settings, kubelet_plugin: Owner, gpu_id: str, 
         memory = stored.load(faults_file(settings, kubelet_plugin), HealthMemory)
         return memory is not None and gpu_id in memory.gpus and memory.gpus[gpu_id].cleared == token
 
-    if not _eventually(is_applied, _TIMEOUT_SECONDS):
+    if not wait_until(is_applied, _TIMEOUT_SECONDS):
         who = "the plugin" if kubelet_plugin == Owner.KUBERNETES else "the DRA driver"
         problem = f"{who} has not applied it after {_TIMEOUT_SECONDS} s"
         raise GpuplugError(problem, f"check that it shares {settings.state_dir}")

@@ -7,6 +7,7 @@ import click
 
 from deviceplugin.agent import client
 from deviceplugin.agent.forecast import describe_pids, reasons_not_free
+from deviceplugin.agent.status_file import read_status
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -37,7 +38,7 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
     if fabric:
         _show_fabric(settings, output)
         return
-    if output == "text" and check_free is None and client.agent_status(Paths(settings)) is None:
+    if output == "text" and check_free is None and read_status(Paths(settings).status) is None:
         for line in _plugin_notes(settings):
             click.echo(client.printable(line))
     current = client.require_agent(Paths(settings))

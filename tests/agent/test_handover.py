@@ -93,8 +93,8 @@ def test_routine_steps_are_not_shown(monkeypatch, capsys):
     seconds = [[quick], [quick, pod], [slow], [slow], [slow], [slow], None]
     clock = itertools.count()
     monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
-    monkeypatch.setattr(client, "agent_status", lambda _: Status(version=1))
-    client.follow(None, None, lambda _: seconds.pop(0))
+    monkeypatch.setattr(client, "read_status", lambda _: Status(version=1))
+    client.follow(SimpleNamespace(status=None), None, lambda _: seconds.pop(0))
     assert capsys.readouterr().err == "waiting: pod\nwaiting: slow\n"
 
 

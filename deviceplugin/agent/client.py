@@ -29,7 +29,7 @@ from deviceplugin.model.atoms import atom
 from deviceplugin.model.status import AssignmentStatus, Blocker, Status
 from deviceplugin.parsing.documents import MAX_BYTES
 from deviceplugin.parsing.files import read_file
-from deviceplugin.parsing.text import MAX_LINE, shortened
+from deviceplugin.parsing.text import printable
 from deviceplugin.state.paths import Paths
 
 _PUBLIC, _PRIVATE = 0o644, 0o600
@@ -160,11 +160,6 @@ def check_id_is_free(request: Assignment, status: Status, path: Path) -> None:
 
 def overlapping(atoms: Sequence[str], others: Sequence[str]) -> bool:
     return any(atom(a).overlaps(atom(b)) for a in atoms for b in others)
-
-
-def printable(text: str) -> str:
-    """A refused assignment's text is whatever somebody wrote, and must not drive the terminal."""
-    return "".join(c if c.isprintable() else " " for c in shortened(text, MAX_LINE))
 
 
 def describe_blocker(blocker: Blocker) -> str:

@@ -8,13 +8,13 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from deviceplugin.agent import client
 from deviceplugin.agent.events import journal
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
 from deviceplugin.model.ledger import Event, EventType
 from deviceplugin.parsing.files import open_file
+from deviceplugin.parsing.text import printable
 from deviceplugin.state.paths import Paths
 
 _MESSAGE_HAS_THE_ID = (EventType.ALLOCATION_BOUND, EventType.ALLOCATION_RELEASED)
@@ -94,4 +94,4 @@ def _line(event: Event) -> str:
     text += f"{event.reason}: {event.message}" if event.reason else event.message
     if unnamed := [name for name in event.atoms if name not in text]:
         text += f" ({', '.join(unnamed)})"
-    return client.printable(f"{when}  {event.type:<19} {text}")
+    return printable(f"{when}  {event.type:<19} {text}")

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from deviceplugin.agent.client import printable
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.parsing.text import printable
 
 if TYPE_CHECKING:
     from deviceplugin.explain.report import Explanation

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import click
 from msgspec.structs import replace
 
-from deviceplugin.agent.client import printable
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.vendor import VENDOR_KIND
 from deviceplugin.cli.wiring import Resolver, load, loader_for, with_settings
@@ -23,6 +22,7 @@ from deviceplugin.gpu.programs import run_program
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
+from deviceplugin.parsing.text import printable
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.recording.calls import Recorder
 from deviceplugin.simulation.recording.finish import finish_recording

@@ -14,6 +14,7 @@ from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.limits import slice_name
+from deviceplugin.parsing.text import printable
 from deviceplugin.state.paths import HOLD_KIND, Paths
 
 _DRY_RUN_SECONDS = 20
@@ -77,7 +78,7 @@ def _show_forecast(paths: Paths, request: Assignment, obstacles: dict[str, bool]
         if refusal := refusals.get(name):
             why = "a disruption budget blocks its eviction" if refusal.by_budget else "its eviction fails"
             line = f"would {otherwise} {name}: {why} ({refusal.message})"
-        click.echo(client.printable(line))
+        click.echo(printable(line))
     if not obstacles:
         click.echo("no pod would be evicted")
     if request.limits:

@@ -14,6 +14,7 @@ from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import GpuStatus, Status
+from deviceplugin.parsing.text import printable
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
@@ -40,7 +41,7 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
         return
     if output == "text" and check_free is None and read_status(Paths(settings).status) is None:
         for line in _plugin_notes(settings):
-            click.echo(client.printable(line))
+            click.echo(printable(line))
     current = client.require_agent(Paths(settings))
     if check_free is not None:
         _check_free(check_free, current)
@@ -67,7 +68,7 @@ def _show(current: Status) -> None:
         click.echo()
         rows = [(a.id, a.binding, a.state, ", ".join(a.atoms)) for a in current.assignments]
         _table(("ASSIGNMENT", "BINDING", "STATE", "DEVICES"), rows)
-    if notes := [client.printable(line) for note in _notes(current) for line in note.split("\n")]:
+    if notes := [printable(line) for note in _notes(current) for line in note.split("\n")]:
         click.echo("\n" + "\n".join(notes))
 
 
@@ -89,7 +90,7 @@ def _show_fabric(settings: Settings, output: str) -> None:
     rows = [(g.id, g.pool, g.state, g.node or "-", g.claim or "-", g.waiting_for or "-") for g in found.gpus]
     _table(("ID", "POOL", "STATE", "NODE", "CLAIM", "WAITING FOR"), rows)
     for problem in found.problems:
-        click.echo(f"problem: {client.printable(problem)}")
+        click.echo(f"problem: {printable(problem)}")
 
 
 def _plugin_notes(settings: Settings) -> Iterator[str]:
@@ -108,7 +109,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*map(client.printable, row))
+        table.add_row(*map(printable, row))
     Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)  # A cut UUID is of no use.
 
 
@@ -140,7 +141,7 @@ def _notes(current: Status) -> Iterator[str]:
     yield from (f"GPU {gpu.index} is not offered: {gpu.not_offered}" for gpu in current.gpus if gpu.not_offered)
     yield from (f"GPU {gpu.index} keeps its old shape: {gpu.old_shape}" for gpu in current.gpus if gpu.old_shape)
     refused = (a for a in current.assignments if a.state == "refused")
-    yield from (f"{client.printable(a.id)} is refused ({a.reason}): {a.message}" for a in refused)
+    yield from (f"{printable(a.id)} is refused ({a.reason}): {a.message}" for a in refused)
     for gpu in current.fabric:
         yield f"{gpu.id} of pool {gpu.pool}: {': '.join(filter(None, [gpu.state, gpu.waiting_for]))}"
     for release in current.releases:

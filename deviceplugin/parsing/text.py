@@ -36,6 +36,11 @@ def shortened(text: str, limit: int) -> str:
     return text[: limit - len(ending)] + ending
 
 
+def printable(text: str) -> str:
+    """Cut, and with a space for whatever cannot be printed, so that somebody's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() else " " for c in shortened(text, MAX_LINE))
+
+
 def one_line(text: str, limit: int = MAX_MESSAGE) -> str:
     """Escaped and cut. Doing it twice changes nothing more."""
     return shortened(escaped(shortened(text, limit)), limit)

@@ -12,8 +12,8 @@ from statistics import median
 from benchmarks import fabric_probe
 from benchmarks.row import Row
 from deviceplugin.settings.table import Settings
-from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.server import SimulatedFabric
+from deviceplugin.simulation.fabric.switch import System
 from deviceplugin.simulation.kubelet import wait_for
 from tests.support.dra import DraRig
 

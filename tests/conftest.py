@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from deviceplugin.gpu.scanner import Scanner
-from deviceplugin.simulation.node import SimulatedNode
+from tests.support.node import Node
 
 # A run started in the background or by nohup ignores these, and so would the commands that the tests signal.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -49,7 +49,7 @@ def samples():
 @pytest.fixture
 def make_node():
     with contextlib.ExitStack() as stack:
-        yield lambda host="a100": stack.enter_context(SimulatedNode.temporary(str(host)))
+        yield lambda host="a100": stack.enter_context(Node.temporary(str(host)))
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ import click
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError
 from deviceplugin.simulation.fabric.folder import FABRIC_FAULTS, FabricFolder
-from deviceplugin.simulation.fabric.hotplug import System
-from deviceplugin.simulation.fabric.switch import Options
+from deviceplugin.simulation.fabric.switch import Options, System
 from deviceplugin.simulation.faults import FAULTS, inject
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.machine import describe_host, host_names

@@ -5,7 +5,6 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any
 
 import grpc
 import msgspec
@@ -14,10 +13,12 @@ from msgspec import Struct
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.kubelet import checkpoint
 from deviceplugin.kubelet.api import deviceplugin_pb2, podresources_pb2
-from deviceplugin.model.claims import DRIVER
-from deviceplugin.simulation.apiserver import SimulatedApi
+from deviceplugin.model.claims import Json
+from deviceplugin.simulation.apiserver import Reply, SimulatedApi
 from deviceplugin.simulation.kubelet import SimulatedKubelet, serve
 from deviceplugin.simulation.proc import SimulatedProc
+
+_GRACE_SECONDS = 30
 
 
 class SimulatedPod(Struct, kw_only=True):
@@ -29,15 +30,14 @@ class SimulatedPod(Struct, kw_only=True):
     ids: list[str]
     response: deviceplugin_pb2.ContainerAllocateResponse
     pid: int
-    protected: bool = False  # by a disruption budget
     active: bool = True
-    claims: list[str] = []  # of a DRA driver
 
 
 class SimulatedCluster(SimulatedKubelet):
-    """A kubelet that runs pods, with its API server and its /proc."""
+    """A kubelet that runs pods, with its API server and its /proc. A subclass can choose richer types."""
 
-    grace_seconds = 30
+    api_type = SimulatedApi
+    pod_type = SimulatedPod
     seconds_to_stop = 0.3
 
     def __init__(self, folder: Path) -> None:
@@ -45,7 +45,7 @@ class SimulatedCluster(SimulatedKubelet):
         self.pod_resources_socket = folder / "pod-resources/kubelet.sock"
         self.pod_resources_socket.parent.mkdir(exist_ok=True)
         self.proc = SimulatedProc(folder / "proc")
-        self.api = SimulatedApi(folder / "kubeconfig", self._allocatable, self._evict)
+        self.api = self.api_type(folder / "kubeconfig", self._allocatable, self.evict)
         self.pods: dict[str, SimulatedPod] = {}  # ended ones too: the real checkpoint keeps them for a while
         self._lock = threading.Lock()
         self._closed = False
@@ -69,19 +69,17 @@ class SimulatedCluster(SimulatedKubelet):
     def run_pod(self, name: str, ids: list[str], resource: str = "nvidia.com/gpu") -> SimulatedPod:
         response, uid = self.plugin(resource).allocate(ids), str(uuid.uuid4())
         pid = self.proc.spawn("python", f"/kubepods/besteffort/pod{uid}/main")
-        pod = self.pods[uid] = SimulatedPod(name=name, uid=uid, resource=resource, ids=ids, response=response, pid=pid)
+        pod = self.pods[uid] = self.pod_type(name=name, uid=uid, resource=resource, ids=ids, response=response, pid=pid)
         self.on_list()
-        self.api.record("ADDED", _manifest(pod))
+        self.api.record("pods", "ADDED", _manifest(pod))
         return pod
 
-    def delete_pod(self, pod: SimulatedPod, *, force: bool = False) -> None:
-        """With `force` its process lives on."""
+    def delete_pod(self, pod: SimulatedPod) -> None:
         with self._lock:
             if pod.active and not self._closed:
                 pod.active = False
-                if not force:
-                    self.proc.end(pod.pid)
-                self.api.record("DELETED", _manifest(pod))
+                self.proc.end(pod.pid)
+                self.api.record("pods", "DELETED", _manifest(pod))
 
     def on_list(self) -> None:
         with self._lock:
@@ -97,35 +95,29 @@ class SimulatedCluster(SimulatedKubelet):
     def _allocatable(self) -> dict[str, str]:
         return {name: str(len(connection.healthy)) for name, connection in list(self.connections.items())}
 
-    def _evict(self, uid: str, dry_run: bool = False) -> int:
-        pod = self.pods.get(uid)
+    def evict(self, options: Json) -> Reply:
+        pod = self.pods.get(options["preconditions"]["uid"])
         if pod is None or not pod.active:
-            return 404
-        if pod.protected:
-            return 429
-        if dry_run:
-            return 201
-        ends = datetime.datetime.fromtimestamp(time.time() + self.grace_seconds, datetime.timezone.utc)
-        self.api.record("MODIFIED", _manifest(pod, deletionTimestamp=ends.isoformat()))
+            return 404, {"message": "there is no such pod"}
+        ends = datetime.datetime.fromtimestamp(time.time() + _GRACE_SECONDS, datetime.timezone.utc)
+        self.api.record("pods", "MODIFIED", _manifest(pod, deletionTimestamp=ends.isoformat()))
         timer = threading.Timer(self.seconds_to_stop, self.delete_pod, [pod])
         timer.daemon = True
         timer.start()
-        return 201
+        return 201, {}
+
+    def resources_of(self, pod: SimulatedPod) -> podresources_pb2.PodResources:
+        namespace, name = pod.name.split("/")
+        listed = podresources_pb2.PodResources(name=name, namespace=namespace)
+        listed.containers.add(name="main").devices.add(resource_name=pod.resource, device_ids=pod.ids)
+        return listed
 
     def _list(self, _request: bytes, _context: grpc.ServicerContext) -> bytes:
-        response = podresources_pb2.ListPodResourcesResponse()
-        active = [pod for pod in list(self.pods.values()) if pod.active]
-        for pod in active:
-            namespace, name = pod.name.split("/")
-            container = response.pod_resources.add(name=name, namespace=namespace).containers.add(name="main")
-            container.devices.add(resource_name=pod.resource, device_ids=pod.ids)
-            for claim in pod.claims:
-                listed = container.dynamic_resources.add(claim_namespace=namespace, claim_name=claim)
-                listed.claim_resources.add(driver_name=DRIVER)
-        return response.SerializeToString()
+        listed = [self.resources_of(pod) for pod in list(self.pods.values()) if pod.active]
+        return podresources_pb2.ListPodResourcesResponse(pod_resources=listed).SerializeToString()
 
 
-def _manifest(pod: SimulatedPod, **metadata: str) -> dict[str, Any]:
+def _manifest(pod: SimulatedPod, **metadata: str) -> Json:
     namespace, name = pod.name.split("/")
     metadata = {"name": name, "namespace": namespace, "uid": pod.uid, **metadata}
     return {"metadata": metadata, "status": {"phase": "Running"}}

@@ -50,13 +50,14 @@ class SimulatedHost:
 
     def _create(self, description: bytes, laid_out: Path) -> None:
         # Most starts find the host laid out already, and change nothing in it, so these are imported late.
-        from deviceplugin.simulation.recording.files import tree_of
         from deviceplugin.simulation.tree import files_of, lay_out
 
         described = read_host(self._host)
         if isinstance(described, Machine):
             machine, tree = described, files_of(described)
         else:
+            from deviceplugin.simulation.recording.files import tree_of
+
             machine, tree = Machine(description=described.description, recorded=True), tree_of(described)
         make_folder(self.root)
         if not (self.root / ".lock").exists() and any(path.name != ".lock" for path in self.root.iterdir()):

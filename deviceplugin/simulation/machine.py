@@ -131,7 +131,7 @@ class Machine(_Record, kw_only=True):
 
 
 def host_names() -> list[str]:
-    return sorted(path.stem for path in HOSTS.glob("*.yaml"))
+    return sorted(name.removesuffix(".yaml") for name in os.listdir(HOSTS) if name.endswith(".yaml"))
 
 
 def host_file(host: str) -> Path:

@@ -3,11 +3,11 @@
 import math
 import uuid
 
+import pynvml
 from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.simulation.machine import Card, Instance
-from deviceplugin.simulation.status import Status, StatusError
 
 _MEMORY_SLICES = 8
 _RESERVED_MIB = {1: 256, 2: 256, 4: 384, 8: 640}  # by size
@@ -68,7 +68,7 @@ def profile_by_id(profile_id: int) -> Profile:
     for profile in PROFILES.values():
         if profile.id == profile_id:
             return profile
-    raise StatusError(Status.INVALID_ARGUMENT)
+    raise pynvml.NVMLError_InvalidArgument
 
 
 def profile_of(card: Card, instance: Instance) -> Profile:
@@ -92,28 +92,28 @@ def memory_slices(card: Card, instance: Instance) -> range:
 
 def gpu_instances(card: Card) -> dict[int, Instance]:
     if card.mig is None:
-        raise StatusError(Status.NOT_SUPPORTED)
+        raise pynvml.NVMLError_NotSupported
     return {instance.gi: instance for instance in (*card.mig, *card.bare_mig)}
 
 
 def gpu_instance(card: Card, gi: int) -> Instance:
     if (instance := gpu_instances(card).get(gi)) is None:
-        raise StatusError(Status.NOT_FOUND)
+        raise pynvml.NVMLError_NotFound
     return instance
 
 
 def set_mode(card: Card, on: bool, *, busy: bool) -> int:
     """Returns the activation status."""
     if not is_capable(card):
-        raise StatusError(Status.NOT_SUPPORTED)
+        raise pynvml.NVMLError_NotSupported
     if on == (card.mig is not None):
         card.mig_pending = False
         return 0
     if busy or card.mig or card.bare_mig:
-        raise StatusError(Status.IN_USE)
+        raise pynvml.NVMLError_InUse
     if _is_ampere(card):
         card.mig_pending = True
-        return Status.RESET_REQUIRED
+        return int(pynvml.NVML_ERROR_RESET_REQUIRED)
     card.mig = [] if on else None
     return 0
 
@@ -121,12 +121,12 @@ def set_mode(card: Card, on: bool, *, busy: bool) -> int:
 def create_gpu_instance(card: Card, profile: Profile, start: int, size: int) -> int:
     others = gpu_instances(card)
     if start not in profile.starts or size != profile.size:
-        raise StatusError(Status.INVALID_ARGUMENT)
+        raise pynvml.NVMLError_InvalidArgument
     gi = _first_gi(size) + start // size
     taken = {number for other in others.values() for number in memory_slices(card, other)}
     media_taken = profile.suffix and any(other.suffix == profile.suffix for other in others.values())
     if gi in others or media_taken or taken.intersection(range(start, start + size)):
-        raise StatusError(Status.INSUFFICIENT_RESOURCES)
+        raise pynvml.NVMLError_InsufficientResources
     memory = memory_mib(card, profile)
     instance = Instance(uuid="", gi=gi, slices=profile.slices, memory_mib=memory, suffix=profile.suffix, made=True)
     card.bare_mig.append(instance)
@@ -137,7 +137,7 @@ def create_compute_instance(card: Card, gi: int, slices: int) -> int:
     parent = gpu_instance(card, gi)
     siblings = [instance for instance in card.mig or () if instance.gi == gi]
     if slices + sum(sibling.compute_slices or sibling.slices for sibling in siblings) > parent.slices:
-        raise StatusError(Status.INSUFFICIENT_RESOURCES)
+        raise pynvml.NVMLError_InsufficientResources
     ci = min(set(range(len(siblings) + 1)) - {sibling.ci for sibling in siblings})
     own_uuid = uuid.uuid5(uuid.NAMESPACE_OID, f"{card.uuid}/{profile_of(card, parent).id}/{gi}/{ci}")
     card.mig = [*(card.mig or ()), replace(parent, uuid=f"MIG-{own_uuid}", ci=ci, compute_slices=slices)]
@@ -148,7 +148,7 @@ def create_compute_instance(card: Card, gi: int, slices: int) -> int:
 def destroy_compute_instance(card: Card, gi: int, ci: int, *, busy: bool) -> None:
     parent = gpu_instance(card, gi)
     if busy:
-        raise StatusError(Status.IN_USE)
+        raise pynvml.NVMLError_InUse
     card.mig = [instance for instance in card.mig or () if (instance.gi, instance.ci) != (gi, ci)]
     if gi not in gpu_instances(card):
         card.bare_mig.append(replace(parent, uuid=""))
@@ -156,7 +156,7 @@ def destroy_compute_instance(card: Card, gi: int, ci: int, *, busy: bool) -> Non
 
 def destroy_gpu_instance(card: Card, gi: int) -> None:
     if (instance := gpu_instance(card, gi)) not in card.bare_mig:
-        raise StatusError(Status.IN_USE)
+        raise pynvml.NVMLError_InUse
     card.bare_mig.remove(instance)
 
 

@@ -8,14 +8,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from deviceplugin.agent.status_file import read_status
 from deviceplugin.errors import GpuplugError
-from deviceplugin.host.live import read_live
 from deviceplugin.model.status import Status
 from deviceplugin.settings.table import SETTINGS
 from deviceplugin.simulation.cluster import SimulatedCluster
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.state import stored
 
 _LOG_TAIL = 2000  # characters
 
@@ -23,10 +22,12 @@ _LOG_TAIL = 2000  # characters
 class SimulatedNode:
     """A simulated host and kubelet, with the variables that point every gpuplug command at them."""
 
+    cluster_type = SimulatedCluster
+
     def __init__(self, folder: Path, host: str) -> None:
         self.folder = folder
         self.host = SimulatedHost(host, folder / "host")
-        self.kubelet = SimulatedCluster(folder)
+        self.kubelet = self.cluster_type(folder)
         self.cdi_dir = folder / "run/cdi"
         self._processes: list[subprocess.Popen[bytes]] = []
         ours = {variable for setting in SETTINGS.values() for variable in setting.variables}
@@ -86,9 +87,7 @@ class SimulatedNode:
         return agent
 
     def status(self) -> Status:
-        path = self.folder / "run/gpuplug/status.json"
-        data = read_live(path)
-        return stored.decode(data, Status, path) if data else Status(version=1)
+        return read_status(self.folder / "run/gpuplug/status.json") or Status(version=1)
 
     def log(self, command: str) -> str:
         return (self.folder / f"{command}.log").read_text()

@@ -9,25 +9,24 @@ from collections.abc import Callable, Iterator
 from functools import partial, partialmethod
 from typing import Any
 
+import pynvml
+
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation import mig
 from deviceplugin.simulation.machine import Card, Instance, Machine, Process, SharedState, StateWatch
-from deviceplugin.simulation.status import Status, StatusError
 
 _NO_INSTANCE = 0xFFFFFFFF
 _MIG_SLOTS = 7
 _IDLE_MIB, _PROCESS_MIB = 1, 400
 _HIDES_FROM_DRIVER = 545
-_XID, _DOUBLE_BIT_ECC = 0x8, 0x2
-_TESLA, _NVIDIA = 2, 14
-_SAME_SWITCH, _SAME_NUMA_NODE, _SAME_SYSTEM = 10, 40, 50
+_XID, _DOUBLE_BIT_ECC = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError
 _ARCHITECTURES = {(7, 0): 5, (7, 5): 6, (8, 0): 7, (8, 9): 8, (9, 0): 9, (10, 0): 10}  # by the first compute capability
 
 
 def _supported(value: Any) -> Any:
     if value is None:
-        raise StatusError(Status.NOT_SUPPORTED)
+        raise pynvml.NVMLError_NotSupported
     return value
 
 
@@ -46,16 +45,18 @@ def _position(pointer: Any) -> int:
     return (ctypes.c_void_p.from_buffer(pointer).value or 0) - 1
 
 
-def _slot(array: Any, position: int) -> Any:
-    return ctypes.c_void_p.from_buffer(array, position * ctypes.sizeof(ctypes.c_void_p))
+def _point_each(array: Any, count: Any, table: list[Any], targets: list[Any]) -> None:
+    for position, target in enumerate(targets):
+        _point(ctypes.c_void_p.from_buffer(array, position * ctypes.sizeof(ctypes.c_void_p)), table, target)
+    _put(count, len(targets))
 
 
 class SimulatedLibrary:
     """Answers NVML's calls from the simulated host's state.
 
     To add a function, add a method with its name in snake case: `nvmlDeviceGetName_v2` is `_device_get_name`. In place
-    of a handle it gets the Card and the MIG Instance, if any. It writes its results through the other arguments, and
-    fails by raising StatusError.
+    of a handle it gets the Card, and then the MIG Instance or None if it has a parameter named `instance`. It writes
+    its results through the other arguments, and fails by raising one of pynvml's errors.
     """
 
     def __init__(self, state: SharedState, proc_root: str) -> None:
@@ -91,21 +92,22 @@ class SimulatedLibrary:
         try:
             if name not in ("nvmlInitWithFlags", "nvmlShutdown", "nvmlEventSetFree"):
                 if not self._users:
-                    raise StatusError(Status.UNINITIALIZED)
+                    raise pynvml.NVMLError_Uninitialized
                 if not machine.driver_loaded:
-                    raise StatusError(Status.DRIVER_NOT_LOADED)
-            if name.startswith("nvmlDevice") and _is_handle(arguments):
+                    raise pynvml.NVMLError_DriverNotLoaded
+            if name.startswith("nvmlDevice") and isinstance(arguments[0], ctypes._Pointer):
                 card, instance = self._target(arguments[0], machine)
                 if name in map(unversioned, card.unsupported):
-                    raise StatusError(Status.NOT_SUPPORTED)
-                arguments = (card, instance, *arguments[1:])
+                    raise pynvml.NVMLError_NotSupported
+                subject = (card, instance) if "instance" in method.__annotations__ else (card,)
+                arguments = (*subject, *arguments[1:])
             elif name.startswith("nvmlGpuInstance"):
                 uuid, gi = self._gpu_instances[_position(arguments[0])]
                 card = self._working(uuid, machine)
                 arguments = (card, mig.gpu_instance(card, gi), *arguments[1:])
             method(self, *arguments)
-        except StatusError as status:
-            return status.code
+        except pynvml.NVMLError as error:
+            return int(error.value)
         if trouble:
             self._state.stall(name, "after")
         return 0
@@ -131,9 +133,9 @@ class SimulatedLibrary:
         while True:
             card = next((card for card in (machine or self._state.read()).gpus if card.uuid == uuid), None)
             if card is None or card.condition == "lost" or not self._sees(card):
-                raise StatusError(Status.GPU_IS_LOST)
+                raise pynvml.NVMLError_GpuIsLost
             if card.wedged:
-                raise StatusError(Status.RESET_REQUIRED)
+                raise pynvml.NVMLError_ResetRequired
             if card.condition == "ok":
                 return card
             machine = None
@@ -147,16 +149,16 @@ class SimulatedLibrary:
         card = self._working(uuid, machine)
         instance = next((i for i in card.mig or () if i.uuid == instance_uuid), None) if instance_uuid else None
         if instance_uuid and instance is None:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise pynvml.NVMLError_InvalidArgument
         return card, instance
 
     def _init_with_flags(self, _flags: int) -> None:
         machine = self._state.read()
         needs_a_gpu = machine.gpus or machine.platform == "discrete"
         if not machine.driver_loaded or (needs_a_gpu and all(card.bound_to != "nvidia" for card in machine.gpus)):
-            raise StatusError(Status.DRIVER_NOT_LOADED)
+            raise pynvml.NVMLError_DriverNotLoaded
         if (machine.module or machine.driver) != self._driver:
-            raise StatusError(Status.MISMATCH)
+            raise pynvml.NVMLError_LibRmVersionMismatch
         if not self._users:
             self._unattached = {card.uuid for card in machine.gpus if card.bound_to != "nvidia"}
             self._hot_plugs = machine.hot_plugs
@@ -181,7 +183,7 @@ class SimulatedLibrary:
     def _device_get_handle_by_index(self, index: Any, handle: Any) -> None:
         cards = self._cards()
         if index.value >= len(cards):
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise pynvml.NVMLError_InvalidArgument
         self._hand_out(handle, self._working(cards[index.value].uuid), None)
 
     def _device_get_uuid(self, card: Card, instance: Instance | None, buffer: Any, _size: Any) -> None:
@@ -191,20 +193,20 @@ class SimulatedLibrary:
         profile = f" MIG {mig.name(instance.slices, instance.memory_mib, instance.suffix)}" if instance else ""
         buffer.value = (card.name + profile).encode()
 
-    def _device_get_brand(self, card: Card, _instance: None, brand: Any) -> None:
-        _put(brand, _TESLA if card.name.startswith("Tesla V") else _NVIDIA)
+    def _device_get_brand(self, card: Card, brand: Any) -> None:
+        _put(brand, pynvml.NVML_BRAND_TESLA if card.name.startswith("Tesla V") else pynvml.NVML_BRAND_NVIDIA)
 
-    def _device_get_architecture(self, card: Card, _instance: None, architecture: Any) -> None:
+    def _device_get_architecture(self, card: Card, architecture: Any) -> None:
         reached = (number for first, number in _ARCHITECTURES.items() if first <= card.compute_capability)
         _put(architecture, _supported(max(reached, default=None)))
 
-    def _device_get_addressing_mode(self, card: Card, _instance: None, mode: Any) -> None:
+    def _device_get_addressing_mode(self, card: Card, mode: Any) -> None:
         mode._obj.value = _supported(1 if card.compute_capability >= (9, 0) else None)  # HMM
 
-    def _device_get_minor_number(self, card: Card, _instance: None, minor: Any) -> None:
+    def _device_get_minor_number(self, card: Card, minor: Any) -> None:
         _put(minor, _supported(card.minor))
 
-    def _device_get_pci_info(self, card: Card, _instance: None, info: Any) -> None:
+    def _device_get_pci_info(self, card: Card, info: Any) -> None:
         info._obj.busId = "0000" + pci_address(_supported(card.pci)).upper()
 
     def _device_get_memory_info(self, card: Card, instance: Instance | None, memory: Any) -> None:
@@ -212,21 +214,21 @@ class SimulatedLibrary:
         running = [process for process in self._running(card) if instance is None or process.gi == instance.gi]
         memory._obj.used = (_IDLE_MIB + _PROCESS_MIB * len(running)) << 20
 
-    def _device_get_cuda_compute_capability(self, card: Card, _instance: None, major: Any, minor: Any) -> None:
+    def _device_get_cuda_compute_capability(self, card: Card, major: Any, minor: Any) -> None:
         _put(major, card.compute_capability[0])
         _put(minor, card.compute_capability[1])
 
-    def _device_get_mig_mode(self, card: Card, _instance: None, current: Any, pending: Any) -> None:
+    def _device_get_mig_mode(self, card: Card, current: Any, pending: Any) -> None:
         if not mig.is_capable(card):
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise pynvml.NVMLError_NotSupported
         _put(current, card.mig is not None)
         _put(pending, (card.mig is not None) != card.mig_pending)
 
-    def _device_set_mig_mode(self, card: Card, _instance: None, mode: int, activation: Any) -> None:
+    def _device_set_mig_mode(self, card: Card, mode: int, activation: Any) -> None:
         with self._changing(card.uuid) as changed:
             _put(activation, mig.set_mode(changed, bool(mode), busy=bool(self._running(changed))))
 
-    def _device_get_gpu_instance_profile_info_v(self, card: Card, _instance: None, number: int, info: Any) -> None:
+    def _device_get_gpu_instance_profile_info_v(self, card: Card, number: int, info: Any) -> None:
         profile = _supported(mig.PROFILES.get(number) if mig.is_capable(card) and card.memory_mib else None)
         result = info._obj
         result.id, result.sliceCount, result.copyEngineCount = profile.id, profile.slices, profile.slices
@@ -237,25 +239,21 @@ class SimulatedLibrary:
         result.name = f"MIG {mig.name(profile.slices, result.memorySizeMB, profile.suffix)}"
 
     def _device_get_gpu_instance_possible_placements(
-        self, _card: Card, _instance: None, profile_id: int, places: Any, count: Any
+        self, _card: Card, profile_id: int, places: Any, count: Any
     ) -> None:
         profile = mig.profile_by_id(profile_id)
         for place, start in zip(places, profile.starts, strict=False):
             place.start, place.size = start, profile.size
         _put(count, len(profile.starts))
 
-    def _device_get_gpu_instances(self, card: Card, _instance: None, profile_id: int, handles: Any, count: Any) -> None:
+    def _device_get_gpu_instances(self, card: Card, profile_id: int, handles: Any, count: Any) -> None:
         found = [gi for gi, one in mig.gpu_instances(card).items() if mig.profile_of(card, one).id == profile_id]
-        for position, gi in enumerate(found):
-            _point(_slot(handles, position), self._gpu_instances, (card.uuid, gi))
-        _put(count, len(found))
+        _point_each(handles, count, self._gpu_instances, [(card.uuid, gi) for gi in found])
 
-    def _device_get_gpu_instance_by_id(self, card: Card, _instance: None, gi: int, handle: Any) -> None:
+    def _device_get_gpu_instance_by_id(self, card: Card, gi: int, handle: Any) -> None:
         _point(handle._obj, self._gpu_instances, (card.uuid, mig.gpu_instance(card, gi).gi))
 
-    def _device_create_gpu_instance_with_placement(
-        self, card: Card, _instance: None, profile_id: int, place: Any, handle: Any
-    ) -> None:
+    def _device_create_gpu_instance_with_placement(self, card: Card, profile_id: int, place: Any, handle: Any) -> None:
         with self._changing(card.uuid) as changed:
             gi = mig.create_gpu_instance(changed, mig.profile_by_id(profile_id), place._obj.start, place._obj.size)
         _point(handle._obj, self._gpu_instances, (card.uuid, gi))
@@ -269,7 +267,7 @@ class SimulatedLibrary:
         self, card: Card, instance: Instance, number: int, _engines: int, info: Any
     ) -> None:
         if number >= len(mig.COMPUTE_SLICES) or mig.COMPUTE_SLICES[number] > instance.slices:
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise pynvml.NVMLError_NotSupported
         info._obj.id, info._obj.sliceCount = number, mig.COMPUTE_SLICES[number]
         info._obj.multiprocessorCount = mig.multiprocessors(card, info._obj.sliceCount)
 
@@ -278,9 +276,7 @@ class SimulatedLibrary:
     ) -> None:
         wanted = instance.gi, mig.COMPUTE_SLICES[profile_id]
         found = [one for one in card.mig or () if (one.gi, one.compute_slices or one.slices) == wanted]
-        for position, one in enumerate(found):
-            _point(_slot(handles, position), self._compute_instances, (card.uuid, one.gi, one.ci))
-        _put(count, len(found))
+        _point_each(handles, count, self._compute_instances, [(card.uuid, one.gi, one.ci) for one in found])
 
     def _gpu_instance_create_compute_instance(
         self, card: Card, instance: Instance, profile_id: int, handle: Any
@@ -300,13 +296,13 @@ class SimulatedLibrary:
         with self._changing(card.uuid) as changed:
             mig.destroy_gpu_instance(changed, instance.gi)
 
-    def _device_get_max_mig_device_count(self, _card: Card, _instance: None, count: Any) -> None:
+    def _device_get_max_mig_device_count(self, _card: Card, count: Any) -> None:
         _put(count, _MIG_SLOTS)
 
-    def _device_get_mig_device_handle_by_index(self, card: Card, _instance: None, index: Any, handle: Any) -> None:
+    def _device_get_mig_device_handle_by_index(self, card: Card, index: Any, handle: Any) -> None:
         instances = card.mig or []
         if index.value >= len(instances):
-            raise StatusError(Status.NOT_FOUND)
+            raise pynvml.NVMLError_NotFound
         self._hand_out(handle, card, instances[index.value])
 
     def _device_get_gpu_instance_id(self, _card: Card, instance: Instance | None, number: Any) -> None:
@@ -324,47 +320,47 @@ class SimulatedLibrary:
         engines = mig.engines(card, mig.profile_of(card, instance))
         result.sharedDecoderCount, result.sharedJpegCount, result.sharedOfaCount = engines
 
-    def _device_get_total_ecc_errors(self, card: Card, _instance: None, _kind: Any, _span: Any, count: Any) -> None:
+    def _device_get_total_ecc_errors(self, card: Card, _kind: Any, _span: Any, count: Any) -> None:
         _put(count, card.uncorrected_ecc)
 
-    def _device_get_remapped_rows(self, card: Card, _instance: None, *counts: Any) -> None:
+    def _device_get_remapped_rows(self, card: Card, *counts: Any) -> None:
         _put(counts[3], card.remapping_failed)
 
-    def _device_get_field_values(self, card: Card, _instance: None, _count: Any, fields: Any) -> None:
+    def _device_get_field_values(self, card: Card, _count: Any, fields: Any) -> None:
         for field in fields._obj:
-            field.nvmlReturn = 0 if field.fieldId == 230 else Status.NOT_SUPPORTED
+            field.nvmlReturn = 0 if field.fieldId == 230 else pynvml.NVML_ERROR_NOT_SUPPORTED
             field.value.uiVal = card.recovery_action
 
-    def _device_get_gpu_fabric_info_v(self, card: Card, _instance: None, info: Any) -> None:
+    def _device_get_gpu_fabric_info_v(self, card: Card, info: Any) -> None:
         info._obj.state = {"none": 0, "joining": 2, "ready": 3, "unprobed": 3}[card.fabric]
-        info._obj.status = Status.NOT_SUPPORTED if card.fabric == "unprobed" else 0
+        info._obj.status = pynvml.NVML_ERROR_NOT_SUPPORTED if card.fabric == "unprobed" else 0
         info._obj.clusterUuid[0], info._obj.cliqueId = 1, 7
 
-    def _device_get_compute_mode(self, card: Card, _instance: None, mode: Any) -> None:
+    def _device_get_compute_mode(self, card: Card, mode: Any) -> None:
         _put(mode, card.compute_mode)
 
-    def _device_set_compute_mode(self, card: Card, _instance: None, mode: Any) -> None:
+    def _device_set_compute_mode(self, card: Card, mode: Any) -> None:
         with self._changing(card.uuid) as changed:
             changed.compute_mode = mode.value
 
-    def _device_get_topology_common_ancestor(self, card: Card, _instance: None, handle: Any, level: Any) -> None:
+    def _device_get_topology_common_ancestor(self, card: Card, handle: Any, level: Any) -> None:
         other = self._target(handle)[0]
         if card.switch and card.switch == other.switch:
-            _put(level, _SAME_SWITCH)
+            _put(level, pynvml.NVML_TOPOLOGY_SINGLE)
         else:
-            _put(level, _SAME_NUMA_NODE if card.numa == other.numa else _SAME_SYSTEM)
+            _put(level, pynvml.NVML_TOPOLOGY_NODE if card.numa == other.numa else pynvml.NVML_TOPOLOGY_SYSTEM)
 
-    def _device_get_nv_link_state(self, card: Card, _instance: None, link: int, state: Any) -> None:
+    def _device_get_nv_link_state(self, card: Card, link: int, state: Any) -> None:
         if link >= len(card.nvlinks) + card.nvswitch_links:
-            raise StatusError(Status.INVALID_ARGUMENT)
+            raise pynvml.NVMLError_InvalidArgument
         _put(state, 1)
 
-    def _device_get_nv_link_remote_device_type(self, card: Card, _instance: None, link: int, kind: Any) -> None:
-        _put(kind, 0 if link < len(card.nvlinks) else 2)
+    def _device_get_nv_link_remote_device_type(self, card: Card, link: int, kind: Any) -> None:
+        _put(kind, 0 if link < len(card.nvlinks) else pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH)
 
-    def _device_get_nv_link_remote_pci_info(self, card: Card, _instance: None, link: int, info: Any) -> None:
+    def _device_get_nv_link_remote_pci_info(self, card: Card, link: int, info: Any) -> None:
         far_end = card.nvlinks[link] if link < len(card.nvlinks) else None
-        self._device_get_pci_info(self._state.read().gpus[_supported(far_end)], None, info)
+        self._device_get_pci_info(self._state.read().gpus[_supported(far_end)], info)
 
     def _event_set_create(self, event_set: Any) -> None:
         self._event_set_free(event_set)
@@ -375,12 +371,12 @@ class SimulatedLibrary:
         if watch:
             watch.close()
 
-    def _device_get_supported_event_types(self, _card: Card, _instance: None, kinds: Any) -> None:
+    def _device_get_supported_event_types(self, _card: Card, kinds: Any) -> None:
         _put(kinds, _XID | _DOUBLE_BIT_ECC)
 
-    def _device_register_events(self, card: Card, _instance: None, kinds: Any, _event_set: Any) -> None:
+    def _device_register_events(self, card: Card, kinds: Any, _event_set: Any) -> None:
         if kinds.value & ~(_XID | _DOUBLE_BIT_ECC):
-            raise StatusError(Status.NOT_SUPPORTED)
+            raise pynvml.NVMLError_NotSupported
         self._delivered.setdefault(card.uuid, len(card.incidents))  # earlier events are lost
 
     def _event_set_wait(self, _event_set: Any, reference: Any, milliseconds: Any) -> None:
@@ -396,18 +392,18 @@ class SimulatedLibrary:
                 data.computeInstanceId = _NO_INSTANCE if incident.ci is None else incident.ci
                 return
             if any(card.condition == "lost" for card in cards):
-                raise StatusError(Status.GPU_IS_LOST)
+                raise pynvml.NVMLError_GpuIsLost
             _supported(self._watch).wait(max(end - time.monotonic(), 0))
-        raise StatusError(Status.TIMEOUT)
+        raise pynvml.NVMLError_Timeout
 
-    def _processes(self, kind: str, card: Card, _instance: None, count: Any, rows: Any) -> None:
+    def _processes(self, kind: str, card: Card, count: Any, rows: Any) -> None:
         running = [process for process in self._running(card) if process.kind == kind]
         if int(self._driver.partition(".")[0]) >= _HIDES_FROM_DRIVER:
             running = [process for process in running if not process.outside]
         room = count._obj.value
         _put(count, len(running))
         if len(running) > room:
-            raise StatusError(Status.INSUFFICIENT_SIZE)
+            raise pynvml.NVMLError_InsufficientSize
         for row, process in zip(rows or (), running, strict=False):
             row.pid = process.pid
             row.gpuInstanceId = _NO_INSTANCE if process.gi is None else process.gi
@@ -435,7 +431,3 @@ def is_gpu_query(symbol: str) -> bool:
 def _method(symbol: str) -> Callable[..., None] | None:
     name = "_" + re.sub("(?<=[a-z])([A-Z])", r"_\1", unversioned(symbol)[4:]).lower()
     return getattr(SimulatedLibrary, name, None) if symbol.startswith("nvml") else None
-
-
-def _is_handle(arguments: tuple[Any, ...]) -> bool:
-    return bool(arguments) and isinstance(arguments[0], ctypes._Pointer)

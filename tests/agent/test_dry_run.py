@@ -19,7 +19,7 @@ def test_a_dry_run_names_the_pod_that_a_budget_protects_and_evicts_none(node, mo
     assert guarded.active and plain.active and not list(node.paths.dry_runs.iterdir())
     assert not any("deletionTimestamp" in pod["metadata"] for pod in node.kubelet.api.pods.values())
 
-    monkeypatch.setattr(node.kubelet.api, "evict", lambda *_: 403)
+    monkeypatch.setattr(node.kubelet.api, "evict", lambda _options: (403, {"message": ""}))
     assert "ml/plain: its eviction fails (the API server answers 403" in node.cli(*ask).output
 
     def closed(*_):

@@ -23,7 +23,7 @@ from deviceplugin.fabric.types import Attachment, FabricReport, Phase
 from deviceplugin.model.report import PluginReport
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.simulation.node import SimulatedNode
+from tests.support.node import Node
 
 REPOSITORY = Path(__file__).parents[2]
 JSON = {"GPUPLUG_LOG_FORMAT": "json"}
@@ -65,7 +65,7 @@ class Endpoint:
 @pytest.fixture(scope="module")
 def busy():
     """A node on which a pod has GPU 0 and blocks a hold on it, GPU 1 is held, and one more hold is refused."""
-    with SimulatedNode.temporary("pcie") as node:
+    with Node.temporary("pcie") as node:
         plugin = Endpoint()
         node.kubelet.start()
         node.start("serve", **plugin.env, **JSON)

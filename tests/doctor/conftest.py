@@ -19,7 +19,7 @@ from deviceplugin.kubelet.channel import address
 from deviceplugin.settings.table import SETTINGS
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.simulation.node import SimulatedNode
+from tests.support.node import Node
 
 NVIDIA_DEFAULT = """
 version = 2
@@ -176,7 +176,7 @@ def target(make_target):
 @pytest.fixture(scope="module")
 def working():
     """A sound node with a plugin and an agent, shared by a module: leave it as it was."""
-    with SimulatedNode.temporary("t4") as node, contextlib.closing(Target(node)) as target:
+    with Node.temporary("t4") as node, contextlib.closing(Target(node)) as target:
         target.containerd("2.1.4", "version = 3")
         target.run_runtime()
         target.serve()

@@ -15,7 +15,6 @@ from deviceplugin.kubelet import evidence
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.model.status import GpuStatus, Status
 from deviceplugin.settings.table import Settings
-from deviceplugin.simulation import apiserver
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
 from deviceplugin.state.reports import ReportFile
@@ -273,7 +272,13 @@ def test_privileged_pods(working, monkeypatch):
 def test_agent_without_rbac(target, monkeypatch):
     """An agent that the API server refuses is a failure on the host too, and one that cannot reach it a warning."""
     code = 403
-    monkeypatch.setattr(apiserver._Handler, "do_GET", lambda handler: handler._reply(code, {"message": "no"}))
+    api = target.node.kubelet.api
+    answer = api.answer
+
+    def refuse_reads(method, path, body):
+        return (code, {"message": "no"}) if method == "GET" else answer(method, path, body)
+
+    monkeypatch.setattr(api, "answer", refuse_reads)
     agent = target.node.start_agent()
     assert target.doctor(KUBECONFIG="/nonexistent").faults("holds") == {"failure rbac"}
     code = 503

@@ -5,12 +5,12 @@ import json
 import subprocess
 import sys
 
-from deviceplugin.simulation.fabric.folder import FabricFolder
 from deviceplugin.simulation.machine import SharedState
 from tests.e2e.cluster import HERE, Node, wait_for
 from tests.e2e.dra import DraHost, claim, claimant, request
 from tests.e2e.holds import WITNESS
 from tests.e2e.lab import documents
+from tests.support.fabric import ObservedFolder
 
 NAMESPACE = "gpuplug-fabric"
 FIRST, SECOND = "node", "second"
@@ -68,7 +68,7 @@ class FabricHost(DraHost):
             self.second.start(command, "--kubeconfig", self.kubeconfig, env=env)
         self._machines = {FIRST: self._hardware, SECOND: SharedState(folder / "empty")}
 
-        self.fabric = FabricFolder(folder / "fabric")
+        self.fabric = ObservedFolder(folder / "fabric")
         systems = f"--system={FIRST}=/var/lib/gpuplug/simulated/pair", f"--system={SECOND}={folder}/empty"
         served = node.start("simulate", "fabric", "--folder", self.fabric.folder, "--gpus", gpus, "--tls", *systems)
         wait_for("the fabric", lambda: "https://" in served.log)

@@ -4,10 +4,10 @@ import json
 import time
 
 from deviceplugin.kube.client import timestamp
-from deviceplugin.simulation.fabric.hotplug import System
-from deviceplugin.simulation.fabric.server import SimulatedFabric
+from deviceplugin.simulation.fabric.switch import System
 from deviceplugin.simulation.kubelet import wait_for
 from tests.support.dra import DraRig
+from tests.support.fabric import ObservedFabric
 
 POOL = "fabric.rack"
 
@@ -15,7 +15,7 @@ POOL = "fabric.rack"
 class FabricRig(DraRig):
     def __init__(self, folder, host, **options):
         super().__init__(folder, host)
-        self.fabric = SimulatedFabric(folder / "fabric", [System("node", self.host.root)], **options)
+        self.fabric = ObservedFabric(folder / "fabric", [System("node", self.host.root)], **options)
         self.uuids = list(self.fabric.uuids.values())
         self.names = [gpu.lower() for gpu in self.uuids]
         redfish = {"url": self.fabric.config.url, "credentials": self.fabric.config.credentials}

@@ -9,12 +9,12 @@ import pytest
 from deviceplugin.kubelet import evidence
 from deviceplugin.kubelet.channel import dial
 from deviceplugin.model.evidence import PodResourcesView
-from deviceplugin.simulation.cluster import SimulatedCluster
+from tests.support.node import Cluster
 
 
 @pytest.fixture
 def kubelet(make_node):
-    return SimulatedCluster(make_node("empty").folder)
+    return Cluster(make_node("empty").folder)
 
 
 @pytest.mark.parametrize("refusals", [3, 4])

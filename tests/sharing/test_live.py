@@ -15,11 +15,11 @@ from deviceplugin.model.sharing import Share
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing import ended_pods as ended
 from deviceplugin.sharing import reconciler as shapes
-from deviceplugin.simulation.cluster import SimulatedPod
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
+from tests.support.node import Pod
 
 WHOLE, SHARED = "nvidia.com/gpu", "nvidia.com/gpu.shared"
 SLICED = "sharing: {timeSlicing: {renameByDefault: true, resources: [{name: gpu, replicas: %d}]}}"
@@ -136,7 +136,7 @@ def test_stale_entries(make_node, monkeypatch, case):
     node = make_node("t4")
     kubelet, uid = node.kubelet, "bf52b2cd-b611-4e79-86b1-280b283185c3"
     kubelet.start()
-    kubelet.pods[uid] = SimulatedPod(
+    kubelet.pods[uid] = Pod(
         name="ml/old", uid=uid, resource=WHOLE, ids=["GPU-a"], response=ContainerAllocateResponse(), pid=0
     )
     kubelet.pods[uid].active = case in ("listed", "bad checksum", "held", "forced")

@@ -9,8 +9,8 @@ from deviceplugin.host.files import write_if_changed
 from deviceplugin.settings.table import SETTINGS, Settings
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
-from deviceplugin.simulation.node import SimulatedNode
 from deviceplugin.state.paths import Paths
+from tests.support.node import Node
 
 
 def settings_in(folder, **others):
@@ -18,7 +18,7 @@ def settings_in(folder, **others):
     return Settings(**{key: str(folder / place) for key, place in places.items()}, **others)
 
 
-class Rig(SimulatedNode):
+class Rig(Node):
     def __init__(self, folder, host):
         super().__init__(folder, host)
         self.paths = Paths(settings_in(folder))

@@ -53,7 +53,6 @@ class FabricFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
         self._description = self.folder / "fabric.json"
-        self._log = self.folder / "log.jsonl"
 
     def publish(self, description: Description) -> None:
         write_if_changed(self._description, msgspec.json.encode(description))
@@ -92,9 +91,5 @@ class FabricFolder:
         return f"{self.folder}/faults/{gpu}.{fault}"
 
     def note(self, move: Move) -> None:
-        with open(self._log, "ab", buffering=0) as log:
+        with open(self.folder / "log.jsonl", "ab", buffering=0) as log:
             log.write(msgspec.json.encode(move) + b"\n")
-
-    def log(self) -> list[Move]:
-        whole_lines = self._log.read_bytes().split(b"\n")[:-1] if self._log.exists() else []
-        return [msgspec.json.decode(line, type=Move) for line in whole_lines]

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from deviceplugin.model.claims import Json
 from deviceplugin.simulation.fabric.switch import MEMORY_MIB, MODEL, Block, Switch, Task
 
-Json = dict[str, Any]
 ROOT = "/redfish/v1"
 SESSIONS, SYSTEMS = f"{ROOT}/SessionService/Sessions", f"{ROOT}/Systems"
 BLOCKS, ZONES = f"{ROOT}/CompositionService/ResourceBlocks", f"{ROOT}/CompositionService/ResourceZones"
@@ -151,6 +151,12 @@ class Resources:
         gpus = [block.id for block in self._switch.blocks.values() if block.zone == zone]
         blocks = _links(BLOCKS, [*gpus, *(self._system_ids[node] for node in self._switch.zones[zone])])
         return resource(f"{ZONES}/{zone}", "Zone", Status=_HEALTHY, Links={"ResourceBlocks": blocks})
+
+    def session(self, path: str) -> Json:
+        return resource(path, "Session")
+
+    def sessions(self, paths: Iterable[str]) -> Json:
+        return {**link(SESSIONS), "Name": "Sessions", "Members": [link(path) for path in paths]}
 
     def task(self, task: Task) -> Json:
         state = "Completed" if task.ended.is_set() else "Running"

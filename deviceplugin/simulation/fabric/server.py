@@ -1,6 +1,5 @@
 """The simulated fabric on a loopback port."""
 
-import collections
 import contextlib
 import secrets
 import socket
@@ -16,12 +15,10 @@ import msgspec
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.simulation.fabric.folder import Description, FabricFolder
-from deviceplugin.simulation.fabric.hotplug import System
 from deviceplugin.simulation.fabric.service import Reply, Request, Service
-from deviceplugin.simulation.fabric.switch import Options, Switch
+from deviceplugin.simulation.fabric.switch import Options, Switch, System
 
 _USERNAME = "gpuplug"
-_REQUESTS_KEPT = 100_000
 
 
 class SimulatedFabric(FabricFolder):
@@ -32,9 +29,8 @@ class SimulatedFabric(FabricFolder):
         chosen, password = Options(**options), secrets.token_hex(12)
         self.switch = Switch(self, systems, chosen)
         self.service = Service(self.switch, _USERNAME, password)
-        self.requests: collections.deque[tuple[str, str, int]] = collections.deque(maxlen=_REQUESTS_KEPT)
         try:
-            self._server = _Server(chosen.port, self._answer)
+            self._server = _Server(chosen.port, self.service.answer)
         except OSError as error:
             raise GpuplugError(f"cannot listen on port {chosen.port}: {describe(error)}", "choose another") from error
         credentials, ca_file = self.folder / "credentials", self.folder / "tls.crt"
@@ -48,20 +44,6 @@ class SimulatedFabric(FabricFolder):
         url = f"{'https' if chosen.tls else 'http'}://127.0.0.1:{self._server.server_port}"
         uuids = {block.id: block.uuid for block in self.switch.blocks.values()}
         self.publish(Description(1, url, str(credentials), str(ca_file) if chosen.tls else "", uuids))
-
-    def _answer(self, request: Request) -> Reply:
-        reply = self.service.answer(request)
-        self.requests.append((request.method, request.target, reply.status))
-        return reply
-
-    def attached(self) -> dict[str, str]:
-        """By GPU, its node."""
-        with self.switch.lock:
-            return {block.id: block.node for block in self.switch.blocks.values() if block.node}
-
-    def expire_sessions(self) -> None:
-        with self.switch.lock:
-            self.service.sessions.clear()
 
     def close(self) -> None:
         self.switch.close()
@@ -120,4 +102,4 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST = do_PATCH = do_DELETE = _serve
 
     def log_message(self, *_: Any) -> None:
-        """`SimulatedFabric.requests` is the log."""
+        """Keeps the requests out of the command's output."""

@@ -10,17 +10,8 @@ from urllib.parse import parse_qs
 import msgspec
 from msgspec import Struct, field
 
-from deviceplugin.simulation.fabric.resources import (
-    BLOCKS,
-    MONITORS,
-    ROOT,
-    SESSIONS,
-    SYSTEMS,
-    Json,
-    Resources,
-    link,
-    resource,
-)
+from deviceplugin.model.claims import Json
+from deviceplugin.simulation.fabric.resources import BLOCKS, MONITORS, ROOT, SESSIONS, SYSTEMS, Resources
 from deviceplugin.simulation.fabric.switch import Action, ConflictError, Switch, Task
 
 
@@ -109,7 +100,7 @@ class Service:
             return self._error(401, "ResourceAtUriUnauthorized", "wrong user name or password")
         token, path = secrets.token_hex(16), f"{SESSIONS}/{next(self._numbers)}"
         self.sessions[token] = path, time.monotonic()
-        return Reply(201, resource(path, "Session"), {"X-Auth-Token": token, "Location": path})
+        return Reply(201, self._resources.session(path), {"X-Auth-Token": token, "Location": path})
 
     def _is_logged_in(self, request: Request) -> bool:
         token = request.headers.get("x-auth-token", "")
@@ -121,11 +112,11 @@ class Service:
     def _session(self, method: str, path: str) -> Reply | None:
         tokens = {own: token for token, (own, _) in self.sessions.items()}
         if (method, path) == ("GET", SESSIONS):
-            return Reply(200, {**link(path), "Name": "Sessions", "Members": [link(own) for own in tokens]})
+            return Reply(200, self._resources.sessions(tokens))
         if path in tokens and method == "DELETE":
             del self.sessions[tokens[path]]
             return Reply(204)
-        return Reply(200, resource(path, "Session")) if path in tokens and method == "GET" else None
+        return Reply(200, self._resources.session(path)) if path in tokens and method == "GET" else None
 
     def _get(self, path: str, query: dict[str, list[str]]) -> Reply:
         parent, _, name = path.rpartition("/")

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import pynvml
+
 from deviceplugin.host.library import InterceptedLibrary
 from deviceplugin.simulation.recording.format import NvmlCall
-from deviceplugin.simulation.status import Status
 
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -35,7 +36,7 @@ class Recorder:
         key, start = (symbol, before), time.monotonic()
         first = key not in self._calls
         if first:
-            self._calls[key] = NvmlCall(symbol, before, Status.TIMEOUT.value, 600_000)
+            self._calls[key] = NvmlCall(symbol, before, pynvml.NVML_ERROR_TIMEOUT, 600_000)
         status = function(*arguments)
         if first:
             milliseconds = round((time.monotonic() - start) * 1000, 2)
@@ -71,7 +72,7 @@ class ReplayedLibrary:
     def _call(self, symbol: str, *arguments: Any) -> int:
         call = self._calls.get((symbol, tuple(map(_encode, arguments))))
         if call is None:
-            return Status.NOT_SUPPORTED
+            return int(pynvml.NVML_ERROR_NOT_SUPPORTED)
         time.sleep(call.milliseconds / 1000)
         for position, argument in enumerate(arguments):
             if position in call.written and not isinstance(argument, int | None):

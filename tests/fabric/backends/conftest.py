@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.fabric.backends.redfish.backend import Redfish
-from deviceplugin.simulation.fabric.hotplug import System
-from deviceplugin.simulation.fabric.server import SimulatedFabric
+from deviceplugin.simulation.fabric.switch import System
+from tests.support.fabric import ObservedFabric
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def make_fabric(tmp_path):
     with contextlib.ExitStack() as stack:
 
         def make(*systems, **options):
-            fabric = SimulatedFabric(
+            fabric = ObservedFabric(
                 tmp_path / f"fabric{next(numbers)}", systems or (System("a"), System("b")), **options
             )
             return stack.enter_context(contextlib.closing(fabric))

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 
+import pynvml
 import pytest
 from click.testing import CliRunner
 
@@ -11,11 +12,10 @@ from deviceplugin.gpu import sysfs
 from deviceplugin.host.view import HostView
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.fabric.folder import FabricFolder
-from deviceplugin.simulation.fabric.hotplug import System
+from deviceplugin.simulation.fabric.switch import System
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.host import SimulatedHost
 from deviceplugin.simulation.nvml import SimulatedLibrary
-from deviceplugin.simulation.status import Status
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_hot_plug(host, make_fabric, connect):
         nvml.nvmlDeviceGetCount(ctypes.byref(number := ctypes.c_uint()))
         return number.value
 
-    assert nvml.nvmlInitWithFlags(0) == Status.DRIVER_NOT_LOADED
+    assert nvml.nvmlInitWithFlags(0) == pynvml.NVML_ERROR_DRIVER_NOT_LOADED
     client.attach("gpu-0", "a")
     assert nvml.nvmlInitWithFlags(0) == 0
     client.attach("gpu-1", "a")

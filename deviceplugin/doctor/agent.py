@@ -1,7 +1,6 @@
 """Checks the agent: its pending releases, its problems, and the mounts and rights that holds need."""
 
 import os
-import re
 import time
 from collections.abc import Iterator
 
@@ -12,9 +11,8 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.evidence import hidden_processes
 from deviceplugin.model.ledger import EventType
 from deviceplugin.model.owners import KUBELET_PLUGINS
-from deviceplugin.model.status import Status
+from deviceplugin.model.status import ProblemKind, Status
 
-_DENIED = re.compile(r"API server (answers|refuses to watch \w+) \(?40[13]")
 _LOG = "read the agent's log"
 _ROLES = "apply the roles of manifests/gpuplug.yaml"
 _STUCK = (EventType.KUBERNETES_RELEASE_STUCK, EventType.HOLD_RELEASE_STUCK)
@@ -73,7 +71,7 @@ def _reported_problems(facts: NodeFacts, status: Status) -> Iterator[Finding]:
     for problem in status.detailed_problems():
         if problem.kind in (*_STUCK, EventType.KUBERNETES_RELEASES_UNREADABLE):
             continue  # These have findings of their own.
-        if _DENIED.search(problem.message):
+        if problem.kind == ProblemKind.API_DENIED:
             yield failure("rbac", f"the agent says: {problem.message}", _ROLES)
         else:
             yield warning("agent-problem", problem.message, _LOG)

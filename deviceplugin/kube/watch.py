@@ -64,7 +64,7 @@ class Watch(Generic[T]):
                 self._follow()
             except ApiError as error:
                 if error.code != 410:  # an expired watch keeps what it knew
-                    self._set(Unknown(str(error)))
+                    self._set(Unknown(str(error), error.code))
             if time.monotonic() - started > _LONGEST_RETRY_SECONDS:
                 backoff.reset()
             time.sleep(backoff.next_delay())

@@ -16,7 +16,7 @@ import pytest
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.host import live
 from deviceplugin.host.live import LiveFile, read_live
-from deviceplugin.sharing import mps_daemon as shm
+from deviceplugin.sharing import mps_daemon
 
 LOCKS = {
     "exclusive flock": lambda file: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB),
@@ -75,12 +75,12 @@ def test_a_reader_cannot_keep_nvml_closed(tmp_path):
 
 
 def test_a_lock_on_the_mps_root_stalls_nobody(tmp_path, monkeypatch):
-    monkeypatch.setattr(shm, "_is_our_shm", lambda _: True)
+    monkeypatch.setattr(mps_daemon, "_is_our_shm", lambda _: True)
     monkeypatch.setattr(os.path, "ismount", lambda _: True)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, reader := os.open(tmp_path, os.O_RDONLY))
         fcntl.flock(reader, fcntl.LOCK_EX)
-        preparing = threading.Thread(target=shm.prepare_shared_memory, args=[str(tmp_path)], daemon=True)
+        preparing = threading.Thread(target=mps_daemon.prepare_shared_memory, args=[str(tmp_path)], daemon=True)
         preparing.start()
         preparing.join(10)
         assert not preparing.is_alive()

@@ -46,6 +46,12 @@ _MIG_ATTRIBUTES = {
 
 # While a GPU is probed: the refused queries that a person should know of.
 _warnings: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
+# The names are spelled out, because a test checks each against the symbols of real drivers.
+_PROCESS_QUERIES = {
+    "Compute": (pynvml.nvmlDeviceGetComputeRunningProcesses_v3, pynvml.nvmlDeviceGetComputeRunningProcesses_v2),
+    "MPS": (pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3, pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v2),
+    "Graphics": (pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, pynvml.nvmlDeviceGetGraphicsRunningProcesses_v2),
+}
 
 
 class MigDevice(Struct, frozen=True):
@@ -255,7 +261,7 @@ def _link_ends(handle: Any) -> Counter[str]:
 def processes(handle: Any) -> tuple[GpuProcess, ...]:
     """The GPU's processes. Raises unless the compute ones are known; a GPU may rightly have no MPS and no graphics."""
     found = _processes(handle, "Compute")
-    for kind in ("MPSCompute", "Graphics"):
+    for kind in ("MPS", "Graphics"):
         with contextlib.suppress(pynvml.NVMLError_NotSupported):
             found += _processes(handle, kind)
     return tuple(dict.fromkeys(found))
@@ -281,10 +287,11 @@ def _may_be_in_use(handle: Any, *, is_mig: bool) -> bool:
 
 
 def _processes(handle: Any, kind: str) -> list[GpuProcess]:
+    query, older_query = _PROCESS_QUERIES[kind]
     try:
-        rows = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v3")(handle)
+        rows = query(handle)
     except pynvml.NVMLError_FunctionNotFound:  # driver 470 has only the second version
-        rows = getattr(pynvml, f"nvmlDeviceGet{kind}RunningProcesses_v2")(handle)
+        rows = older_query(handle)
     compute = kind != "Graphics"
     return [
         GpuProcess(row.pid, compute, instance_number(row.gpuInstanceId), instance_number(row.computeInstanceId))

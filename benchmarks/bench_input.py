@@ -7,7 +7,7 @@ import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import agent_passes, inputs
+from benchmarks import agent_reconciles, inputs
 from benchmarks.inputs import Job
 from benchmarks.row import Row, milliseconds
 
@@ -29,10 +29,10 @@ CASES = (
     ("Claim config", inputs.claim_config, 16, "limits"),
     ("Selector", inputs.selector, 10, "terms"),
     ("Fabric annotation", inputs.fabric_annotation, 16, "GPUs"),
-    ("Agent pass", agent_passes.new_holds, 100, "new holds"),
-    ("Agent pass", agent_passes.bound_holds, 100, "bound holds"),
-    ("Agent pass", agent_passes.replaced_holds, 100, "replaced holds"),
-    ("Agent pass", agent_passes.refused_edits, 100, "refused edits"),
+    ("Agent reconcile", agent_reconciles.new_holds, 100, "new holds"),
+    ("Agent reconcile", agent_reconciles.bound_holds, 100, "bound holds"),
+    ("Agent reconcile", agent_reconciles.replaced_holds, 100, "replaced holds"),
+    ("Agent reconcile", agent_reconciles.refused_edits, 100, "refused edits"),
 )
 
 

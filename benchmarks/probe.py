@@ -24,8 +24,8 @@ SCHEMA = {
     "Devices": "devices:*Device",
     "Ids": "ids:*string",
     "IdLists": "containers:*Ids",
-    "Wish": "available:*string must_include:*string size:int32",
-    "Wishes": "containers:*Wish",
+    "Preference": "available:*string must_include:*string size:int32",
+    "Preferences": "containers:*Preference",
     "Mount": "container_path:string host_path:string read_only:bool",
     "Node": "container_path:string host_path:string permissions:string",
     "Cdi": "name:string",
@@ -89,8 +89,8 @@ class Plugin:
         return self._allocate(M["IdLists"](containers=[{"ids": ids}]), timeout=60).containers[0]
 
     def prefer(self, available, size, must_include=()):
-        wish = {"available": available, "must_include": must_include, "size": size}
-        return list(self._prefer(M["Wishes"](containers=[wish]), timeout=120).containers[0].ids)
+        request = {"available": available, "must_include": must_include, "size": size}
+        return list(self._prefer(M["Preferences"](containers=[request]), timeout=120).containers[0].ids)
 
 
 class Kubelet:

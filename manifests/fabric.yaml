@@ -414,7 +414,7 @@ spec:
         # The holds that are wanted.
         - name: assignments
           hostPath: {path: /etc/gpuplug, type: DirectoryOrCreate}
-        # The kubelet's account of which pod has which GPU. The folder, since the socket is made anew at each start.
+        # The kubelet's account of which pod has which GPU. The folder, since the socket is made again at each start.
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}
 ---

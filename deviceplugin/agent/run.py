@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -27,7 +26,7 @@ from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
 from deviceplugin.agent.status_file import StatusFile, read_status
 from deviceplugin.agent.systemd import SliceManager
-from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
@@ -47,9 +46,6 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import mps_status_file
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import reports_folder
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +98,7 @@ class Agent(Reconciler):
         self._poller = Poller(settings, self._observer)
         self._failing_since: float | None = None
 
-    def metrics(self) -> "CollectorRegistry":
+    def metrics(self) -> Registry:
         from deviceplugin.agent.metrics import agent_registry
 
         return agent_registry(lambda: read_status(self._paths.status) or Status(version=1))

@@ -7,7 +7,7 @@ command that calls `run_daemon`, as `cli/mps.py` does, and list the folder in th
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from msgspec import Struct
 
@@ -16,6 +16,7 @@ from deviceplugin.settings.table import Settings
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+Registry: TypeAlias = "CollectorRegistry"  # Prometheus is slow to import, so it waits until it is needed.
 Folders = Iterable[str | os.PathLike[str]]
 
 
@@ -43,7 +44,7 @@ class Reconciler(ABC):
         """Observes, decides and acts once. It has to be safe after a kill at any point of an earlier call."""
 
     @abstractmethod
-    def metrics(self) -> "CollectorRegistry":
+    def metrics(self) -> Registry:
         """Called once, before the first reconcile, and only if there is an address to serve metrics on."""
 
     @abstractmethod

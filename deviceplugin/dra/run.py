@@ -9,12 +9,11 @@ import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from deviceplugin.daemon.gpus import GpuObserver, GpuSnapshot
-from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.dra.policy.allocatable import Allocatable, Offered
 from deviceplugin.dra.policy.features import Features
@@ -45,9 +44,6 @@ from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import excluded
 from deviceplugin.state.reports import ReportFile
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +78,7 @@ class Driver(Reconciler):
         self._sockets_opened = False
         self._gpus.ledger.acknowledge({})  # From now on, a move waits for us.
 
-    def metrics(self) -> "CollectorRegistry":
+    def metrics(self) -> Registry:
         from deviceplugin.daemon.metrics import PluginMetrics
 
         self.sockets.meter = metrics = PluginMetrics(lambda: self.report)

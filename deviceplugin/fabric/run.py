@@ -2,9 +2,8 @@
 
 import os
 import platform
-from typing import TYPE_CHECKING
 
-from deviceplugin.daemon.reconciler import Reconciler, Result
+from deviceplugin.daemon.reconciler import Reconciler, Registry, Result
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.leader import Leader
@@ -13,10 +12,6 @@ from deviceplugin.fabric.types import Backend, FabricConfig, FabricReport
 from deviceplugin.kube.client import Client
 from deviceplugin.kube.lease import Election
 from deviceplugin.settings.table import Settings
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
-
 
 _STANDBY_SECONDS = 30
 
@@ -35,7 +30,7 @@ class Controller(Reconciler):
         self._election = Election(self._client, namespace, LEASE, identity, seconds, waker.wake)
         self._leader: Leader | None = None
 
-    def metrics(self) -> "CollectorRegistry":
+    def metrics(self) -> Registry:
         from deviceplugin.fabric.metrics import fabric_registry
 
         return fabric_registry(lambda: self.report)

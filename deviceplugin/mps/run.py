@@ -10,9 +10,8 @@ import logging
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
@@ -31,9 +30,6 @@ from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.paths import Paths
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +56,7 @@ class Supervisor(Reconciler):
         self._pipes: dict[str, str] = {}
         self._stopping = False
 
-    def metrics(self) -> "CollectorRegistry":
+    def metrics(self) -> Registry:
         from prometheus_client import CollectorRegistry
 
         return CollectorRegistry()  # The plugin reports a daemon that is down, as a fault of its GPU.

@@ -10,12 +10,12 @@ One reconcile takes a GPU snapshot, and then works in this order:
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
 from deviceplugin.daemon.gpus import GpuObserver, GpuSnapshot
-from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Result
+from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError
@@ -34,9 +34,6 @@ from deviceplugin.sharing.mps_files import mps_status_file
 from deviceplugin.sharing.reconciler import ShapeReconciler
 from deviceplugin.sharing.shapes import eligible, excluded
 from deviceplugin.state.reports import ReportFile
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
 
 _RESHAPE_POLL_SECONDS = 0.5
 _FIRST_LIST_SECONDS = 0.1
@@ -80,7 +77,7 @@ class Plugin(Reconciler):
         self._notes: tuple[str, ...] = ()
         gpus.ledger.acknowledge({})  # From now on, a move waits for us.
 
-    def metrics(self) -> "CollectorRegistry":
+    def metrics(self) -> Registry:
         from deviceplugin.daemon.metrics import PluginMetrics
 
         self.endpoints.meter = metrics = PluginMetrics(lambda: self.report)

@@ -17,15 +17,8 @@ from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api, Node
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.watch import Watch
+from deviceplugin.model import attach
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.attach import (
-    REQUESTS_ANNOTATION,
-    STATUS_ANNOTATION,
-    AttachRequest,
-    AttachRequests,
-    AttachStatus,
-    AttachStatuses,
-)
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
 from deviceplugin.model.report import PluginReport
@@ -72,7 +65,7 @@ class NodeReconciler:
         self._settings = settings
         self._api = api
         self._on_change = on_change
-        self._attach_statuses: dict[str, AttachStatus] | None = None
+        self._attach_statuses: dict[str, attach.AttachStatus] | None = None
         self._waker = Waker()
         self._node: Watch[Node] | None = None
         if settings.labels == "node" or settings.config_choices or settings.fabric:
@@ -86,17 +79,21 @@ class NodeReconciler:
         self.problems: tuple[Problem, ...] = ()
         threading.Thread(target=self._run, name="node", daemon=True).start()
 
-    def attach_requests(self) -> dict[str, AttachRequest] | Unknown:
+    def attach_requests(self) -> dict[str, attach.AttachRequest] | Unknown:
         """What the fabric controller asks of this node, by GPU."""
         try:
             if not self._settings.fabric or (node := self._own_node()) is None:
                 return Unknown("the Node is not followed")
-            text = node.annotations.get(REQUESTS_ANNOTATION)
-            return stored.decode(text.encode(), AttachRequests, Path(REQUESTS_ANNOTATION)).gpus if text else {}
+            text = node.annotations.get(attach.REQUESTS_ANNOTATION)
+            return (
+                stored.decode(text.encode(), attach.AttachRequests, Path(attach.REQUESTS_ANNOTATION)).gpus
+                if text
+                else {}
+            )
         except GpuplugError as error:
             return Unknown(str(error))
 
-    def set_attach_statuses(self, statuses: dict[str, AttachStatus]) -> None:
+    def set_attach_statuses(self, statuses: dict[str, attach.AttachStatus]) -> None:
         """Sets the answers to the fabric controller, which the thread then publishes."""
         if statuses != self._attach_statuses:
             self._attach_statuses = statuses
@@ -144,10 +141,10 @@ class NodeReconciler:
             return
         if isinstance(requests := self.attach_requests(), Unknown):
             raise GpuplugError(f"cannot follow the fabric controller: the annotation {requests.why}")
-        encoded = msgspec.json.encode(AttachStatuses(1, self._attach_statuses), order="deterministic")
+        encoded = msgspec.json.encode(attach.AttachStatuses(1, self._attach_statuses), order="deterministic")
         text = encoded.decode() if self._attach_statuses else None
-        if node.annotations.get(STATUS_ANNOTATION) != text:
-            self._api.patch_node({"annotations": {STATUS_ANNOTATION: text}})
+        if node.annotations.get(attach.STATUS_ANNOTATION) != text:
+            self._api.patch_node({"annotations": {attach.STATUS_ANNOTATION: text}})
 
     def _choose_config(self) -> None:
         settings = self._settings

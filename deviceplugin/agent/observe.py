@@ -172,7 +172,8 @@ class Observer:
     def users(self, scan: Scan, ledger: Ledger | None, newest: int = 0) -> tuple[GpuProcesses, Processes]:
         """The processes on each GPU, and those of holds.
 
-        This is polled between reconciles too. No event reports a new process, and a move then has few left to read.
+        This is polled between reconciles too, because no event reports a new process. Each process is read only once,
+        so the polling also leaves few to read when a move begins.
         """
         gpu_processes = self._gpu_processes(scan, ledger)
         return gpu_processes, self._privileged.processes(scan, _query(gpu_processes, ledger, newest))

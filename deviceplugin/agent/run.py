@@ -88,9 +88,9 @@ class Agent(Reconciler):
                 log.warning("no bind or release can be signed: %s", describe(error))
         journal_writer = JournalWriter(paths, signer, settings.journal_size, delivering=bool(settings.events_url))
         self._webhook = WebhookSender(settings, node, journal_writer, waker.wake) if settings.events_url else None
-        self._slices = SliceCache(slices, privileged)
-        self._observer = Observer(settings, discovery.nvml, privileged, self._slices, journal_writer, cluster)
-        self._actor = Actor(paths, privileged, self._slices, journal_writer, api)
+        self._systemd_slices = SliceCache(slices, privileged)
+        self._observer = Observer(settings, discovery.nvml, privileged, self._systemd_slices, journal_writer, cluster)
+        self._actor = Actor(paths, privileged, self._systemd_slices, journal_writer, api)
         self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(version=1)
         self._status_file = StatusFile(paths.status)
@@ -122,7 +122,8 @@ class Agent(Reconciler):
         try:
             os.lstat(checkpoint)
         except OSError as error:
-            if isinstance(error, PermissionError) and self._settings.helper_socket:  # The helper could bind holds.
+            # Alone, an unprivileged agent binds nothing. With a helper, it could bind a hold over an unseen pod.
+            if isinstance(error, PermissionError) and self._settings.helper_socket:
                 raise GpuplugError(
                     f"--no-kubernetes is refused, because {checkpoint} is closed to the agent and may show a kubelet",
                     "drop the flag, or remove the kubelet's folder",
@@ -152,7 +153,7 @@ class Agent(Reconciler):
             observed, decided, self._actor.file_errors, problems, lambda key: str(self._paths.env_file(key))
         )
         blind_spots = self._observer.blind_spots(scan, observed)
-        self._status = replace(status, slice_manager=self._slices.systemd.manager(), blind_spots=blind_spots)
+        self._status = replace(status, slice_manager=self._systemd_slices.systemd.manager(), blind_spots=blind_spots)
         if self._node:
             self._node.set_attach_statuses(attach_statuses(observed, decided))
         self._scanner.expect(awaited_gpus(decided.ledger, observed))

@@ -60,7 +60,7 @@ class Runner:
         while not self._signals.stop and self._reconcile() is STARTING:
             self._wait()
         self._follow_folders()
-        self._reconciler.on_file_change()
+        self._reconciler.on_file_change()  # A file may have changed before the watches began.
         while not self._signals.stop:
             self._follow_folders()
             self._reconcile()

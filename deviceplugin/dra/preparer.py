@@ -60,7 +60,7 @@ from deviceplugin.state.paths import Paths
 log = logging.getLogger(__name__)
 
 _UID = re.compile(r"[0-9A-Za-z][0-9A-Za-z-]{0,63}")  # it goes into paths
-_TIMEOUT_SECONDS = 15  # for which Prepare retries a refusal that may end
+_TIMEOUT_SECONDS = 15  # Prepare waits this long for an obstacle that may pass, such as a GPU that is still moving.
 _RETRY_SECONDS = 0.25
 _ROLLBACK_RETRY_SECONDS = 30  # each try can hold the lock for seconds
 
@@ -152,7 +152,8 @@ class Preparer:
         why = None
         if record.completed and record.owned:
             why = self._processes.in_use(record)
-            # A later pod keeps the allocation, and with it the device. But it would lose what Prepare has changed.
+            # Another pod may have joined the claim. The scheduler keeps the device reserved for that pod, but undoing
+            # the changes would take its MIG instance or MPS daemon away.
             if why is None and record.changes and isinstance(claim, ApiError):
                 why = f"whether other pods share it is unknown: {claim}"
         if why:
@@ -240,6 +241,7 @@ class Preparer:
 
     def _store_change(self, uid: str, change: Change) -> None:
         record = self.checkpoint.claims[uid]
+        # A change is stored before it is made and again with its result, which then takes the place of the first.
         changes = [change if same_change(change, old) else old for old in record.changes]
         self.checkpoint.save(replace(record, changes=tuple(dict.fromkeys([*changes, change]))))
 
@@ -247,10 +249,11 @@ class Preparer:
         self.specs.remove(uid)
         theirs = [change for other in self.checkpoint.claims.values() if other.uid != uid for change in other.changes]
         record = self.checkpoint.claims[uid]
-        for left in range(len(record.changes), 0, -1):
-            self.checkpoint.save(replace(record, changes=record.changes[:left], completed=False))
-            if not any(same_change(record.changes[left - 1], other) for other in theirs):
-                self.hardware.undo(record.changes[left - 1], self._scan().view)
+        # The newest change goes first. The checkpoint lists what is still to be undone, in case we are killed.
+        for position, change in reversed(list(enumerate(record.changes, 1))):
+            self.checkpoint.save(replace(record, changes=record.changes[:position], completed=False))
+            if not any(same_change(change, other) for other in theirs):
+                self.hardware.undo(change, self._scan().view)
         self.checkpoint.drop(uid)
         self._failed_rollbacks.pop(uid, None)
         self.lock.notify_all()

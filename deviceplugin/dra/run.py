@@ -68,13 +68,13 @@ class Driver(Reconciler):
         self._report_file = ReportFile(settings, self.report.instance, Owner.DRA)
         discovery.nvml.with_attributes = True
         self._gpus = GpuObserver(settings, discovery, waker, Owner.DRA, self.report.instance)
-        self._slices = ResourceSlices.of_node(self._api.client, self._api.node)
+        self._resource_slices = ResourceSlices.of_node(self._api.client, self._api.node)
         claims = Claims(self._api.client)
         self._preparer = Preparer(settings, discovery.nvml, self._gpus.scanner, claims, self._gpus.ledger)
         self._cleaner = StaleClaimCleaner(self._preparer, discovery.nvml, claims.get)
         self._unplugger = Unplugger(self._preparer.hardware)
         self.sockets = Sockets(settings, self._preparer, waker.wake)
-        self._publisher = Publisher(self._slices, waker.wake)
+        self._publisher = Publisher(self._resource_slices, waker.wake)
         self._sockets_opened = False
         self._gpus.ledger.acknowledge({})  # From now on, a move waits for us.
 
@@ -124,6 +124,7 @@ class Driver(Reconciler):
         # Act.
         publish_error = self._publish(allocatable, taints)
         offer = allocatable.offer(self._features, taints)
+        # An older claim may name a device that the cluster's gates no longer let us publish, so these ignore the gates.
         places = {f"{self._api.node}/{d.name}": str(d.atom) for d in allocatable.local(self._preparer.features)}
         self._gpus.ledger.acknowledge({DRIVER: offer}, places=places)
         try:
@@ -148,7 +149,7 @@ class Driver(Reconciler):
         return None
 
     def _probe(self) -> None:
-        self._features = probe(self._slices, self._api.node, self._features)
+        self._features = probe(self._resource_slices, self._api.node, self._features)
 
     def _slice_metadata(self) -> Json:
         node = {"apiVersion": "v1", "kind": "Node", "name": self._api.node, "uid": self._api.node_uid()}

@@ -8,15 +8,8 @@ from msgspec import Struct
 from deviceplugin.fabric.types import Attachment
 from deviceplugin.kube.client import Client, Metadata, PartialObject
 from deviceplugin.kube.watch import Collection
+from deviceplugin.model import attach
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.attach import (
-    REQUESTS_ANNOTATION,
-    STATUS_ANNOTATION,
-    AttachRequest,
-    AttachRequests,
-    AttachStatus,
-    AttachStatuses,
-)
 
 LEASE = "gpuplug-fabric"
 FABRIC_LABELS = {"app.kubernetes.io/managed-by": "gpuplug-fabric"}
@@ -70,27 +63,27 @@ class NodeAnnotations(Struct, frozen=True):
 
     uid: str  # the Node's name, which is the key in a watch
     requests: str = ""
-    statuses: dict[str, AttachStatus] = {}
+    statuses: dict[str, attach.AttachStatus] = {}
 
 
 Annotations = dict[str, NodeAnnotations]  # by node
 
 
-def status_at(nodes: Annotations, node: str | None, uuid: str) -> AttachStatus | None:
+def status_at(nodes: Annotations, node: str | None, uuid: str) -> attach.AttachStatus | None:
     return nodes[node].statuses.get(uuid) if node in nodes else None
 
 
-def requests_text(requests: dict[str, AttachRequest]) -> str:
-    return msgspec.json.encode(AttachRequests(1, requests), order="deterministic").decode() if requests else ""
+def requests_text(requests: dict[str, attach.AttachRequest]) -> str:
+    return msgspec.json.encode(attach.AttachRequests(1, requests), order="deterministic").decode() if requests else ""
 
 
 def _annotations(node: PartialObject) -> NodeAnnotations:
     annotations = node.metadata.annotations
     try:
-        statuses = msgspec.json.decode(annotations[STATUS_ANNOTATION], type=AttachStatuses).gpus
+        statuses = msgspec.json.decode(annotations[attach.STATUS_ANNOTATION], type=attach.AttachStatuses).gpus
     except (KeyError, ValueError, msgspec.MsgspecError, RecursionError):  # the node then counts as silent
         statuses = {}
-    return NodeAnnotations(node.metadata.name, annotations.get(REQUESTS_ANNOTATION, ""), statuses)
+    return NodeAnnotations(node.metadata.name, annotations.get(attach.REQUESTS_ANNOTATION, ""), statuses)
 
 
 class NodeAnnotationClient(Collection[NodeAnnotations]):
@@ -100,5 +93,5 @@ class NodeAnnotationClient(Collection[NodeAnnotations]):
         super().__init__(client, "api/v1/nodes", PartialObject, _annotations, selector=None, metadata_only=True)
 
     def set_requests(self, node: str, text: str) -> None:
-        patch = {"metadata": {"annotations": {REQUESTS_ANNOTATION: text or None}}}
+        patch = {"metadata": {"annotations": {attach.REQUESTS_ANNOTATION: text or None}}}
         self._client.patch(f"api/v1/nodes/{quote(node, safe='')}", patch)

@@ -1,7 +1,8 @@
 """What each Xid means for a GPU's health.
 
-To add an Xid, put its number into the set of its class. To add a class, add a row to `_CLASSES`.
-The classes follow the immediate actions of NVIDIA's Xid catalog, and `test_every_xid` has the same lists.
+To add an Xid, put its number into the set of its class. To add a class, add a row to `_CLASSES`. Then change the
+table in docs/guides/health.md, and `OUT` or `KEEP` in tests/health/test_health_decision.py; tests there check both.
+The classes follow the immediate actions of NVIDIA's Xid catalog.
 """
 
 from typing import Literal

@@ -115,8 +115,9 @@ class Plugin(Reconciler):
                 raise GpuplugError(str(scan.problem))
             self._effective = self._effective_config(gpus, scan.inventory)
         except GpuplugError as error:
-            # At the start, a config that cannot be served on these GPUs is always fatal.
-            if needs_driver or not (self._started or scan.problem):
+            # The first reconcile is fatal if the GPUs do not fit the config, or if a driver is required and missing.
+            bad_first_config = not self._started and not scan.problem
+            if needs_driver or bad_first_config:
                 raise
             self._publish(())
             findings = waiting_findings(scan.inventory, scan.settings, gpus.faults, str(error))

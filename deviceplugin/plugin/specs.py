@@ -43,7 +43,7 @@ from deviceplugin.model.inventory import CLASS_NODES, Inventory
 from deviceplugin.model.owners import Owners
 from deviceplugin.model.sharing import Shapes
 from deviceplugin.plugin.policy.answer import CDI_VENDOR
-from deviceplugin.plugin.policy.cdi_names import Replayed, cdi_names, misdirected
+from deviceplugin.plugin.policy.cdi_names import CdiNames, Replayed, cdi_names, misdirected
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state.ledger_client import other_plugins
@@ -67,7 +67,7 @@ class PluginSpecs:
         self._written_for: object = None  # the inputs of the last sync in which no write failed
         self._settled: object = None  # the inputs and files for which there is nothing left to do
         self._defined: frozenset[str] = frozenset()
-        self._defined_for: object = None
+        self._defined_for: object = None  # the state of the GPUs for which `_defined` is true
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -79,9 +79,9 @@ class PluginSpecs:
         """Writes and removes what is due. Returns the `class=name` of each device that a new answer can name."""
         answers = _replayed_answers(settings)
         shapes = wanted_shapes(inventory, settings)[0] if shapes is None else shapes
-        gpus = inventory, settings, owners, shapes
-        inputs = view, gpus, answers
-        still_true = self._defined if gpus == self._defined_for else frozenset()
+        gpu_state = inventory, settings, owners, shapes
+        inputs = view, gpu_state, answers
+        still_true = self._defined if gpu_state == self._defined_for else frozenset()
         try:
             # This comes before the writes. After them, a deletion that followed at once would look like our own work.
             on_disk = [(path, files.identity(path)) for path in installed_paths(settings)]
@@ -99,24 +99,13 @@ class PluginSpecs:
         defined: set[str] = set()
         for name in _CLASSES:
             path = _path(name, settings)
-            own_nodes = functools.partial(_own_nodes, view, inventory, names.gpus) if name == "gpu" else None
             if defers_to_peer and (theirs := read_spec(path).spec) and theirs.is_ours:
                 defined |= {f"{name}={device.name}" for device in theirs.devices}
                 continue
             try:
-                try:
-                    if name == "gpu":
-                        rendered = _gpu_spec(view, inventory, settings, names.gpus)
-                    else:
-                        rendered = _class_spec(name, view, inventory, settings, names.replayed)
-                    if _publish(path, rendered, view, settings):
-                        settled = False
-                    if rendered:
-                        warnings += rendered.warnings
-                        defined |= {f"{name}={device.name}" for device in rendered.spec.devices}
-                except SpecError as error:
-                    warnings.append(f"no CDI spec for {name}, so it is not advertised: {error}")
-                    _trim(path, view, settings, own_nodes)
+                devices, changed = _sync_class(name, view, inventory, settings, names, warnings)
+                defined |= {f"{name}={device.name}" for device in devices}
+                settled = settled and not changed
             except OSError as error:
                 warnings.append(_failure(error, settings))
                 settled = False
@@ -125,10 +114,10 @@ class PluginSpecs:
                     defined |= {device for device in still_true if device.startswith(f"{name}=")}
                 else:
                     with contextlib.suppress(OSError):
-                        _trim(path, view, settings, own_nodes)
+                        _trim(path, view, settings, _node_finder(name, view, inventory, names))
         self._warnings.log([*warnings, *misdirected(answers, inventory)])
         self._settled = (inputs, on_disk) if settled else None
-        self._defined, self._defined_for = frozenset(defined - names.reserved), gpus
+        self._defined, self._defined_for = frozenset(defined - names.reserved), gpu_state
         return self._defined
 
     def drop_broken(self, view: HostView, settings: Settings) -> None:
@@ -139,6 +128,30 @@ class PluginSpecs:
                 _trim(_path(name, settings), view, settings, None)
         except OSError as error:
             self._warnings.log([_failure(error, settings)])
+
+
+def _sync_class(
+    name: str, view: HostView, inventory: Inventory, settings: Settings, names: CdiNames, warnings: list[str]
+) -> tuple[tuple[Device, ...], bool]:
+    """Writes one class's spec, and adds to `warnings`. Returns its devices, and whether the file has changed."""
+    path = _path(name, settings)
+    try:
+        if name == "gpu":
+            rendered = _gpu_spec(view, inventory, settings, names.gpus)
+        else:
+            rendered = _class_spec(name, view, inventory, settings, names.replayed)
+        changed = _publish(path, rendered, view, settings)
+    except SpecError as error:
+        warnings.append(f"no CDI spec for {name}, so it is not advertised: {error}")
+        _trim(path, view, settings, _node_finder(name, view, inventory, names))
+        return (), False
+    warnings += rendered.warnings if rendered else ()
+    return rendered.spec.devices if rendered else (), changed
+
+
+def _node_finder(name: str, view: HostView, inventory: Inventory, names: CdiNames) -> Callable[[], _OwnNodes] | None:
+    """Only GPUs have device nodes of their own. Finding those is costly, so `_trim` does it only if it has to."""
+    return functools.partial(_own_nodes, view, inventory, names.gpus) if name == "gpu" else None
 
 
 def _failure(error: OSError, settings: Settings) -> str:
@@ -159,7 +172,8 @@ def _replayed_answers(settings: Settings) -> tuple[Replayed, ...]:
     if answers is not None:
         return answers
     specs = (read_spec(_path(name, settings)).spec for name in _CLASSES)
-    return (Replayed(names=frozenset(f"{s.kind.rpartition('/')[2]}={d.name}" for s in specs if s for d in s.devices)),)
+    names = (f"{spec.kind.rpartition('/')[2]}={device.name}" for spec in specs if spec for device in spec.devices)
+    return (Replayed(names=frozenset(names)),)
 
 
 @functools.lru_cache(maxsize=1)
@@ -245,8 +259,8 @@ def _trim(path: Path, view: HostView, settings: Settings, find_own_nodes: Callab
         return
     others = installed_paths(settings)
     own_nodes = find_own_nodes() if find_own_nodes else None
-    variables = dict(pair.partition("=")[::2] for pair in spec.container_edits.env)
-    of_this_boot = variables.get(_BOOT_VARIABLE, view.boot_id()) == view.boot_id()
+    boots = [pair for pair in spec.container_edits.env if pair.startswith(f"{_BOOT_VARIABLE}=")]
+    of_this_boot = not boots or f"{_BOOT_VARIABLE}={view.boot_id()}" in boots
 
     def exists(edits: Edits) -> bool:
         # A device node with a major number counts as gone, because a module reload may have changed that number.
@@ -268,7 +282,7 @@ def _trim(path: Path, view: HostView, settings: Settings, find_own_nodes: Callab
     devices = tuple(filter(still_true, spec.devices)) if exists(spec.container_edits) else ()
     if devices == spec.devices:
         return
-    log.info("%s: withdrawing %d devices that no longer hold", path, len(spec.devices) - len(devices))
+    log.info("%s: withdrawing %d devices that are no longer true", path, len(spec.devices) - len(devices))
     if devices:
         with contextlib.suppress(OSError):  # A full disk still lets the file be removed.
             files.write_if_changed(path, encode(finished(replace(spec, devices=devices))))

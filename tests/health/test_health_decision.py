@@ -1,6 +1,7 @@
 """The health decision, on a clock of the test's own."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.health import policy as health
+from deviceplugin.health import xids
 from deviceplugin.health.files import faults_file, read_cleared, request_clear
 from deviceplugin.health.monitor import Health
 from deviceplugin.model.atoms import Atom
@@ -62,6 +64,16 @@ def test_every_xid(action):
         out, keep = str(xid) in OUT.split(), str(xid) in KEEP.split()
         expected[xid] = out or (not keep and action is None), out
     assert found == expected
+
+
+def test_the_guide_lists_each_class():
+    """Each row of the guide's table is exactly one class, and no class is left out."""
+    table = (Path(__file__).parents[2] / "docs/guides/health.md").read_text().partition("## Xids")[2]
+    rows = []
+    for cell in re.findall(r"(?m)\| ([0-9][-0-9, ]*) \|$", table.partition("\n## ")[0]):
+        ranges = [[int(end) for end in text.split("-")] for text in cell.split(",")]
+        rows.append([xid for ends in ranges for xid in range(ends[0], ends[-1] + 1)])
+    assert sorted(rows) == sorted(sorted(row.xids) for row in xids._CLASSES)
 
 
 def test_recovery_action_decides():

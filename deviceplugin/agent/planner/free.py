@@ -30,8 +30,9 @@ To add a source:
 1. Give it a field of the type `X | Unknown`, in `UsageSnapshot` if it is costly to read and else in `Observation`.
 2. Read it in `agent/observe.py`, through `PrivilegedOperations` if that needs root.
 3. Yield its blockers from `in_use`. Give its `Unknown` a reason in `reasons.UNREADABLE`, which makes the move retry.
-4. Add it to `SOURCES` and `World.observe` in tests/agent/planner/world.py, so that the tests take it down too.
-5. Add it to the rule in docs/dev/ownership.md, and its reason to docs/guides/holds.md.
+4. In tests/agent/planner/world.py, add it to `SOURCES`, and to `World.usage` or `World.observe`. `test_moves.py` and
+   the state machines then take it down too.
+5. Add it to the rule in docs/dev/ownership.md, and its reason to the blockers in docs/reference/assignments.md.
 """
 
 from collections.abc import Iterator

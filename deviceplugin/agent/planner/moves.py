@@ -38,7 +38,8 @@ _RESYNC = 30
 def recover_dra_units(draft: Draft) -> None:
     """In a rebuilt ledger, the units of prepared claims start as DRA's.
 
-    No other unit does. The device plugin's pods may be on it, whereas no claim is prepared without a ledger.
+    Any other unit starts as the device plugin's, which offers every GPU while there is no ledger, and so may have pods
+    on it. DRA prepares nothing without a ledger, so its checkpoint lists all that it has.
     """
     prepared, inventory = known_or(draft.observed.prepared, ()), draft.observed.inventory
     made = {Atom(c.gpu, c.gi) for claim in prepared for c in claim.changes if isinstance(c, MigPartition)}
@@ -56,6 +57,7 @@ def list_units(draft: Draft) -> None:
     """Gives an entry to every GPU, and to every GPU instance that an allocation names."""
     observed, named = draft.observed, _named_units(draft)
     trusted = not _may_be_mistaken(draft)
+    # A first ledger lists every GPU. Later, a new GPU must respond, and must not stand in a missing one's place.
     gpus = [g.id for g in observed.gpus if not observed.ledger or g.id in draft.fabric or (g.responds and trusted)]
     # A pod may have got a GPU before it had an entry, so it starts as the device plugin's.
     first_entry = OwnerRecord(Owner.KUBERNETES if observed.capabilities.kubernetes else Owner.NOBODY)
@@ -105,7 +107,10 @@ def _reopen_forced(draft: Draft) -> None:
 
 
 def settle_owners(draft: Draft) -> None:
-    """Sets the owner of each unit that no kubelet plugin has, and drops the instances that equal their GPU."""
+    """Sets the owner of each unit that no kubelet plugin has.
+
+    A GPU instance whose entry then says the same as its GPU's needs none, so that entry is dropped.
+    """
     for unit, entry in draft.units.items():
         if entry.owner in KUBELET_PLUGINS:
             continue
@@ -130,7 +135,7 @@ def can_leave_safe_mode(draft: Draft) -> bool:
         return True
     if observed.usage is None:
         return False
-    blockers = [blocker for _, blockers in draft.pending for blocker in blockers if blocker.reason == reasons.PODS]
+    blockers = [blocker for _, waits_for in draft.pending for blocker in waits_for if blocker.reason == reasons.PODS]
     for unit, entry in draft.units.items():
         if not entry.offered:
             blockers += free.in_use(unit, units, holders_of(unit, units, observed), observed, observed.usage)
@@ -153,6 +158,7 @@ def _release_of(draft: Draft, unit: Atom, earlier: Release | None) -> Release:
     terminating = (terminating.allocation for terminating in draft.terminating)
     removed = tuple(old for old in terminating if not old.is_hold and draft.lies_on(old, unit))
     causes = [new.assignment for new in draft.allocations_on(unit) if new.binding != source]
+    # If no new assignment asks for the unit, the removal of an old one is what moves it.
     causes = causes or [old.assignment for old in removed if old.binding == source]
     if causes and to != source:
         if_busy = "evict" if any(cause.if_busy == "evict" for cause in causes) else "wait"

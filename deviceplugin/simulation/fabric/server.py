@@ -51,6 +51,8 @@ class SimulatedFabric(FabricFolder):
 
 
 class _Server(ThreadingHTTPServer):
+    """Passes each HTTP request on a loopback port to the simulated Redfish service."""
+
     request_queue_size = 128
 
     def __init__(self, port: int, answer: Callable[[Request], Reply]) -> None:

@@ -6,6 +6,8 @@ from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_se
 from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
+from deviceplugin.settings.gates import enabled_gates
+from deviceplugin.settings.resolve import Resolved
 
 
 @click.command(short_help="Run the DRA driver gpu.nvidia.com.")
@@ -17,7 +19,13 @@ def dra(resolver: Resolver) -> None:
     Example:
       sudo gpuplug dra --kubeconfig admin.conf --feature-gates DynamicMIG=true
     """
-    run_daemon(resolver, _build)
+    run_daemon(lambda: _checked(resolver()), _build)
+
+
+def _checked(resolved: Resolved) -> Resolved:
+    """A reload has to refuse what the re-executed driver would exit on."""
+    enabled_gates(resolved.settings.feature_gates, resolved.settings.consumable_shares)
+    return resolved
 
 
 def _build(config: Reloader, waker: Waker) -> Reconciler:

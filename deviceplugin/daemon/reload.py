@@ -41,7 +41,11 @@ class Reloader:
             return False
         self._versions = versions
         try:
-            self.settings, self.problem = self._load(), None
+            loaded = self._load()
+            # The daemons talk through these folders, so one that moved alone would lose the others.
+            if (loaded.state_dir, loaded.run_dir) != (self.settings.state_dir, self.settings.run_dir):
+                raise GpuplugError("the state or run folder has changed", "restart every gpuplug process of the node")
+            self.settings, self.problem = loaded, None
         except GpuplugError as error:
             self.problem = f"keeping the last good config: {error}"
             log.error("%s", self.problem)

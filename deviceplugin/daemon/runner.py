@@ -49,11 +49,14 @@ class Runner:
             self._loop()
         except (DriverReplacedError, _NewSettingsError) as reason:
             self._reconciler.close(stopping=False)
-            reexec(reason)
+            self._signals.restore()  # An exec would forget a stop signal that had only set the flag.
+            if not self._signals.stop:
+                reexec(reason)
         except BaseException:
             self._reconciler.close(stopping=False)
             raise
-        self._reconciler.close(stopping=True)
+        else:
+            self._reconciler.close(stopping=True)
 
     def _loop(self) -> None:
         # The watches begin after the first reconcile, because setting them up would delay the plugin's first list.

@@ -16,6 +16,7 @@ from deviceplugin.host.files import FileIdentity, identity, is_temporary
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 
 
 class Waker:
@@ -43,8 +44,13 @@ class Signals:
         self.stop = False
         self.reload = False
         self._waker = waker
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        for number in (*_STOP_SIGNALS, signal.SIGHUP):
             signal.signal(number, self._note)
+
+    def restore(self) -> None:
+        """From now on, a stop signal ends the process at once."""
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
 
     def _note(self, number: int, _frame: object) -> None:
         if number == signal.SIGHUP:

@@ -1,9 +1,13 @@
 """What the runner gives every daemon, tried on each as a process."""
 
+import json
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from deviceplugin.host.files import write_if_changed
 from deviceplugin.simulation.kubelet import wait_for
 from tests.daemon.test_telemetry import Endpoint
 from tests.fabric.rig import FabricRig
@@ -60,3 +64,50 @@ def test_mps_leaves_the_plugins_address_alone(rig):
     rig.start("mps", **plugin.env, GPUPLUG_MPS_METRICS_ADDRESS=mps.address)
     mps.wait_until_ready()
     assert plugin.get("/healthz") == (None, "")
+
+
+@pytest.mark.parametrize(
+    ("command", "text", "reason"),
+    [
+        ("agent", "stateDir: /elsewhere", "restart every gpuplug process"),
+        ("serve", "runDir: /elsewhere", "restart every gpuplug process"),
+        ("dra", "consumableShares: unlimited", "ConsumableShares"),
+    ],
+)
+def test_a_reload_refuses_what_would_end_a_daemon_or_part_it_from_the_others(rig, command, text, reason):
+    """The daemon goes on with its last good settings, and says why."""
+    config = rig.folder / "config.yaml"
+    folders = {"stateDir": rig.env.pop("GPUPLUG_STATE_DIR"), "runDir": rig.env.pop("GPUPLUG_RUN_DIR")}
+    config.write_text(json.dumps({"gpuplug": folders}))
+    process = rig.start(command, CONFIG_FILE=str(config))
+    wait_for(lambda: "settings: " in rig.log(command), "the start")
+    key, value = text.replace("/elsewhere", str(rig.folder / "elsewhere")).split(": ")
+    write_if_changed(config, json.dumps({"gpuplug": folders | {key: value}}).encode())
+    wait_for(lambda: reason in rig.log(command).partition("keeping the last good config")[2], "the refusal")
+    assert process.poll() is None
+    assert RESTART not in rig.log(command)
+
+
+STOPPED_WHILE_CLOSING = """
+import os, signal
+from deviceplugin.daemon.reconciler import Reconciler
+from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.runner import Runner
+from deviceplugin.errors import DriverReplacedError
+from deviceplugin.settings.table import Settings
+
+class Daemon(Reconciler):
+    metrics = None
+    def reconcile(self):
+        raise DriverReplacedError("a new driver")
+    def close(self, *, stopping):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+Runner(Reloader(Settings), lambda *_: Daemon(), "").run()
+"""
+
+
+def test_a_stop_signal_wins_over_a_re_exec():
+    """Otherwise the new process would run on until the kubelet killed it."""
+    done = subprocess.run([sys.executable, "-c", STOPPED_WHILE_CLOSING], capture_output=True, timeout=20, check=False)
+    assert (done.returncode, done.stderr) == (0, b"")

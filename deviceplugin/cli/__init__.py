@@ -1,5 +1,6 @@
 """The command line: parse, wire together, print."""
 
+import gc
 import importlib
 import os
 import sys
@@ -46,7 +47,10 @@ class _Commands(click.Group):
         if cmd_name not in _NAMES:
             return None
         name = cmd_name.replace("-", "_")
+        gc.disable()  # Imports make no garbage, so looking for it would only delay the start.
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
+        gc.freeze()
+        gc.enable()
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -5,7 +5,7 @@ import os
 import click
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
-from deviceplugin.daemon.process import deferred_imports
+from deviceplugin.daemon.process import defer_imports
 from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
@@ -26,10 +26,10 @@ def serve(resolver: Resolver) -> None:
     Example:
       gpuplug serve --device-list-strategy cdi-cri --exclude-devices 0
     """
+    defer_imports(*_SELDOM_USED)
     run_daemon(resolver, _build)
 
 
-@deferred_imports(*_SELDOM_USED)
 def _build(config: Reloader, waker: Waker) -> Reconciler:
     from deviceplugin.daemon.gpus import GpuObserver
     from deviceplugin.model.owners import Owner

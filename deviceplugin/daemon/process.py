@@ -1,6 +1,5 @@
 """What a long-running process sets up for itself, and how it starts again."""
 
-import contextlib
 import ctypes
 import gc
 import importlib
@@ -9,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -37,25 +35,16 @@ class _DeferredModule(ModuleType):
     """Stands for a module, and imports it at its first use. `importlib.util.LazyLoader` does so at the `import`."""
 
     def __getattr__(self, name: str) -> Any:
-        self.withdraw()
-        return getattr(importlib.import_module(self.__name__), name)
-
-    def withdraw(self) -> None:
-        with _withdrawing:  # The scanner's thread can be the first to use the module.
+        with _withdrawing:  # Any thread can be the first to use the module.
             if sys.modules.get(self.__name__) is self:
                 del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), name)
 
 
-@contextlib.contextmanager
-def deferred_imports(*names: str) -> Iterator[None]:
-    """Code that imports one of these modules within the block loads it only if it goes on to use it."""
-    deferred = [_DeferredModule(name) for name in names if name not in sys.modules]
-    sys.modules.update({module.__name__: module for module in deferred})
-    try:
-        yield
-    finally:
-        for module in deferred:
-            module.withdraw()
+def defer_imports(*names: str) -> None:
+    """From now on, code that imports one of these modules loads it only if it goes on to use it."""
+    for name in names:
+        sys.modules.setdefault(name, _DeferredModule(name))
 
 
 def _give_large_blocks_back() -> None:

@@ -1,6 +1,7 @@
 """Kubernetes quantities, such as `64Gi` and `500m`, as exact numbers."""
 
 import re
+from decimal import Decimal
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,10 +19,13 @@ def parse(text: str) -> "Fraction | None":
 
     if not (match := re.fullmatch(_QUANTITY, text)):
         return None
-    number, suffix = Fraction(match[1]), match[2]
+    return Fraction(match[1]) * Fraction(_factor(match[2]))
+
+
+def _factor(suffix: str) -> Decimal:
     if suffix in _BINARY:
-        return number * Fraction(_BINARY[suffix])
-    return number * Fraction(10) ** (_EXPONENTS[suffix] if suffix in _EXPONENTS else int(suffix[1:]))
+        return Decimal(_BINARY[suffix])
+    return Decimal(10) ** (_EXPONENTS[suffix] if suffix in _EXPONENTS else int(suffix[1:]))
 
 
 def amount(text: str) -> "Fraction":
@@ -36,7 +40,7 @@ def parse_size(text: str, name: str = "the size") -> int:
     if not (match := re.fullmatch(_TYPED_SIZE, text.strip())):
         raise ValueError(f"{name} is {text!r:.80}; allowed: bytes, or a number with Ki, Mi, Gi, Ti, k, M, G or T")
     suffix = "k" if match[2] in ("k", "K") else match[2].capitalize()
-    return int(amount(match[1] + suffix))
+    return int(Decimal(match[1]) * _factor(suffix))
 
 
 def spell(value: "Fraction | int") -> str:

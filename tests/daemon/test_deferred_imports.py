@@ -6,10 +6,10 @@ import sys
 
 USES_THEM_LATER = """
 import sys
-from deviceplugin.daemon.process import deferred_imports
-with deferred_imports("asyncio", "grpc.aio", "subprocess"):
-    import grpc, subprocess
-assert not {"asyncio", "grpc.aio", "subprocess"} & sys.modules.keys()
+from deviceplugin.daemon.process import defer_imports
+defer_imports("asyncio", "grpc.aio", "subprocess")
+import grpc, subprocess
+assert not {"asyncio.base_events", "grpc.aio._server", "_posixsubprocess"} & sys.modules.keys()
 assert subprocess.run(["true"]).returncode == 0
 import asyncio
 async def serve():
@@ -34,4 +34,4 @@ def test_the_plugin_registers_without_them(make_node):
     node.kubelet.plugin()
     imported = set(re.findall(r"(?m)^import time:.*\| +(\S+)$", node.log("serve")))
     assert "grpc" in imported
-    assert not imported & {"asyncio.base_events", "ssl", "httpx2", "prometheus_client"}
+    assert not imported & {"asyncio.base_events", "ssl", "lzma", "httpx2", "prometheus_client"}

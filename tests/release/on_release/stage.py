@@ -27,6 +27,7 @@ RELEASE = os.environ["PYTHONPATH"]
 HELD, BUSY, LEAVING, SLICED, SPLIT, PASSED, CLAIM_MPS, FAULTY, SHARED, MIG, FREE = range(11)
 UUIDS = [f"GPU-11111111-2222-4333-8444-{position:012}" for position in range(11)]
 DAEMONS = ("serve", "agent", "dra", "mps", "fabric")
+RESERVED = []
 
 
 def host_file(folder):
@@ -41,8 +42,11 @@ def host_file(folder):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It stays bound and does not listen, so that a daemon can listen on it, and no other test is given it."""
+    RESERVED.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 class Receiver(BaseHTTPRequestHandler):
@@ -105,7 +109,8 @@ class Stage(FabricRig):
             "FEATURE_GATES": ALL_GATES,
             "CONFIG_FILE_SRCDIR": str(folder / "configs"),
             "GPUPLUG_EVENTS_URL": f"http://127.0.0.1:{self.receiver.server_port}/events",
-            "GPUPLUG_STUCK_AFTER": "0.5",
+            # An alarm keeps its first reason, so it must come after the plugin has acknowledged, also under load.
+            "GPUPLUG_STUCK_AFTER": "8",
             "GPUPLUG_SCAN_INTERVAL": "1",
         }
         shared = {"name": "nvidia.com/gpu", "rename": "shared", "replicas": 2, "devices": [UUIDS[SHARED]]}

@@ -10,9 +10,10 @@ from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
 
-# Until the first list, the node has no GPUs. gRPC and pynvml import these modules, which would add a fifth to that
-# time, and most starts use none of them.
-_SELDOM_USED = ("asyncio", "grpc.aio", "hashlib", "random", "shutil", "subprocess", "tempfile")
+# Until the first list, the node has no GPUs. gRPC, protobuf and pynvml import these modules, which would add a quarter
+# to that time, and most starts use none of them.
+_SELDOM_USED = ("asyncio", "grpc.aio", "hashlib", "pkgutil", "random", "shutil", "subprocess", "tempfile")
+_SELDOM_USED_BY_PROTOBUF = ("google.protobuf.internal.python_message", "google.protobuf.text_format")
 
 
 @click.command()
@@ -26,7 +27,7 @@ def serve(resolver: Resolver) -> None:
     Example:
       gpuplug serve --device-list-strategy cdi-cri --exclude-devices 0
     """
-    defer_imports(*_SELDOM_USED)
+    defer_imports(*_SELDOM_USED, *_SELDOM_USED_BY_PROTOBUF)
     run_daemon(resolver, _build)
 
 

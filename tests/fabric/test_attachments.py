@@ -12,6 +12,9 @@ from deviceplugin.fabric.types import AllocatedDevice, Attachment, FabricConfig,
 from deviceplugin.model.attach import AttachStatus
 
 UUID, POOL = "GPU-a", Pool("rack", {"rack": "1"})
+ATTACHING = Attachment(
+    version=1, pool="fabric.rack", device="gpu-a", gpu="0", uuid=UUID, node="x", token="t", phase="attaching", since=5
+)
 TIMEOUTS = Timeouts(idle=10, attach=100, retry=50)
 USUAL_ORDER = ["decide", "annotate", "report_status", "call", "finish_task", "set_conditions"]
 
@@ -192,17 +195,7 @@ def test_a_silent_node_keeps_its_gpu_until_an_operator_has_detached_it():
 
 
 def test_an_attach_that_timed_out_is_given_up_only_once_the_fabric_shows_no_task():
-    record = Attachment(
-        version=1,
-        pool="fabric.rack",
-        device="gpu-a",
-        gpu="0",
-        uuid=UUID,
-        node="x",
-        token="t",
-        phase="attaching",
-        since=5,
-    )
+    record = ATTACHING
 
     def phase(state, listed_at):
         listed = ListedGpu(POOL, UUID, FabricGpu(id="0", uuid=UUID, state=state))
@@ -242,17 +235,7 @@ def test_a_lost_record_is_rebuilt_only_for_a_gpu_that_its_node_knows():
 
 
 def test_a_status_of_an_earlier_attach_confirms_nothing():
-    record = Attachment(
-        version=1,
-        pool="fabric.rack",
-        device="gpu-a",
-        gpu="0",
-        uuid=UUID,
-        node="x",
-        token="new",
-        phase="releasing",
-        since=5,
-    )
+    record = replace(ATTACHING, token="new", phase="releasing")
     assert (
         next_record(
             Observation(

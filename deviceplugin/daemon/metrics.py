@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.report import PluginReport
+from deviceplugin.parsing.text import printable
 
 _BUCKETS = (0.00001, 0.0001, 0.00025, 0.001, 0.005, 0.025, 0.1, 1)
 _MAX_LABEL = 200
@@ -47,7 +48,7 @@ def _cause(why: str) -> str:
 
 def label(text: str) -> str:
     """For text that somebody else wrote, and that ends up in an alert."""
-    return "".join(c if c.isprintable() else " " for c in text[:_MAX_LABEL])
+    return printable(text[:_MAX_LABEL])
 
 
 class PluginMetrics:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 log = logging.getLogger(__name__)
 
 _M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 512 << 10
-_withdrawing = threading.Lock()
+_placeholder_lock = threading.Lock()
 
 
 def prepare_process() -> None:
@@ -32,10 +32,13 @@ def finish_start() -> None:
 
 
 class _DeferredModule(ModuleType):
-    """Stands for a module, and imports it at its first use. `importlib.util.LazyLoader` does so at the `import`."""
+    """A placeholder in `sys.modules`, which imports the real module when one of its attributes is first used.
+
+    `importlib.util.LazyLoader` would not help, because another module's `import` statement already counts as a use.
+    """
 
     def __getattr__(self, name: str) -> Any:
-        with _withdrawing:  # Any thread can be the first to use the module.
+        with _placeholder_lock:  # Any thread can be the first to use the module.
             if sys.modules.get(self.__name__) is self:
                 del sys.modules[self.__name__]
         return getattr(importlib.import_module(self.__name__), name)

@@ -105,5 +105,5 @@ class Runner:
 
 
 def _differ(before: Settings, after: Settings) -> bool:
-    """A node's label can choose another file that has the same settings for this daemon."""
+    """Ignores the file's path, because a node's label can choose another file that has the same values."""
     return replace(after, config_file=before.config_file) != before

@@ -140,11 +140,9 @@ class Helper:
         if old:
             self._scanner.rescan(self._settings)
         end = time.monotonic() + _SCAN_SECONDS
-        while (scan := self._scanner.latest) is None or (old and scan.view is old.view):
+        while (scan := self._scanner.current()) is None or (old and scan.view is old.view):
             if not self._scanned.wait(end - time.monotonic()):
                 raise GpuplugError("the driver has not answered the helper yet")
-        if scan.driver_replaced:
-            raise DriverReplacedError(str(scan.problem))
         return scan
 
     @contextlib.contextmanager

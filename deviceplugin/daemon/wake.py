@@ -61,7 +61,10 @@ class Signals:
 
 
 class FolderWatch:
-    """Calls back when a file comes, goes or is saved in one of some folders."""
+    """Calls back when a file comes, goes or is saved in one of some folders.
+
+    Now and then a rename is reported half a second late, because watchdog waits that long to pair its two events.
+    """
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change

@@ -19,7 +19,7 @@ from deviceplugin.kubelet.channel import address
 from deviceplugin.settings.table import SETTINGS
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
-from tests.support.node import Node
+from tests.support.agent import Rig
 
 NVIDIA_DEFAULT = """
 version = 2
@@ -176,11 +176,12 @@ def target(make_target):
 @pytest.fixture(scope="module")
 def working():
     """A sound node with a plugin and an agent, shared by a module: leave it as it was."""
-    with Node.temporary("t4") as node, contextlib.closing(Target(node)) as target:
+    with Rig.temporary("t4") as node, contextlib.closing(Target(node)) as target:
         target.containerd("2.1.4", "version = 3")
         target.run_runtime()
         target.serve()
         node.start_agent()
+        node.follows_ledger()
         yield target
 
 

@@ -104,6 +104,7 @@ def test_switch_with_an_agent(make_node):
     pod = node.kubelet.run_pod("ml/old", offered(node)[WHOLE])
     configure(node, SLICED % 4)
     wait_for(lambda: [b for r in node.status().releases for b in r.waiting_for if "ml/old holds" in b.message])
+    offers(node, {})  # The agent reports a move before the plugin has read it.
     printed = node.run("status").stdout
     assert ("GPU 0 keeps its old shape" in printed, offered(node), pod.active) == (True, {}, True)
     node.kubelet.delete_pod(pod)

@@ -6,9 +6,12 @@ from click.testing import CliRunner
 
 from deviceplugin.cli import main
 from deviceplugin.host.files import write_if_changed
+from deviceplugin.model.ledger import Ledger
 from deviceplugin.settings.table import SETTINGS, Settings
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
+from deviceplugin.state import stored
+from deviceplugin.state.ledger_client import live_offers
 from deviceplugin.state.paths import Paths
 from tests.support.node import Node
 
@@ -29,6 +32,11 @@ class Rig(Node):
         self.agent = self.start("agent", "--no-kubernetes", **env)
         wait_for(lambda: self.status().gpus, "the agent")
         return self
+
+    def follows_ledger(self):
+        """Waits for the node's one kubelet plugin, which acknowledges a ledger only once it has published by it."""
+        sequence = stored.load(self.paths.ledger, Ledger).sequence
+        wait_for(lambda: [offer.sequence for offer in live_offers(self.paths)] == [sequence], "the plugin to follow")
 
     def kill_agent(self):
         self.agent.kill()

@@ -9,7 +9,6 @@ from deviceplugin.kubelet.channel import dial, listener_pid
 from deviceplugin.model.ledger import Ledger, OwnerRecord
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.state import stored
-from deviceplugin.state.ledger_client import live_offers
 from tests.support.agent import Rig
 
 DRIVER = "gpu.nvidia.com"
@@ -38,11 +37,6 @@ class DraRig(Rig):
             self.paths.ledger,
             stored.encode(Ledger(version=1, epoch="epoch", sequence=ledger.sequence + 1, units=ledger.units | changed)),
         )
-
-    def follows_ledger(self):
-        """The driver acknowledges a ledger only once it has published by it."""
-        sequence = stored.load(self.paths.ledger, Ledger).sequence
-        wait_for(lambda: [offer.sequence for offer in live_offers(self.paths)] == [sequence], "the driver to follow")
 
     def start_driver(self, gates="", *, register=True, **env):
         self.driver = self.start("dra", FEATURE_GATES=gates, **env)

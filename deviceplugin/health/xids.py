@@ -2,7 +2,8 @@
 
 To add an Xid, put its number into the set of its class. To add a class, add a row to `_CLASSES`. Then change the
 table in docs/guides/health.md, and `OUT` or `KEEP` in tests/health/test_health_decision.py; tests there check both.
-The classes follow the immediate actions of NVIDIA's Xid catalog.
+The classes follow the immediate actions of NVIDIA's Xid catalog. A node keeps a reset fault that it has already
+stored, unless the Xid moves to `APPLICATION`.
 """
 
 from typing import Literal

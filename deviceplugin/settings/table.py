@@ -10,7 +10,8 @@ To add a setting:
    That gives the flag `--stuck-after`, the variable `GPUPLUG_STUCK_AFTER` and the file key `gpuplug.stuckAfter`. Use
    `_named` where NVIDIA has chosen the names. The group decides which commands take the setting, and the kind
    (`kinds.py`) which values it allows. Parsing, help and completion follow from the field.
-2. Read it as `settings.stuck_after`.
+2. Read it as `settings.stuck_after`. The agent's planner sees no settings, so for it add a field to `Capabilities`,
+   and fill that in `Observer._capabilities`.
 3. Run `python scripts/settings_reference.py`, which rewrites docs/reference/settings.md.
 4. Helm users can already set it, through the chart's `env` or `config`. If it deserves a value of its own, add that to
    manifests/helm/gpuplug/values.yaml, and pass it on as a variable in the templates.

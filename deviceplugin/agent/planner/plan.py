@@ -23,8 +23,8 @@ Then they take units from their old owners:
 6. Take units from the kubelet plugins. This precedes 8, which reports a removed binding as released unless one of its
    units is marked as leaving. It precedes 9, which binds a hold to the units that this phase has freed, and otherwise
    shows this phase's blockers as the hold's.
-7. Forget the holds that left long ago. This precedes 8, so that a hold which leaves now is stored at least once, even
-   while `release --force` runs for it.
+7. Forget the marks of the holds that left long ago, or that `release --force` names. This precedes 8, which remembers
+   the marks of a hold that leaves now. Otherwise force would erase those before any ledger had stored them.
 8. Advance the terminating allocations. Safety depends on this preceding 9: a new hold waits for a terminating one only
    through the pending release that this phase records.
 

@@ -27,7 +27,7 @@ demo: bytecode
 	@$(BIN)/gpuplug demo
 
 test: $(VENV)/.test bytecode
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 3
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4
 
 # Random examples, where `make test` tries a few fixed ones. Not part of CI.
 fuzz: $(VENV)/.test

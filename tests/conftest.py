@@ -31,6 +31,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The release's scenes take a minute, so they start first. Otherwise one worker ends long after the others."""
+    items.sort(key=lambda item: item.path.parent.name != "release")
+
+
 @pytest.fixture(autouse=True)
 def _own_nvml(monkeypatch):
     """pynvml keeps the functions of the first library that it was given, which must not answer for the next test."""

@@ -35,8 +35,12 @@ class Rig(Node):
 
     def follows_ledger(self):
         """Waits for the node's one kubelet plugin, which acknowledges a ledger only once it has published by it."""
-        sequence = stored.load(self.paths.ledger, Ledger).sequence
-        wait_for(lambda: [offer.sequence for offer in live_offers(self.paths)] == [sequence], "the plugin to follow")
+
+        def follows():  # A running agent may write another ledger meanwhile.
+            ledger = stored.load(self.paths.ledger, Ledger)
+            return [offer.sequence for offer in live_offers(self.paths)] == [ledger.sequence]
+
+        wait_for(follows, "the plugin to follow")
 
     def kill_agent(self):
         self.agent.kill()

@@ -12,7 +12,7 @@ render() { # FILE DESCRIPTION HELM_ARGS...
         echo "# $2"
         echo "# Rendered from the Helm chart by \`make manifests\`. No image is published: see docs/guides/install.md."
         helm template gpuplug helm/gpuplug --namespace kube-system --values helm/plain-values.yaml "${@:3}" |
-            grep -v -e '^# Source: ' -e '^$'
+            grep -v -e '^# Source: ' -e '^ *$'
     )
     if ((check)); then
         diff -u "$1" - <<<"$text" || { echo "manifests/$1 differs from the chart; run \`make manifests\`" >&2; return 1; }

@@ -85,7 +85,7 @@ labels:
 {{- end }}
 {{- end }}
 
-{{/* A container's variables. Takes the chart's context and a dict of the container's own. null sets nothing. */}}
+{{/* A container's variables. Takes the chart's context, a dict of the container's own, and its name. null sets nothing. */}}
 {{- define "gpuplug.env" -}}
 {{- $root := index . 0 }}
 {{- $values := $root.Values }}
@@ -105,7 +105,6 @@ labels:
   "GDS_ENABLED" $values.gdsEnabled
   "MOFED_ENABLED" $values.mofedEnabled
   "MPS_ROOT" $values.mps.root
-  "GPUPLUG_HOST_ROOT" "/host"
   "GPUPLUG_LOG_LEVEL" $values.logLevel
   "GPUPLUG_LOG_FORMAT" $values.logFormat
   "GPUPLUG_EXCLUDE_DEVICES" $values.excludeDevices
@@ -118,7 +117,10 @@ labels:
   {{- $_ := set $env "DEFAULT_CONFIG" ($values.config.default | default nil) }}
   {{- $_ := set $env "FALLBACK_STRATEGIES" $values.config.fallbackStrategies }}
 {{- end }}
-{{- include "gpuplug.variables" (list $env (index . 1) $values.env) }}
+{{- $container := list $root (index . 2) }}
+{{- $paths := include "gpuplug.pathEnv" $container | fromYaml }}
+{{- $api := include "gpuplug.apiEnv" $container | fromYaml }}
+{{- include "gpuplug.variables" (list $env $paths $api (index . 1) $values.env) }}
 {{- end }}
 
 {{/* Takes a list of dicts, of which the last wins. */}}
@@ -160,25 +162,4 @@ readinessProbe:
   httpGet: {path: /readyz, port: {{ index . 1 }}}
   periodSeconds: 5
   timeoutSeconds: 5
-{{- end }}
-
-{{/* What every container mounts. */}}
-{{- define "gpuplug.mounts" -}}
-- {name: host, mountPath: /host, readOnly: true, mountPropagation: {{ .Values.hostRootPropagation | quote }}}
-{{- if .Values.nvidiaDriverRoot }}
-- {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: {{ .Values.hostRootPropagation | quote }}}
-{{- end }}
-- {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-- {name: state, mountPath: /var/lib/gpuplug}
-- {name: run, mountPath: /run/gpuplug}
-{{- if include "gpuplug.configMap" . }}
-- {name: configs, mountPath: /available-configs, readOnly: true}
-{{- end }}
-{{- end }}
-
-{{/* Takes the chart's context and the MPS root. The container mounts a tmpfs for MPS pods, which must reach the host. */}}
-{{- define "gpuplug.mpsMounts" -}}
-{{- $shared := ne (index . 0).Values.hostRootPropagation "None" -}}
-- {name: mps, mountPath: {{ index . 1 | quote }}{{ if $shared }}, mountPropagation: Bidirectional{{ end }}}
-- {name: mps-shm, mountPath: /dev/shm{{ if $shared }}, mountPropagation: HostToContainer{{ end }}}
 {{- end }}

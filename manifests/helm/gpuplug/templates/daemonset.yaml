@@ -69,7 +69,7 @@ spec:
             {{- if and (or .Values.dra.enabled .Values.fabric.enabled) (eq (.Values.dra.extendedResourceName | default "") "nvidia.com/gpu") }}
             {{- $_ := set $own "GPUPLUG_RESOURCE_NAME" "nvidia.com/gpu-plugin" }}
             {{- end }}
-            {{- include "gpuplug.env" (list . $own) | trim | nindent 12 }}
+            {{- include "gpuplug.env" (list . $own "plugin") | trim | nindent 12 }}
           {{- if and $security.privileged (not .Values.runtimeClassName) }}
           # NVML opens /dev/nvidia*, which the device cgroup denies to other containers. With privilege, the plugin
           # needs nothing from NVIDIA's runtime (NVIDIA_VISIBLE_DEVICES=void), which fails when one GPU is lost.
@@ -79,9 +79,7 @@ spec:
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
-            {{- include "gpuplug.mounts" . | nindent 12 }}
-            - {name: cdi, mountPath: /var/run/cdi}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
+            {{- include "gpuplug.pluginMounts" . | trim | nindent 12 }}
         {{- if .Values.agent.enabled }}
         - name: agent
           command: [gpuplug, agent]
@@ -98,22 +96,16 @@ spec:
             {{- $_ := set $own "GPUPLUG_LABELS" (.Values.gfd.enabled | ternary "node" "none") }}
             {{- $_ := set $own "GFD_NO_TIMESTAMP" .Values.gfd.noTimestamp }}
             {{- $_ := set $own "GPUPLUG_UNASSIGNED" (include "gpuplug.dra" . | empty | ternary nil .Values.dra.unassigned) }}
-            {{- include "gpuplug.env" (list . $own) | trim | nindent 12 }}
+            {{- include "gpuplug.env" (list . $own "agent") | trim | nindent 12 }}
           # The agent opens /dev/nvidia* too, and reads the environment, root and open files of other users' processes.
           securityContext:
             privileged: true
           resources:
             {{- toYaml .Values.agent.resources | nindent 12 }}
           volumeMounts:
-            {{- include "gpuplug.mounts" . | nindent 12 }}
-            - {name: cdi, mountPath: /var/run/cdi, readOnly: true}
-            - {name: cdi-static, mountPath: /etc/cdi}
-            - {name: assignments, mountPath: /etc/gpuplug}
-            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- include "gpuplug.agentMounts" . | trim | nindent 12 }}
+            {{- include "gpuplug.apiMount" . | nindent 12 }}
         {{- end }}
-        {{- $mpsRoot := .Values.mps.root | default "/run/nvidia/mps" | clean }}
-        {{- $plugins := printf "%s/plugins" .Values.kubeletRootDir | clean }}
-        {{- $registry := printf "%s/plugins_registry" .Values.kubeletRootDir | clean }}
         {{- if include "gpuplug.dra" . }}
         - name: dra
           command: [gpuplug, dra]
@@ -129,23 +121,15 @@ spec:
             {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.dra.port)) "NVIDIA_VISIBLE_DEVICES" $visible }}
             {{- $_ := set $own "FEATURE_GATES" ($gates | default nil) }}
             {{- $_ := set $own "CONSUMABLE_SHARES" .Values.dra.consumableShares }}
-            {{- $_ := set $own "KUBELET_PLUGINS_DIRECTORY_PATH" $plugins }}
-            {{- $_ := set $own "KUBELET_REGISTRAR_DIRECTORY_PATH" $registry }}
-            {{- include "gpuplug.env" (list . $own) | trim | nindent 12 }}
+            {{- include "gpuplug.env" (list . $own "dra") | trim | nindent 12 }}
           # It opens /dev/nvidia*. As claims ask, it makes MIG instances, sets compute modes and changes a GPU's driver.
           securityContext:
             privileged: true
           resources:
             {{- toYaml .Values.dra.resources | nindent 12 }}
           volumeMounts:
-            {{- include "gpuplug.mounts" . | nindent 12 }}
-            - {name: cdi, mountPath: /var/run/cdi}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
-            - {name: dra-socket, mountPath: {{ print $plugins "/gpu.nvidia.com" | quote }}}
-            - {name: plugins-registry, mountPath: {{ quote $registry }}}
-            - {name: sys, mountPath: /sys}
-            - {name: dev, mountPath: /dev}
-            {{- include "gpuplug.mpsMounts" (list . $mpsRoot) | nindent 12 }}
+            {{- include "gpuplug.draMounts" . | trim | nindent 12 }}
+            {{- include "gpuplug.apiMount" . | nindent 12 }}
         {{- end }}
         {{- if include "gpuplug.mps" . }}
         - name: mps
@@ -155,71 +139,16 @@ spec:
           {{- include "gpuplug.container" (list . "mps-metrics" $mpsPort) | nindent 10 }}
           env:
             {{- $own := dict "GPUPLUG_MPS_METRICS_ADDRESS" (printf ":%d" (int $mpsPort)) "NVIDIA_VISIBLE_DEVICES" $visible }}
-            {{- include "gpuplug.env" (list . $own) | trim | nindent 12 }}
+            {{- include "gpuplug.env" (list . $own "mps") | trim | nindent 12 }}
           # It opens /dev/nvidia*, and sets each shared GPU's compute mode.
           securityContext:
             privileged: true
           resources:
             {{- toYaml .Values.mps.resources | nindent 12 }}
           volumeMounts:
-            {{- include "gpuplug.mounts" . | nindent 12 }}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
-            {{- include "gpuplug.mpsMounts" (list . $mpsRoot) | nindent 12 }}
+            {{- include "gpuplug.mpsMounts" . | trim | nindent 12 }}
         {{- end }}
       volumes:
-        {{- if include "gpuplug.dra" . }}
-        # The DRA driver's socket, which the kubelet dials by this path.
-        - name: dra-socket
-          hostPath: {path: {{ print $plugins "/gpu.nvidia.com" | quote }}, type: DirectoryOrCreate}
-        # The folder in which the kubelet finds the driver.
-        - name: plugins-registry
-          hostPath: {path: {{ quote $registry }}, type: DirectoryOrCreate}
-        # To bind a GPU to vfio-pci, and back.
-        - name: sys
-          hostPath: {path: /sys, type: Directory}
-        # The nodes of MIG instances and VFIO groups, which appear after the container has started.
-        - name: dev
-          hostPath: {path: /dev, type: Directory}
-        {{- end }}
-        {{- if or (include "gpuplug.dra" .) (include "gpuplug.mps" .) }}
-        # The MPS daemons' pipes, and the memory that they share with their clients.
-        - name: mps
-          hostPath: {path: {{ quote $mpsRoot }}, type: DirectoryOrCreate}
-        - name: mps-shm
-          hostPath: {path: {{ print $mpsRoot "/shm" | quote }}, type: DirectoryOrCreate}
-        {{- end }}
-        # The driver's files, the device nodes and the container runtime's config. nvidia-modprobe runs in it.
-        - name: host
-          hostPath: {path: /, type: Directory}
-        {{- with .Values.nvidiaDriverRoot }}
-        - name: driver-root
-          hostPath: {path: {{ quote . }}, type: DirectoryOrCreate}
-        {{- end }}
-        # The kubelet's socket and checkpoint, and the plugin's sockets.
-        - name: device-plugins
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        # The plugin's CDI specs, which the container runtime reads.
-        - name: cdi
-          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
-        # The CDI specs of holds, and those of NVIDIA's toolkit.
-        - name: cdi-static
-          hostPath: {path: /etc/cdi, type: DirectoryOrCreate}
-        # Who owns each GPU. It outlives the pod and a reboot.
-        - name: state
-          hostPath: {path: /var/lib/gpuplug, type: DirectoryOrCreate}
-        # The status and the holds' env files, for commands on the host.
-        - name: run
-          hostPath: {path: /run/gpuplug, type: DirectoryOrCreate}
-        {{- if .Values.agent.enabled }}
-        # The holds that are wanted.
-        - name: assignments
-          hostPath: {path: /etc/gpuplug, type: DirectoryOrCreate}
-        # The kubelet's account of which pod has which GPU. The folder, since the socket is made again at each start.
-        - name: pod-resources
-          hostPath: {path: {{ printf "%s/pod-resources" .Values.kubeletRootDir | clean | quote }}, type: DirectoryOrCreate}
-        {{- end }}
-        {{- with include "gpuplug.configMap" . }}
-        - name: configs
-          configMap: {name: {{ quote . }}}
-        {{- end }}
+        {{- include "gpuplug.volumes" . | trim | nindent 8 }}
+        {{- include "gpuplug.apiVolume" . | nindent 8 }}
 {{- end }}

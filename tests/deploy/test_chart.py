@@ -223,6 +223,26 @@ def test_scheduling_values_and_a_moved_kubelet_reach_the_pod():
     ]
 
 
+@pytest.mark.parametrize(
+    ("given", "rolling"),
+    [
+        ({}, {"maxSurge": 1, "maxUnavailable": 0}),
+        ({"rollingUpdate": None}, {"maxSurge": 1, "maxUnavailable": 0}),
+        ({"rollingUpdate": {"maxUnavailable": 2}}, {"maxUnavailable": 2}),
+        ({"rollingUpdate": {"maxSurge": 0}}, {"maxSurge": 0}),
+    ],
+)
+def test_new_pod_starts_beside_the_old_one_unless_the_user_says_otherwise(given, rolling):
+    strategy = render(updateStrategy=given)["DaemonSet"]["spec"]["updateStrategy"]
+    assert strategy == {"type": "RollingUpdate", "rollingUpdate": rolling}
+
+
+def test_containers_that_run_once_on_a_node_stand_by():
+    containers = pod_of(render(dra={"enabled": True}, mps={"enabled": True}))["containers"]
+    waiting = {one["name"] for one in containers if env_of(one).get("GPUPLUG_STAND_BY") == "true"}
+    assert waiting == {"agent", "dra", "mps"}
+
+
 def test_dra_is_absent_unless_asked_for():
     objects = render(dra={"unassigned": "dra", "extendedResourceName": "nvidia.com/gpu"})
     pod = pod_of(objects)

@@ -52,9 +52,7 @@ allowDefaultNamespace: false
 
 updateStrategy:
   type: RollingUpdate
-  rollingUpdate:
-    maxSurge: 0
-    maxUnavailable: 1
+  rollingUpdate: {} # empty: maxSurge 1 and maxUnavailable 0, so that the new pod starts before the old one stops
 podAnnotations: {}
 podSecurityContext: {}
 # The plugin's. Empty: privileged. Without privilege, it reaches discrete GPUs only through NVIDIA's runtime.

@@ -43,6 +43,20 @@ labels:
   {{- include "gpuplug.fabricSelector" . | nindent 2 }}
 {{- end }}
 
+{{/* Ours is no default in values.yaml, which Helm would merge into the user's: Kubernetes allows only one of the two above 0. */}}
+{{- define "gpuplug.updateStrategy" -}}
+{{- $strategy := .Values.updateStrategy | default dict }}
+{{- if eq $strategy.type "OnDelete" -}}
+type: OnDelete
+{{- else if $strategy.rollingUpdate -}}
+{{ toYaml $strategy }}
+{{- else -}}
+type: RollingUpdate
+# The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
+rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+{{- end }}
+{{- end }}
+
 {{- define "gpuplug.configMap" -}}
 {{- if and .Values.config.name .Values.config.map }}
 {{- fail "config.name and config.map are both set; keep one" }}

@@ -14,10 +14,8 @@ spec:
   selector:
     matchLabels:
       {{- include "gpuplug.selector" . | nindent 6 }}
-  # Never two pods on a node: older kubelets drop the GPUs when the first plugin exits, and one agent runs at a time.
   updateStrategy:
-    {{- $strategy := .Values.updateStrategy }}
-    {{- eq $strategy.type "OnDelete" | ternary (omit $strategy "rollingUpdate") $strategy | toYaml | nindent 4 }}
+    {{- include "gpuplug.updateStrategy" . | nindent 4 }}
   template:
     metadata:
       labels:
@@ -96,6 +94,7 @@ spec:
             {{- $_ := set $own "GPUPLUG_LABELS" (.Values.gfd.enabled | ternary "node" "none") }}
             {{- $_ := set $own "GFD_NO_TIMESTAMP" .Values.gfd.noTimestamp }}
             {{- $_ := set $own "GPUPLUG_UNASSIGNED" (include "gpuplug.dra" . | empty | ternary nil .Values.dra.unassigned) }}
+            {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
             {{- include "gpuplug.env" (list . $own "agent") | trim | nindent 12 }}
           # The agent opens /dev/nvidia* too, and reads the environment, root and open files of other users' processes.
           securityContext:
@@ -121,6 +120,7 @@ spec:
             {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.dra.port)) "NVIDIA_VISIBLE_DEVICES" $visible }}
             {{- $_ := set $own "FEATURE_GATES" ($gates | default nil) }}
             {{- $_ := set $own "CONSUMABLE_SHARES" .Values.dra.consumableShares }}
+            {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
             {{- include "gpuplug.env" (list . $own "dra") | trim | nindent 12 }}
           # It opens /dev/nvidia*. As claims ask, it makes MIG instances, sets compute modes and changes a GPU's driver.
           securityContext:
@@ -139,6 +139,7 @@ spec:
           {{- include "gpuplug.container" (list . "mps-metrics" $mpsPort) | nindent 10 }}
           env:
             {{- $own := dict "GPUPLUG_MPS_METRICS_ADDRESS" (printf ":%d" (int $mpsPort)) "NVIDIA_VISIBLE_DEVICES" $visible }}
+            {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
             {{- include "gpuplug.env" (list . $own "mps") | trim | nindent 12 }}
           # It opens /dev/nvidia*, and sets each shared GPU's compute mode.
           securityContext:

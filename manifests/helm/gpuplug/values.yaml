@@ -52,7 +52,9 @@ allowDefaultNamespace: false
 
 updateStrategy:
   type: RollingUpdate
-  rollingUpdate: {} # empty: maxSurge 1 and maxUnavailable 0, so that the new pod starts before the old one stops
+  rollingUpdate: # these two numbers give way to `surge` below; any others are used as they are
+    maxSurge: 0
+    maxUnavailable: 1
 podAnnotations: {}
 podSecurityContext: {}
 # The plugin's. Empty: privileged. Without privilege, it reaches discrete GPUs only through NVIDIA's runtime.
@@ -112,6 +114,7 @@ fabric:
     requests:
       cpu: 10m
       memory: 64Mi
+surge: true # an update starts the new pod before it stops the old one (maxSurge 1, maxUnavailable 0); false: after
 port: 9410 # the plugin's /healthz, /readyz and /metrics
 logLevel: null
 logFormat: null # text or json

@@ -43,17 +43,22 @@ labels:
   {{- include "gpuplug.fabricSelector" . | nindent 2 }}
 {{- end }}
 
-{{/* Ours is no default in values.yaml, which Helm would merge into the user's: Kubernetes allows only one of the two above 0. */}}
+{{/*
+The surge is not the default of rollingUpdate, since Helm would merge that into the user's, and Kubernetes allows only one of
+the two numbers above 0. It takes the place of Kubernetes' own defaults instead.
+*/}}
 {{- define "gpuplug.updateStrategy" -}}
 {{- $strategy := .Values.updateStrategy | default dict }}
+{{- $rolling := $strategy.rollingUpdate | default dict }}
+{{- $untouched := and (has (toString $rolling.maxSurge) (list "0" "<nil>")) (has (toString $rolling.maxUnavailable) (list "1" "<nil>")) }}
 {{- if eq $strategy.type "OnDelete" -}}
 type: OnDelete
-{{- else if $strategy.rollingUpdate -}}
-{{ toYaml $strategy }}
-{{- else -}}
+{{- else if and $untouched (ne (toString .Values.surge) "false") -}}
 type: RollingUpdate
 # The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
 rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+{{- else -}}
+{{ toYaml $strategy }}
 {{- end }}
 {{- end }}
 

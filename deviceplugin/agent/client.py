@@ -19,7 +19,7 @@ import msgspec
 
 from deviceplugin.agent.assignments import MAX_DROP_INS, drop_ins
 from deviceplugin.agent.planner.reasons import PODS, PROCESSES, WORKLOAD
-from deviceplugin.agent.status_file import full_folder, read_status
+from deviceplugin.agent.status_file import await_status, full_folder, read_status
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
@@ -109,7 +109,7 @@ def _agent_user(paths: Paths) -> int | None:
 
 
 def require_agent(paths: Paths) -> Status:
-    if status := read_status(paths.status):
+    if status := await_status(paths.status):
         return status
     if problem := full_folder(paths.status):
         raise GpuplugError(problem)

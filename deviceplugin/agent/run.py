@@ -24,16 +24,17 @@ from deviceplugin.agent.planner.report import hold_problems, report
 from deviceplugin.agent.poller import Poller
 from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
-from deviceplugin.agent.status_file import StatusFile, read_status
+from deviceplugin.agent.status_file import StatusFile, announcement, read_status
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
+from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.host.files import make_folder
-from deviceplugin.host.live import read_live, try_lock
+from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.watch import Watch
@@ -54,6 +55,15 @@ _FIRST_RETRY_SECONDS = 1
 _RETRY_SECONDS = 30
 
 
+def singleton(settings: Settings) -> Singleton:
+    def reach_api() -> None:
+        if not settings.no_kubernetes:
+            Api(settings.kubeconfig, settings.own_node).checked_pods()
+
+    paths = Paths(settings)
+    return Singleton("agent", paths.agent_lock, reach_api, announcement(paths.status))
+
+
 class Agent(Reconciler):
     """Moves GPUs between owners. It is the only writer of the ledger."""
 
@@ -63,9 +73,6 @@ class Agent(Reconciler):
         self._settings = settings
         self._paths = paths = Paths(settings)
         self._check_kubelet()
-        make_folder(paths.agent_lock.parent)
-        if try_lock(paths.agent_lock) is None:
-            raise GpuplugError(f"another agent is running: it holds {paths.agent_lock}")
         for folder in (paths.borrows, paths.offers, paths.forced):
             make_folder(folder)
         self._scanner = Scanner(discovery, settings, waker.wake)

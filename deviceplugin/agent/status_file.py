@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import time
 from pathlib import Path
 
 from deviceplugin.errors import describe
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.model.status import Problem, Status
 from deviceplugin.state import stored
+
+_TAKE_OVER_SECONDS = 60  # a real driver can take many seconds for the first scan
+_POLL_SECONDS = 0.05
 
 
 class StatusFile:
@@ -57,6 +61,21 @@ def read_status(path: Path) -> Status | None:
     if not data:
         return _stale(_no_room(path, f"{path}: no space is left"))
     return stored.decode(data, Status, path)
+
+
+def announcement(path: Path) -> Path:
+    """The live file of an agent with `--stand-by`, which it has from its start, long before its first status."""
+    return path.with_name("stand-by")
+
+
+def await_status(path: Path) -> Status | None:
+    """Like `read_status`, but waits for an agent that is taking over from another."""
+    end = time.monotonic() + _TAKE_OVER_SECONDS
+    while (status := read_status(path)) is None and read_live(announcement(path)) is not None:
+        if time.monotonic() > end:
+            break
+        time.sleep(_POLL_SECONDS)
+    return status
 
 
 def full_folder(path: Path) -> str | None:

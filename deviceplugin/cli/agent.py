@@ -6,8 +6,10 @@ from msgspec.structs import replace
 from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, slices_for, with_settings
 from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.settings.resolve import Resolved
+from deviceplugin.settings.table import Settings
 
 
 @click.command()
@@ -19,7 +21,7 @@ def agent(resolver: Resolver) -> None:
     Example:
       sudo gpuplug agent --kubeconfig admin.conf --node-name gpu-1
     """
-    run_daemon(lambda: _checked(resolver()), _build)
+    run_daemon(lambda: _checked(resolver()), _build, _singleton)
 
 
 def _checked(resolved: Resolved) -> Resolved:
@@ -29,6 +31,12 @@ def _checked(resolved: Resolved) -> Resolved:
     if resolved.settings.events_url:
         check_endpoint(resolved.settings)
     return resolved
+
+
+def _singleton(settings: Settings) -> Singleton:
+    from deviceplugin.agent.run import singleton
+
+    return singleton(settings)
 
 
 def _build(config: Reloader, waker: Waker) -> Reconciler:

@@ -5,9 +5,11 @@ import click
 from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
 from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
+from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.resolve import Resolved
+from deviceplugin.settings.table import Settings
 
 
 @click.command(short_help="Run the DRA driver gpu.nvidia.com.")
@@ -19,13 +21,19 @@ def dra(resolver: Resolver) -> None:
     Example:
       sudo gpuplug dra --kubeconfig admin.conf --feature-gates DynamicMIG=true
     """
-    run_daemon(lambda: _checked(resolver()), _build)
+    run_daemon(lambda: _checked(resolver()), _build, _singleton)
 
 
 def _checked(resolved: Resolved) -> Resolved:
     """A reload has to refuse what the re-executed driver would exit on."""
     enabled_gates(resolved.settings.feature_gates, resolved.settings.consumable_shares)
     return resolved
+
+
+def _singleton(settings: Settings) -> Singleton:
+    from deviceplugin.dra.run import singleton
+
+    return singleton(settings)
 
 
 def _build(config: Reloader, waker: Waker) -> Reconciler:

@@ -7,7 +7,7 @@ import click
 
 from deviceplugin.agent import client
 from deviceplugin.agent.forecast import describe_pids, reasons_not_free
-from deviceplugin.agent.status_file import read_status
+from deviceplugin.agent.status_file import await_status
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -39,7 +39,7 @@ def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool
     if fabric:
         _show_fabric(settings, output)
         return
-    if output == "text" and check_free is None and read_status(Paths(settings).status) is None:
+    if output == "text" and check_free is None and await_status(Paths(settings).status) is None:
         for line in _plugin_notes(settings):
             click.echo(printable(line))
     current = client.require_agent(Paths(settings))

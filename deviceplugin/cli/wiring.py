@@ -20,6 +20,7 @@ from deviceplugin.settings.table import DEFAULTS, SETTINGS, Group, Settings
 if TYPE_CHECKING:
     from deviceplugin.agent.systemd import SliceManager
     from deviceplugin.daemon.reconciler import Reconciler
+    from deviceplugin.daemon.singleton import Singleton
     from deviceplugin.daemon.wake import Waker
     from deviceplugin.gpu.discovery import Discovery
 
@@ -113,10 +114,15 @@ def slices_for(settings: Settings) -> "SliceManager":
     return RecordedSlices(SimulatedHost.of(settings).state, settings.proc_root)
 
 
-def run_daemon(resolver: Resolver, build: "Callable[[Reloader, Waker], Reconciler]") -> None:
+def run_daemon(
+    resolver: Resolver,
+    build: "Callable[[Reloader, Waker], Reconciler]",
+    singleton: "Callable[[Settings], Singleton] | None" = None,
+) -> None:
     """Runs a long-running command. `build` does its own imports, so that it decides what is loaded first."""
     prepare_process()
     from deviceplugin.daemon.runner import Runner
 
     config = Reloader(lambda: load(resolver, announce=True), lambda: load(resolver, announce=True, strict=True))
-    Runner(config, build, config.settings.metrics_address or config.settings.mps_metrics_address).run()
+    address = config.settings.metrics_address or config.settings.mps_metrics_address
+    Runner(config, build, address, singleton(config.settings) if singleton else None).run()

@@ -6,18 +6,23 @@ process whenever something cannot change in place: a new driver, or settings tha
 """
 
 import logging
+import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from deviceplugin.daemon.process import finish_start, reexec
-from deviceplugin.daemon.reconciler import STARTING, Reconciler, Result
+from deviceplugin.daemon.reconciler import STARTING, Reconciler, Registry, Result
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
 from deviceplugin.errors import DriverReplacedError
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.settings.table import Settings
+
+if TYPE_CHECKING:
+    from deviceplugin.daemon.singleton import Singleton
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +34,56 @@ class _NewSettingsError(Exception):
 class Runner:
     """Builds one reconciler, and calls it until a signal says to stop."""
 
-    def __init__(self, config: Reloader, build: Callable[[Reloader, Waker], Reconciler], address: str) -> None:
+    def __init__(
+        self,
+        config: Reloader,
+        build: Callable[[Reloader, Waker], Reconciler],
+        address: str,
+        singleton: "Singleton | None" = None,
+    ) -> None:
         self._config = config
         self._waker = Waker()
         self._signals = Signals(self._waker)
         self._watch = FolderWatch(self._on_file_change)
         self._notes, self._warnings = ChangeLog(log, logging.INFO), ChangeLog(log)
         self._result = STARTING
+        self._heartbeat = time.monotonic()
+        self._address = address
+        self._metrics: Registry | None = None
+        if singleton and config.settings.stand_by:
+            self._stand_by(singleton)
+        elif singleton:
+            singleton.acquire()
         self._reconciler = build(config, self._waker)
         self._heartbeat = time.monotonic()
         if address:
-            from deviceplugin.daemon.probes import serve_http  # slow to import, and often not needed
-
-            serve_http(address, self._reconciler.metrics(), lambda: self._heartbeat, lambda: self._result.not_ready)
+            self._serve_probes().register(self._reconciler.metrics())
         finish_start()
+
+    def _serve_probes(self) -> Registry:
+        """Starts the server unless it runs, and returns what it serves as metrics."""
+        if self._metrics is None:
+            from prometheus_client import CollectorRegistry  # slow to import, and often not needed
+
+            from deviceplugin.daemon.probes import serve_http
+
+            self._metrics = CollectorRegistry()
+            serve_http(self._address, self._metrics, lambda: self._heartbeat, lambda: self._result.not_ready)
+        return self._metrics
+
+    def _stand_by(self, singleton: "Singleton") -> None:
+        """Returns with the lock, or exits on a stop signal."""
+        finish_start()  # The wait can be long, so garbage is collected from here on.
+        singleton.announce()
+        if self._address:
+            self._serve_probes()
+        while not singleton.try_acquire():
+            self._heartbeat = time.monotonic()
+            self._record(singleton.stand_by())
+            self._waker.wait(self._result.requeue_after)
+            if self._signals.stop:
+                sys.exit(0)
+        self._record(STARTING)
 
     def run(self) -> None:
         try:
@@ -79,10 +120,13 @@ class Runner:
     def _reconcile(self) -> Result:
         self._heartbeat = time.monotonic()
         self._reload_if_due()
-        self._result = result = self._reconciler.reconcile()
+        self._record(self._reconciler.reconcile())
+        return self._result
+
+    def _record(self, result: Result) -> None:
+        self._result = result
         self._notes.log(result.notes)
         self._warnings.log(result.warnings)
-        return result
 
     def _reload_if_due(self) -> None:
         before = self._config.settings

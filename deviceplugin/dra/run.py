@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from deviceplugin.daemon.gpus import GpuObserver, GpuSnapshot
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
+from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.dra.policy.allocatable import Allocatable, Offered
 from deviceplugin.dra.policy.features import Features
@@ -29,8 +30,6 @@ from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.summary import summarize
-from deviceplugin.host.files import make_folder
-from deviceplugin.host.live import try_lock
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.pools import Pools
 from deviceplugin.kube.publisher import Publisher
@@ -51,6 +50,13 @@ _KUBELET_SECONDS = 3  # the kubelet looks for new drivers once a second
 _NO_OFFER = "offering 0 devices; the agent gives DRA its GPUs, by `unassigned: dra` or `binding: dra`"
 
 
+def singleton(settings: Settings) -> Singleton:
+    def reach_api() -> None:
+        Api(settings.kubeconfig, settings.own_node).node_uid()
+
+    return Singleton("`gpuplug dra`", Path(settings.state_dir, "dra.lock"), reach_api)
+
+
 class Driver(Reconciler):
     """Publishes the devices of the GPUs that the ledger gives to DRA, and keeps prepared claims true."""
 
@@ -59,9 +65,6 @@ class Driver(Reconciler):
     def __init__(self, settings: Settings, waker: Waker, discovery: Discovery) -> None:
         gates = enabled_gates(settings.feature_gates, settings.consumable_shares)
         self._api = Api(settings.kubeconfig, settings.own_node)
-        make_folder(Path(settings.state_dir))
-        if try_lock(lock := Path(settings.state_dir, "dra.lock")) is None:
-            raise GpuplugError(f"another `gpuplug dra` is running: it holds {lock}")
         self.report = PluginReport(version=1, instance=f"dra-{os.urandom(4).hex()}", node=self._api.node)
         self._settings = settings
         self._features = Features(gates, settings.consumable_shares)

@@ -12,12 +12,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
+from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan, Scanner
-from deviceplugin.host.files import make_folder, write_if_changed
-from deviceplugin.host.live import LiveFile, read_live, try_lock
+from deviceplugin.host.files import write_if_changed
+from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger
 from deviceplugin.model.sharing import MpsMemory, MpsRecord, MpsStatus, ShapeMemory, mps_folder
@@ -34,6 +35,10 @@ from deviceplugin.state.paths import Paths
 log = logging.getLogger(__name__)
 
 
+def singleton(settings: Settings) -> Singleton:
+    return Singleton("`gpuplug mps`", mps_status_file(settings).with_name("lock"))
+
+
 class Supervisor(Reconciler):
     """Keeps one MPS control daemon running for each GPU that is shared by MPS, and none for the others."""
 
@@ -41,9 +46,6 @@ class Supervisor(Reconciler):
         self._paths = Paths(settings)
         self._memory_file = mps_memory_file(settings)
         self._status_file = LiveFile(mps_status_file(settings))
-        make_folder(self._status_file.path.parent)
-        if try_lock(self._status_file.path.with_name("lock")) is None:
-            raise GpuplugError("another `gpuplug mps` is running on this node")
         try:
             self._records = dict((stored.load(self._memory_file, MpsMemory) or MpsMemory(1)).gpus)
         except stored.DamagedError as error:

@@ -45,6 +45,7 @@ Group = Literal[
     "fabric",
     "records",
     "service",
+    "upgrades",
     "mps",
     "helper",
 ]
@@ -54,6 +55,7 @@ _SHARED_BY = {
     "node": {"plugin", "cluster", "agent", "dra", "fabric"},
     "cluster": {"agent", "dra", "fabric"},
     "records": {"fabric"},
+    "upgrades": {"agent", "dra", "mps"},
 }
 
 CDI_VERSIONS = ("0.3.0", "0.4.0", "0.5.0", "0.6.0", "0.7.0", "0.8.0", "1.0.0", "1.1.0")
@@ -141,6 +143,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     mps_metrics_address: Annotated[str, _ours(
         "mps", "mps-metrics-address", kinds.ADDRESS,
         "Where `gpuplug mps` serves `/healthz`, `/readyz` and `/metrics`. Unset: nowhere.")] = ""
+    stand_by: Annotated[bool, _ours(
+        "upgrades", "stand-by", BOOLEAN,
+        "While another `agent`, `dra` or `mps` runs on the node, wait to take over from it, and do not exit.")] = False
 
     discovery_strategy: Annotated[str, _named(
         "driver", "--device-discovery-strategy DEVICE_DISCOVERY_STRATEGY flags.deviceDiscoveryStrategy",

@@ -41,10 +41,25 @@ def resolve(groups: Collection[Group], flags: Flags, environ: Mapping[str, str])
     early_groups = [group for group in groups if group == "files"]
     without_file = Settings(**_values(early_groups, flags, environ, ConfigFile(), "")[0])
     path, file = _file_in_force(without_file, groups)
+    try:
+        resolved = _with_file(groups, flags, environ, file, path)
+    except BadInputError as error:
+        if not (without_file.config_choices and "labels" in groups):
+            raise
+        # The labeller's store starts empty, so this may be a default that its node does not use.
+        return _with_file(groups, flags, environ, ConfigFile(error=str(error)), "")
+    if without_file.config_choices and path:
+        return replace(
+            resolved, origins=resolved.origins | {"config_file": f"the choice in {without_file.config_choices}"}
+        )
+    return resolved
+
+
+def _with_file(
+    groups: Collection[Group], flags: Flags, environ: Mapping[str, str], file: ConfigFile, path: str
+) -> Resolved:
     values, origins = _values(groups, flags, environ, file, path)
     settings = replace(Settings(**values), config_file=path)
-    if without_file.config_choices and path:
-        origins["config_file"] = f"the choice in {without_file.config_choices}"
     if "plugin" not in groups:
         return Resolved(settings, origins, file)
     reader = SharingReader(file.values, path, per_device=settings.per_device_config)
@@ -64,9 +79,9 @@ def _file_in_force(without_file: Settings, groups: Collection[Group]) -> tuple[s
         path = chosen_file(without_file, stored_choice(without_file))
         return path, read_config_file(path) if path else ConfigFile()
     except BadInputError as error:
-        if "plugin" in groups:
+        if "plugin" in groups and "labels" not in groups:
             raise
-        # The agent has to run to store a better choice, and holds do not depend on the file.
+        # The agent and the labeller have to run to store a better choice, and holds do not depend on the file.
         return "", ConfigFile(error=str(error))
 
 

@@ -8,6 +8,7 @@ from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.model.sharing import Shapes, Share
 from deviceplugin.settings.sharing import DOMAIN
 from deviceplugin.settings.table import Settings
+from deviceplugin.sharing.shapes import eligible
 
 _FAMILIES = {1: "tesla", 2: "fermi", 3: "kepler", 5: "maxwell", 6: "pascal", 9: "hopper", 13: "rubin"}
 _FAMILIES |= {10: "blackwell", 12: "blackwell"}
@@ -34,6 +35,11 @@ def labels(inventory: Inventory, shapes: Shapes, settings: Settings) -> dict[str
     gpus = [gpu for gpu in named if gpu.timed_out or not gpu.missing] or named
     pairs = [*_node(inventory, gpus, settings), *_gpus(gpus, shapes, settings), *_instances(gpus, shapes, settings)]
     return {DOMAIN + key: label_value(_text(v)) for key, v in pairs if v is not None and _KEY.fullmatch(key)}
+
+
+def unserved_labels(inventory: Inventory, settings: Settings) -> dict[str, str]:
+    """Of GPUs on which the config cannot be served, so that they have no shape."""
+    return labels(inventory, {gpu.id: () for gpu in eligible(inventory, settings)}, settings)
 
 
 def _text(value: object) -> str:

@@ -5,10 +5,10 @@ from msgspec import Struct
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import ResourceReport
-from deviceplugin.plugin.policy.labels import labels
+from deviceplugin.plugin.policy.labels import labels, unserved_labels
 from deviceplugin.plugin.policy.offer import Observation, Resource
 from deviceplugin.settings.table import Settings
-from deviceplugin.sharing.shapes import eligible, is_named
+from deviceplugin.sharing.shapes import is_named
 
 
 class Findings(Struct, frozen=True, kw_only=True):
@@ -26,7 +26,7 @@ def waiting_findings(
     inventory: Inventory | None, settings: Settings, faults: dict[Atom, str], problem: str
 ) -> Findings:
     """For a plugin that offers nothing, because it has no driver or cannot serve its config."""
-    found = labels(inventory, {gpu.id: () for gpu in eligible(inventory, settings)}, settings) if inventory else {}
+    found = unserved_labels(inventory, settings) if inventory else {}
     warning = f"{problem}\n  Looking again until that changes."
     return Findings(warnings=(warning,), problem=problem, labels=found, faults=faults)
 

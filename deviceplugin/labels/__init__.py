@@ -1,0 +1,1 @@
+"""The GPU labels alone, for a node whose GPUs another device plugin serves."""

@@ -41,6 +41,7 @@ Group = Literal[
     "node",
     "cluster",
     "agent",
+    "labels",
     "dra",
     "fabric",
     "records",
@@ -52,8 +53,9 @@ Group = Literal[
 # A command also takes the group on the left if it names one of those on the right.
 _SHARED_BY = {
     "devices": {"plugin", "dra"},
-    "node": {"plugin", "cluster", "agent", "dra", "fabric"},
-    "cluster": {"agent", "dra", "fabric"},
+    "node": {"plugin", "cluster", "agent", "labels", "dra", "fabric"},
+    "cluster": {"agent", "labels", "dra", "fabric"},
+    "labels": {"agent"},
     "records": {"fabric"},
     "upgrades": {"agent", "dra", "mps"},
 }
@@ -287,6 +289,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         "files", "run-dir", PATH, "What a reboot ends: offers, status, env files, borrows.")] = "/run/gpuplug"
     config_dir: Annotated[str, _ours(
         "files", "config-dir", PATH, "Where `assignments.yaml` and `assignments.d/` are.")] = "/etc/gpuplug"
+    hold_store: Annotated[str, _ours(
+        "files", "hold-store", one_of("config", "state"),
+        "The folder in whose `assignments.d/` a new hold is written. Both are read.")] = "config"
+    host_etc: Annotated[str, _ours(
+        "files", "host-etc", OPTIONAL_PATH,
+        "Where a pod has the host's `/etc`, for the config and static CDI folders. Unset: `/etc`.")] = ""
 
     node_name: Annotated[str, _named(
         "node", "--node-name NODE_NAME gpuplug.nodeName", kinds.NAME,
@@ -308,6 +316,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     unassigned: Annotated[str, _ours(
         "agent", "unassigned", one_of("kubernetes", "dra", "none"),
         "Who gets the GPUs that no assignment names, unless `assignments.yaml` says.")] = "kubernetes"
+    no_eviction: Annotated[bool, _ours(
+        "agent", "no-eviction", BOOLEAN, "Evict no pod: a hold waits for the pods on its GPU to end.")] = False
+    impersonate_node: Annotated[bool, _ours(
+        "agent", "impersonate-node", BOOLEAN,
+        "List, watch and evict pods as the user `system:node:NAME`, who reaches no other node's.")] = False
     stuck_after: Annotated[float, _ours(
         "agent", "stuck-after", kinds.SECONDS, "When a pending release is reported as stuck.")] = 300
     helper_socket: Annotated[str, _ours(
@@ -324,13 +337,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     events_ca_file: Annotated[str, _ours(
         "agent", "events-ca-file", OPTIONAL_PATH, "The CA of that endpoint. Unset: the system's.")] = ""
     labels: Annotated[str, _ours(
-        "agent", "labels", one_of("node", "file", "none"),
+        "labels", "labels", one_of("node", "file", "none"),
         "Where GPU labels go: onto the Node, into Node Feature Discovery's file, or nowhere.")] = "node"
     labels_file: Annotated[str, _named(
-        "agent", "--labels-file GFD_OUTPUT_FILE flags.gfd.outputFile", PATH, "Node Feature Discovery's file.",
+        "labels", "--labels-file GFD_OUTPUT_FILE flags.gfd.outputFile", PATH, "Node Feature Discovery's file.",
         )] = "/etc/kubernetes/node-feature-discovery/features.d/gfd"
     no_timestamp: Annotated[bool, _named(
-        "agent", "--no-timestamp GFD_NO_TIMESTAMP flags.gfd.noTimestamp", BOOLEAN,
+        "labels", "--no-timestamp GFD_NO_TIMESTAMP flags.gfd.noTimestamp", BOOLEAN,
         "Leave the label `gfd.timestamp` out.")] = False
 
     feature_gates: Annotated[tuple[str, ...], _named(

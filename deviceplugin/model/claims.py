@@ -44,7 +44,7 @@ class Claim(Struct, frozen=True):
     name: str  # namespace/name
     results: tuple[Result, ...] = ()
     configs: tuple[OpaqueConfig, ...] = ()
-    pods: tuple[str, ...] = ()  # the UIDs for which it is reserved
+    pods: tuple[str, ...] = ()  # the UIDs of the pods for which it is reserved, alone or as a group
     node: str | None = None  # where the allocation binds it to one
 
 

@@ -105,6 +105,7 @@ class UsageSnapshot(Struct, frozen=True, kw_only=True):
     pod_resources: PodResourcesView | Unknown
     allocatable: dict[str, int] | Unknown  # from the Node's status, by resource
     foreign_plugins: tuple[str, ...] = ()  # live sockets of GPU plugins that have no offer file
+    next_list_in: float | None = None  # seconds; set where a slow API server was spared the list of the pods
     # The API server is asked for these only while a unit leaves DRA.
     published: frozenset[str] | Unknown = frozenset()  # the devices in this node's ResourceSlices
     claims: tuple[Claim, ...] | Unknown = ()  # those allocated on this node

@@ -66,7 +66,7 @@ class OwnerRecord(Record, frozen=True):
     leaving_since: int | None = None  # the sequence number of the ledger that withdrew it from its kubelet plugin
     pci: str | None = None  # to recognise the GPU when the driver no longer shows it
     forced: bool = False  # taken by force, so pods may still be on it
-    taken_from: Owner = Owner.KUBERNETES  # the kubelet plugin of those pods
+    taken_from: Owner = Owner.KUBERNETES  # the kubelet plugin that had it last, while none has it
 
     @property
     def offered(self) -> bool:
@@ -256,3 +256,4 @@ class Offer(Record, frozen=True, kw_only=True):
     reshape: tuple[str, ...] = ()  # GPUs that it wants emptied, to offer them in another shape
     kubelet_plugin: Owner = field(default=Owner.KUBERNETES, name="frontEnd")
     places: dict[str, str] = {}  # the atom of each DRA device, by pool/name, also of those that it withholds
+    not_ready: str | None = None  # why the DRA driver must not be given more GPUs

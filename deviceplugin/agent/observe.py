@@ -12,6 +12,7 @@ from deviceplugin.agent.gpu_processes import GpuProcessReader
 from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
+from deviceplugin.agent.pod_lists import PacedPodLists
 from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
 from deviceplugin.agent.privileged.operations import PrivilegedOperations, SliceCache
 from deviceplugin.cdi.spec import allows
@@ -79,6 +80,7 @@ class Observer:
         self._hold_files = HoldFiles(self._paths)
         self._api = cluster[0] if cluster else None
         self._pod_watch = cluster[1] if cluster else None
+        self._pod_lists = PacedPodLists()
 
     def observe(
         self, scan: Scan, timers: Timers, eviction_errors: dict[str, str], requests: dict[str, AttachRequest] | Unknown
@@ -143,6 +145,7 @@ class Observer:
             eviction_errors=eviction_errors,
             mps=mps_gpus(self._settings),
             reports=self._reports(),
+            kubelet_version=self._api.kubelet_version if self._api else "",
             systemd_slices=slices,
             memory=read_host_memory(self._settings.kernel_root),
             journal_full=self._journal_is_full(),
@@ -208,9 +211,11 @@ class Observer:
             allocatable: dict[str, int] | Unknown
             try:
                 allocatable = self._api.allocatable()  # A wrong node name fails here, but would list no pods below.
-                pods = self._api.pods.all()[0]
             except ApiError as error:
                 allocatable = pods = Unknown(str(error), error.code)
+            else:
+                pods, next_list_in = self._pod_lists.read(self._api.pods.all, pods)
+                usage = replace(usage, next_list_in=next_list_in)
             usage = replace(usage, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)
         if Owner.DRA in old_owners:
             published, claims = _dra_usage(self._api)
@@ -274,7 +279,7 @@ def _dra_usage(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | 
     """
     try:
         slices = ResourceSlices.of_node(api.client, api.node).all()[0].values()
-        claims = tuple(claim for claim in Claims(api.client).allocated() if claim.node == api.node)
+        claims = tuple(claim for claim in Claims(api.client, api.pods).allocated() if claim.node == api.node)
     except ApiError as error:
         if error.code == 404:  # The cluster has no DRA.
             return frozenset(), ()

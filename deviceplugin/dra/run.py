@@ -72,7 +72,7 @@ class Driver(Reconciler):
         discovery.nvml.with_attributes = True
         self._gpus = GpuObserver(settings, discovery, waker, Owner.DRA, self.report.instance)
         self._resource_slices = ResourceSlices.of_node(self._api.client, self._api.node)
-        claims = Claims(self._api.client)
+        claims = Claims(self._api.client, self._api.pods)
         self._preparer = Preparer(settings, discovery.nvml, self._gpus.scanner, claims, self._gpus.ledger)
         self._cleaner = StaleClaimCleaner(self._preparer, discovery.nvml, claims.get)
         self._unplugger = Unplugger(self._preparer.hardware)

@@ -12,6 +12,7 @@ from deviceplugin.parsing.quantities import amount
 from deviceplugin.parsing.text import one_line
 
 _MIRROR = "kubernetes.io/config.mirror"
+_POD_LIST_SECONDS = 45  # Up to Kubernetes 1.30, etcd reads every pod of the cluster to list those of one node.
 _REVIEWS = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
@@ -23,10 +24,15 @@ class _Spec(Record, frozen=True):
     resource_claims: tuple[_ClaimName, ...] = ()
 
 
+class _NodeInfo(Record, frozen=True):
+    kubelet_version: str = ""
+
+
 class _Status(Record, frozen=True):
     resource_claim_statuses: tuple[_ClaimName, ...] = ()
     phase: str = ""
     allocatable: dict[str, str] = {}
+    node_info: _NodeInfo = _NodeInfo()
 
 
 class _Object(Record, frozen=True):
@@ -61,9 +67,12 @@ class Api:
 
     def __init__(self, kubeconfig: str, node: str, advice: str = "set KUBECONFIG") -> None:
         self.node = node
+        self.kubelet_version = ""  # as of the last call of `allocatable`
         self._own_pods = {"fieldSelector": f"spec.nodeName={node}"}
         self.client = Client(kubeconfig, advice)
-        self.pods = Collection(self.client, "api/v1/pods", _Object, _pod, selector=self._own_pods)
+        self.pods = Collection(
+            self.client, "api/v1/pods", _Object, _pod, list_seconds=_POD_LIST_SECONDS, selector=self._own_pods
+        )
         own_node = {"fieldSelector": f"metadata.name={node}"}
         self.own_node = Collection(self.client, "api/v1/nodes", _Object, _node, selector=own_node)
 
@@ -79,6 +88,7 @@ class Api:
 
     def allocatable(self) -> dict[str, int]:
         node = self.client.request("GET", f"api/v1/nodes/{self.node}", _Object)
+        self.kubelet_version = node.status.node_info.kubelet_version
         return {name: int(amount(text)) for name, text in node.status.allocatable.items()}
 
     def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
@@ -90,7 +100,8 @@ class Api:
             options["dryRun"] = ["All"]
             path += "?dryRun=All"  # the client pauses by path, and a refused dry run must not delay an eviction
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
-        _create(self.client, path, eviction | {"deleteOptions": options}, done=(404, 409))
+        # A 409 is a failure. It can mean a successor of the same name, but also a conflict on the disruption budget.
+        _create(self.client, path, eviction | {"deleteOptions": options}, done=(404,))
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)

@@ -18,7 +18,7 @@ from deviceplugin.model.claims import Json
 
 T = TypeVar("T")
 
-_SECONDS = 5
+REQUEST_SECONDS = 5
 _WATCH_SECONDS = 300, 600  # a range, so that the nodes' watches do not end together
 _random = random.Random()
 _SHORT_PAUSE_SECONDS = 2  # a request waits out a Retry-After up to this long, and then tries once more
@@ -99,12 +99,14 @@ class Client:
         # By method and path, since a disruption budget also answers 429, about one pod alone.
         self._pauses: dict[tuple[str, str], tuple[float, ApiError]] = {}  # each with the time at which it ends
 
-    def request(self, method: str, path: str, reply: type[T], **options: Any) -> T:
+    def request(self, method: str, path: str, reply: type[T], *, seconds: float = REQUEST_SECONDS, **options: Any) -> T:
+        """`seconds` is how long the server may take over its reply."""
+        options["timeout"] = httpx2.Timeout(REQUEST_SECONDS, read=seconds)
         with _translated():
-            response = self._http(method, path).request(method, path, timeout=_SECONDS, **options)
+            response = self._http(method, path).request(method, path, **options)
             if response.status_code == HTTPStatus.TOO_MANY_REQUESTS and 0 < _pause(response) <= _SHORT_PAUSE_SECONDS:
                 time.sleep(_pause(response) * _random.uniform(1, 1.5))
-                response = self._http(method, path).request(method, path, timeout=_SECONDS, **options)
+                response = self._http(method, path).request(method, path, **options)
             if response.status_code < 300:
                 return msgspec.json.decode(response.content, type=reply)
             try:
@@ -149,22 +151,28 @@ class Client:
         self.request("PATCH", path, msgspec.Raw, json=body, headers={"Content-Type": "application/merge-patch+json"})
 
     def items(
-        self, path: str, kind: type[T], selector: dict[str, str] | None = None, *, metadata_only: bool = False
+        self,
+        path: str,
+        kind: type[T],
+        selector: dict[str, str] | None = None,
+        *,
+        metadata_only: bool = False,
+        seconds: float = REQUEST_SECONDS,
     ) -> tuple[list[T], str]:
         """A consistent list, with the version from which to watch."""
         headers = {"Accept": _METADATA.format("List")} if metadata_only else {}
         try:
-            return self._pages(path, kind, selector or {}, headers)
+            return self._pages(path, kind, selector or {}, headers, seconds)
         except ApiError as error:
             if error.code != HTTPStatus.GONE:
                 raise
-        return self._pages(path, kind, selector or {}, headers)  # the first page's version has been compacted away
+        return self._pages(path, kind, selector or {}, headers, seconds)  # the first page's version was compacted away
 
-    def _pages(self, path: str, kind: type[T], selector: Json, headers: Json) -> tuple[list[T], str]:
+    def _pages(self, path: str, kind: type[T], selector: Json, headers: Json, seconds: float) -> tuple[list[T], str]:
         found: list[T] = []
         query = selector | {"limit": _PAGE}
         while True:
-            page = self.request("GET", path, _Page[kind], params=query, headers=headers)  # type: ignore[valid-type]
+            page = self.request("GET", path, _Page[kind], seconds=seconds, params=query, headers=headers)  # type: ignore[valid-type]
             found += page.items or ()
             if not page.metadata.next_page:
                 return found, page.metadata.resource_version
@@ -177,7 +185,7 @@ class Client:
         seconds = _random.randint(*_WATCH_SECONDS)
         query = {"watch": "1", "resourceVersion": version, "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
         query = (selector or {}) | query
-        timeouts = _SECONDS, seconds + 30, _SECONDS, _SECONDS  # connect, read, write, pool
+        timeouts = REQUEST_SECONDS, seconds + 30, REQUEST_SECONDS, REQUEST_SECONDS  # connect, read, write, pool
         headers = {"Accept": _METADATA.format("")} if metadata_only else {}
         http = self._http("GET", path)
         with _translated(), http.stream("GET", path, params=query, headers=headers, timeout=timeouts) as response:

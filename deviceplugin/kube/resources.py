@@ -1,6 +1,8 @@
 """Reads ResourceClaims, and reads and writes ResourceSlices."""
 
 import datetime
+import functools
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
@@ -11,6 +13,7 @@ from deviceplugin.kube.pools import is_kept
 from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import DRIVER, Claim, Json, OpaqueConfig, Result
+from deviceplugin.model.evidence import Pod
 
 GROUP = "apis/resource.k8s.io/v1"
 
@@ -79,9 +82,21 @@ class _Allocation(Record, frozen=True):
         return next((name for field in fields for name in field.get("values", ())), None)
 
 
+class _Consumer(Record, frozen=True):
+    """A pod, or an object that stands for several, such as a PodGroup."""
+
+    resource: str = "pods"
+    name: str = ""
+    uid: str = ""
+
+    @property
+    def is_pod(self) -> bool:
+        return self.resource == "pods"
+
+
 class _ClaimStatus(Record, frozen=True):
     allocation: _Allocation | None = None
-    reserved_for: tuple[Metadata, ...] = ()
+    reserved_for: tuple[_Consumer, ...] = ()
     devices: tuple[Json, ...] = ()  # untyped, so that a patch can send other drivers' entries back whole
 
 
@@ -114,7 +129,10 @@ def device_key(entry: Json) -> DeviceKey:
     return entry.get("driver", ""), entry.get("pool", ""), entry.get("device", "")
 
 
-def _claim(found: ClaimObject) -> Claim:
+def _claim(found: ClaimObject, node_pods: Callable[[], list[Pod]]) -> Claim:
+    pods = [consumer.uid for consumer in found.status.reserved_for if consumer.is_pod]
+    if not all(consumer.is_pod for consumer in found.status.reserved_for):  # Only the members know of their group.
+        pods += [pod.uid for pod in node_pods() if found.name in pod.claims and not pod.ended]
     results = (r for r in found.results if r.driver == DRIVER)
     configs = (c for c in found.allocation.devices.config if c.opaque.driver == DRIVER)
     return Claim(
@@ -122,7 +140,7 @@ def _claim(found: ClaimObject) -> Claim:
         name=found.name,
         results=tuple(Result(r.request, r.pool, r.device, bool(r.admin_access), r.share) for r in results),
         configs=tuple(OpaqueConfig(c.source == "FromClaim", c.requests or (), c.opaque.parameters) for c in configs),
-        pods=tuple(consumer.uid for consumer in found.status.reserved_for),
+        pods=tuple(dict.fromkeys(pods)),
         node=found.allocation.node,
     )
 
@@ -133,19 +151,23 @@ def claim_path(name: str) -> str:
 
 
 class Claims:
-    """Reads claims, by `namespace/name`, with only this driver's devices."""
+    """Reads claims, by `namespace/name`, with only this driver's devices. `pods` are those of our node."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, pods: Collection[Pod]) -> None:
+        self._client, self._pods = client, pods
 
     def get(self, name: str) -> Claim | None:
         found = self._client.find(claim_path(name), ClaimObject)
-        return _claim(found) if found else None
+        return _claim(found, self.node_pods) if found else None
 
     def allocated(self) -> tuple[Claim, ...]:
         """Those of the whole cluster, because claims cannot be selected by node."""
         found = self._client.items(f"{GROUP}/resourceclaims", ClaimObject)[0]
-        return tuple(claim for claim in map(_claim, found) if claim.results)
+        node_pods = functools.cache(self.node_pods)
+        return tuple(_claim(one, node_pods) for one in found if any(r.driver == DRIVER for r in one.results))
+
+    def node_pods(self) -> list[Pod]:
+        return list(self._pods.all()[0].values())
 
 
 class ResourceSlices(Collection[ResourceSlice]):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from deviceplugin.host.backoff import Backoff, jittered
-from deviceplugin.kube.client import ApiError, Client
+from deviceplugin.kube.client import REQUEST_SECONDS, ApiError, Client
 from deviceplugin.model.evidence import Unknown
 
 _FIRST_RETRY_SECONDS = 0.5
@@ -27,14 +27,24 @@ T = TypeVar("T", bound=_HasUid)
 class Collection(Generic[T]):
     """The objects at one path. Each is decoded as `kind`, and only what `convert` makes of it is kept."""
 
-    def __init__(self, client: Client, path: str, kind: type[Any], convert: Callable[[Any], T], **options: Any) -> None:
-        """The options are those of `Client.items`."""
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        kind: type[Any],
+        convert: Callable[[Any], T],
+        *,
+        list_seconds: float = REQUEST_SECONDS,
+        **options: Any,
+    ) -> None:
+        """The options are those that `Client.items` and `Client.changes` share."""
+        self._list_seconds = list_seconds
         self._client, self._path, self._options = client, path, options
         self._kind, self._convert = kind, convert
 
     def all(self) -> tuple[dict[str, T], str]:
         """The objects by UID, and the version from which to watch."""
-        found, version = self._client.items(self._path, self._kind, **self._options)
+        found, version = self._client.items(self._path, self._kind, seconds=self._list_seconds, **self._options)
         return {one.uid: one for one in map(self._convert, found)}, version
 
     def changes(self, version: str) -> Iterator[tuple[str, T, str]]:

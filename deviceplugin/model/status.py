@@ -28,6 +28,7 @@ class ProblemKind(StrEnum):
     """The problems that a reader of the status tells apart. The kind of an alarm is its `EventType`."""
 
     API_DENIED = "ApiDenied"
+    DRA_UNAVAILABLE = "DraUnavailable"
     EVENTS_UNDELIVERED = "EventsUndelivered"
     MEMORY_UNCHECKED = "MemoryUnchecked"
     SLICE_NOT_REMOVED = "SliceNotRemoved"

@@ -66,5 +66,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     ledger: Ledger | None = None  # as it is stored once the ordered actions are done
     pending: tuple[PendingRelease, ...] = ()
     waiting: dict[str, tuple[Blocker, ...]] = {}  # what keeps each allocation from binding, by its id
+    kept_from_dra: tuple[str, ...] = ()  # the units that wait for a DRA driver which can serve them
     timers: Timers = Timers()
     requeue_after: float = math.inf  # seconds until the next reconcile is due, even if nothing changes

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.actions import PendingRelease
 from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.reasons import summary
+from deviceplugin.agent.planner.versions import dra_unavailable
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import Pod, UsageSnapshot, known_or
 from deviceplugin.model.ledger import Allocation, Event, EventType, Ledger, Release, holds_in_use
-from deviceplugin.model.owners import Owner, units_of
+from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, units_of
 from deviceplugin.model.status import Blocker
 
 TIMER_SLACK = 0.005  # makes a reconcile come just after a deadline, and not just before it
@@ -22,9 +23,13 @@ _MOST_RELEASED = 64
 class Draft:
     """The mutable state of one call of `plan`. Nothing outside that call sees it change."""
 
-    def __init__(self, ledger: Ledger, observed: Observation) -> None:
+    def __init__(self, ledger: Ledger, observed: Observation, releases: tuple[Release, ...]) -> None:
         self.before = ledger
         self.observed = observed
+        self.dra_unavailable = dra_unavailable(observed)
+        leaving = {name for name, entry in ledger.units.items() if entry.leaving_since}
+        to_dra = (r.atoms[0] for r in releases if (r.source, r.to) == (Owner.KUBERNETES, Owner.DRA))
+        self._moving_to_dra = leaving.intersection(to_dra)
         # The parts of the next ledger.
         self.units = {atom(name): entry for name, entry in ledger.units.items()}
         self.allocations = dict(ledger.allocations)
@@ -101,6 +106,21 @@ class Draft:
         return [allocation for allocation in self.allocations.values() if self.lies_on(allocation, unit)]
 
     def desired_owner(self, unit: Atom) -> Owner:
+        return Owner.KUBERNETES if self.is_kept_from_dra(unit) else self._assigned_owner(unit)
+
+    def is_kept_from_dra(self, unit: Atom) -> bool:
+        """A unit that is assigned to DRA stays the device plugin's until the DRA driver can serve it.
+
+        Nothing moves back when the driver restarts: a unit that DRA had last stays DRA's, and a move that has begun
+        goes on. A fabric GPU is never the device plugin's.
+        """
+        if not self.dra_unavailable or self._assigned_owner(unit) != Owner.DRA:
+            return False
+        entry = self.units[unit]
+        last_plugin = entry.owner if entry.owner in KUBELET_PLUGINS else entry.taken_from
+        return last_plugin != Owner.DRA and str(unit) not in self._moving_to_dra and unit.gpu not in self.fabric
+
+    def _assigned_owner(self, unit: Atom) -> Owner:
         bindings = {allocation.binding for allocation in self.allocations_on(unit)}
         if Owner.HOLD in bindings:
             return Owner.HOLD

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.actions import Plan
 from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.observation import Observation
+from deviceplugin.agent.planner.versions import dra_unavailable
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.attach import AttachRequest, AttachStatus
 from deviceplugin.model.claims import DRIVER
@@ -76,6 +77,8 @@ def _attaching(uuid: str, request: AttachRequest, ledger: Ledger, observed: Obse
     dra_offers = [offer for offer in observed.offers if offer.kubelet_plugin == Owner.DRA]
     if not dra_offers:
         return AttachStatus(request.token, "unready", "no `gpuplug dra` is running")
+    if request.state == "expect" and (unavailable := dra_unavailable(observed)):
+        return AttachStatus(request.token, "unready", unavailable)
     # A device plugin that has not read the ledger offers every GPU that it sees.
     if behind := [offer.instance for offer in observed.offers if offer.epoch != ledger.epoch]:
         return AttachStatus(request.token, "unready", f"plugin {behind[0]} has not read the ledger")

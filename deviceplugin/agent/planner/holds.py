@@ -18,7 +18,7 @@ from deviceplugin.agent.planner.actions import PendingRelease
 from deviceplugin.agent.planner.admission import admit
 from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.overlap import OverlapIndex
-from deviceplugin.agent.planner.reasons import CONFIRMING, REMOVING_FILES, SAFE_MODE, summary
+from deviceplugin.agent.planner.reasons import CONFIRMING, DRA_UNAVAILABLE, REMOVING_FILES, SAFE_MODE, summary
 from deviceplugin.agent.planner.workload import OtherHolds, started_late, used_by_hold, used_on_host
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import any_overlap, atom
@@ -220,6 +220,8 @@ def _binding_blockers(draft: Draft, allocation: Allocation, pending: list[Pendin
                 blockers += waits
         elif _in_the_way(old, allocation) and not _continues(old, allocation):
             blockers += [blocker for blocker in waits if not force or blocker.reason in _NOT_FORCEABLE]
+    if allocation.binding == Owner.DRA and any(map(draft.is_kept_from_dra, draft.units_under(allocation))):
+        blockers.append(Blocker(DRA_UNAVAILABLE, f"DRA cannot serve it yet: {draft.dra_unavailable}"))
     if not_ready and not blockers:
         return (CONFIRMING,)
     return tuple(dict.fromkeys(blockers))

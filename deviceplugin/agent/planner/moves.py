@@ -14,7 +14,7 @@ The move's release is on disk before the ledger shows the move, and is dropped a
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner import free, reasons
-from deviceplugin.agent.planner.draft import Draft
+from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
 from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.agent.planner.reasons import CONFIRMING
 from deviceplugin.model.atoms import Atom, atom
@@ -140,7 +140,18 @@ def can_leave_safe_mode(draft: Draft) -> bool:
         if not entry.offered:
             blockers += free.in_use(unit, units, holders_of(unit, units, observed), observed, observed.usage)
     draft.requeue(_SLOW_RETRY)
-    return not blockers and draft.confirm_free("safe mode", observed.usage, _SNAPSHOT_GAP, observed.usage.kubelet)
+    return not blockers and _confirm_free(draft, "safe mode", observed.usage)
+
+
+def _confirm_free(draft: Draft, key: str, usage: UsageSnapshot) -> bool:
+    """The watch's pods may be behind, so a snapshot without a list neither begins nor ends the confirmation."""
+    if usage.next_list_in is None:
+        return draft.confirm_free(key, usage, _SNAPSHOT_GAP, usage.kubelet)
+    earlier = draft.observed.timers.free_since.get(key)
+    if earlier and earlier[1] == usage.kubelet:
+        draft.timers.free_since[key] = earlier
+    draft.requeue(usage.next_list_in + TIMER_SLACK)
+    return False
 
 
 def _named_units(draft: Draft) -> list[Atom]:
@@ -202,9 +213,9 @@ def _advance(draft: Draft, unit: Atom, release: Release) -> None:
     blockers = tuple(dict.fromkeys(unacknowledged + in_use))
     acknowledged = not unacknowledged
     forcing = [hold.assignment for hold in _waiting_holds(draft, unit) if hold.assignment.force]
-    if not blockers and draft.confirm_free(key, usage, _SNAPSHOT_GAP, usage.kubelet):
+    if not blockers and _confirm_free(draft, key, usage):
         draft.emit(EventType.KUBERNETES_RELEASED, f"no pod can be using {unit}", None, release.atoms)
-        draft.units[unit] = OwnerRecord(Owner.NOBODY, pci=entry.pci)
+        draft.units[unit] = OwnerRecord(Owner.NOBODY, pci=entry.pci, taken_from=entry.owner)
         draft.ending.append(release)
     elif blockers and forcing and _may_force(draft, key, acknowledged=acknowledged):
         draft.report_force("taken", blockers, forcing[0], release.atoms)

@@ -76,6 +76,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     # The kubelet plugins, and the evidence of who uses a GPU.
     offers: tuple[Offer, ...] | Unknown
     reports: tuple[PluginReport, ...] = ()
+    kubelet_version: str = ""  # empty if unknown
     checkpoint: CheckpointView | Unknown
     pods: Pods  # from the watch, or from a new list while a unit leaves a kubelet plugin
     usage: UsageSnapshot | None

@@ -77,7 +77,7 @@ def plan(observed: Observation) -> Plan:
             return Plan(requeue_after=1)
         terminating = holds.recover_terminating(releases, observed.hold_specs)
         before = Ledger(version=1, epoch=observed.random_id, sequence=0, units={}, terminating=terminating)
-    draft = Draft(before, observed)
+    draft = Draft(before, observed, releases)
 
     for path, problem in unreadable_sources(observed.desired, before).items():
         draft.alarm(f"{path}: {problem}", EventType.ASSIGNMENTS_UNREADABLE, "AssignmentsFileUnreadable", problem)
@@ -114,6 +114,7 @@ def plan(observed: Observation) -> Plan:
         ledger=ledger,
         pending=tuple(draft.pending),
         waiting=draft.waiting,
+        kept_from_dra=tuple(str(unit) for unit in draft.units if draft.is_kept_from_dra(unit)),
         timers=draft.timers,
         requeue_after=draft.requeue_after,
     )

@@ -9,6 +9,7 @@ PODS = "PodsHoldDevices"
 CLAIMS = "ClaimsHoldDevices"
 WORKLOAD = "WorkloadRunning"
 REMOVING_FILES = "RemovingFiles"
+DRA_UNAVAILABLE = "DraUnavailable"
 
 CHECKPOINT = "CheckpointUnreadable"
 POD_RESOURCES = "PodResourcesUnreadable"

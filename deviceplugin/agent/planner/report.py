@@ -11,6 +11,7 @@ from deviceplugin.agent.planner.claims import claims_error
 from deviceplugin.agent.planner.fabric import attach_statuses
 from deviceplugin.agent.planner.holders import grants_by_uid, is_active
 from deviceplugin.agent.planner.observation import Capabilities, Observation
+from deviceplugin.agent.planner.versions import dra_unavailable, kubelet_problems
 from deviceplugin.agent.planner.workload import late_processes, started_late
 from deviceplugin.model import status
 from deviceplugin.model.assignments import Assignment
@@ -63,7 +64,13 @@ def report(
         ),
         node=observed.capabilities.node,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], holds, observed))),
-    ).with_problems(alarms + problems)
+    ).with_problems([*alarms, *problems, *_kept_from_dra(observed, plan), *kubelet_problems(observed)])
+
+
+def _kept_from_dra(observed: Observation, plan: Plan) -> Iterator[Problem]:
+    if plan.kept_from_dra:
+        message = f"the GPUs that are assigned to DRA stay with the device plugin: {dra_unavailable(observed)}"
+        yield Problem(message, ProblemKind.DRA_UNAVAILABLE, plan.kept_from_dra)
 
 
 def hold_problems(observed: Observation) -> Iterator[Problem]:

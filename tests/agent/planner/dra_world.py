@@ -56,6 +56,7 @@ class DraWorld(World):
         self.driver, self.driver_applied, self.driver_serves = "live", (None, 0), set()  # or "stale", or "dead"
         self.published, self.cached = set(), set()  # in the slices, and in the scheduler's copy of them
         self.lagging = set()  # of "slices", "scheduler" and "claims", which then move only by hand
+        self.not_ready = None  # why the driver cannot serve
         self.meanwhile = None  # happens once, between a reconcile's usage snapshot and its release of a unit
 
     # The cluster
@@ -180,7 +181,7 @@ class DraWorld(World):
         elif self.driver == "live" and not self.has_traces():
             self.driver_applied, self.driver_serves = (None, 0), set()
         if "slices" not in self.lagging:  # the kubelet removes those of a dead driver
-            self.published = set() if self.driver == "dead" else set(self.driver_serves)
+            self.published = set() if self.driver == "dead" or self.not_ready else set(self.driver_serves)
         if "scheduler" not in self.lagging:
             self.cached = set(self.published)
         if "claims" not in self.lagging:
@@ -261,5 +262,6 @@ class DraWorld(World):
             resources={"gpu.nvidia.com": devices},
             kubelet_plugin="dra",
             places=places,
+            not_ready=self.not_ready,
         )
         return replace(observed, offers=(*observed.offers, offer))

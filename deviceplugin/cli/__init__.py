@@ -31,6 +31,7 @@ _NAMES = (
     "dra",
     "fabric",
     "mps",
+    "labels",
     "helper",
     "cdi",
     "config",

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError, describe
+from deviceplugin.host.etc import HostEtc
 from deviceplugin.host.live import read_live
 from deviceplugin.model.assignments import IF_BUSY, MAX_TEXT_BYTES, Assignment, DesiredState
 from deviceplugin.model.limits import parse_limits
@@ -35,12 +36,13 @@ _MAX_MISNAMED = 10  # Each raises an alarm.
 def read_desired_state(paths: Paths) -> DesiredState:
     """The main file, then the holds and the live borrows, oldest first."""
     assignments: dict[str, Assignment] = {}
-    unreadable = _misnamed(paths)
+    etc = paths.etc()
+    unreadable = _misnamed(paths, etc)
     unassigned = None
-    files = [] if _is_absent(paths.assignments) else [paths.assignments]
-    for folder in (paths.holds, paths.borrows):
+    files = [] if _is_absent(etc.entry(paths.assignments)) else [paths.assignments]
+    for folder in (*paths.hold_folders, paths.borrows):
         try:
-            listed = drop_ins(folder)
+            listed = [folder / path.name for path in drop_ins(etc.target(folder))]
         except OSError as error:
             unreadable[str(folder)] = f"cannot read {describe(error)}"
             continue
@@ -49,7 +51,7 @@ def read_desired_state(paths: Paths) -> DesiredState:
         else:
             files += listed
     # A link to a folder that is not mounted yet is missing too: its holds were not released.
-    missing = frozenset() if os.path.exists(paths.holds) else frozenset({str(paths.holds)})
+    missing = frozenset(str(folder) for folder in paths.hold_folders if not os.path.exists(etc.target(folder)))
     if paths.assignments not in files:
         missing |= {str(paths.assignments)}
     for path in files:
@@ -57,14 +59,15 @@ def read_desired_state(paths: Paths) -> DesiredState:
             unreadable[shown] = f"the name of {shown} is not UTF-8; rename the file"
             continue
         try:
-            data = (read_live if path.parent == paths.borrows else read_file)(path, MAX_BYTES)
+            data = (read_live if path.parent == paths.borrows else read_file)(etc.target(path), MAX_BYTES)
             if data is None:
                 continue
             found, default = parse_assignments(data, str(path), main=path == paths.assignments)
             if used := next((assignments[a.id] for a in found if a.id in assignments), None):
                 raise BadInputError(f"{path}: the id {used.id} is already used in {used.source}", "rename one")
         except (BadInputError, OSError) as error:
-            was_released = path != paths.assignments and _is_absent(path) and path.parent.is_dir()
+            entry = etc.entry(path)
+            was_released = path != paths.assignments and _is_absent(entry) and entry.parent.is_dir()
             if not was_released:
                 unreadable[str(path)] = describe(error)
             continue
@@ -74,15 +77,16 @@ def read_desired_state(paths: Paths) -> DesiredState:
     return DesiredState(tuple(assignments.values()), unassigned, str(paths.assignments), reasons, missing)
 
 
-def _misnamed(paths: Paths) -> dict[str, str]:
+def _misnamed(paths: Paths, etc: HostEtc) -> dict[str, str]:
     """Files that are not read because of their names. They are not guessed at, since reading one can evict pods."""
     main, found = paths.assignments, {}
-    for name in _files_in(main.parent):
+    for name in _files_in(etc.target(main.parent)):
         if name != main.name and _MEANT_AS_MAIN.fullmatch(name):
             found[main.with_name(name)] = f"rename it to {main.name}"
-    for name in _files_in(paths.holds):
-        if not name.endswith(_SUFFIXES) and _MEANT_AS_DROP_IN.fullmatch(name):
-            found[paths.holds / name] = "give it a name that ends in .yaml"
+    for folder in paths.hold_folders:
+        for name in _files_in(etc.target(folder)):
+            if not name.endswith(_SUFFIXES) and _MEANT_AS_DROP_IN.fullmatch(name):
+                found[folder / name] = "give it a name that ends in .yaml"
     shown = {one_line(str(path)): fix for path, fix in list(found.items())[:_MAX_MISNAMED]}
     return {path: f"{path} is not read; {fix} (JSON may stay JSON), or remove it" for path, fix in shown.items()}
 

@@ -5,6 +5,7 @@ through a restart of the agent.
 """
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -42,11 +43,31 @@ class InterruptedWaitError(GpuplugError):
     """A timeout or a signal has ended a wait."""
 
 
+def hold_file(paths: Paths, status: Status, allocation_id: str) -> Path:
+    """The file that a hold has in either folder, or else the one that a new hold gets. The name is the host's."""
+    places = [folder / f"{allocation_id}.yaml" for folder in paths.hold_folders]
+    sources, etc = {a.source for a in status.assignments if a.id == allocation_id}, paths.etc()
+    in_use = [path for path in places if str(path) in sources]
+    unread = [path for path in places if os.path.lexists(etc.entry(path))]
+    path = (*in_use, *unread, paths.new_holds / places[0].name)[0]
+    if path.parent == paths.state_holds:
+        _check_no_other_user_made(path.parent)
+    return path
+
+
+def _check_no_other_user_made(folder: Path) -> None:
+    """An agent that is not root can write to the state folder, and so could lead root's writes anywhere."""
+    with contextlib.suppress(FileNotFoundError):
+        if folder.lstat().st_uid not in (0, os.geteuid()):
+            raise GpuplugError(f"{folder} belongs to another user", "make it a folder of root's, with mode 0755")
+
+
 @contextlib.contextmanager
-def holding(paths: Paths, path: Path, request: Assignment) -> Iterator[None]:
+def holding(paths: Paths, source: Path, request: Assignment) -> Iterator[None]:
     """Writes the hold's file for good, but restores the earlier one if the block fails or is interrupted."""
-    earlier = read_file(path, MAX_BYTES) if path.exists() else None
-    earlier_mode = _PUBLIC if earlier is None or path.stat().st_mode & stat.S_IROTH else _PRIVATE
+    path, target = paths.etc().entry(source), paths.etc().target(source)
+    earlier = read_file(target, MAX_BYTES) if target.exists() else None
+    earlier_mode = _PUBLIC if earlier is None or target.stat().st_mode & stat.S_IROTH else _PRIVATE
     text = assignments_text(request)
     mode = _PRIVATE if request.env else _PUBLIC  # The values of variables may be secrets.
     with interruptible():
@@ -55,6 +76,8 @@ def holding(paths: Paths, path: Path, request: Assignment) -> Iterator[None]:
             yield
         except (GpuplugError, OSError) as error:
             if not files.has_content(path, text, mode):  # It was never written, or another command has replaced it.
+                if isinstance(error, OSError) and error.errno == errno.EROFS and source.parent != paths.state_holds:
+                    raise GpuplugError(f"{source.parent} is read-only", "use --hold-store state") from error
                 raise
             if earlier is None:
                 files.remove(path)
@@ -77,14 +100,19 @@ def borrowing(paths: Paths, request: Assignment, timeout: float | None) -> Itera
 
 
 def end_hold(paths: Paths, status: Status, allocation_id: str) -> None:
-    path = paths.holds / f"{allocation_id}.yaml"
+    path = hold_file(paths, status, allocation_id)
     if other := next((a for a in status.assignments if a.id == allocation_id and a.source != str(path)), None):
         is_borrow = other.source == str(paths.borrows / path.name)
         advice = "it ends with its command" if is_borrow else "gpuplug never edits that file; remove it there"
         raise GpuplugError(f"{allocation_id} comes from {other.source}: {advice}")
     _check_file_is_its_own(allocation_id, status, path)
     known = {a.id for a in status.assignments} | {r.allocation for r in status.releases}
-    if not files.remove(path) and allocation_id not in known and not status.stale:
+    entry = paths.etc().entry(path)
+    if not entry.parent.exists() and is_assigned(status, allocation_id):
+        # The agent keeps the holds of a folder that a reboot has taken, until that folder is back.
+        _check_no_orphans(status, path, entry, but=allocation_id)
+        files.make_folder(entry.parent)
+    if not files.remove(entry) and allocation_id not in known and not status.stale:
         raise GpuplugError(f"there is no hold {allocation_id}", "`gpuplug status` lists them")
 
 
@@ -143,13 +171,19 @@ def _check_file_is_its_own(allocation_id: str, status: Status, path: Path) -> No
         raise GpuplugError(f"{path} also has {', '.join(sharing)}, so gpuplug leaves it alone", "edit it yourself")
 
 
-def check_id_is_free(request: Assignment, status: Status, path: Path) -> None:
-    _check_file_is_its_own(request.id, status, path)
-    orphans = ", ".join(a.id for a in accepted(status) if Path(a.source).parent == path.parent)
-    if orphans and not path.parent.exists():
+def _check_no_orphans(status: Status, path: Path, entry: Path, but: str = "") -> None:
+    orphans = ", ".join(a.id for a in accepted(status) if a.id != but and Path(a.source).parent == path.parent)
+    if orphans and not entry.parent.exists():
         problem = f"{path.parent} is missing, and making it would release {orphans}"
         raise GpuplugError(problem, "restore it, or make it empty")
-    if not path.exists() and len(drop_ins(path.parent)) >= MAX_DROP_INS:
+
+
+def check_id_is_free(request: Assignment, status: Status, path: Path, entry: Path | None = None) -> None:
+    """`entry` is where this process finds `path`, if that differs."""
+    entry = entry or path
+    _check_file_is_its_own(request.id, status, path)
+    _check_no_orphans(status, path, entry)
+    if not entry.exists() and len(drop_ins(entry.parent)) >= MAX_DROP_INS:
         raise GpuplugError(f"{path.parent} has {MAX_DROP_INS} files, and the agent reads no more", "release some")
     for other in (a for a in status.assignments if a.id == request.id):
         if other.source != str(path):
@@ -214,10 +248,10 @@ def _no_agent(paths: Paths) -> Blocker:
 
 
 def wait_until_bound(paths: Paths, path: Path, request: Assignment, timeout: float | None) -> None:
-    callers = _callers()
+    callers, entry = _callers(), paths.etc().entry(path)
 
     def waiting_for(status: Status) -> Sequence[Blocker] | None:
-        if not path.exists():
+        if not entry.exists():
             raise GpuplugError(f"{request.id} was released while it waited")
         found = next((a for a in status.assignments if (a.id, a.generation) == (request.id, request.generation)), None)
         if found is None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from csvdiscovery.errors import raise_unless_absent
 from deviceplugin.cdi.spec import Spec
 from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.host.etc import HostEtc
 from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.parsing.documents import MAX_BYTES, parse_document
 from deviceplugin.parsing.files import read_file
@@ -40,9 +41,14 @@ def spec_paths(*folders: str | Path) -> list[Path]:
     return paths
 
 
+def static_folder(settings: Settings) -> Path:
+    """Where this process finds the CDI folder that survives a reboot."""
+    return HostEtc(settings).target(Path(settings.cdi_static_dir))
+
+
 def installed_paths(settings: Settings) -> list[Path]:
     """In a runtime's order: for a device that two folders define, the later file wins."""
-    return spec_paths(settings.cdi_static_dir, settings.cdi_dir)
+    return spec_paths(static_folder(settings), settings.cdi_dir)
 
 
 def read_spec(path: Path) -> SpecFile:

@@ -42,8 +42,8 @@ def hold(
     paths = Paths(resolver().settings)
     status = client.require_agent(paths)
     request = replace(request, devices=find_atoms(gpus, status))
-    path = paths.holds / f"{request.id}.yaml"
-    client.check_id_is_free(request, status, path)
+    path = client.hold_file(paths, status, request.id)
+    client.check_id_is_free(request, status, path, paths.etc().entry(path))
     if dry_run:
         _show_forecast(paths, request, obstacles_to(request, status), timeout)
         return

@@ -30,6 +30,8 @@ _PLUGIN_SPEC = f"{CDI_VENDOR}-gpu.json"
 def check_specs(facts: NodeFacts) -> Iterator[Finding]:
     settings = facts.settings
     static, dynamic = (_as_runtime_sees(facts, folder) for folder in (settings.cdi_static_dir, settings.cdi_dir))
+    if settings.host_etc:
+        static = str(facts.paths.specs)
     for folder in (dynamic, static):
         if is_closed(folder):
             raise ClosedError(folder)

@@ -144,7 +144,7 @@ class LedgerClient:
         traces = self._paths.releases, self._paths.safe_mode, self._paths.claims
         if any(os.path.lexists(place) for path in traces for place in self._locations(path)):
             return True
-        patterns = self._locations(self._paths.spec("*"))
+        patterns = [place for pattern in self._paths.spec_places("*") for place in self._locations(pattern)]
         specs = (spec for pattern in patterns for spec in list_folder(pattern.parent, pattern.name))
         return any(f'"{HOLD_KIND}"'.encode() in read_file(spec, MAX_STORED_BYTES) for spec in specs)
 

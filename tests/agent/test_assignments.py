@@ -35,7 +35,8 @@ def asking_for(name):
 @pytest.fixture
 def paths(tmp_path):
     paths = Paths(settings_in(tmp_path))
-    paths.holds.mkdir(parents=True)
+    for folder in paths.hold_folders:
+        folder.mkdir(parents=True)
     return paths
 
 

@@ -19,6 +19,7 @@ from deviceplugin.model.ledger import Event
 from deviceplugin.parsing.files import MAX_SMALL_BYTES, read_file
 from deviceplugin.parsing.text import file_text
 from deviceplugin.settings.table import Settings
+from deviceplugin.state.paths import Paths
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,8 @@ def _connection(settings: Settings) -> http.client.HTTPConnection:
     url = urlsplit(settings.events_url)
     if url.scheme == "http":
         return http.client.HTTPConnection(url.hostname or "", url.port, timeout=_TIMEOUT_SECONDS)
-    context = ssl.create_default_context(cafile=settings.events_ca_file or None)
+    ca_file = Paths(settings).given_file(settings.events_ca_file) if settings.events_ca_file else None
+    context = ssl.create_default_context(cafile=ca_file)
     return http.client.HTTPSConnection(url.hostname or "", url.port, timeout=_TIMEOUT_SECONDS, context=context)
 
 
@@ -86,7 +88,7 @@ class WebhookSender:
         headers = {"Content-Type": "application/json", "Gpuplug-Node": self._node}
         if path := self._settings.events_token_file:  # It is read each time, because tokens are rotated.
             try:
-                token = file_text(read_file(path, MAX_SMALL_BYTES)).strip()
+                token = file_text(read_file(Paths(self._settings).given_file(path), MAX_SMALL_BYTES)).strip()
             except UnicodeDecodeError:  # Its message would quote a byte of the token.
                 token = ""
             if not (token and token.isascii() and token.isprintable()):

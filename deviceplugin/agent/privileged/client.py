@@ -78,7 +78,7 @@ class HelperClient:
 
     def _fingerprint(self, allocation: Allocation, scan: Scan) -> object:
         """The files are right for as long as none of this changes."""
-        paths = self._paths.spec(allocation.id), self._paths.env_file(allocation.id)
+        paths = *self._paths.spec_places(allocation.id), self._paths.env_file(allocation.id)
         files = list(map(identity, (*paths, *self._grants.get(allocation.id, ()))))
         return replace(allocation, state="bound"), scan, mps_status(scan.settings), files
 

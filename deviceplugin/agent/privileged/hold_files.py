@@ -7,9 +7,13 @@ No agent runs early in a boot, and a container that was created long ago can sta
 an empty *grant file* from the run folder, whose name stands for the bind and its nodes. After a reboot, a release or a
 change of the nodes that file is gone, and the runtime refuses to start the container. Inside the container, the mount
 tells whose it is.
+
+A spec belongs in the static CDI folder, because Docker looks for it there early in a boot. Where that is read-only, it
+goes to the folder that a reboot empties. A hold has one spec, but both folders are searched and cleared.
 """
 
 import hashlib
+import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -64,6 +68,21 @@ def env_text(allocation: Allocation, mps: MpsStatus) -> bytes:
     return "".join(f"{key}={value}\n" for key, value in (variables | allocation.assignment.env).items()).encode()
 
 
+def _exists(path: Path) -> bool:
+    """Raises where that is unknown, since a spec that is overlooked would go on granting."""
+    try:
+        path.lstat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def _is_read_only(folder: Path) -> bool:
+    """Whether the folder is, or would be made, on a read-only mount."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    return bool(os.statvfs(nearest).f_flag & os.ST_RDONLY)
+
+
 class HoldFiles:
     """Writes, checks and removes the holds' files. It keeps each rendered spec until the next scan."""
 
@@ -78,7 +97,8 @@ class HoldFiles:
     def described(self) -> dict[str, Allocation]:
         """The allocations in the specs' annotations, from which a lost ledger is rebuilt."""
         known = self._described
-        listed = files.list_folder(self._paths.specs, self._paths.spec("*").name)
+        patterns = self._paths.spec_places("*")
+        listed = [path for pattern in patterns for path in files.list_folder(pattern.parent, pattern.name)]
         versions = [(path, files.identity(path)) for path in listed]
         self._described = {version: known.get(version) or self._describe(version[0]) for version in versions}
         return {allocation.id: allocation for allocation in self._described.values() if allocation}
@@ -91,33 +111,35 @@ class HoldFiles:
             allocation = msgspec.json.decode((spec.annotations or {})[f"{_PREFIX}allocation"], type=Allocation)
         except (KeyError, ValueError, msgspec.MsgspecError, RecursionError):
             return None
-        return allocation if path == self._paths.spec(allocation.id) else None
+        return allocation if path in self._paths.spec_places(allocation.id) else None
 
     def present(self, known: set[str]) -> frozenset[str]:
         """The holds that have any file. Specs are looked for only under the `known` ids."""
         with_env = {path.stem for path in files.list_folder(self._paths.env_files, "*.env")}
         with_env |= {path.name.partition("@")[0] for path in grant_files(self._paths.env_files, "*")}
-        return frozenset(with_env | {key for key in known if self._paths.spec(key).exists()})
+        return frozenset(with_env | {key for key in known if self._existing_specs(key)})
 
     def is_current(self, allocation: Allocation, scan: Scan) -> bool:
         try:
             spec, data = self._spec(allocation, scan)
         except SpecError:
             return False
+        path = self._place(allocation.id)
         return (
-            files.has_content(self._paths.spec(allocation.id), data)
+            files.has_content(path, data)
+            and all(other == path or self._is_foreign(other) for other in self._existing_specs(allocation.id))
             and files.has_content(self._paths.env_file(allocation.id), env_text(allocation, mps_status(scan.settings)))
             # A current spec means that the hold has no older grant file, because `write` removes those first.
             and all(map(files.identity, self._grants_of(spec)))
         )
 
     def write(self, allocation: Allocation, scan: Scan) -> None:
-        path, env_file = self._paths.spec(allocation.id), self._paths.env_file(allocation.id)
+        path, env_file = self._place(allocation.id), self._paths.env_file(allocation.id)
         mps = mps_status(scan.settings)
         if allocation.state != "bound" and _mps_gpu(allocation, mps) not in (None, *mps.running):
             raise SpecError("its GPU's MPS daemon has not started yet")  # A workload reads its env file only once.
         try:
-            if self._is_foreign(allocation.id):
+            if self._is_foreign(path):
                 raise SpecError(f"{path} is another spec, and is left alone", "remove it, or choose another id")
             spec, data = self._spec(allocation, scan)
         except SpecError:
@@ -128,6 +150,7 @@ class HoldFiles:
         grants = self._grants_of(spec)
         self._remove_grants(allocation.id, but=grants)
         files.write_if_changed(path, data)
+        self._remove_specs(allocation.id, but=path)
         for grant in grants:
             files.write_if_changed(grant, b"")
         files.write_if_changed(env_file, env_text(allocation, mps))
@@ -135,15 +158,31 @@ class HoldFiles:
     def withdraw(self, allocation_id: str) -> None:
         """The grant file goes first, since removing needs no room on a disk."""
         self._remove_grants(allocation_id)
-        if described := self._describe(self._paths.spec(allocation_id)):
-            files.write_if_changed(self._paths.spec(allocation_id), encode(_withdrawn(described)))
+        for path in self._existing_specs(allocation_id):
+            if described := self._describe(path):
+                files.write_if_changed(path, encode(_withdrawn(described)))
 
     def remove(self, allocation_id: str) -> None:
         self._remove_grants(allocation_id)
-        if not self._is_foreign(allocation_id):
-            files.remove(self._paths.spec(allocation_id))
+        self._remove_specs(allocation_id)
         files.remove(self._paths.env_file(allocation_id))
         self._specs.pop(allocation_id, None)
+
+    def _place(self, allocation_id: str) -> Path:
+        """A spec in the static folder is never shadowed by another, because it would grant again after a reboot."""
+        places = self._paths.spec_places(allocation_id)
+        return places[0] if _exists(places[0]) or not _is_read_only(places[0].parent) else places[-1]
+
+    def _existing_specs(self, allocation_id: str) -> list[Path]:
+        """Each file once, although one folder can have both names, as when /etc/cdi is a link to /run/cdi."""
+        existing = [path for path in self._paths.spec_places(allocation_id) if _exists(path)]
+        is_one_folder = len(existing) > 1 and existing[0].parent.samefile(existing[1].parent)
+        return existing[:1] if is_one_folder else existing
+
+    def _remove_specs(self, allocation_id: str, but: Path | None = None) -> None:
+        for path in self._existing_specs(allocation_id):
+            if path != but and not self._is_foreign(path):
+                files.remove(path)
 
     def _grants_of(self, spec: Spec) -> list[Path]:
         mounts = (mount for mount in spec.container_edits.mounts if mount.container_path.startswith(GRANTS_FOLDER))
@@ -154,8 +193,8 @@ class HoldFiles:
             if path not in but:
                 files.remove(path)
 
-    def _is_foreign(self, allocation_id: str) -> bool:
-        spec = read_spec(self._paths.spec(allocation_id)).spec
+    def _is_foreign(self, path: Path) -> bool:
+        spec = read_spec(path).spec
         return spec is not None and spec.kind != HOLD_KIND
 
     def _spec(self, allocation: Allocation, scan: Scan) -> tuple[Spec, bytes]:

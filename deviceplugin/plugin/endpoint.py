@@ -2,28 +2,38 @@
 
 Binding, registering and being watched are one attempt. When any part ends, all end and the next attempt
 starts afresh, so a kubelet restart, a late kubelet, a deleted socket and a dropped stream are one case.
+
+In a rolling update two plugins, each the other's *peer*, serve the resource, and the kubelet calls the one that
+registered last. Before 1.37, the end of either's stream makes it drop that one too, and it fails every pod that it
+admits until the next registration. But it drops only a client that is in its table of clients, and a registration that
+fails removes the resource from that table while the calls and the streams go on. So:
+
+1. A plugin that has registered beside a peer follows that with a registration that fails.
+2. When a peer has ended, the other registers again, without closing anything. That puts it back into the table, so
+   that the kubelet notices its end in turn.
+
+From 1.37 the kubelet tells plugins apart by their sockets, and both steps are harmless.
 """
 
 import contextlib
-import itertools
 import logging
 import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
 
-from deviceplugin.errors import BadInputError, GpuplugError, describe
+from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.backoff import Backoff
 from deviceplugin.host.files import FileIdentity, identity
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kubelet.api import deviceplugin_pb2 as api
-from deviceplugin.kubelet.channel import MAX_SOCKET_PATH, Meter, address, dial, listener_pid
+from deviceplugin.kubelet.channel import Meter, dial
 from deviceplugin.plugin.policy.offer import Resource
 from deviceplugin.plugin.service import OPTIONS, Service
+from deviceplugin.plugin.sockets import Sockets
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +42,8 @@ _FIRST_RETRY_SECONDS = 0.02
 _LAST_RETRY_SECONDS = 5
 _REGISTER_SECONDS = 15  # the kubelet dials back for up to 10
 _STEADY_SECONDS = 1  # an attempt that lasts this long resets the back-off
-_SPARE_DIGITS = 4  # room in a socket's path for its number to grow
-_NUMBERS = itertools.count(1)  # for resources whose shortened names are alike, and for attempts
+_SETTLE_SECONDS = 0.5
+_MAX_STREAMS = 4  # each registration of an attempt adds a stream, which keeps one of the server's threads
 
 
 class Endpoint:
@@ -51,12 +61,9 @@ class Endpoint:
         self._on_change = on_change
         self.resource = resource
         self._kubelet = resource.settings.kubelet_socket
-        self._folder = Path(resource.settings.plugin_dir).absolute()
-        self._instance = instance
-        short_name = resource.name.rpartition("/")[2][:32]
-        self._path = self._folder / f"gpuplug-{instance}-{short_name}-{next(_NUMBERS)}.sock"
-        if len(bytes(self._path)) + _SPARE_DIGITS > MAX_SOCKET_PATH:
-            raise BadInputError(f"{self._folder} is too long for a Unix socket", "set a shorter --kubelet-socket")
+        self._sockets = Sockets(Path(resource.settings.plugin_dir).absolute(), instance, resource.name)
+        self._path = self._sockets.new_path()
+        self._registered = False
         self._service: Service | None = None
         self._lock = threading.Lock()
         self._woken = threading.Event()
@@ -68,7 +75,7 @@ class Endpoint:
     @property
     def connected(self) -> bool:
         service = self._service
-        return service is not None and service.streams > 0
+        return self._registered and service is not None and service.streams > 0
 
     def update(self, resource: Resource) -> None:
         """Once this returns, no new call is answered from an earlier offer."""
@@ -120,37 +127,74 @@ class Endpoint:
         self._woken.clear()
 
     def _attempt(self, kubelet: FileIdentity | None) -> None:
-        if not os.access(self._folder, os.W_OK):
-            raise GpuplugError(f"cannot make a socket in {self._folder}", "run as root, with that folder mounted")
-        self._clear_dead_sockets()
-        # gRPC unlinks the path that it bound, at a moment that we cannot choose. Under the real name, that could hit
-        # the next attempt's socket, or one that a starting kubelet is about to delete. So it binds a temporary name.
-        bound = self._folder / f"gpuplug-{self._instance}-{next(_NUMBERS)}.tmp"
+        folder = self._sockets.folder
+        if not os.access(folder, os.W_OK):
+            raise GpuplugError(f"cannot make a socket in {folder}", "run as root, with that folder mounted")
+        self._path.unlink(missing_ok=True)
+        self._sockets.clear_dead()
         with self._lock:
             service = self._service = Service(self.resource, self._on_stream_change, self.listed.set)
-        workers = ThreadPoolExecutor(8)
-        server = grpc.server(workers, [service.handler(self._meter)])
         try:
-            try:
-                server.add_insecure_port(address(str(bound)))
-            except RuntimeError as error:
-                raise GpuplugError(f"cannot make a socket in {self._folder}") from error
-            server.start()
-            bound.replace(self._path)
-            if self._kubelet:
-                self._register()
-            self._problems.log([])
-            log.info("%s is %s on %s", self.resource.name, "registered" if self._kubelet else "served", self._path)
-            if reason := self._serve(service, kubelet):
-                log.info("%s; registering %s again", reason, self.resource.name)
+            with self._sockets.serving(service.handler(self._meter)) as self._path:
+                if reason := self._serve(service, kubelet):
+                    log.info("%s; registering %s again", reason, self.resource.name)
         finally:
-            server.stop(0).wait(1)
-            workers.shutdown(wait=False)
-            bound.unlink(missing_ok=True)
+            self._registered = False
 
-    def _register(self) -> None:
+    def _serve(self, service: Service, kubelet: FileIdentity | None) -> str | None:
+        """Returns why the attempt is over; None when asked to stop."""
+        peers = self._register()
+        is_newest = bool(peers)
+        watched_by = time.monotonic() + _REGISTER_SECONDS
+        while not self._stopping:
+            if identity(self._kubelet) != kubelet:
+                return "the kubelet restarted"
+            if not self._path.exists():
+                return "our socket was deleted"
+            if self._kubelet and (service.lost_stream or (not service.streams and time.monotonic() > watched_by)):
+                return "the kubelet is not watching"
+            before, peers = peers, self._peers(peers)
+            if before - peers:
+                if service.streams >= _MAX_STREAMS:
+                    return "other plugins keep coming and going"
+                log.info("the other plugin for %s has ended; registering again", self.resource.name)
+                if is_newest:  # The kubelet calls us already, and has to see the other's stream end first.
+                    self._pause(_SETTLE_SECONDS, kubelet)
+                peers = self._register()
+                is_newest = bool(peers)
+            else:
+                is_newest = is_newest and peers == before
+                self._wait(_RESYNC_SECONDS)
+        return None
+
+    def _peers(self, before: frozenset[str] = frozenset()) -> frozenset[str]:
+        try:
+            return self._sockets.peers() if self._kubelet else frozenset()
+        except OSError:  # A shortage of descriptors is no reason to give up a registration.
+            return before
+
+    def _register(self) -> frozenset[str]:
+        """Gives our socket a new name, and tells the kubelet. Returns the peers that we registered beside."""
+        self._path = self._path.replace(self._sockets.new_path())
+        if self._kubelet:
+            if (refusal := self._call_register(self._path)) is not None:
+                raise GpuplugError(f"{self._kubelet} answers: {refusal}")
+            if self._meter:
+                self._meter.registered(self.resource.name)
+        self._problems.log([])
+        log.info("%s is %s on %s", self.resource.name, "registered" if self._kubelet else "served", self._path)
+        if peers := self._peers():
+            log.info("another plugin serves %s too; the kubelet now calls this one", self.resource.name)
+            with self._sockets.serving() as without_service:
+                self._call_register(without_service)  # It fails, which is its purpose: see the top of this file.
+        self._registered = True
+        self._on_change()
+        return peers
+
+    def _call_register(self, path: Path) -> str | None:
+        """Returns the kubelet's refusal."""
         request = api.RegisterRequest(
-            version="v1beta1", endpoint=self._path.name, resource_name=self.resource.name, options=OPTIONS
+            version="v1beta1", endpoint=path.name, resource_name=self.resource.name, options=OPTIONS
         )
         with dial(self._kubelet) as channel:
             register: grpc.UnaryUnaryMultiCallable[bytes, bytes]
@@ -162,27 +206,4 @@ class Endpoint:
                 if self._stopping or identity(self._kubelet) != kubelet:
                     raise GpuplugError("interrupted")
                 self._wait(_RESYNC_SECONDS)
-            if call.code() != grpc.StatusCode.OK:
-                raise GpuplugError(f"{self._kubelet} answers: {call.details()}")
-        if self._meter:
-            self._meter.registered(self.resource.name)
-
-    def _serve(self, service: Service, kubelet: FileIdentity | None) -> str | None:
-        """Returns why the attempt is over; None when asked to stop."""
-        watched_by = time.monotonic() + _REGISTER_SECONDS
-        while not self._stopping:
-            if identity(self._kubelet) != kubelet:
-                return "the kubelet restarted"
-            if not self._path.exists():
-                return "our socket was deleted"
-            if self._kubelet and not service.streams and (service.was_watched or time.monotonic() > watched_by):
-                return "the kubelet is not watching"
-            self._wait(_RESYNC_SECONDS)
-        return None
-
-    def _clear_dead_sockets(self) -> None:
-        for path in self._folder.glob("gpuplug-*"):
-            is_ours = path.name.startswith(f"gpuplug-{self._instance}-")
-            with contextlib.suppress(OSError):
-                if not is_ours and path.is_socket() and listener_pid(str(path)) is None:
-                    path.unlink()
+            return None if call.code() == grpc.StatusCode.OK else str(call.details())

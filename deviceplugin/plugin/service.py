@@ -24,7 +24,7 @@ class Service:
     def __init__(self, resource: Resource, on_stream_change: Callable[[], None], on_listed: Callable[[], None]) -> None:
         self._on_listed = on_listed
         self.streams = 0
-        self.was_watched = False
+        self.lost_stream = False
         self._on_stream_change = on_stream_change
         self._changed = threading.Condition()
         self._resource = resource
@@ -70,7 +70,7 @@ class Service:
     def _count_stream(self, change: int) -> None:
         with self._changed:
             self.streams += change
-            self.was_watched = True
+            self.lost_stream |= change < 0
             self._changed.notify_all()
         self._on_stream_change()
 

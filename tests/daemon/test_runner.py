@@ -111,3 +111,21 @@ def test_a_stop_signal_wins_over_a_re_exec():
     """Otherwise the new process would run on until the kubelet killed it."""
     done = subprocess.run([sys.executable, "-c", STOPPED_WHILE_CLOSING], capture_output=True, timeout=20, check=False)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_second_agent_is_ready_while_it_stands_by_and_takes_over(rig):
+    """But one that cannot reach the API server is not, so that a broken update leaves the old pod alone."""
+    old, endpoint, kubeconfig = rig.start("agent"), Endpoint(), rig.folder / "late.kubeconfig"
+    wait_for(lambda: rig.status().gpus, "the first agent")
+    new = rig.start("agent", "--stand-by", GPUPLUG_METRICS_ADDRESS=endpoint.address, KUBECONFIG=str(kubeconfig))
+    wait_for(lambda: "cannot take over: no way to the API server" in rig.log("agent"), "the reason")
+    assert endpoint.get("/readyz")[0] == 503
+
+    kubeconfig.symlink_to(rig.env["KUBECONFIG"])
+    endpoint.wait_until_ready()
+    assert "standing by, because another agent is running" in rig.log("agent")
+
+    old.kill()
+    old.wait()
+    assert json.loads(rig.cli("status", "-o", "json").stdout)["version"] == 1
+    assert new.poll() is None and endpoint.get("/healthz") == (200, "ok\n")

@@ -130,6 +130,7 @@ class Lab:
 
     def wait_rolled_out(self, name="gpuplug"):
         self.kubectl("-n", "kube-system", "rollout", "status", f"daemonset/{name}", f"--timeout={PATIENCE - 10}s")
+        wait_for("the old pods to go", lambda: not any("deletionTimestamp" in p["metadata"] for p in self._plugins()))
 
     def uninstall(self):
         """Removes every plugin, and what the agent remembers of the simulated GPUs."""
@@ -140,8 +141,10 @@ class Lab:
         self.wait_allocatable(0, 0)
 
     def plugin_pods(self):
-        found = self.get("-n", "kube-system", "pods", "-l", "app.kubernetes.io/name")
-        return {pod["spec"]["nodeName"]: pod for pod in (found or {}).get("items", ())}
+        return {pod["spec"]["nodeName"]: pod for pod in self._plugins() if "nodeName" in pod["spec"]}
+
+    def _plugins(self):
+        return (self.get("-n", "kube-system", "pods", "-l", "app.kubernetes.io/name") or {}).get("items", ())
 
     def in_plugin_pod(self, node, *command, **options):
         name = self.plugin_pods()[node]["metadata"]["name"]

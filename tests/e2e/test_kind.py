@@ -1,10 +1,12 @@
 """The image, the manifests and the lab script, in one real kind cluster of two nodes. The tests' order matters."""
 
 import json
+import os
 import shutil
 
 import pytest
 
+from tests.e2e import rolling
 from tests.e2e.cluster import GPUPLUG, run, tools_for, wait_for
 from tests.e2e.lab import (
     AWKWARD_FILE,
@@ -104,24 +106,43 @@ def test_doctor_and_metrics_answer_in_the_pod(lab):
         assert "\ngpuplug_" in lab.in_plugin_pod(WORKER, "python3", "-c", FETCH, port).stdout
 
 
-def test_rolling_update_disturbs_no_pod_and_no_hold(lab):
+def test_ten_upgrades_fail_no_pod_and_disturb_no_hold(lab):
     lab.in_plugin_pod(WORKER, "gpuplug", "hold", "kept", "--gpu", "0", "--timeout", "60")
     lab.wait_allocatable(SIMULATED_GPUS - 1)
-    before, old = lab.start_sleeper("bystander", 1), lab.plugin_pods()[WORKER]
 
-    lab.kubectl("-n", "kube-system", "set", "env", "daemonset/gpuplug", "GPUPLUG_STUCK_AFTER=1")  # for the next test
-    lab.wait_rolled_out()
+    def hold():
+        files = lab.on(WORKER, "stat", "-c", "%i %Y", "/etc/cdi/gpuplug-kept.json", "/run/gpuplug/allocations/kept.env")
+        return files, lab.on(WORKER, "grep", '"kept"', "/var/lib/gpuplug/events.jsonl")
 
-    assert lab.plugin_pods()[WORKER]["metadata"]["uid"] != old["metadata"]["uid"]
-    lab.start_sleeper("newcomer", SIMULATED_GPUS - 2)
-    assert lab.allocatable()[0] == SIMULATED_GPUS - 1
-    assert lab.get("pod", "bystander")["status"]["containerStatuses"] == before["status"]["containerStatuses"]
+    before = hold()
+    with rolling.only_on_the_worker(lab):
+        with rolling.gpu_pods_without_pause(lab) as outcomes:
+            logs = [rolling.roll(lab, number) for number in range(10)]
+        assert hold() == before
+
+    print(f"with maxSurge 1: {dict(outcomes)}")
+    assert outcomes.keys() == {"Succeeded"} and outcomes["Succeeded"] >= 10
+    assert not [log for log in logs if "the kubelet is not watching" in log or "standing by" not in log]
+    lab.wait_allocatable(SIMULATED_GPUS - 1)
     lab.in_plugin_pod(WORKER, "gpuplug", "release", "kept", "--timeout", "60")
     lab.wait_allocatable(SIMULATED_GPUS)
 
 
+@pytest.mark.skipif(not os.environ.get("THOROUGH"), reason="only for comparison: set THOROUGH=1")
+def test_ten_upgrades_without_a_surge_fail_pods(lab):
+    """It also shows that the test above can see a gap."""
+    with rolling.only_on_the_worker(lab, surge=False), rolling.gpu_pods_without_pause(lab) as outcomes:
+        for number in range(10):
+            rolling.roll(lab, number)
+    print(f"with maxSurge 0: {dict(outcomes)}")
+    assert outcomes["UnexpectedAdmissionError"]
+
+
 def test_hold_by_kubectl_exec_evicts_and_leaves_an_env_file_on_the_host(lab):
-    lab.start_sleeper("tenant", SIMULATED_GPUS)
+    lab.kubectl("-n", "kube-system", "set", "env", "daemonset/gpuplug", "GPUPLUG_STUCK_AFTER=1")
+    before = lab.start_sleeper("tenant", SIMULATED_GPUS)
+    lab.wait_rolled_out()
+    assert lab.get("pod", "tenant")["status"]["containerStatuses"] == before["status"]["containerStatuses"]
     hold = "gpuplug", "hold", "train", "--gpu", "1", "--timeout", "60"
     budget = "poddisruptionbudget", "all"
     lab.kubectl("label", "pod", "tenant", "kept=yes")
@@ -208,6 +229,19 @@ def test_dra_manifest_takes_the_gpus_over_from_the_plugin(lab):
     lab.wait_allocatable(0, 0)
     lab.in_plugin_pod(WORKER, "gpuplug", "doctor")
     assert [restarts(pod) for pod in lab.plugin_pods().values()] == [0, 0]
+
+    # An upgrade leaves the slices as they are, and the new driver prepares claims.
+    def slices():
+        found = lab.get("resourceslices", "--field-selector", f"spec.nodeName={WORKER}")["items"]
+        return [(one["metadata"]["uid"], one["metadata"]["resourceVersion"]) for one in found]
+
+    before = slices()
+    with rolling.only_on_the_worker(lab):
+        rolling.roll(lab, 0)
+        lab.kubectl("delete", "pod", "own-gpu-1")
+        lab.apply(example)
+        lab.wait_phase("own-gpu-1", "Running")
+        assert slices() == before
 
 
 def test_controller_runs_unprivileged_and_publishes_nothing_while_the_gate_is_off(lab):

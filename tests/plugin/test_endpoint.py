@@ -116,11 +116,92 @@ def test_sockets_of_others(kubelet, serve):
         with socket.socket(socket.AF_UNIX) as dead:
             dead.bind(str(kubelet.folder / name))
     serve("old")
-    old = kubelet.plugin().request.endpoint
+    kubelet.plugin()
     new = serve("new")
     wait_for(lambda: new.connected)
     new.stop()
-    assert {path.name for path in kubelet.folder.glob("*.sock")} == {"kubelet.sock", "other-plugin.sock", old}
+    left = {"kubelet.sock", "other-plugin.sock", "old"}
+    wait_for(lambda: {instance_of(path.name) for path in kubelet.folder.glob("*.sock")} == left)
+
+
+def instance_of(socket_name):
+    return socket_name.split("-")[1] if socket_name.startswith("gpuplug-") else socket_name
+
+
+def called(kubelet):
+    """The instance that registered last."""
+    return instance_of(kubelet.plugin().request.endpoint)
+
+
+def test_a_kubelet_that_refuses_known_socket_paths(kubelet, serve):
+    """As from 1.37, but it never forgets one. Each way of losing the registration still ends in a new one."""
+    accept, known = kubelet._register, set()
+
+    def register(data, context):
+        if (name := api.RegisterRequest.FromString(data).endpoint) in known:
+            context.abort(grpc.StatusCode.UNKNOWN, "device plugin already connected")
+        known.add(name)
+        return accept(data, context)
+
+    def delete_socket():
+        (kubelet.folder / kubelet.plugin().request.endpoint).unlink()
+
+    def pass_by():
+        other = serve("other")
+        wait_for(lambda: other.connected)
+        wait_for(lambda: "other" in seen)
+        other.stop()
+
+    kubelet.stop()
+    kubelet._register = register
+    kubelet.start()
+    served, seen = serve(), set()
+    watch_peers(served, seen)
+    for cause in (lambda: kubelet.plugin().close(), delete_socket, pass_by):
+        wait_for(lambda: served.connected)
+        before = kubelet.plugin()
+        cause()
+        wait_for(lambda before=before: kubelet.plugin() is not before and called(kubelet) == "one")
+        assert kubelet.plugin().allocate(["GPU-a"]).envs
+
+
+def watch_peers(served, seen):
+    """Collects the peers that an endpoint has noticed."""
+    look = served._sockets.peers
+
+    def peers():
+        seen.update(found := look())
+        return found
+
+    served._sockets.peers = peers
+
+
+def test_the_survivor_registers_again_and_closes_nothing(kubelet, serve):
+    """The end of a stream would make the kubelet drop the resource. tests/e2e tries this on real ones."""
+    old = serve("old")
+    wait_for(lambda: old.connected)
+    new = serve("new")
+    wait_for(lambda: new.connected)
+    first = kubelet.plugin()
+
+    old.stop()
+
+    wait_for(lambda: kubelet.plugin() is not first)
+    new.update(resource(kubelet, (B,)))
+    wait_for(lambda: first.healthy == kubelet.plugin().healthy == ["GPU-b"])
+    assert (called(kubelet), kubelet.registrations) == ("new", 3)
+
+
+def test_a_crash_loop_beside_a_plugin_does_not_use_up_its_threads(kubelet, serve):
+    served, seen = serve(), set()
+    watch_peers(served, seen)
+    for name in (f"crash{number}" for number in range(9)):
+        wait_for(lambda: served.connected and called(kubelet) == "one")
+        other = serve(name)
+        wait_for(lambda name=name, other=other: other.connected and name in seen)
+        other.stop()
+    wait_for(lambda: called(kubelet) == "one")
+    assert kubelet.plugin().allocate(["GPU-a"]).envs
 
 
 def test_folder_too_long(tmp_path):

@@ -57,15 +57,16 @@ def test_recoveries(make_node):
     def drop_stream():
         kubelet.plugin().close()
 
-    names = set()
+    names = []
     for cause in (kubelet.start, restart, delete_socket, drop_stream):
         count = kubelet.registrations
         cause()
         wait_for(lambda count=count: kubelet.registrations > count, "a new registration")
         offers(node, 0, 1, 2, 3)
         assert kubelet.plugin().allocate(uuids(node, 0)).envs
-        names.add(kubelet.plugin().request.endpoint)
-    assert [path.name for path in kubelet.folder.glob("gpuplug-*")] == list(names)  # one name throughout
+        names.append(kubelet.plugin().request.endpoint)
+    assert len(set(names)) == 4
+    assert [path.name for path in kubelet.folder.glob("gpuplug-*")] == names[-1:]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

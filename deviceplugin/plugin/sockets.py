@@ -1,0 +1,71 @@
+"""The names of a plugin's sockets in the kubelet's folder, and what other plugins' sockets there tell.
+
+No name is used twice: from 1.37 the kubelet refuses a path that it still knows, and it may know one for good.
+"""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+
+from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.kubelet.channel import MAX_SOCKET_PATH, address, listener_pid
+
+_SPARE_DIGITS = 4  # room in a socket's path for its number to grow
+_NUMBERS = itertools.count(1)
+
+
+class Sockets:
+    """The sockets of one resource of one process."""
+
+    def __init__(self, folder: Path, instance: str, resource_name: str) -> None:
+        self.folder = folder
+        self._instance = instance
+        self._short_name = resource_name.rpartition("/")[2][:32]
+        if len(bytes(self.new_path())) + _SPARE_DIGITS > MAX_SOCKET_PATH:
+            raise BadInputError(f"{folder} is too long for a Unix socket", "set a shorter --kubelet-socket")
+
+    def new_path(self) -> Path:
+        return self.folder / f"gpuplug-{self._instance}-{self._short_name}-{next(_NUMBERS)}.sock"
+
+    @contextlib.contextmanager
+    def serving(self, *handlers: grpc.GenericRpcHandler) -> Iterator[Path]:
+        """A gRPC server on a temporary name.
+
+        gRPC unlinks the path that it bound, at a moment that we cannot choose. Under a real name, that could hit a
+        socket that a starting kubelet is about to delete.
+        """
+        path = self.folder / f"gpuplug-{self._instance}-{next(_NUMBERS)}.tmp"
+        workers = ThreadPoolExecutor(8)
+        server = grpc.server(workers, handlers)
+        try:
+            try:
+                server.add_insecure_port(address(str(path)))
+            except RuntimeError as error:
+                raise GpuplugError(f"cannot make a socket in {self.folder}") from error
+            server.start()
+            yield path
+        finally:
+            server.stop(0).wait(1)
+            workers.shutdown(wait=False)
+            path.unlink(missing_ok=True)
+
+    def peers(self) -> frozenset[str]:
+        """The instances of the other gpuplug processes that serve this resource. Raises OSError if it cannot tell."""
+        pattern = re.compile(rf"gpuplug-([^-]+)-{re.escape(self._short_name)}-\d+\.sock")
+        matches = {path: pattern.fullmatch(path.name) for path in self._of_others()}
+        return frozenset(match[1] for path, match in matches.items() if match and listener_pid(str(path)) is not None)
+
+    def clear_dead(self) -> None:
+        for path in self._of_others():
+            with contextlib.suppress(OSError):
+                if path.is_socket() and listener_pid(str(path)) is None:
+                    path.unlink()
+
+    def _of_others(self) -> list[Path]:
+        own = f"gpuplug-{self._instance}-"
+        return [path for path in self.folder.glob("gpuplug-*") if not path.name.startswith(own)]

@@ -115,8 +115,8 @@ class Agent(Reconciler):
 
     def watched_folders(self) -> Folders:
         paths, settings = self._paths, self._settings
-        yield from (paths.assignments.parent, paths.holds, paths.borrows, paths.forced, paths.dry_runs)
-        yield from (paths.ledger.parent, paths.specs, paths.env_files, paths.offers, settings.plugin_dir)
+        yield from (*paths.agent_folders(), paths.borrows, paths.forced, paths.dry_runs)
+        yield from (paths.ledger.parent, paths.env_files, paths.offers, settings.plugin_dir)
         yield from (reports_folder(settings), reports_folder(settings, Owner.DRA), mps_status_file(settings).parent)
         if settings.helper_socket:  # What has failed is tried again as soon as the helper is back.
             yield Path(settings.helper_socket).parent

@@ -14,6 +14,7 @@ from typing import ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
+from deviceplugin.cdi.folders import static_folder
 from deviceplugin.daemon.gpus import GpuObserver, GpuSnapshot
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.reload import Reloader
@@ -96,7 +97,7 @@ class Plugin(Reconciler):
         settings = self._config.settings
         folders = [settings.plugin_dir, *map(str, self._gpus.ledger.folders())]
         if settings.uses_cdi:
-            folders += [settings.cdi_dir, settings.cdi_static_dir]
+            folders += [settings.cdi_dir, str(static_folder(settings))]
         if settings.sharing.mode == "mps":
             folders.append(str(mps_status_file(settings).parent))
         return folders

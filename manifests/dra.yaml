@@ -84,12 +84,10 @@ spec:
     matchLabels:
       app.kubernetes.io/instance: gpuplug
       app.kubernetes.io/name: gpuplug
-  # Never two pods on a node: older kubelets drop the GPUs when the first plugin exits, and one agent runs at a time.
   updateStrategy:
-    rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
     type: RollingUpdate
+    # The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -137,6 +135,8 @@ spec:
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"
               value: "false"
+            - name: "GPUPLUG_HOST_ETC"
+              value: "/host-etc"
             - name: "GPUPLUG_HOST_ROOT"
               value: "/host"
             - name: "GPUPLUG_METRICS_ADDRESS"
@@ -154,10 +154,10 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: "HostToContainer"}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: state, mountPath: /var/lib/gpuplug}
-            - {name: run, mountPath: /run/gpuplug}
-            - {name: cdi, mountPath: /var/run/cdi}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
+            - {name: state, mountPath: "/var/lib/gpuplug"}
+            - {name: run, mountPath: "/run/gpuplug"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: etc, mountPath: /host-etc, readOnly: true}
         - name: agent
           command: [gpuplug, agent]
           image: "gpuplug:local"
@@ -190,12 +190,18 @@ spec:
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"
               value: "false"
+            - name: "GPUPLUG_HOLD_STORE"
+              value: "state"
+            - name: "GPUPLUG_HOST_ETC"
+              value: "/host-etc"
             - name: "GPUPLUG_HOST_ROOT"
               value: "/host"
             - name: "GPUPLUG_LABELS"
               value: "node"
             - name: "GPUPLUG_METRICS_ADDRESS"
               value: ":9411"
+            - name: "GPUPLUG_STAND_BY"
+              value: "true"
             - name: "GPUPLUG_UNASSIGNED"
               value: "dra"
             - name: "NVIDIA_VISIBLE_DEVICES"
@@ -210,12 +216,12 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: "HostToContainer"}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: state, mountPath: /var/lib/gpuplug}
-            - {name: run, mountPath: /run/gpuplug}
-            - {name: cdi, mountPath: /var/run/cdi, readOnly: true}
-            - {name: cdi-static, mountPath: /etc/cdi}
-            - {name: assignments, mountPath: /etc/gpuplug}
+            - {name: state, mountPath: "/var/lib/gpuplug"}
+            - {name: run, mountPath: "/run/gpuplug"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: etc, mountPath: /host-etc}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: api-access, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
         - name: dra
           command: [gpuplug, dra]
           image: "gpuplug:local"
@@ -244,10 +250,14 @@ spec:
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"
               value: "false"
+            - name: "GPUPLUG_HOST_ETC"
+              value: "/host-etc"
             - name: "GPUPLUG_HOST_ROOT"
               value: "/host"
             - name: "GPUPLUG_METRICS_ADDRESS"
               value: ":9412"
+            - name: "GPUPLUG_STAND_BY"
+              value: "true"
             - name: "KUBELET_PLUGINS_DIRECTORY_PATH"
               value: "/var/lib/kubelet/plugins"
             - name: "KUBELET_REGISTRAR_DIRECTORY_PATH"
@@ -264,16 +274,17 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: "HostToContainer"}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: state, mountPath: /var/lib/gpuplug}
-            - {name: run, mountPath: /run/gpuplug}
-            - {name: cdi, mountPath: /var/run/cdi}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
+            - {name: state, mountPath: "/var/lib/gpuplug"}
+            - {name: run, mountPath: "/run/gpuplug"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: etc, mountPath: /host-etc, readOnly: true}
             - {name: dra-socket, mountPath: "/var/lib/kubelet/plugins/gpu.nvidia.com"}
             - {name: plugins-registry, mountPath: "/var/lib/kubelet/plugins_registry"}
             - {name: sys, mountPath: /sys}
             - {name: dev, mountPath: /dev}
             - {name: mps, mountPath: "/run/nvidia/mps", mountPropagation: Bidirectional}
             - {name: mps-shm, mountPath: /dev/shm, mountPropagation: HostToContainer}
+            - {name: api-access, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
       volumes:
         # The DRA driver's socket, which the kubelet dials by this path.
         - name: dra-socket
@@ -283,10 +294,10 @@ spec:
           hostPath: {path: "/var/lib/kubelet/plugins_registry", type: DirectoryOrCreate}
         # To bind a GPU to vfio-pci, and back.
         - name: sys
-          hostPath: {path: /sys, type: Directory}
+          hostPath: {path: "/sys", type: Directory}
         # The nodes of MIG instances and VFIO groups, which appear after the container has started.
         - name: dev
-          hostPath: {path: /dev, type: Directory}
+          hostPath: {path: "/dev", type: Directory}
         # The MPS daemons' pipes, and the memory that they share with their clients.
         - name: mps
           hostPath: {path: "/run/nvidia/mps", type: DirectoryOrCreate}
@@ -294,28 +305,34 @@ spec:
           hostPath: {path: "/run/nvidia/mps/shm", type: DirectoryOrCreate}
         # The driver's files, the device nodes and the container runtime's config. nvidia-modprobe runs in it.
         - name: host
-          hostPath: {path: /, type: Directory}
+          hostPath: {path: "/", type: Directory}
         # The kubelet's socket and checkpoint, and the plugin's sockets.
         - name: device-plugins
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        # The plugin's CDI specs, which the container runtime reads.
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: DirectoryOrCreate}
+        # The plugin's CDI specs, which the container runtime reads, and those of holds where /etc is read-only.
         - name: cdi
-          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
-        # The CDI specs of holds, and those of NVIDIA's toolkit.
-        - name: cdi-static
-          hostPath: {path: /etc/cdi, type: DirectoryOrCreate}
-        # Who owns each GPU. It outlives the pod and a reboot.
+          hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}
+        # /etc/cdi and /etc/gpuplug. They cannot be volumes themselves, since a read-only /etc may lack them.
+        - name: etc
+          hostPath: {path: "/etc", type: Directory}
+        # Who owns each GPU, and the holds that were made in the pod. It outlives the pod and a reboot.
         - name: state
-          hostPath: {path: /var/lib/gpuplug, type: DirectoryOrCreate}
+          hostPath: {path: "/var/lib/gpuplug", type: DirectoryOrCreate}
         # The status and the holds' env files, for commands on the host.
         - name: run
-          hostPath: {path: /run/gpuplug, type: DirectoryOrCreate}
-        # The holds that are wanted.
-        - name: assignments
-          hostPath: {path: /etc/gpuplug, type: DirectoryOrCreate}
+          hostPath: {path: "/run/gpuplug", type: DirectoryOrCreate}
         # The kubelet's account of which pod has which GPU. The folder, since the socket is made again at each start.
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}
+        - name: api-access
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 3600}
+              - configMap:
+                  name: kube-root-ca.crt
+                  items: [{key: ca.crt, path: ca.crt}]
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -78,12 +78,10 @@ spec:
     matchLabels:
       app.kubernetes.io/instance: gpuplug
       app.kubernetes.io/name: gpuplug
-  # Never two pods on a node: older kubelets drop the GPUs when the first plugin exits, and one agent runs at a time.
   updateStrategy:
-    rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
     type: RollingUpdate
+    # The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -131,6 +129,8 @@ spec:
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"
               value: "false"
+            - name: "GPUPLUG_HOST_ETC"
+              value: "/host-etc"
             - name: "GPUPLUG_HOST_ROOT"
               value: "/host"
             - name: "GPUPLUG_METRICS_ADDRESS"
@@ -148,10 +148,10 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: "HostToContainer"}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: state, mountPath: /var/lib/gpuplug}
-            - {name: run, mountPath: /run/gpuplug}
-            - {name: cdi, mountPath: /var/run/cdi}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
+            - {name: state, mountPath: "/var/lib/gpuplug"}
+            - {name: run, mountPath: "/run/gpuplug"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: etc, mountPath: /host-etc, readOnly: true}
         - name: agent
           command: [gpuplug, agent]
           image: "gpuplug:local"
@@ -184,12 +184,18 @@ spec:
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"
               value: "false"
+            - name: "GPUPLUG_HOLD_STORE"
+              value: "state"
+            - name: "GPUPLUG_HOST_ETC"
+              value: "/host-etc"
             - name: "GPUPLUG_HOST_ROOT"
               value: "/host"
             - name: "GPUPLUG_LABELS"
               value: "node"
             - name: "GPUPLUG_METRICS_ADDRESS"
               value: ":9411"
+            - name: "GPUPLUG_STAND_BY"
+              value: "true"
             - name: "NVIDIA_VISIBLE_DEVICES"
               value: "void"
           # The agent opens /dev/nvidia* too, and reads the environment, root and open files of other users' processes.
@@ -202,34 +208,40 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: "HostToContainer"}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: state, mountPath: /var/lib/gpuplug}
-            - {name: run, mountPath: /run/gpuplug}
-            - {name: cdi, mountPath: /var/run/cdi, readOnly: true}
-            - {name: cdi-static, mountPath: /etc/cdi}
-            - {name: assignments, mountPath: /etc/gpuplug}
+            - {name: state, mountPath: "/var/lib/gpuplug"}
+            - {name: run, mountPath: "/run/gpuplug"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: etc, mountPath: /host-etc}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: api-access, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
       volumes:
         # The driver's files, the device nodes and the container runtime's config. nvidia-modprobe runs in it.
         - name: host
-          hostPath: {path: /, type: Directory}
+          hostPath: {path: "/", type: Directory}
         # The kubelet's socket and checkpoint, and the plugin's sockets.
         - name: device-plugins
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        # The plugin's CDI specs, which the container runtime reads.
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: DirectoryOrCreate}
+        # The plugin's CDI specs, which the container runtime reads, and those of holds where /etc is read-only.
         - name: cdi
-          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
-        # The CDI specs of holds, and those of NVIDIA's toolkit.
-        - name: cdi-static
-          hostPath: {path: /etc/cdi, type: DirectoryOrCreate}
-        # Who owns each GPU. It outlives the pod and a reboot.
+          hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}
+        # /etc/cdi and /etc/gpuplug. They cannot be volumes themselves, since a read-only /etc may lack them.
+        - name: etc
+          hostPath: {path: "/etc", type: Directory}
+        # Who owns each GPU, and the holds that were made in the pod. It outlives the pod and a reboot.
         - name: state
-          hostPath: {path: /var/lib/gpuplug, type: DirectoryOrCreate}
+          hostPath: {path: "/var/lib/gpuplug", type: DirectoryOrCreate}
         # The status and the holds' env files, for commands on the host.
         - name: run
-          hostPath: {path: /run/gpuplug, type: DirectoryOrCreate}
-        # The holds that are wanted.
-        - name: assignments
-          hostPath: {path: /etc/gpuplug, type: DirectoryOrCreate}
+          hostPath: {path: "/run/gpuplug", type: DirectoryOrCreate}
         # The kubelet's account of which pod has which GPU. The folder, since the socket is made again at each start.
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}
+        - name: api-access
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 3600}
+              - configMap:
+                  name: kube-root-ca.crt
+                  items: [{key: ca.crt, path: ca.crt}]
+              - downwardAPI:
+                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]

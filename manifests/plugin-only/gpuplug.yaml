@@ -14,12 +14,10 @@ spec:
     matchLabels:
       app.kubernetes.io/instance: gpuplug
       app.kubernetes.io/name: gpuplug
-  # Never two pods on a node: older kubelets drop the GPUs when the first plugin exits, and one agent runs at a time.
   updateStrategy:
-    rollingUpdate:
-      maxSurge: 0
-      maxUnavailable: 1
     type: RollingUpdate
+    # The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
       labels:
@@ -65,6 +63,8 @@ spec:
               value: "envvar,cdi-cri"
             - name: "FAIL_ON_INIT_ERROR"
               value: "false"
+            - name: "GPUPLUG_HOST_ETC"
+              value: "/host-etc"
             - name: "GPUPLUG_HOST_ROOT"
               value: "/host"
             - name: "GPUPLUG_METRICS_ADDRESS"
@@ -82,26 +82,26 @@ spec:
           volumeMounts:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: "HostToContainer"}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
-            - {name: state, mountPath: /var/lib/gpuplug}
-            - {name: run, mountPath: /run/gpuplug}
-            - {name: cdi, mountPath: /var/run/cdi}
-            - {name: cdi-static, mountPath: /etc/cdi, readOnly: true}
+            - {name: state, mountPath: "/var/lib/gpuplug"}
+            - {name: run, mountPath: "/run/gpuplug"}
+            - {name: cdi, mountPath: "/var/run/cdi"}
+            - {name: etc, mountPath: /host-etc, readOnly: true}
       volumes:
         # The driver's files, the device nodes and the container runtime's config. nvidia-modprobe runs in it.
         - name: host
-          hostPath: {path: /, type: Directory}
+          hostPath: {path: "/", type: Directory}
         # The kubelet's socket and checkpoint, and the plugin's sockets.
         - name: device-plugins
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        # The plugin's CDI specs, which the container runtime reads.
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: DirectoryOrCreate}
+        # The plugin's CDI specs, which the container runtime reads, and those of holds where /etc is read-only.
         - name: cdi
-          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
-        # The CDI specs of holds, and those of NVIDIA's toolkit.
-        - name: cdi-static
-          hostPath: {path: /etc/cdi, type: DirectoryOrCreate}
-        # Who owns each GPU. It outlives the pod and a reboot.
+          hostPath: {path: "/var/run/cdi", type: DirectoryOrCreate}
+        # /etc/cdi and /etc/gpuplug. They cannot be volumes themselves, since a read-only /etc may lack them.
+        - name: etc
+          hostPath: {path: "/etc", type: Directory}
+        # Who owns each GPU, and the holds that were made in the pod. It outlives the pod and a reboot.
         - name: state
-          hostPath: {path: /var/lib/gpuplug, type: DirectoryOrCreate}
+          hostPath: {path: "/var/lib/gpuplug", type: DirectoryOrCreate}
         # The status and the holds' env files, for commands on the host.
         - name: run
-          hostPath: {path: /run/gpuplug, type: DirectoryOrCreate}
+          hostPath: {path: "/run/gpuplug", type: DirectoryOrCreate}

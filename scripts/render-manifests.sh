@@ -6,12 +6,14 @@ cd "$(dirname "$0")/../manifests"
 command -v helm >/dev/null || { echo "$0: helm is not on PATH" >&2; exit 1; }
 check=$#
 
-render() { # FILE DESCRIPTION HELM_ARGS...
+# Each file is rendered for the oldest Kubernetes that it is meant for. Helm's own choice changes with its version.
+render() { # FILE KUBERNETES DESCRIPTION HELM_ARGS...
     local text
     text=$(
-        echo "# $2"
+        echo "# $3"
         echo "# Rendered from the Helm chart by \`make manifests\`. No image is published: see docs/guides/install.md."
-        helm template gpuplug helm/gpuplug --namespace kube-system --values helm/plain-values.yaml "${@:3}" |
+        helm template gpuplug helm/gpuplug --namespace kube-system --values helm/plain-values.yaml \
+            --kube-version "$2" "${@:4}" |
             grep -v -e '^# Source: ' -e '^ *$'
     )
     if ((check)); then
@@ -21,8 +23,10 @@ render() { # FILE DESCRIPTION HELM_ARGS...
     fi
 }
 
-render gpuplug.yaml "gpuplug: the device plugin, and the agent that takes GPUs for holds on the host."
-render plugin-only/gpuplug.yaml "gpuplug's device plugin alone: no holds, no hostPID and no RBAC." --set agent.enabled=false
-render dra.yaml "gpuplug with every GPU given to its DRA driver. It takes the place of gpuplug.yaml." --set dra.enabled=true
-render fabric.yaml "gpuplug with DRA and the fabric controller. It takes the place of gpuplug.yaml." \
+render gpuplug.yaml 1.30.0 "gpuplug: the device plugin, and the agent that takes GPUs for holds on the host."
+render plugin-only/gpuplug.yaml 1.30.0 "gpuplug's device plugin alone: no holds, no hostPID and no RBAC." \
+    --set agent.enabled=false,gfd.enabled=false
+render dra.yaml 1.34.0 "gpuplug with every GPU given to its DRA driver. It takes the place of gpuplug.yaml." \
+    --set dra.enabled=true
+render fabric.yaml 1.34.0 "gpuplug with DRA and the fabric controller. It takes the place of gpuplug.yaml." \
     --set fabric.enabled=true,fabric.configMap=gpuplug-fabric

@@ -56,7 +56,7 @@ def test_plain_manifests_agree_with_the_chart():
 
 def test_defaults_leave_nvidias_flags_to_the_config_file_and_need_no_labels():
     pod = pod_of(render())
-    own = {"GPUPLUG_HOST_ROOT", "GPUPLUG_METRICS_ADDRESS", "NODE_NAME", "NVIDIA_VISIBLE_DEVICES"}
+    own = {"GPUPLUG_HOST_ROOT", "GPUPLUG_HOST_ETC", "GPUPLUG_METRICS_ADDRESS", "NODE_NAME", "NVIDIA_VISIBLE_DEVICES"}
     assert set(env_of(pod["containers"][0])) - own == {"MPS_ROOT"}  # as NVIDIA's chart sets it
     assert not {"affinity", "nodeSelector"} & set(pod)
 
@@ -100,7 +100,7 @@ def test_values_reach_the_settings_of_both_containers():
 
 def test_every_variable_is_one_that_gpuplug_reads():
     defaults = yaml.safe_load((TOP / "manifests/helm/gpuplug/values.yaml").read_text())
-    unset = {key: "x" for key, value in defaults.items() if value is None}
+    unset = {key: "true" for key, value in defaults.items() if value is None} | {"migStrategy": "none"}
     dra = {"enabled": True, "featureGates": {"ConsumableShares": True}, "consumableShares": "memory"}
     known = {name for setting in SETTINGS.values() for name in setting.variables}
     for container in pod_of(render(**unset, dra=dra))["containers"]:

@@ -1,4 +1,4 @@
-# The values of NVIDIA's nvidia-device-plugin chart, with its defaults.
+# The values of NVIDIA's nvidia-device-plugin chart. docs/reference/chart-values.md lists what differs.
 
 # Each of these becomes a variable, and so beats the config file. null leaves it to the file.
 migStrategy: null
@@ -25,6 +25,7 @@ config:
 mps:
   root: /run/nvidia/mps
   enableHostPID: true # the agent needs hostPID whatever this says
+  enableHostNetwork: false # as devicePlugin's, if the pod has the MPS container
   enabled: null # the MPS container. null: with config.name, or if config.map mentions mps
   port: 9414
   resources:
@@ -32,9 +33,13 @@ mps:
       cpu: 10m
       memory: 64Mi
 devicePlugin:
-  enabled: true
+  enabled: true # false, with gfd.enabled: a pod that only labels its node
+  enableHostNetwork: false # the ports below are then the node's, and an update stops the old pod first
 gfd:
   enabled: false # the agent labels its node
+  enableHostNetwork: false # as devicePlugin's, if gfd.enabled
+  securityContext: # of the pod that only labels; the agent is always privileged
+    privileged: true
   sleepInterval: null # no effect: labels follow each change
   noTimestamp: null
 nfd: {} # no effect: Node Feature Discovery is neither bundled nor needed
@@ -59,7 +64,7 @@ podAnnotations: {}
 podSecurityContext: {}
 # The plugin's. Empty: privileged. Without privilege, it reaches discrete GPUs only through NVIDIA's runtime.
 securityContext: {}
-resources:
+resources: # the plugin's, or those of the pod that only labels. A memory limit should be 128Mi or more
   requests:
     cpu: 10m
     memory: 64Mi
@@ -78,6 +83,8 @@ runtimeClassName: null # NVIDIA's, such as nvidia; the containers then take the 
 
 agent:
   enabled: true # false: no holds, no hostPID and no RBAC
+  evict: true # false: no right to evict, and a hold waits for the pods on its GPU
+  impersonateNode: false # list and evict pods as the node, which reaches no other node's; needs Kubernetes 1.36
   port: 9411
   resources:
     requests:
@@ -88,7 +95,8 @@ dra:
   unassigned: dra # who gets the GPUs that no assignment names: dra, kubernetes (the device plugin) or none
   featureGates: {} # NVIDIA's, such as DynamicMIG: true
   consumableShares: null # memory, unlimited or a number; needs the gate ConsumableShares
-  extendedResourceName: null # DRA also serves the pods that ask for this resource; with nvidia.com/gpu, the plugin's is nvidia.com/gpu-plugin
+  extendedResourceName: null # DRA also serves the pods that ask for this resource
+  renamePlugin: true # if that is nvidia.com/gpu, the plugin's becomes nvidia.com/gpu-plugin; false needs Kubernetes 1.35
   port: 9412
   resources:
     requests:
@@ -106,6 +114,7 @@ fabric:
   retrySeconds: null # for which a GPU that failed is withdrawn
   pollSeconds: null # between two lists of the fabric's GPUs
   replicas: 2 # one leads
+  runAsUser: 65534 # also its group; "" leaves both to the cluster, as OpenShift requires
   port: 9413
   priorityClassName: system-cluster-critical
   nodeSelector: {}
@@ -114,6 +123,7 @@ fabric:
     requests:
       cpu: 10m
       memory: 64Mi
+admissionPolicies: null # confine each token to its own node and gpuplug's own fields. null: from Kubernetes 1.30
 surge: true # an update starts the new pod before it stops the old one (maxSurge 1, maxUnavailable 0); false: after
 port: 9410 # the plugin's /healthz, /readyz and /metrics
 logLevel: null
@@ -124,3 +134,17 @@ simulate: null # a simulated host, such as a100
 env: {} # further variables for every container, by name; these win
 kubeletRootDir: /var/lib/kubelet # its --root-dir, which moves pod-resources and DRA's folders but not device-plugins
 hostRootPropagation: HostToContainer # None, where the host's / is not a shared mount
+# The host's folders, besides kubeletRootDir, mps.root and nvidiaDriverRoot. gpuplug on the host must be given the same.
+hostPaths:
+  state: /var/lib/gpuplug # must outlive a reboot
+  run: /run/gpuplug # must not
+  config: /etc/gpuplug # assignments; under /etc, it need not exist
+  cdiStatic: /etc/cdi # holds' specs, which go to `cdi` where this is read-only; under /etc, it need not exist
+  cdi: /var/run/cdi
+  devicePlugins: /var/lib/kubelet/device-plugins
+  root: /
+  etc: /etc
+  sys: /sys
+  dev: /dev
+priorityClassQuota: false # a ResourceQuota that admits the pods' priority classes, which GKE asks for outside kube-system
+securityContextConstraints: "" # OpenShift: the SCC that the DaemonSet's account may use, such as privileged

@@ -16,9 +16,12 @@
 {{- $namespace }}
 {{- end }}
 
+{{- define "gpuplug.ownLabels" -}}
+{{- dict "app.kubernetes.io/name" (include "gpuplug.name" .) "app.kubernetes.io/instance" .Release.Name | toYaml }}
+{{- end }}
+
 {{- define "gpuplug.selector" -}}
-{{- $own := dict "app.kubernetes.io/name" (include "gpuplug.name" .) "app.kubernetes.io/instance" .Release.Name }}
-{{- .Values.selectorLabelsOverride | default $own | toYaml }}
+{{- with .Values.selectorLabelsOverride }}{{ toYaml . }}{{ else }}{{ include "gpuplug.ownLabels" . }}{{ end }}
 {{- end }}
 
 {{- define "gpuplug.metadata" -}}
@@ -43,41 +46,11 @@ labels:
   {{- include "gpuplug.fabricSelector" . | nindent 2 }}
 {{- end }}
 
-{{/*
-The surge is not the default of rollingUpdate, since Helm would merge that into the user's, and Kubernetes allows only one of
-the two numbers above 0. It takes the place of Kubernetes' own defaults instead.
-*/}}
-{{- define "gpuplug.updateStrategy" -}}
-{{- $strategy := .Values.updateStrategy | default dict }}
-{{- $rolling := $strategy.rollingUpdate | default dict }}
-{{- $untouched := and (has (toString $rolling.maxSurge) (list "0" "<nil>")) (has (toString $rolling.maxUnavailable) (list "1" "<nil>")) }}
-{{- if eq $strategy.type "OnDelete" -}}
-type: OnDelete
-{{- else if and $untouched (ne (toString .Values.surge) "false") -}}
-type: RollingUpdate
-# The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
-rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-{{- else -}}
-{{ toYaml $strategy }}
-{{- end }}
-{{- end }}
-
 {{- define "gpuplug.configMap" -}}
 {{- if and .Values.config.name .Values.config.map }}
 {{- fail "config.name and config.map are both set; keep one" }}
 {{- end }}
 {{- if .Values.config.map }}{{ include "gpuplug.fullname" . }}-configs{{ else }}{{ .Values.config.name }}{{ end }}
-{{- end }}
-
-{{/* Fails early for a choice of config that every pod would fail on. */}}
-{{- define "gpuplug.checkConfig" -}}
-{{- $config := .Values.config }}
-{{- if and $config.map $config.default (not (hasKey $config.map $config.default)) }}
-  {{- fail (printf "config.default is %q, and the configs are %v" $config.default (keys $config.map | sortAlpha)) }}
-{{- end }}
-{{- range without $config.fallbackStrategies "named" "single" "empty" }}
-  {{- fail (printf "config.fallbackStrategies has %q; allowed: named, single, empty" .) }}
-{{- end }}
 {{- end }}
 
 {{/* Not empty if the pod has the MPS container. */}}
@@ -91,24 +64,19 @@ rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
 {{- if or .Values.dra.enabled .Values.fabric.enabled }}true{{ end }}
 {{- end }}
 
-{{/* Fails early for DRA values that could only give a node without GPUs. */}}
-{{- define "gpuplug.checkDra" -}}
-{{- if not (and .Values.devicePlugin.enabled .Values.agent.enabled) }}
-  {{- fail "DRA needs devicePlugin.enabled and agent.enabled: the agent takes each GPU from the plugin and gives it to DRA" }}
-{{- end }}
-{{- if not (has .Values.dra.unassigned (list "dra" "kubernetes" "none")) }}
-  {{- fail (printf "dra.unassigned is %v; allowed: dra, kubernetes, none" .Values.dra.unassigned) }}
-{{- end }}
-{{- if not (kindIs "map" (.Values.dra.featureGates | default dict)) }}
-  {{- fail "dra.featureGates is a map, such as dra.featureGates.DynamicMIG=true" }}
-{{- end }}
+{{/* Not empty if DRA serves the pods that ask for nvidia.com/gpu. */}}
+{{- define "gpuplug.draHasGpuName" -}}
+{{- if and (include "gpuplug.dra" .) (eq (toString .Values.dra.extendedResourceName) "nvidia.com/gpu") }}true{{ end }}
 {{- end }}
 
-{{/* A container's variables. Takes the chart's context, a dict of the container's own, and its name. null sets nothing. */}}
-{{- define "gpuplug.env" -}}
-{{- $root := index . 0 }}
-{{- $values := $root.Values }}
-{{- include "gpuplug.checkConfig" $root }}
+{{/* Not empty if the plugin's resource is nvidia.com/gpu-plugin. Only 1.34 needs that, but pods ask for the name, so it never ends by itself. */}}
+{{- define "gpuplug.renamesPlugin" -}}
+{{- if and (include "gpuplug.draHasGpuName" .) (ne (toString .Values.dra.renamePlugin) "false") }}true{{ end }}
+{{- end }}
+
+{{/* The variables that every container of a DaemonSet gets, as JSON. null sets nothing. */}}
+{{- define "gpuplug.sharedEnv" -}}
+{{- $values := .Values }}
 {{- $env := dict
   "DEVICE_DISCOVERY_STRATEGY" $values.deviceDiscoveryStrategy
   "NVIDIA_DRIVER_ROOT" $values.nvidiaDriverRoot
@@ -131,15 +99,24 @@ rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   "GPUPLUG_SIMULATE" $values.simulate
   "GPUPLUG_FABRIC" ($values.fabric.enabled | default nil)
 }}
-{{- if include "gpuplug.configMap" $root }}
+{{- if include "gpuplug.configMap" . }}
   {{- $_ := set $env "CONFIG_FILE_SRCDIR" "/available-configs" }}
   {{- $_ := set $env "DEFAULT_CONFIG" ($values.config.default | default nil) }}
   {{- $_ := set $env "FALLBACK_STRATEGIES" $values.config.fallbackStrategies }}
 {{- end }}
-{{- $container := list $root (index . 2) }}
-{{- $paths := include "gpuplug.pathEnv" $container | fromYaml }}
-{{- $api := include "gpuplug.apiEnv" $container | fromYaml }}
-{{- include "gpuplug.variables" (list $env $paths $api (index . 1) $values.env) }}
+{{- toJson $env }}
+{{- end }}
+
+{{/* A container's variables. Takes the chart's context, a dict of the container's own, and its name. */}}
+{{- define "gpuplug.env" -}}
+{{- $root := index . 0 }}
+{{- $name := index . 2 }}
+{{- $security := eq $name "plugin" | ternary (include "gpuplug.pluginSecurity" $root | fromYaml) (dict "privileged" true) }}
+{{- $shared := include "gpuplug.sharedEnv" $root | fromJson }}
+{{- $runtime := include "gpuplug.runtimeEnv" (list $root $security) | fromYaml }}
+{{- $paths := include "gpuplug.pathEnv" (list $root $name) | fromYaml }}
+{{- $api := include "gpuplug.apiEnv" (list $root $name) | fromYaml }}
+{{- include "gpuplug.variables" (list $shared $runtime $paths $api (index . 1) $root.Values.env) }}
 {{- end }}
 
 {{/* Takes a list of dicts, of which the last wins. */}}
@@ -150,6 +127,8 @@ rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
 {{- end }}
 {{- range $name, $value := $env }}
 {{- if not (kindIs "invalid" $value) }}
+{{- /* Helm reads every number as a float, and would print a large one with an exponent. */}}
+{{- if kindIs "float64" $value }}{{ $value = toJson $value }}{{ end }}
 - name: {{ $name | quote }}
   value: {{ if kindIs "slice" $value }}{{ join "," $value | quote }}{{ else }}{{ $value | quote }}{{ end }}
 {{- end }}

@@ -1,56 +1,18 @@
 {{- if .Values.devicePlugin.enabled }}
-{{- $security := .Values.securityContext | default dict | deepCopy }}
-{{- if or (not $security) .Values.compatWithCPUManager }}
-{{- $security = set (omit $security "allowPrivilegeEscalation") "privileged" true }}
-{{- end }}
-{{- /* A runtime class means NVIDIA's runtime, which may be alone in knowing where the driver is. */}}
-{{- $visible := empty .Values.runtimeClassName | ternary "void" "all" -}}
-apiVersion: apps/v1
-kind: DaemonSet
-metadata:
-  {{- include "gpuplug.metadata" . | nindent 2 }}
-  namespace: {{ include "gpuplug.namespace" . | quote }}
-spec:
-  selector:
-    matchLabels:
-      {{- include "gpuplug.selector" . | nindent 6 }}
-  updateStrategy:
-    {{- include "gpuplug.updateStrategy" . | nindent 4 }}
+{{- $security := include "gpuplug.pluginSecurity" . | fromYaml -}}
+{{ include "gpuplug.daemonSetHead" . }}
   template:
     metadata:
-      labels:
-        {{- include "gpuplug.selector" . | nindent 8 }}
-      annotations:
-        {{- $container := .Values.agent.enabled | ternary "agent" "plugin" }}
-        {{- merge (dict) .Values.podAnnotations (dict "kubectl.kubernetes.io/default-container" $container) | toYaml | nindent 8 }}
+      {{- include "gpuplug.podMetadata" (list . (empty .Values.agent.enabled | ternary "plugin" "agent")) | nindent 6 }}
     spec:
-      {{- with .Values.priorityClassName }}
-      # If this pod is evicted, the node has no GPUs.
-      priorityClassName: {{ quote . }}
-      {{- end }}
-      {{- with .Values.runtimeClassName }}
-      runtimeClassName: {{ quote . }}
-      {{- end }}
-      {{- range $field := list "imagePullSecrets" "nodeSelector" "affinity" "tolerations" }}
-      {{- with get $.Values $field }}
-      {{ $field }}:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- end }}
-      {{- with .Values.podSecurityContext }}
-      securityContext:
-        {{- toYaml . | nindent 8 }}
-      {{- end }}
+      {{- include "gpuplug.podFields" . | trim | nindent 6 }}
       {{- if .Values.agent.enabled }}
       serviceAccountName: {{ include "gpuplug.fullname" . | quote }}
       # The agent must see every process of the node to know that a GPU is free.
       hostPID: true
-      {{- else }}
-      {{- if and (include "gpuplug.mps" .) .Values.mps.enableHostPID }}
+      {{- else if and (include "gpuplug.mps" .) .Values.mps.enableHostPID }}
       # The MPS server tells its clients apart by their process IDs.
       hostPID: true
-      {{- end }}
-      automountServiceAccountToken: false
       {{- end }}
       containers:
         - name: plugin
@@ -59,12 +21,8 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.port)) "NVIDIA_VISIBLE_DEVICES" $visible }}
-            {{- if not $security.privileged }}
-            {{- $_ := set $own "NVIDIA_VISIBLE_DEVICES" "all" }}
-            {{- end }}
-            {{- /* The scheduler of 1.34 leaves a resource that the Node lists to the plugin, even at 0. */}}
-            {{- if and (or .Values.dra.enabled .Values.fabric.enabled) (eq (.Values.dra.extendedResourceName | default "") "nvidia.com/gpu") }}
+            {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.port)) }}
+            {{- if include "gpuplug.renamesPlugin" . }}
             {{- $_ := set $own "GPUPLUG_RESOURCE_NAME" "nvidia.com/gpu-plugin" }}
             {{- end }}
             {{- include "gpuplug.env" (list . $own "plugin") | trim | nindent 12 }}
@@ -75,7 +33,7 @@ spec:
           securityContext:
             {{- toYaml $security | nindent 12 }}
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- include "gpuplug.resources" (list "resources" .Values.resources) | nindent 12 }}
           volumeMounts:
             {{- include "gpuplug.pluginMounts" . | trim | nindent 12 }}
         {{- if .Values.agent.enabled }}
@@ -90,9 +48,8 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-            {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.agent.port)) "NVIDIA_VISIBLE_DEVICES" $visible }}
-            {{- $_ := set $own "GPUPLUG_LABELS" (.Values.gfd.enabled | ternary "node" "none") }}
-            {{- $_ := set $own "GFD_NO_TIMESTAMP" .Values.gfd.noTimestamp }}
+            {{- $own := include "gpuplug.labelEnv" . | fromYaml }}
+            {{- $_ := set $own "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.agent.port)) }}
             {{- $_ := set $own "GPUPLUG_UNASSIGNED" (include "gpuplug.dra" . | empty | ternary nil .Values.dra.unassigned) }}
             {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
             {{- include "gpuplug.env" (list . $own "agent") | trim | nindent 12 }}
@@ -100,7 +57,7 @@ spec:
           securityContext:
             privileged: true
           resources:
-            {{- toYaml .Values.agent.resources | nindent 12 }}
+            {{- include "gpuplug.resources" (list "agent.resources" .Values.agent.resources) | nindent 12 }}
           volumeMounts:
             {{- include "gpuplug.agentMounts" . | trim | nindent 12 }}
             {{- include "gpuplug.apiMount" . | nindent 12 }}
@@ -117,7 +74,7 @@ spec:
             {{- range $gate, $on := .Values.dra.featureGates }}
             {{- $gates = append $gates (printf "%s=%v" $gate $on) }}
             {{- end }}
-            {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.dra.port)) "NVIDIA_VISIBLE_DEVICES" $visible }}
+            {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.dra.port)) }}
             {{- $_ := set $own "FEATURE_GATES" ($gates | default nil) }}
             {{- $_ := set $own "CONSUMABLE_SHARES" .Values.dra.consumableShares }}
             {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
@@ -126,7 +83,7 @@ spec:
           securityContext:
             privileged: true
           resources:
-            {{- toYaml .Values.dra.resources | nindent 12 }}
+            {{- include "gpuplug.resources" (list "dra.resources" .Values.dra.resources) | nindent 12 }}
           volumeMounts:
             {{- include "gpuplug.draMounts" . | trim | nindent 12 }}
             {{- include "gpuplug.apiMount" . | nindent 12 }}
@@ -138,14 +95,14 @@ spec:
           {{- $mpsPort := .Values.mps.port | default 9414 }}
           {{- include "gpuplug.container" (list . "mps-metrics" $mpsPort) | nindent 10 }}
           env:
-            {{- $own := dict "GPUPLUG_MPS_METRICS_ADDRESS" (printf ":%d" (int $mpsPort)) "NVIDIA_VISIBLE_DEVICES" $visible }}
+            {{- $own := dict "GPUPLUG_MPS_METRICS_ADDRESS" (printf ":%d" (int $mpsPort)) }}
             {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
             {{- include "gpuplug.env" (list . $own "mps") | trim | nindent 12 }}
           # It opens /dev/nvidia*, and sets each shared GPU's compute mode.
           securityContext:
             privileged: true
           resources:
-            {{- toYaml .Values.mps.resources | nindent 12 }}
+            {{- include "gpuplug.resources" (list "mps.resources" .Values.mps.resources) | nindent 12 }}
           volumeMounts:
             {{- include "gpuplug.mpsMounts" . | trim | nindent 12 }}
         {{- end }}

@@ -1,5 +1,4 @@
 {{- if include "gpuplug.dra" . }}
-{{- include "gpuplug.checkDra" . }}
 {{- range $name, $type := dict "gpu.nvidia.com" "gpu" "mig.nvidia.com" "mig" "vfio.gpu.nvidia.com" "vfio" }}
 ---
 apiVersion: resource.k8s.io/v1

@@ -69,9 +69,12 @@ spec:
                     {{- include "gpuplug.fabricSelector" . | nindent 20 }}
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65534
-        runAsGroup: 65534
-        fsGroup: 65534
+        {{- $user := kindIs "invalid" $fabric.runAsUser | ternary 65534 $fabric.runAsUser }}
+        {{- with $user }}
+        runAsUser: {{ int . }}
+        runAsGroup: {{ int . }}
+        fsGroup: {{ int . }}
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: fabric
@@ -95,7 +98,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources:
-            {{- toYaml $fabric.resources | nindent 12 }}
+            {{- include "gpuplug.resources" (list "fabric.resources" $fabric.resources) | nindent 12 }}
           volumeMounts:
             - {name: fabric-file, mountPath: /etc/gpuplug, readOnly: true}
             {{- if $fabric.credentialsSecret }}

@@ -8,7 +8,7 @@ IMAGE ?= gpuplug:local
 PYTHON_VERSION = 3.12
 ARCH = x86_64
 
-.PHONY: bench bytecode demo e2e e2e-tools fuzz gpu-check gpu-check-bundle image lab lint manifests protos soak test test-thorough test-versions vm
+.PHONY: bench bytecode check-dist demo dist e2e e2e-tools fuzz gpu-check gpu-check-bundle image lab lint manifests protos soak test test-arm64 test-deploy test-thorough test-versions vm
 
 $(VENV)/.base: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -27,7 +27,11 @@ demo: bytecode
 	@$(BIN)/gpuplug demo
 
 test: $(VENV)/.test bytecode
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --ignore tests/deploy
+
+# The chart and the manifests. Needs helm.
+test-deploy: $(VENV)/.test
+	$(BIN)/pytest -q tests/deploy
 
 # Random examples, where `make test` tries a few fixed ones. Not part of CI.
 fuzz: $(VENV)/.test
@@ -59,9 +63,13 @@ e2e-tools: $(VENV)/.test
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# Slices against a real systemd on cgroup v2, in a QEMU guest. Not part of CI.
+# Slices and a kubelet against a real systemd on cgroup v2, in a QEMU guest. Not part of CI.
 vm: $(VENV)/.test
-	PYTHON=$(BIN)/python tests/vm/run.sh
+	PYTHON=$(BIN)/python tests/vm/run.sh $(ONLY)
+
+# The wheel's demo and the Jetson tests on an emulated arm64. Not part of CI.
+test-arm64:
+	PYTHON='$(PYTHON)' tests/arm64/run.sh $(if $(ONLY),-k '$(ONLY)')
 
 # For a machine with a real GPU. Changes nothing.
 gpu-check: $(VENV)/.base
@@ -76,6 +84,13 @@ protos:
 
 image:
 	docker build --tag '$(IMAGE)' .
+
+# The wheel, the chart package and the image archive, in dist/. Both take IMAGE_REPOSITORY.
+dist:
+	@PYTHON='$(PYTHON)' scripts/dist.sh $(ONLY)
+
+check-dist:
+	@PYTHON='$(PYTHON)' scripts/check-dist.sh
 
 manifests:
 	scripts/render-manifests.sh

@@ -98,6 +98,7 @@ spec:
         - effect: NoSchedule
           key: nvidia.com/gpu
           operator: Exists
+      automountServiceAccountToken: false
       serviceAccountName: "gpuplug"
       # The agent must see every process of the node to know that a GPU is free.
       hostPID: true

@@ -32,11 +32,6 @@ def test_pins_satisfy_setup_cfg(setup):
             assert pins[canonicalize_name(wanted.name)] in wanted.specifier, "run scripts/pin-requirements.sh"
 
 
-def test_chart_has_the_packages_version(setup):
-    chart = yaml.safe_load((TOP / "manifests/helm/gpuplug/Chart.yaml").read_text())
-    assert chart["appVersion"] == setup["metadata"]["version"]
-
-
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [

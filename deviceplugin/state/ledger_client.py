@@ -94,6 +94,7 @@ class LedgerClient:
         resources: dict[str, tuple[OfferedDevice, ...]],
         reshape: tuple[str, ...] = (),
         places: dict[str, str] | None = None,
+        not_ready: str | None = None,
     ) -> None:
         """Writes the offer. Call it once the handlers obey the last `owners()`, and once before the first."""
         epoch, sequence = self._applied
@@ -106,6 +107,7 @@ class LedgerClient:
             reshape=reshape,
             kubelet_plugin=self._kubelet_plugin,
             places=places or {},
+            not_ready=not_ready,
         )
         try:
             self._file.write(stored.encode(offer))

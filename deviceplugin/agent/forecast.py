@@ -55,7 +55,11 @@ def obstacles_to(request: Assignment, status: Status) -> dict[str, bool]:
         if gpu.pods is None:
             raise GpuplugError("\n".join([f"the agent cannot tell which pods hold {gpu.id}", *status.problems]))
         for pod in (pod for pod in gpu.pods if overlapping(units, pod.atoms)):
-            obstacles[pod.name] = request.if_busy == "evict" and not pod.static
+            would_evict = request.if_busy == "evict" and not pod.static
+            if would_evict and not status.evicts:
+                obstacles[f"{pod.name} (the agent runs with --no-eviction)"] = False
+            else:
+                obstacles[pod.name] = would_evict
         if not (gpu.pods or gpu.holds or gpu.instances):  # Otherwise a process may be a pod's or another hold's.
             computing = (pid for pid in gpu.processes or () if pid not in gpu.graphics_only)
             obstacles |= {f"the host's process {pid or 'that is hidden'}": False for pid in computing}

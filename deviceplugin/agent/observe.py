@@ -244,6 +244,7 @@ class Observer:
         missing_privileges = self._privileged.missing_privileges()
         return Capabilities(
             kubernetes=not settings.no_kubernetes,
+            evicts=not settings.no_eviction,
             missing_privileges=missing_privileges,
             specs_error=specs_error,
             own_pod=f"{settings.pod_namespace}/{settings.pod_name}" if in_pod else None,

@@ -65,13 +65,16 @@ def _pod(found: _Object) -> Pod:
 class Api:
     """The API server, as a process on one node uses it."""
 
-    def __init__(self, kubeconfig: str, node: str, advice: str = "set KUBECONFIG") -> None:
+    def __init__(self, kubeconfig: str, node: str, advice: str = "set KUBECONFIG", *, as_node: bool = False) -> None:
+        """With `as_node`, requests about pods are made as the node's kubelet, which reaches no other node's pods."""
         self.node = node
         self.kubelet_version = ""  # as of the last call of `allocatable`
         self._own_pods = {"fieldSelector": f"spec.nodeName={node}"}
         self.client = Client(kubeconfig, advice)
+        self._as_node = as_node
+        self._pod_client = Client(kubeconfig, advice, impersonate=f"system:node:{node}") if as_node else self.client
         self.pods = Collection(
-            self.client, "api/v1/pods", _Object, _pod, list_seconds=_POD_LIST_SECONDS, selector=self._own_pods
+            self._pod_client, "api/v1/pods", _Object, _pod, list_seconds=_POD_LIST_SECONDS, selector=self._own_pods
         )
         own_node = {"fieldSelector": f"metadata.name={node}"}
         self.own_node = Collection(self.client, "api/v1/nodes", _Object, _node, selector=own_node)
@@ -84,7 +87,11 @@ class Api:
         return self.client.request("GET", f"api/v1/nodes/{self.node}", _Object).metadata.uid
 
     def patch_node(self, metadata: dict[str, object]) -> None:
-        self.client.patch(f"api/v1/nodes/{self.node}", {"metadata": metadata})
+        try:
+            self.client.patch(f"api/v1/nodes/{self.node}", {"metadata": metadata})
+        except ApiError as error:
+            problem = f"cannot write the Node's {' and '.join(metadata)}: {one_line(error.problem)}"
+            raise ApiError(problem, error.remedy, code=error.code) from error
 
     def allocatable(self) -> dict[str, int]:
         node = self.client.request("GET", f"api/v1/nodes/{self.node}", _Object)
@@ -101,7 +108,7 @@ class Api:
             path += "?dryRun=All"  # the client pauses by path, and a refused dry run must not delay an eviction
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
         # A 409 is a failure. It can mean a successor of the same name, but also a conflict on the disruption budget.
-        _create(self.client, path, eviction | {"deleteOptions": options}, done=(404,))
+        _create(self._pod_client, path, eviction | {"deleteOptions": options}, done=(404,))
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)
@@ -110,8 +117,16 @@ class Api:
 class Inspector(Api):
     """For the doctor: asks the API server what the agent may do, and which pods could reach every GPU."""
 
-    def missing_rights(self, *, watches_node: bool = False, patches_node: bool = False) -> list[str]:
-        needed = ["list pods", "watch pods", "get nodes", "create pods/eviction", "create events"]
+    def missing_rights(
+        self, *, watches_node: bool = False, patches_node: bool = False, evicts: bool = True
+    ) -> list[str]:
+        prefix = "impersonate-on:associated-node:" if self._as_node else ""
+        needed = [f"{prefix}list pods", f"{prefix}watch pods", "get nodes"]
+        if evicts:
+            needed.append(f"{prefix}create pods/eviction")
+        needed.append("create events")
+        if self._as_node:
+            needed.append("impersonate:associated-node nodes.authentication.k8s.io")
         if watches_node:
             needed += ["list nodes", "watch nodes"]
         if patches_node:
@@ -120,13 +135,14 @@ class Inspector(Api):
 
     def _is_allowed(self, verb: str, target: str) -> bool:
         resource, _, subresource = target.partition("/")
+        resource, _, group = resource.partition(".")
         namespace = "default" if resource == "events" else ""  # where the Events of a Node go
-        asked = {"verb": verb, "resource": resource, "subresource": subresource, "namespace": namespace}
+        asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource, "namespace": namespace}
         review = self.client.request("POST", _REVIEWS, Json, json={"spec": {"resourceAttributes": asked}})
         return bool(review.get("status", {}).get("allowed"))
 
     def privileged_pods(self) -> list[str]:
-        pods = self.client.request("GET", "api/v1/pods", Json, params=self._own_pods).get("items") or ()
+        pods = self._pod_client.request("GET", "api/v1/pods", Json, params=self._own_pods).get("items") or ()
         return [
             f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
             for pod in pods

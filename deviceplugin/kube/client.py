@@ -90,9 +90,9 @@ def timestamp(seconds: float | None = None, *, exact: bool = False) -> str:
 class Client:
     """One connection to the API server, for any thread. It honours Retry-After."""
 
-    def __init__(self, kubeconfig: str, advice: str = "set KUBECONFIG") -> None:
+    def __init__(self, kubeconfig: str, advice: str = "set KUBECONFIG", *, impersonate: str = "") -> None:
         try:
-            self._connection = Connection(kubeconfig)
+            self._connection = Connection(kubeconfig, impersonate)
         except Exception as error:  # the parsers of YAML, certificates and URLs each have their own
             raise BadInputError(f"no way to the API server ({describe(error)})", advice) from error
         self.namespace = self._connection.target.namespace

@@ -26,11 +26,12 @@ _KEEP_ALIVE = (
 class Connection:
     """Gives each request a client that has the current credentials."""
 
-    def __init__(self, kubeconfig: str) -> None:
+    def __init__(self, kubeconfig: str, impersonate: str = "") -> None:
         self._kubeconfig = kubeconfig
+        self._headers = {"Impersonate-User": impersonate} if impersonate else {}
         self.target = find_target(kubeconfig)
         self._loaded_files = self._identities()
-        self._http = _open(self.target)
+        self._http = _open(self.target, self._headers)
         self._lock = threading.Lock()
 
     def http(self) -> httpx2.Client:
@@ -41,14 +42,14 @@ class Connection:
                     # By the first context, so that `kubectl config use-context` does not move us to another cluster.
                     target = find_target(self._kubeconfig, self.target.context)
                     # The old client is left open, since a watch may be using it.
-                    self._http, self.target, self._loaded_files = _open(target), target, files
+                    self._http, self.target, self._loaded_files = _open(target, self._headers), target, files
             return self._http
 
     def _identities(self) -> list[object]:
         return [identity(path) for path in self.target.files]
 
 
-def _open(target: Target) -> httpx2.Client:
+def _open(target: Target, headers: dict[str, str]) -> httpx2.Client:
     def name_server(request: httpx2.Request) -> None:
         if target.server_name:
             request.extensions["sni_hostname"] = target.server_name
@@ -59,6 +60,7 @@ def _open(target: Target) -> httpx2.Client:
     proxy = target.proxy or proxy_for(cluster.server, getproxies_environment())
     return httpx2.Client(
         base_url=cluster.server,
+        headers=headers,
         auth=ProgramAuth(by_program, tls) if by_program else client_adapter.user_auth(user),
         transport=httpx2.HTTPTransport(verify=tls, proxy=proxy, socket_options=_KEEP_ALIVE),
         event_hooks={"request": [name_server]},

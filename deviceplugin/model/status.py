@@ -140,6 +140,7 @@ class Status(Record, frozen=True, kw_only=True):
     blind_spots: tuple[str, ...] = ()  # what the agent cannot see from where it runs, each with its remedy
     node: str = ""  # empty without Kubernetes
     late_holds: tuple[str, ...] = ()  # the holds that have left, but of which a process runs
+    evicts: bool = True  # false under --no-eviction
 
     def with_problems(self, problems: Sequence[Problem]) -> "Status":
         return replace(self, problems=tuple(p.message for p in problems), problem_details=tuple(problems))

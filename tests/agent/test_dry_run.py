@@ -1,5 +1,7 @@
 """`hold --dry-run` has no credentials, and asks the agent what the API server would say."""
 
+from msgspec.structs import replace
+
 from deviceplugin.cli import hold
 from deviceplugin.simulation.kubelet import wait_for
 
@@ -18,6 +20,11 @@ def test_a_dry_run_names_the_pod_that_a_budget_protects_and_evicts_none(node, mo
     assert node.cli(*ask).output == "would evict ml/guarded\nwould evict ml/plain\n"
     assert guarded.active and plain.active and not list(node.paths.dry_runs.iterdir())
     assert not any("deletionTimestamp" in pod["metadata"] for pod in node.kubelet.api.pods.values())
+
+    with monkeypatch.context() as patched:
+        forecast = hold.obstacles_to
+        patched.setattr(hold, "obstacles_to", lambda request, status: forecast(request, replace(status, evicts=False)))
+        assert node.cli(*ask).output.endswith("would wait for ml/plain (the agent runs with --no-eviction)\n")
 
     monkeypatch.setattr(node.kubelet.api, "evict", lambda _options: (403, {"message": ""}))
     assert "ml/plain: its eviction fails (the API server answers 403" in node.cli(*ask).output

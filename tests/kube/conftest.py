@@ -24,9 +24,11 @@ class Handler(BaseHTTPRequestHandler):
             path=self.path,
             query=dict(parse_qsl(urlsplit(self.path).query)),
             token=self.headers.get("Authorization", "").removeprefix("Bearer "),
+            impersonates=self.headers.get("Impersonate-User"),
             certificate=self.connection.getpeercert(binary_form=True) if secure else None,
             port=self.client_address[1],
         )
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
         server.asked.append(asked)
         code, body, headers = server.script.pop(0) if server.script else (200, {}, {})
         data = json.dumps(body).encode() + b"\n"
@@ -35,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(data)
+
+    do_POST = do_GET
 
     def log_message(self, *_):
         pass

@@ -11,8 +11,9 @@ import pytest
 from deviceplugin.explain.observe import read_object
 from deviceplugin.kube import client as client_module
 from deviceplugin.kube import watch
+from deviceplugin.kube.api import Inspector
 from deviceplugin.kube.client import ApiError
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.evidence import Pod, Unknown
 
 
 @pytest.fixture
@@ -117,3 +118,21 @@ def test_a_watch_lists_again_and_backs_off_at_its_own_pace(monkeypatch):
         followed._run()
     assert states == [{}, *[Unknown("away")] * 9]
     assert waits[0] < 1 and all(5 <= seconds <= 15 for seconds in waits[5:]) and len(set(waits[5:])) == 5
+
+
+@pytest.mark.parametrize(("as_node", "user"), [(True, "system:node:gpu-1"), (False, None)])
+def test_only_requests_about_pods_are_made_as_the_node_even_after_a_new_token(server, as_node, user):
+    server.client()
+    api = Inspector(str(server.kubeconfig), "gpu-1", as_node=as_node)
+    server.client({"token": "renewed"})
+    server.answer(200, {"metadata": {}})
+    server.answer(200, page([]))
+    api.checked_pods()
+    api.evict(Pod("uid", "ml/job", "Running", False, None, ()))
+    api.privileged_pods()
+    server.answer(200, {"type": "BOOKMARK", "object": {"metadata": {}}})
+    list(api.pods.changes("7"))
+    assert [(asked.token, asked.impersonates) for asked in server.asked] == [
+        ("renewed", None),
+        *[("renewed", user)] * 4,
+    ]

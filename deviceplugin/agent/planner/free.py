@@ -122,6 +122,8 @@ def _active_holder(pod: Pod, observed: Observation) -> Blocker:
         return Blocker(reasons.PODS, f"the static pod {pod.name} cannot be evicted; remove its manifest")
     if pod.grace_ends is not None:
         return Blocker(reasons.PODS, f"evicting {pod.name}", until=pod.grace_ends)
+    if not observed.capabilities.evicts:
+        return Blocker(reasons.PODS, f"{pod.name} holds it, and the agent runs with --no-eviction; end that pod")
     if error := observed.eviction_errors.get(pod.uid):
         return Blocker(reasons.PODS, f"cannot evict {pod.name} yet: {error}")
     return Blocker(reasons.PODS, f"{pod.name} holds it")

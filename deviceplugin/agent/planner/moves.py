@@ -251,7 +251,7 @@ def _scheduler_knows(draft: Draft, key: str, holders: tuple[Holder, ...], usage:
 
 def _evict(draft: Draft, release: Release) -> None:
     observed = draft.observed
-    if isinstance(observed.pods, Unknown) or release.if_busy != "evict":
+    if isinstance(observed.pods, Unknown) or release.if_busy != "evict" or not observed.capabilities.evicts:
         return
     for pod in (observed.pods[holder.uid] for holder in release.holders if is_active(holder.uid, observed.pods)):
         if pod.static or pod.grace_ends is not None or pod.name == observed.capabilities.own_pod:

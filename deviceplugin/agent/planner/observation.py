@@ -19,6 +19,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     """What the agent can do on this node, and the settings that the planner needs."""
 
     kubernetes: bool = True
+    evicts: bool = True
     missing_privileges: str | None = None  # why the agent can make no hold at all
     specs_error: str | None = None  # why no hold can have a spec
     limits_error: str | None = None  # why no hold can have limits

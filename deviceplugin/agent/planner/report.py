@@ -63,6 +63,7 @@ def report(
             for uuid, request in ledger.fabric.items()
         ),
         node=observed.capabilities.node,
+        evicts=observed.capabilities.evicts,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], holds, observed))),
     ).with_problems([*alarms, *problems, *_kept_from_dra(observed, plan), *kubelet_problems(observed)])
 

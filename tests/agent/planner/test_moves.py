@@ -319,3 +319,23 @@ def test_a_forced_late_job_leaves_every_part_of_the_status_at_once(world):
 
     assert late(world.observe()) == (("x",), [A])
     assert late(replace(world.observe(), forced_releases=frozenset({"x"}))) == ((), [])
+
+
+def test_without_eviction_a_hold_waits_for_the_pod_to_end():
+    world = World(evicts=False)
+    world.run()
+    holder = world.admit(A)
+    edit(world, hold("x", A), seconds=30)
+    assert not world.evicted and world.state("x") == ["waiting"] and A not in world.believed
+    assert "--no-eviction" in world.last.pending[0][1][0].message
+    world.finish(holder)
+    world.run(3)
+    assert world.state("x") == ["bound"]
+
+
+def test_without_eviction_force_evicts_nobody_either():
+    world = World(evicts=False)
+    world.run()
+    world.admit(A)
+    edit(world, hold("x", A, force=True), seconds=10)
+    assert not world.evicted and world.state("x") == ["bound"]

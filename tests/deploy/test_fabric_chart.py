@@ -39,7 +39,9 @@ def test_it_brings_dra_and_lets_each_node_follow_the_controller():
     assert {one["name"]: settings_of(one).fabric for one in containers} == {"plugin": True, "agent": True, "dra": True}
     assert ("DeviceClass", "gpu.nvidia.com") in objects
     assert {(None, "nodes", verb) for verb in ("list", "watch", "patch")} < rights(objects, "r-gpuplug")
-    assert "fabric" not in helm({"dra": {"enabled": True}, "fabric": {"config": FILE}}).stdout.lower()
+    switched_off = {"dra": {"enabled": True}, "fabric": {"config": FILE}}
+    assert "fabric" not in helm(switched_off | {"admissionPolicies": False}).stdout.lower()
+    assert "r-gpuplug-fabric" not in helm(switched_off).stdout  # The agent's policies name the fabric's keys anyway.
 
 
 @pytest.mark.parametrize("file", [FILE, yaml.dump(FILE)])

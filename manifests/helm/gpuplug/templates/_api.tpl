@@ -1,5 +1,10 @@
 {{/* How the pod's containers reach the API server. */}}
 
+{{/* Not empty if the pod has a service account: for the agent, or else for the daemon that writes labels alone. */}}
+{{- define "gpuplug.hasAccount" -}}
+{{- if empty .Values.devicePlugin.enabled | ternary .Values.gfd.enabled .Values.agent.enabled }}true{{ end }}
+{{- end }}
+
 {{/* For the containers that call it. The pod has no automatic mount, which would reach every container. */}}
 {{- define "gpuplug.apiMount" -}}
 - {name: api-access, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
@@ -7,7 +12,7 @@
 
 {{/* The files of Kubernetes' automatic mount. The token is bound to the pod, and so names the node. */}}
 {{- define "gpuplug.apiVolume" -}}
-{{- if .Values.agent.enabled -}}
+{{- if include "gpuplug.hasAccount" . -}}
 - name: api-access
   projected:
     sources:
@@ -28,12 +33,11 @@
 {{/* The variables about the API server, as a map. Takes the chart's context and the container's name. */}}
 {{- define "gpuplug.apiEnv" -}}
 {{- $root := index . 0 }}
-{{- if eq (index . 1) "agent" }}
-{{- if not (include "gpuplug.evicts" $root) }}
+{{- $container := index . 1 }}
+{{- if and (eq $container "agent") (not (include "gpuplug.evicts" $root)) }}
 GPUPLUG_NO_EVICTION: true
 {{- end }}
-{{- if $root.Values.agent.impersonateNode }}
+{{- if and (has $container (list "agent" "dra")) $root.Values.agent.impersonateNode }}
 GPUPLUG_IMPERSONATE_NODE: true
-{{- end }}
 {{- end }}
 {{- end }}

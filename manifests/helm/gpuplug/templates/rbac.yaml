@@ -1,6 +1,14 @@
 {{- if and .Values.devicePlugin.enabled .Values.agent.enabled }}
 {{- $name := include "gpuplug.fullname" . | quote }}
-{{- $namespace := include "gpuplug.namespace" . | quote -}}
+{{- $namespace := include "gpuplug.namespace" . | quote }}
+{{- $asNode := "" }}
+{{- if .Values.agent.impersonateNode }}
+{{- $asNode = "impersonate-on:associated-node:" }}
+{{- $minor := include "gpuplug.kubeMinor" . }}
+{{- if and $minor (lt (int $minor) 35) }}
+{{- fail (printf "agent.impersonateNode needs Kubernetes 1.36, or 1.35 with the gate ConstrainedImpersonation, and this is %s; unset it" .Capabilities.KubeVersion.Version) }}
+{{- end }}
+{{- end -}}
 # For the agent{{ if include "gpuplug.dra" . }} and the DRA driver{{ end }}. The plugin never calls the API server.
 apiVersion: v1
 kind: ServiceAccount
@@ -13,10 +21,16 @@ kind: ClusterRole
 metadata:
   {{- include "gpuplug.metadata" . | nindent 2 }}
 rules:
+  {{- if $asNode }}
+  # To make the requests about pods as the node that the token names. A node reaches only its own pods.
+  - {apiGroups: [authentication.k8s.io], resources: [nodes], verbs: ["impersonate:associated-node"]}
+  {{- end }}
   # To tell whether a pod that was given a GPU still runs.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: ["{{ $asNode }}list", "{{ $asNode }}watch"]}
+  {{- if include "gpuplug.evicts" . }}
   # To move pods off a GPU that a hold asks for. Disruption budgets apply.
-  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: ["{{ $asNode }}create"]}
+  {{- end }}
   # To see that the node no longer offers a withdrawn GPU{{ if include "gpuplug.dra" . }}, and to make the node the owner of its slices{{ end }}.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   {{- if or .Values.gfd.enabled (include "gpuplug.configMap" .) }}
@@ -24,15 +38,15 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   {{- end }}
   {{- if .Values.gfd.enabled }}
-  # To label its own node with what GPUs it has. RBAC cannot narrow this to one node.
+  # To label its own node with what GPUs it has. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
   {{- if .Values.fabric.enabled }}
-  # To hear and answer the fabric controller, in annotations of its own node. RBAC cannot narrow this to one node.
+  # To hear and answer the fabric controller, in annotations of its own node. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   {{- end }}
   {{- if include "gpuplug.dra" . }}
-  # To publish the node's devices, and again when the kubelet removes them. RBAC cannot narrow this to one node.
+  # To publish the node's devices, and again when the kubelet removes them. An admission policy confines it.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
   # To read which devices a claim was given: the kubelet passes only its name.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

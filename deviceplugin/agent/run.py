@@ -58,7 +58,7 @@ _RETRY_SECONDS = 30
 def singleton(settings: Settings) -> Singleton:
     def reach_api() -> None:
         if not settings.no_kubernetes:
-            Api(settings.kubeconfig, settings.own_node).checked_pods()
+            Api(settings.kubeconfig, settings.own_node, as_node=settings.impersonate_node).checked_pods()
 
     paths = Paths(settings)
     return Singleton("agent", paths.agent_lock, reach_api, announcement(paths.status))
@@ -80,7 +80,8 @@ class Agent(Reconciler):
         api = cluster = None
         self._node: NodeReconciler | None = None
         if not settings.no_kubernetes:
-            api = Api(settings.kubeconfig, node, "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes")
+            advice = "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes"
+            api = Api(settings.kubeconfig, node, advice, as_node=settings.impersonate_node)
             pod_watch = Watch(api.checked_pods, api.pods.changes, waker.wake)
             cluster = api, pod_watch
             self._node = NodeReconciler(settings, api, waker.wake)

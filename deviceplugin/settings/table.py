@@ -319,7 +319,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     no_eviction: Annotated[bool, _ours(
         "agent", "no-eviction", BOOLEAN, "Evict no pod: a hold waits for the pods on its GPU to end.")] = False
     impersonate_node: Annotated[bool, _ours(
-        "agent", "impersonate-node", BOOLEAN,
+        "cluster", "impersonate-node", BOOLEAN,
         "List, watch and evict pods as the user `system:node:NAME`, who reaches no other node's.")] = False
     stuck_after: Annotated[float, _ours(
         "agent", "stuck-after", kinds.SECONDS, "When a pending release is reported as stuck.")] = 300

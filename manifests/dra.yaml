@@ -20,16 +20,16 @@ metadata:
     app.kubernetes.io/name: gpuplug
 rules:
   # To tell whether a pod that was given a GPU still runs.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: ["list", "watch"]}
   # To move pods off a GPU that a hold asks for. Disruption budgets apply.
-  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: ["create"]}
   # To see that the node no longer offers a withdrawn GPU, and to make the node the owner of its slices.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # To follow its own node's labels.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  # To label its own node with what GPUs it has. RBAC cannot narrow this to one node.
+  # To label its own node with what GPUs it has. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
-  # To publish the node's devices, and again when the kubelet removes them. RBAC cannot narrow this to one node.
+  # To publish the node's devices, and again when the kubelet removes them. An admission policy confines it.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
   # To read which devices a claim was given: the kubelet passes only its name.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
@@ -370,3 +370,172 @@ spec:
   selectors:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'vfio'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-nodes"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [nodes], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may change only its own Node, and there only gpuplug's labels and the agent's annotations.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - {name: oldLabels, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: newLabels, expression: "object.metadata.?labels.orValue({})"}
+    - name: labels
+      expression: >-
+        variables.newLabels.filter(key, variables.newLabels[?key] != variables.oldLabels[?key]) +
+        variables.oldLabels.filter(key, !(key in variables.newLabels))
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
+    - {name: newAnnotations, expression: "object.metadata.?annotations.orValue({})"}
+    - name: annotations
+      expression: >-
+        variables.newAnnotations.filter(key, variables.newAnnotations[?key] != variables.oldAnnotations[?key]) +
+        variables.oldAnnotations.filter(key, !(key in variables.newAnnotations))
+    - name: foreignLabels
+      expression: |-
+        variables.labels.filter(key, ![
+          "^nvidia[.]com/(gpu|mig-.+)[.](product|count|replicas|sharing-strategy|memory|multiprocessors)$",
+          "^nvidia[.]com/(gpu|mig-.+)[.](slices[.](gi|ci)|engines[.](copy|decoder|encoder|jpeg|ofa))$",
+          "^nvidia[.]com/gpu[.](machine|mode|clique|family|compute[.](major|minor))$",
+          "^nvidia[.]com/cuda[.](driver|runtime)(-version)?[.](major|minor|rev|revision|full)$",
+          "^nvidia[.]com/(mig[.]capable|mig[.]strategy|mps[.]capable|vgpu[.]present|gfd[.]timestamp)$",
+        ].exists(own, key.matches(own)))
+    - name: foreignAnnotations
+      expression: variables.annotations.filter(key, !(key in ["gpuplug.dev/labels", "gpuplug.dev/fabric-echo"]))
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: object.metadata.name == variables.node
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may change no other Node"'
+    - expression: size(variables.foreignLabels) == 0
+      reason: Forbidden
+      messageExpression: '"the label " + variables.foreignLabels[0] + " does not belong to gpuplug"'
+    - expression: size(variables.foreignAnnotations) == 0
+      reason: Forbidden
+      messageExpression: '"the annotation " + variables.foreignAnnotations[0] + " does not belong to the agent"'
+    - expression: >-
+        object.?spec == oldObject.?spec &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName
+      reason: Forbidden
+      message: gpuplug may not change a Node's spec, finalizers, owner references or generateName
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-events"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [events], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may post Events only about its own Node.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: >-
+        object.involvedObject.?kind.orValue("") == "Node" && object.involvedObject.?name.orValue("") == variables.node
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may post Events only about that Node"'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-resourceslices"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["resource.k8s.io"], apiVersions: ["*"], resources: [resourceslices], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may write only that node's ResourceSlices of gpuplug's driver.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - name: slices
+      expression: "[oldObject, object].filter(slice, slice != null)"
+    # A delete may remove what another release or NVIDIA's driver has left, and a dry run probes the cluster's features.
+    - name: stored
+      expression: object != null && !request.?dryRun.orValue(false)
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: >-
+        variables.slices.all(slice,
+          slice.spec.driver == "gpu.nvidia.com" && slice.spec.?nodeName.orValue("") == variables.node)
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may write only its own slices of gpu.nvidia.com"'
+    # With another's pool a slice could outdate that pool, and with another's name keep it from being published.
+    # The driver shortens a node's name of over 160 characters.
+    - expression: >-
+        !variables.stored || object.spec.pool.name == variables.node &&
+        (size(variables.node) > 160 || object.metadata.name.startsWith(variables.node + "-gpu.nvidia.com-"))
+      reason: Forbidden
+      messageExpression: '"a slice of node " + variables.node + " and its pool must be named after that node"'
+    - expression: >-
+        !variables.stored || object.metadata.?labels[?"app.kubernetes.io/managed-by"].orValue("") != "gpuplug-fabric"
+      reason: Forbidden
+      message: a node's slice may not have the label by which the fabric controller finds its own
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-nodes"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-nodes"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-events"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-events"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-resourceslices"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-resourceslices"
+  validationActions: [Deny]

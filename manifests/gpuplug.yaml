@@ -20,14 +20,14 @@ metadata:
     app.kubernetes.io/name: gpuplug
 rules:
   # To tell whether a pod that was given a GPU still runs.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods], verbs: ["list", "watch"]}
   # To move pods off a GPU that a hold asks for. Disruption budgets apply.
-  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: ["create"]}
   # To see that the node no longer offers a withdrawn GPU.
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   # To follow its own node's labels.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  # To label its own node with what GPUs it has. RBAC cannot narrow this to one node.
+  # To label its own node with what GPUs it has. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -246,3 +246,116 @@ spec:
                   items: [{key: ca.crt, path: ca.crt}]
               - downwardAPI:
                   items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-nodes"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [nodes], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may change only its own Node, and there only gpuplug's labels and the agent's annotations.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - {name: oldLabels, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: newLabels, expression: "object.metadata.?labels.orValue({})"}
+    - name: labels
+      expression: >-
+        variables.newLabels.filter(key, variables.newLabels[?key] != variables.oldLabels[?key]) +
+        variables.oldLabels.filter(key, !(key in variables.newLabels))
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
+    - {name: newAnnotations, expression: "object.metadata.?annotations.orValue({})"}
+    - name: annotations
+      expression: >-
+        variables.newAnnotations.filter(key, variables.newAnnotations[?key] != variables.oldAnnotations[?key]) +
+        variables.oldAnnotations.filter(key, !(key in variables.newAnnotations))
+    - name: foreignLabels
+      expression: |-
+        variables.labels.filter(key, ![
+          "^nvidia[.]com/(gpu|mig-.+)[.](product|count|replicas|sharing-strategy|memory|multiprocessors)$",
+          "^nvidia[.]com/(gpu|mig-.+)[.](slices[.](gi|ci)|engines[.](copy|decoder|encoder|jpeg|ofa))$",
+          "^nvidia[.]com/gpu[.](machine|mode|clique|family|compute[.](major|minor))$",
+          "^nvidia[.]com/cuda[.](driver|runtime)(-version)?[.](major|minor|rev|revision|full)$",
+          "^nvidia[.]com/(mig[.]capable|mig[.]strategy|mps[.]capable|vgpu[.]present|gfd[.]timestamp)$",
+        ].exists(own, key.matches(own)))
+    - name: foreignAnnotations
+      expression: variables.annotations.filter(key, !(key in ["gpuplug.dev/labels", "gpuplug.dev/fabric-echo"]))
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: object.metadata.name == variables.node
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may change no other Node"'
+    - expression: size(variables.foreignLabels) == 0
+      reason: Forbidden
+      messageExpression: '"the label " + variables.foreignLabels[0] + " does not belong to gpuplug"'
+    - expression: size(variables.foreignAnnotations) == 0
+      reason: Forbidden
+      messageExpression: '"the annotation " + variables.foreignAnnotations[0] + " does not belong to the agent"'
+    - expression: >-
+        object.?spec == oldObject.?spec &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName
+      reason: Forbidden
+      message: gpuplug may not change a Node's spec, finalizers, owner references or generateName
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-events"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [events], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may post Events only about its own Node.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: >-
+        object.involvedObject.?kind.orValue("") == "Node" && object.involvedObject.?name.orValue("") == variables.node
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may post Events only about that Node"'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-nodes"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-nodes"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-events"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-events"
+  validationActions: [Deny]

@@ -9,6 +9,7 @@ a busy GPU were listed under a new resource name, or with new IDs, the kubelet w
 3. An Allocate that was just answered is not in the checkpoint yet. So the old shape is withdrawn first, and the new
    shape is offered only after a gap in which that entry would have appeared.
 4. During a rolling update two plugins run. Neither starts to offer a GPU in a shape that conflicts with the other's.
+   The new one serves the old shape meanwhile, because the kubelet sends it every Allocate.
 
 A shape that only adds IDs to the old one, such as more time-slices, conflicts with no pod and applies at once.
 """
@@ -23,6 +24,7 @@ from deviceplugin.model.owners import Owners
 from deviceplugin.model.sharing import Mode, ShapeMemory, Shapes, Share
 
 _GAP_SECONDS = 1  # how long an answered Allocate may take to reach the checkpoint
+_PEER = "another `gpuplug serve` offers it so; stop that one"
 
 Shape = tuple[Share, ...]
 
@@ -101,10 +103,12 @@ def decide(wanted: Shapes, last: Decision, observation: Observation) -> Decision
             kept[gpu] = f"the pods with these UIDs hold it so: {', '.join(pods)}"
             kept[gpu] += f"; they may have ended, but {observation.pods_error}" if observation.pods_error else ""
             busy.append(gpu)
+        elif _starts_conflict(shape, last, observation):
+            shape, kept[gpu] = existing, _PEER
         # The shares in `recent` may have an Allocate in flight, so what replaces them waits for the gap.
         ready = [share for share in shape if not _replaces(share, recent)]
-        if any(share not in last.live and _peer_conflicts(share, observation) for share in ready):
-            ready, kept[gpu] = [], "another `gpuplug serve` offers it so; stop that one"
+        if _starts_conflict(ready, last, observation):
+            ready, kept[gpu] = [], _PEER
         stored[gpu] = shape if len(ready) == len(shape) else current
         # Pods may have one device in two shapes. Neither is offered then, because the ID of the pod that ends first
         # would be free while the other pod still runs.
@@ -162,6 +166,10 @@ def _replaces(new: Share, earlier: Iterable[Share]) -> bool:
 
     own = atom(new.atom)
     return any(old != new and atom(old.atom).overlaps(own) and not is_extended(old) for old in earlier)
+
+
+def _starts_conflict(shares: Iterable[Share], last: Decision, observation: Observation) -> bool:
+    return any(share not in last.live and _peer_conflicts(share, observation) for share in shares)
 
 
 def _peer_conflicts(share: Share, observation: Observation) -> bool:

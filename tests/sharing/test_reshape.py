@@ -125,6 +125,16 @@ def test_another_plugin():
     assert step(NEW, whole("a100"), peer_devices=peer_devices).offered[GPU] == ()
 
 
+def test_an_update_that_changes_the_shape():
+    """The new plugin serves the stored shape while the old one does, and changes it afterwards, with the usual gap."""
+    peer_devices = (PeerDevice("gpu", GPU, atom(GPU)),)
+    beside = step(Decision(step(NEW, whole()).memory), whole("a100"), 0, peer_devices=peer_devices)
+    assert beside.offered[GPU] == whole()
+    alone = step(beside, whole("a100"), 5)
+    assert alone.offered[GPU] == ()
+    assert step(alone, whole("a100"), 10).offered[GPU] == whole("a100")
+
+
 def test_version_1_opens():
     """`shapes.json` as version 1 wrote it opens, and its stale entry does not block."""
     memory = stored.load(Path(__file__).with_name("formats") / "shapes.json", ShapeMemory)

@@ -14,20 +14,29 @@ from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import SETTINGS
 
 TOP = Path(__file__).resolve().parents[2]
+CHART = TOP / "manifests/helm/gpuplug"
 AWKWARD = 'a: b # "c" {{ d }}\n- e'
 
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="helm is not on PATH")
 
 
-def helm(values, namespace="gpu"):
-    command = ["helm", "template", "r", TOP / "manifests/helm/gpuplug", "--namespace", namespace, "--values", "-"]
+def helm(values, namespace="gpu", *, flags=(), chart=CHART):
+    command = ["helm", "template", "r", chart, "--namespace", namespace, "--values", "-", *flags]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
 
 
 def render(**values):
-    done = helm(values)
+    return objects_of(helm(values))
+
+
+def objects_of(done):
     assert done.returncode == 0, done.stderr
     return {found["kind"]: found for found in yaml.safe_load_all(done.stdout) if found}
+
+
+def warnings_of(done):
+    assert done.returncode == 0, done.stderr
+    return [line for line in done.stdout.splitlines() if line.startswith("# Warning: ")]
 
 
 def pod_of(objects):
@@ -99,8 +108,9 @@ def test_values_reach_the_settings_of_both_containers():
 
 
 def test_every_variable_is_one_that_gpuplug_reads():
-    defaults = yaml.safe_load((TOP / "manifests/helm/gpuplug/values.yaml").read_text())
-    unset = {key: "true" for key, value in defaults.items() if value is None} | {"migStrategy": "none"}
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    unset = {key: "true" for key, value in defaults.items() if value is None}
+    unset |= {"migStrategy": "none", "admissionPolicies": None}
     dra = {"enabled": True, "featureGates": {"ConsumableShares": True}, "consumableShares": "memory"}
     known = {name for setting in SETTINGS.values() for name in setting.variables}
     for container in pod_of(render(**unset, dra=dra))["containers"]:
@@ -118,6 +128,11 @@ def test_text_stays_text():
     assert mounted(pod, plugin, "/driver-root")["hostPath"]["path"] == AWKWARD
     assert objects["DaemonSet"]["spec"]["template"]["metadata"]["annotations"]["a"] == AWKWARD
     assert objects["ConfigMap"]["data"] == {"1": AWKWARD}
+
+
+def test_a_large_number_keeps_its_digits():
+    agent = pod_of(render(env={"GPUPLUG_JOURNAL_SIZE": 33554432}))["containers"][1]
+    assert settings_of(agent).journal_size == 32 << 20
 
 
 def test_env_wins_over_other_values():

@@ -16,7 +16,15 @@ _SELDOM_USED = ("asyncio", "grpc.aio", "hashlib", "pkgutil", "random", "shutil",
 _SELDOM_USED_BY_PROTOBUF = ("google.protobuf.internal.python_message", "google.protobuf.text_format")
 
 
-@click.command()
+class _GoFlags(click.Command):
+    """Also takes a long flag with one dash, as NVIDIA's plugin and every Go program do."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        known = {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
+        return super().parse_args(ctx, [f"-{arg}" if f"-{arg.partition('=')[0]}" in known else arg for arg in args])
+
+
+@click.command(cls=_GoFlags)
 @with_settings("driver", "cdi", "kubelet", "plugin", "files", "service")
 def serve(resolver: Resolver) -> None:
     """Run the device plugin.

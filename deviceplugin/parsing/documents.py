@@ -4,6 +4,7 @@ Every scalar stays text (or None), and the field that takes it decides what it m
 are alike, and YAML's guesses (`no` is false, `010` is 8, `0:1` is 1) never reach a value.
 """
 
+import contextlib
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -32,12 +33,22 @@ _PASTED = {
 
 def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> Any:
     """Mappings, lists and text. An empty document is None. The limits count an alias as what it stands for."""
+    text = yaml_text(data, origin)
+    refuse_no_break_indent(text, origin)
+    with yaml_events(text, origin) as events:
+        documents = [document for document in Builder(events, origin, max_values).documents() if document is not None]
+    if len(documents) > 1:
+        raise BadInputError(f"{origin} holds {len(documents)} documents", "keep one, and remove the `---`")
+    return documents[0] if documents else None
+
+
+@contextlib.contextmanager
+def yaml_events(text: str, origin: str) -> Iterator[Iterator[Any]]:
+    """The parser's events. It parses as they are read, so its errors are translated for the whole block."""
     import yaml  # slow to import, and most starts read no document
 
-    text = _yaml_text(data, origin)
     try:
-        events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        documents = [document for document in _Builder(events, origin, max_values).documents() if document is not None]
+        yield yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = "".join(f" ({fix})" for mark, fix in _PASTED.items() if re.search(mark, text, re.MULTILINE))
@@ -45,12 +56,9 @@ def parse_document(data: bytes, origin: str, max_values: int = MAX_VALUES) -> An
     except yaml.YAMLError as error:  # a character that YAML forbids, such as the NUL bytes of UTF-16 without a mark
         problem = f"{origin}: not valid YAML or JSON: {' '.join(str(error).split())}"
         raise BadInputError(problem, "save the file as UTF-8, without control characters") from None
-    if len(documents) > 1:
-        raise BadInputError(f"{origin} holds {len(documents)} documents", "keep one, and remove the `---`")
-    return documents[0] if documents else None
 
 
-def _yaml_text(data: bytes, origin: str) -> str:
+def yaml_text(data: bytes, origin: str) -> str:
     if len(data) > MAX_BYTES:
         raise BadInputError(f"{origin} is larger than {MAX_BYTES >> 20} MiB", _WRONG_FILE)
     try:
@@ -58,12 +66,15 @@ def _yaml_text(data: bytes, origin: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInputError(f"{origin}:{line}: not UTF-8 text", "save the file as UTF-8") from None
-    if indent := re.search("^ *\N{NO-BREAK SPACE}+ *[^\\s#]", text, re.MULTILINE):  # valid YAML, with another meaning
-        line = text.count("\n", 0, indent.start()) + 1
-        raise BadInputError(f"{origin}:{line}: indented with no-break spaces", "replace them with plain ones")
     if text.lstrip().startswith("{"):  # JSON spells an emoji as two escapes, which YAML refuses
         text = re.sub(_ESCAPES, lambda pair: f"\\U{_joined(pair[1], pair[2]):08x}" if pair[1] else pair[0], text)
     return text
+
+
+def refuse_no_break_indent(text: str, origin: str) -> None:
+    if indent := re.search("^ *\N{NO-BREAK SPACE}+ *[^\\s#]", text, re.MULTILINE):  # valid YAML, with another meaning
+        line = text.count("\n", 0, indent.start()) + 1
+        raise BadInputError(f"{origin}:{line}: indented with no-break spaces", "replace them with plain ones")
 
 
 def refuse_cut_values(data: bytes, origin: str) -> None:
@@ -75,7 +86,7 @@ def refuse_cut_values(data: bytes, origin: str) -> None:
 
     brackets: list[str] = []
     before_last = last = ""
-    tokens: Iterator[Any] = yaml.scan(_yaml_text(data, origin), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    tokens: Iterator[Any] = yaml.scan(yaml_text(data, origin), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     for token in tokens:
         kind, where = type(token).__name__, f"{origin}:{token.start_mark.line + 1}"
         if kind == "TagToken" and token.value[0] != "!!":
@@ -154,7 +165,7 @@ class _Anchored(Struct, frozen=True):
     height: int
 
 
-class _Builder:
+class Builder:
     """Builds values from the YAML parser's events, and stops as soon as a limit is passed."""
 
     def __init__(self, events: Iterator[Any], origin: str, max_values: int) -> None:
@@ -215,16 +226,25 @@ class _Builder:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for event in self._until("MappingEndEvent"):
-            key, value = self._value(event, depth), self._value(next(self._events), depth)
-            if not isinstance(key, str):
-                raise self._refusal(event, "a key must be a plain word")
+            key, value = self._key(event, depth), self._value(next(self._events), depth)
             if key in own:
                 raise self._refusal(event, f"the key {key!r:.80} appears twice", "keep one")
-            if key != "<<":
+            if key == "<<":
+                merged |= {name: item for name, item in self._merged(event, value).items() if name not in merged}
+            else:
                 own[key] = value
-                continue
-            for source in value if isinstance(value, list) else [value]:
-                if not isinstance(source, dict):
-                    raise self._refusal(event, "`<<` merges mappings only")
-                merged |= {name: item for name, item in source.items() if name not in merged}
         return merged | own
+
+    def _key(self, event: Any, depth: int) -> str:
+        if not isinstance(key := self._value(event, depth), str):
+            raise self._refusal(event, "a key must be a plain word")
+        return key
+
+    def _merged(self, event: Any, value: Any) -> dict[str, Any]:
+        """What one `<<` brings in. Of several mappings, the first wins."""
+        merged: dict[str, Any] = {}
+        for source in value if isinstance(value, list) else [value]:
+            if not isinstance(source, dict):
+                raise self._refusal(event, "`<<` merges mappings only")
+            merged |= {name: item for name, item in source.items() if name not in merged}
+        return merged

@@ -1,5 +1,6 @@
 """Kubernetes quantities, such as `64Gi` and `500m`, as exact numbers."""
 
+import contextlib
 import re
 from decimal import Decimal
 from typing import TYPE_CHECKING
@@ -55,3 +56,15 @@ def size_text(size: int) -> str:
     """Rounded, for people."""
     unit = next((unit for unit in ("Ti", "Gi", "Mi", "Ki") if size >= _BINARY[unit]), "")
     return f"{round(size / _BINARY.get(unit, 1), 2):g}{unit}"
+
+
+def whole_number(text: str) -> int | None:
+    """As Go's YAML reads it, where `4.0`, `+4`, `0x4` and `04` are all 4, and `010` is 8. None for anything else."""
+    plain = text.strip().replace("_", "")
+    if len(plain) > 64 or not plain.isascii() or text.startswith("_"):
+        return None
+    with contextlib.suppress(ValueError):
+        return int(plain, 8 if re.fullmatch(r"[-+]?0[0-7]+", plain) else 0)
+    with contextlib.suppress(ValueError):
+        return int(number) if (number := float(plain)).is_integer() else None
+    return None

@@ -13,6 +13,7 @@ from deviceplugin.parsing.documents import BOOLEANS, match_key
 from deviceplugin.parsing.quantities import parse_size
 
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
+_BOOLEANS = BOOLEANS | {"y": True, "n": False}  # YAML 1.1 has these too, and so has NVIDIA's config file
 
 
 class Kind(Struct, frozen=True):
@@ -27,9 +28,9 @@ class Kind(Struct, frozen=True):
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() not in BOOLEANS:
+    if text.lower() not in _BOOLEANS:
         raise ValueError(text)
-    return BOOLEANS[text.lower()]
+    return _BOOLEANS[text.lower()]
 
 
 def _path(text: str) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import BadInputError
 from deviceplugin.settings.choice import chosen_file, stored_choice
-from deviceplugin.settings.configfile import ConfigFile, read_config_file
+from deviceplugin.settings.configfile import UNCHECKED_KEYS, ConfigFile, read_config_file
 from deviceplugin.settings.sharing import SharingReader
 from deviceplugin.settings.table import SETTINGS, Group, Setting, Settings
 
@@ -58,6 +58,7 @@ def resolve(groups: Collection[Group], flags: Flags, environ: Mapping[str, str])
 def _with_file(
     groups: Collection[Group], flags: Flags, environ: Mapping[str, str], file: ConfigFile, path: str
 ) -> Resolved:
+    file = _without_unusable(file, path)
     values, origins = _values(groups, flags, environ, file, path)
     settings = replace(Settings(**values), config_file=path)
     if "plugin" not in groups:
@@ -66,7 +67,7 @@ def _with_file(
     settings = replace(settings, sharing=reader.read())
     if settings.sharing.mode == "mps" and settings.mig_strategy == "mixed":
         raise BadInputError(f"sharing.mps in {path} cannot go with mig-strategy mixed", "use timeSlicing")
-    file = replace(file, mistakes=(*file.mistakes, *reader.mistakes), notes=tuple(reader.notes))
+    file = replace(file, mistakes=(*file.mistakes, *reader.mistakes), notes=(*file.notes, *reader.notes))
     return Resolved(settings, origins, file)
 
 
@@ -83,6 +84,20 @@ def _file_in_force(without_file: Settings, groups: Collection[Group]) -> tuple[s
             raise
         # The agent and the labeller have to run to store a better choice, and holds do not depend on the file.
         return "", ConfigFile(error=str(error))
+
+
+def _without_unusable(file: ConfigFile, path: str) -> ConfigFile:
+    """Where NVIDIA's plugin starts with any text, such as a relative path, one that we cannot use is left out."""
+    values, notes = dict(file.values), list(file.notes)
+    for setting in SETTINGS.values():
+        raw = values.get(setting.key or "")
+        if setting.key in UNCHECKED_KEYS and raw and isinstance(raw, str) and raw.isprintable():
+            try:
+                _parse(setting, raw, f"{setting.key} in {path}")
+            except BadInputError as error:
+                del values[setting.key]
+                notes.append(f"{error.problem}, and is ignored; {error.remedy}")
+    return replace(file, values=values, notes=tuple(notes))
 
 
 def _values(
@@ -102,7 +117,12 @@ def _values(
             origins[name], raw = f"{setting.key} in {path}", file.values[setting.key]
         else:
             continue
-        values[name] = _parse(setting, raw, origins[name])
+        try:
+            values[name] = _parse(setting, raw, origins[name])
+        except BadInputError:
+            if raw != "" or setting.key not in UNCHECKED_KEYS:
+                raise
+            del origins[name]  # For NVIDIA's plugin, an empty `mpsRoot` is the same as none.
     return values, origins
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.sharing import Mode, Replication, Sharing
 from deviceplugin.parsing.documents import match_key, nearest
+from deviceplugin.parsing.quantities import whole_number
 from deviceplugin.settings.kinds import BOOLEAN
 
 T = TypeVar("T")
@@ -32,7 +33,8 @@ class SharingReader:
         self.notes: list[str] = []
 
     def read(self) -> Sharing:
-        gpu_names, mig_names = self._names("resources.gpus"), self._names("resources.mig")
+        gpu_names = self._opted_in("resources.gpus", self._values.get("resources.gpus"), self._names) or ()
+        mig_names = self._opted_in("resources.mig", self._values.get("resources.mig"), self._names) or ()
         blocks = [name for name in _MODES if any(key.startswith(f"sharing.{name}.") for key in self._values)]
         replications = [self._replications(f"sharing.{name}.resources") for name in blocks]
         if not blocks:
@@ -48,11 +50,18 @@ class SharingReader:
         found = "is missing" if value is None else f"is {value!r:.200}"
         return BadInputError(f"{key} in {self._path} {found}", f"allowed: {allowed}")
 
-    def _opted_in(self, key: str, value: T) -> T | None:
+    def _opted_in(self, key: str, value: Any, parse: Callable[[str, Any], T]) -> T | None:
         """The value of a key that NVIDIA's plugin ignores, if the user has asked us not to."""
-        if value and not self._per_device:
-            self.notes.append(f"{self._path}: {key} {_OPT_IN}")
-        return value if self._per_device else None
+        if value is None:
+            return None
+        if self._per_device:
+            return parse(key, value)
+        try:
+            if parse(key, value):
+                self.notes.append(f"{self._path}: {key} {_OPT_IN}")
+        except BadInputError as error:  # A value that is ignored anyway must not stop the plugin.
+            self.mistakes.append(str(error))
+        return None
 
     def _boolean(self, key: str, *, default: bool) -> bool:
         value = self._values.get(key, str(default))
@@ -61,8 +70,7 @@ class SharingReader:
         except ValueError:
             raise self._wrong(key, value, BOOLEAN.allowed) from None
 
-    def _entries(self, key: str, known: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
-        listed = self._values.get(key, [])
+    def _entries(self, key: str, listed: Any, known: tuple[str, ...]) -> Iterator[tuple[str, dict[str, Any]]]:
         if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
             raise self._wrong(key, listed, f"a list of entries with {', '.join(known)}")
         for number, entry in enumerate(listed):
@@ -72,7 +80,8 @@ class SharingReader:
                 place = f"{key.rpartition('.')[0]}.{block}" if block else close
                 hint = f"it probably belongs at {place}" if place else f"allowed: {', '.join(known)}"
                 self.mistakes.append(f"{self._path}: unknown key {key}[{number}].{name}; {hint}")
-            yield f"{key}[{number}]", {match_key(name, known) or name: value for name, value in entry.items()}
+            # NVIDIA's plugin takes only the exact spelling, so that one wins.
+            yield f"{key}[{number}]", {match_key(name, known) or name: value for name, value in entry.items()} | entry
 
     def _text(self, key: str, value: Any, allowed: str, is_valid: Callable[[str], object]) -> str:
         if not isinstance(value, str) or not is_valid(value.strip()):
@@ -86,29 +95,45 @@ class SharingReader:
         allowed = f"a lower-case DNS name, at most 63 characters with {DOMAIN}"
         return full(self._text(key, value, allowed, lambda name: is_resource_name(full(name))))
 
-    def _names(self, key: str) -> tuple[tuple[str, str], ...]:
+    def _names(self, key: str, listed: Any) -> tuple[tuple[str, str], ...]:
         names = []
-        for at, entry in self._entries(key, ("pattern", "name")):
+        for at, entry in self._entries(key, listed, ("pattern", "name")):
             pattern = self._text(f"{at}.pattern", entry.get("pattern"), "a name with `*` wildcards", bool)
             names.append((pattern, self._resource(f"{at}.name", entry.get("name"))))
-        return self._opted_in(key, tuple(names)) or ()
+        return tuple(names)
 
     def _replications(self, key: str) -> tuple[Replication, ...]:
-        def in_range(text: str) -> bool:
-            return re.fullmatch(r"[0-9]{1,6}", text) is not None and 2 <= int(text) <= MAX_REPLICAS
-
         found = []
-        for at, entry in self._entries(key, ("name", "replicas", "rename", "devices")):
-            allowed = f"a whole number from 2 to {MAX_REPLICAS}, since the kubelet receives at most 4 MiB"
-            replicas = int(self._text(f"{at}.replicas", entry.get("replicas"), allowed, in_range))
-            rename = self._resource(f"{at}.rename", entry["rename"]) if entry.get("rename") else None
-            devices = self._devices(f"{at}.devices", entry.get("devices"))
-            resource = self._resource(f"{at}.name", entry.get("name"))
-            rename, devices = self._opted_in(f"{at}.rename", rename), self._opted_in(f"{at}.devices", devices)
-            found.append(Replication(resource, replicas, rename, devices))
+        for at, entry in self._entries(key, self._values.get(key, []), ("name", "replicas", "rename", "devices")):
+            replicas = self._replicas(f"{at}.replicas", entry.get("replicas"))
+            rename = self._opted_in(f"{at}.rename", entry.get("rename") or None, self._resource)
+            devices = self._opted_in(f"{at}.devices", entry.get("devices"), self._devices)
+            found.append(Replication(self._resource(f"{at}.name", entry.get("name")), replicas, rename, devices))
         if not found:
             raise self._wrong(key, None, "a list with at least one entry of name and replicas")
-        return tuple(found)
+        return tuple(found) if self._per_device else self._largest(key, found)
+
+    def _replicas(self, key: str, value: Any) -> int:
+        replicas = whole_number(value) if isinstance(value, str) else None
+        if replicas is None or not 2 <= replicas <= MAX_REPLICAS:
+            allowed = f"a whole number from 2 to {MAX_REPLICAS}, since the kubelet receives at most 4 MiB"
+            raise self._wrong(key, value, allowed)
+        if value.isdecimal() and int(value) != replicas:
+            self.notes.append(f"{self._path}: {key} is {replicas}, because a number that starts with 0 is octal")
+        return replicas
+
+    def _largest(self, key: str, rules: list[Replication]) -> tuple[Replication, ...]:
+        """NVIDIA's plugin applies every entry to all of its resource's devices, and their replicas' IDs coincide."""
+        counts: dict[str, list[int]] = {}
+        for rule in rules:
+            counts.setdefault(rule.resource, []).append(rule.replicas)
+        for resource, replicas in counts.items():
+            if len(replicas) > 1:
+                self.notes.append(
+                    f"{self._path}: {key} has {len(replicas)} entries for {resource}; "
+                    f"as in NVIDIA's plugin, each device gets the largest number of replicas, {max(replicas)}"
+                )
+        return tuple(Replication(resource, max(replicas)) for resource, replicas in counts.items())
 
     def _devices(self, key: str, value: Any) -> int | tuple[str, ...] | None:
         allowed = 'all, a count above 0, or a list of indexes (0, "0:1") and UUIDs'

@@ -37,6 +37,7 @@ _NAMES = (
     "config",
     "simulate",
     "demo",
+    "uninstall",
 )
 
 

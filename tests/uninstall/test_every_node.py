@@ -1,0 +1,114 @@
+"""The order of `gpuplug uninstall` on several nodes. tests/e2e/test_etc.py runs it on a real cluster of one."""
+
+import pytest
+
+from deviceplugin.errors import GpuplugError
+from deviceplugin.uninstall import cluster
+from deviceplugin.uninstall.cluster import Uninstaller, unlabelling
+from deviceplugin.uninstall.pods import STILL_RUNNING
+
+LABELLED = {"gpuplug.dev/labels": "nvidia.com/gpu.count"}
+NO_IMAGE = {"waiting": {"reason": "ImagePullBackOff"}}
+
+
+def exits(code, message=""):
+    return {"terminated": {"exitCode": code, "message": message}}
+
+
+class Cluster:
+    """Stands for the API client. A node's pods end with its `answers` in turn, and after those as an idle node's."""
+
+    def __init__(self, **answers):
+        self.answers, self.selector, self.pods, self.steps = answers, {}, {}, []
+        template = {"containers": [{"command": ["gpuplug", "serve"]}], "volumes": [], "nodeSelector": self.selector}
+        metadata = {"name": "gpuplug", "namespace": "gpu", "uid": "1"}
+        self.daemon_set = {"metadata": metadata, "spec": {"selector": {}, "template": {"spec": template}}}
+        self.nodes = [{"metadata": {"name": name, "annotations": dict(LABELLED)}} for name in ("a", "b")]
+
+    def items(self, path, _kind, _selector):
+        found = {"daemonsets": [self.daemon_set], "nodes": self.nodes, "pods": list(self.pods.values())}
+        return found[path.rpartition("/")[2]], ""
+
+    def request(self, method, _path, _reply, json=None):
+        if method == "GET":
+            return self.daemon_set
+        node = json["spec"]["nodeName"]
+        if "--dry-run" not in json["spec"]["containers"][0]["command"]:
+            self.steps.append(f"clear {node}")
+        state = (self.answers.get(node) or [exits(0 if self.selector else STILL_RUNNING)]).pop(0)
+        self.pods[node] = json | {"metadata": {"name": node}, "status": {"containerStatuses": [{"state": state}]}}
+        return self.pods[node]
+
+    def patch(self, path, body):
+        if "nodes" in path:
+            self.steps.append(f"unlabel {path[-1]}")
+            return
+        change = body["spec"]["template"]["spec"]["nodeSelector"]
+        self.selector.clear()
+        self.selector |= {key: value for key, value in change.items() if value}
+        self.steps.append("stop" if self.selector else "start")
+
+    def find(self, path, _reply, _method):
+        if not self.pods.pop(path.rpartition("/")[2], None):
+            self.steps.append("delete")
+
+    def uninstall(self, *skipped):
+        Uninstaller(self, skipped, 60, lambda _: None).uninstall()
+
+
+@pytest.fixture(autouse=True)
+def _no_pause(monkeypatch):
+    monkeypatch.setattr(cluster, "_POLL_SECONDS", 0)
+
+
+def test_files_and_labels_go_only_once_the_pods_have_stopped():
+    idle = Cluster()
+    idle.uninstall()
+    assert (idle.steps, idle.pods) == (["stop", "clear a", "clear b", "unlabel a", "unlabel b", "delete"], {})
+
+
+@pytest.mark.parametrize(
+    ("answers", "reason", "steps"),
+    [
+        ([exits(1, "a hold")], "b: a hold", []),
+        ([NO_IMAGE], "b: the pod cannot start: ImagePullBackOff.*--skip-node", []),
+        ([exits(STILL_RUNNING), exits(1, "a late hold")], "b: a late hold", ["stop", "start"]),
+        ([exits(STILL_RUNNING), exits(STILL_RUNNING, "on the host")], "b: on the host", ["stop", "start"]),
+    ],
+)
+def test_one_nodes_refusal_leaves_every_node_as_it_was(answers, reason, steps):
+    busy = Cluster(b=answers)
+    with pytest.raises(GpuplugError, match=f"nothing is removed:\n  {reason}"):
+        busy.uninstall()
+    assert (busy.steps, busy.selector, busy.pods) == (steps, {}, {})
+
+
+def test_a_gpu_of_the_fabric_is_an_obstacle():
+    busy = Cluster()
+    busy.nodes[0]["metadata"]["annotations"]["gpuplug.dev/fabric"] = "{}"
+    with pytest.raises(GpuplugError, match="a: the fabric has a GPU"):
+        busy.uninstall()
+
+
+def test_a_failed_removal_keeps_the_daemon_set_for_another_attempt():
+    failing = Cluster(b=[exits(STILL_RUNNING), exits(0), exits(1, "no room")])
+    with pytest.raises(GpuplugError, match="run this again:\n  b: no room"):
+        failing.uninstall()
+    assert failing.steps == ["stop", "clear a", "clear b"]
+    failing.uninstall()
+    assert failing.steps[-1] == "delete"
+
+
+def test_a_skipped_node_loses_only_its_labels():
+    broken = Cluster(b=[NO_IMAGE])
+    with pytest.raises(GpuplugError, match="no node 'c'"):
+        broken.uninstall("c")
+    broken.uninstall("b")
+    assert broken.steps == ["stop", "clear a", "unlabel a", "unlabel b", "delete"]
+
+
+def test_only_listed_labels_of_nvidias_domain_are_removed():
+    annotations = {"gpuplug.dev/labels": "nvidia.com/gpu.count,kubernetes.io/hostname", "other": "1"}
+    patch = {"labels": {"nvidia.com/gpu.count": None}, "annotations": {"gpuplug.dev/labels": None}}
+    assert unlabelling({"metadata": {"annotations": annotations}}) == {"metadata": patch}
+    assert unlabelling({"metadata": {"labels": {"nvidia.com/gpu.count": "1"}}}) is None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from deviceplugin.doctor.agent import check_agent
+from deviceplugin.doctor.distribution import check_distribution
 from deviceplugin.doctor.dra import check_dra
 from deviceplugin.doctor.driver import check_driver, check_driver_files
 from deviceplugin.doctor.facts import NodeFacts
@@ -18,6 +19,7 @@ from deviceplugin.model.assignments import Record
 STEPS = {
     "driver": check_driver,
     "driver files": check_driver_files,
+    "distribution": check_distribution,
     "plugin": check_plugin,
     "DRA": check_dra,
     "runtime": check_runtime,
@@ -25,7 +27,7 @@ STEPS = {
     "capacity": check_capacity,
     "holds": check_agent,
 }
-_ONLY_FOR_PODS = ("plugin", "DRA", "runtime", "capacity")
+_ONLY_FOR_PODS = ("distribution", "plugin", "DRA", "runtime", "capacity")
 
 
 class Diagnosis(Record, frozen=True):

@@ -84,8 +84,10 @@ def _crio(host: Root, socket: str) -> FoundRuntime:
 
 
 def _containerd(host: Root, path: str, socket: str, version_text: str) -> FoundRuntime:
-    installs = [install for install in CONTAINERD if install.socket == path]  # k3s and RKE2 share a socket
-    install = next((install for install in installs if host.resolve(install.config)), installs[0])
+    installs = [install for install in CONTAINERD if install.socket == path]
+    # k3s and RKE2 share a socket, and so do Talos and plain containerd, which needs no config file.
+    usual = next((install for install in installs if install.edit == install.config), installs[0])
+    install = next((install for install in installs if host.resolve(install.config)), usual)
     match = re.match(r"v?(\d+)\.(\d+)\.(\d+)", version_text)
     version = tuple(map(int, match.groups())) if match else None
     try:

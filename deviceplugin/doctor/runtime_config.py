@@ -58,6 +58,12 @@ CONTAINERD = (
         ("/snap/microk8s/current/bin/containerd",),
         "/var/snap/microk8s/current/args/containerd-template.toml",
     ),
+    Install(
+        "/etc/cri/containerd.toml",
+        _PLAIN.socket,
+        ("/usr/bin/containerd", "/bin/containerd"),
+        "/etc/cri/conf.d/20-customization.part, through Talos's machine config",
+    ),
     _PLAIN,
 )
 CRIO = ("/etc/crio/crio.conf", "/etc/crio/crio.conf.d/*")
@@ -66,6 +72,7 @@ CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")  # the default of every runtime
 NVIDIA_HOOK = "nvidia-container-runtime-hook"
 CDI_SINCE = (1, 7)
 _CDI_BY_DEFAULT_SINCE = (2,)
+_CDI_ALWAYS_SINCE = (2, 4)
 _OCI_HOOKS = tuple(f"{top}/containers/oci/hooks.d/*nvidia*.json" for top in ("/usr/share", "/etc", "/run"))
 _CRI_TABLES = {1: "cri", 2: "io.containerd.grpc.v1.cri", 3: "io.containerd.cri.v1.runtime"}  # by the file's version
 
@@ -152,7 +159,7 @@ def configured_runtime(host: Root) -> Runtime:
     version = program_version(host, install.programs)
     if not present and not version:  # containerd can also run without a config file.
         raise GpuplugError(
-            f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s) is under {host.folder}",
+            f"no CRI-O or containerd (plain, k3s, RKE2, k0s, MicroK8s, Talos) is under {host.folder}",
             "in a pod, mount the host's / and set --host-root",
         )
     return read_containerd(host, install, version)
@@ -215,7 +222,7 @@ def read_containerd(host: Root, install: Install, version: Version | None) -> Ru
 def containerd_runtime(install: Install, version: Version | None, cri: dict[str, Any], cdi_switch: str) -> Runtime:
     """`cri` is the CRI plugin's table, with the keys of the config file."""
     cdi = cri.get("enable_cdi")
-    if cdi is None and version:
+    if version and (cdi is None or version >= _CDI_ALWAYS_SINCE):
         cdi = version >= _CDI_BY_DEFAULT_SINCE
     handlers = _table(cri, "containerd", "runtimes")
     default = str(_table(cri, "containerd").get("default_runtime_name", "runc"))

@@ -28,6 +28,12 @@ def list_folder(folder: Path, pattern: str) -> list[Path]:
         return []
 
 
+def is_read_only(folder: Path) -> bool:
+    """Whether the folder is, or would be made, on a read-only mount."""
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    return bool(os.statvfs(nearest).f_flag & os.ST_RDONLY)
+
+
 def make_folder(folder: Path) -> None:
     """Makes a folder, and its parents, that everybody can enter whatever the umask."""
     if not folder.is_dir():

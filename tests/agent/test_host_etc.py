@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from deviceplugin.agent import client
 from deviceplugin.agent.assignments import read_desired_state
-from deviceplugin.agent.privileged import hold_files
 from deviceplugin.agent.privileged.hold_files import HoldFiles
 from deviceplugin.errors import GpuplugError
 from deviceplugin.host import etc
@@ -116,7 +115,7 @@ def test_a_spec_follows_the_writable_folder_and_leaves_no_copy(tmp_path, monkeyp
     files = HoldFiles(Paths(settings))
 
     def write(*, read_only):
-        monkeypatch.setattr(hold_files, "_is_read_only", lambda folder: read_only)
+        monkeypatch.setattr("deviceplugin.host.files.is_read_only", lambda folder: read_only)
         files.write(hold, scan)
         assert files.is_current(hold, scan) and files.described() == {"a": hold}
         return os.listdir(rig.static), os.listdir(rig.dynamic)

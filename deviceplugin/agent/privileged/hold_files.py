@@ -13,7 +13,6 @@ goes to the folder that a reboot empties. A hold has one spec, but both folders 
 """
 
 import hashlib
-import os
 from collections.abc import Collection
 from pathlib import Path
 
@@ -75,12 +74,6 @@ def _exists(path: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
-
-
-def _is_read_only(folder: Path) -> bool:
-    """Whether the folder is, or would be made, on a read-only mount."""
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    return bool(os.statvfs(nearest).f_flag & os.ST_RDONLY)
 
 
 class HoldFiles:
@@ -171,7 +164,7 @@ class HoldFiles:
     def _place(self, allocation_id: str) -> Path:
         """A spec in the static folder is never shadowed by another, because it would grant again after a reboot."""
         places = self._paths.spec_places(allocation_id)
-        return places[0] if _exists(places[0]) or not _is_read_only(places[0].parent) else places[-1]
+        return places[0] if _exists(places[0]) or not files.is_read_only(places[0].parent) else places[-1]
 
     def _existing_specs(self, allocation_id: str) -> list[Path]:
         """Each file once, although one folder can have both names, as when /etc/cdi is a link to /run/cdi."""

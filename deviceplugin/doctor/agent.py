@@ -72,7 +72,7 @@ def _reported_problems(facts: NodeFacts, status: Status) -> Iterator[Finding]:
         if problem.kind in (*_STUCK, EventType.KUBERNETES_RELEASES_UNREADABLE):
             continue  # These have findings of their own.
         if problem.kind == ProblemKind.API_DENIED:
-            yield failure("rbac", f"the agent says: {problem.message}", _ROLES)
+            yield failure("rbac", f"the agent says: {problem.message}", f"{_ROLES}; see docs/guides/security.md")
         else:
             yield warning("agent-problem", problem.message, _LOG)
 
@@ -92,12 +92,13 @@ def _rights(facts: NodeFacts) -> Iterator[Finding]:
 
     settings = facts.settings
     try:
-        api = Inspector(settings.kubeconfig, settings.own_node)
+        api = Inspector(settings.kubeconfig, settings.own_node, as_node=settings.impersonate_node)
         # A person's own ~/.kube/config says nothing about the agent's rights.
         may_be_agents = facts.in_agent_pod or settings.kubeconfig
         patches = settings.labels == "node"
         watches = patches or bool(settings.config_choices)
-        if may_be_agents and (missing := ", ".join(api.missing_rights(watches_node=watches, patches_node=patches))):
+        needs = {"watches_node": watches, "patches_node": patches, "evicts": not settings.no_eviction}
+        if may_be_agents and (missing := ", ".join(api.missing_rights(**needs))):
             if facts.in_agent_pod:
                 yield failure("rbac", f"the agent's account may not: {missing}", _ROLES)
             else:

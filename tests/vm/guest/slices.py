@@ -1,12 +1,10 @@
-"""Runs inside the guest of run.sh: the shipped units and the real commands, on a real systemd with cgroup v2."""
+"""The shipped units and the real commands, on a real systemd with cgroup v2."""
 
-import json
 import os
 import subprocess
-import sys
-import time
-import traceback
 from pathlib import Path
+
+from checks import run_checks, sh, status, wait
 
 ENV = {"GPUPLUG_SIMULATE": "pcie", "GPUPLUG_SIMULATE_ROOT": "/srv/host", "GPUPLUG_NO_KUBERNETES": "true"}
 PARENT = Path("/sys/fs/cgroup/gpuplug.slice/gpuplug-alloc.slice")
@@ -22,24 +20,6 @@ LIMITS = {
 }
 HOLD = "gpuplug hold my-job --gpu 0 --timeout 90"
 FLAGS = "--cpus 1 --mems 0 --cpu-millis 755 --memory 64Mi --hugepages 2Mi=4"
-
-
-def sh(command, code=0):
-    done = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    assert done.returncode == code, f"{command} gave {done.returncode}: {done.stdout}"
-    return done.stdout
-
-
-def wait(condition):
-    end = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < end, "timed out"
-        time.sleep(0.2)
-
-
-def status():
-    path = Path("/run/gpuplug/status.json")
-    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def limits(folder=SLICE):
@@ -144,18 +124,4 @@ CHECKS = (
 
 if __name__ == "__main__":
     os.environ |= ENV
-    print(f"\nLinux {os.uname().release}, {sh('systemctl --version').splitlines()[0]}")
-    failed = False
-    for check in CHECKS:
-        try:
-            check()
-            print(f"ok      {check.__name__}")
-        except Exception:
-            failed = True
-            print(f"FAILED  {check.__name__}\n{traceback.format_exc()}")
-            print(sh("journalctl --no-pager -o cat -n 10 -u gpuplug-agent -u gpuplug-helper"))
-            if check is units_start:
-                break
-    print("some checks failed" if failed else "all checks passed")
-    time.sleep(1)  # the serial line drains
-    sys.exit(failed)
+    run_checks(CHECKS, "journalctl --no-pager -o cat -n 10 -u gpuplug-agent -u gpuplug-helper", needed=[units_start])

@@ -53,7 +53,7 @@ END
 }
 
 add_units() {
-    cp -r "$here/guest" root/checks
+    cp -R "$here/guest" root/checks
     cp "$repo"/systemd/*.service "$here"/guest/*.service root/etc/systemd/system
     put /etc/tmpfiles.d/gpuplug.conf <"$repo/systemd/tmpfiles.conf"
     cp -a "$base/kernel/lib/modules" root/usr/lib/
@@ -79,6 +79,8 @@ END
     sed s/127.0.0.1/10.96.0.1/ kubeconfig | put /etc/kubernetes/kubeconfig
     cp -L "$tools"/bin/{kubelet,containerd,containerd-shim-runc-v2,runc} root/usr/local/bin/
     cp -L "$tools/conda/lib/libseccomp.so.2" root/usr/local/lib/ # runc needs a newer one than Debian 12 has
+    chroot root ldconfig
+    chroot root /usr/local/bin/runc --version >/dev/null
     install -D -t root/opt/cni/bin "$tools"/cni/{bridge,host-local,loopback}
     put /etc/cni/net.d/10-node.conflist <<END
 {"cniVersion": "1.0.0", "name": "node", "plugins": [{"type": "bridge", "bridge": "cni0",

@@ -162,7 +162,7 @@ def hand_over(name):
 
     sh("gpuplug release job")
     wait_allocatable(GPUS)
-    assert not limit.exists()
+    wait(lambda: not limit.exists())
 
 
 def the_node_registers():

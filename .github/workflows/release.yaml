@@ -34,8 +34,7 @@ jobs:
         with:
           python-version: "3.11" # the image's
       - run: make dist check-dist
-      # Some tests make namespaces and device nodes.
-      - run: sudo env "PATH=$PATH" make lint test
+      - run: make lint test test-deploy
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.architecture }}

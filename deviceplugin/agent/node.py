@@ -9,43 +9,29 @@ from pathlib import Path
 
 import msgspec
 
+from deviceplugin.daemon.label_writer import LabelWriter
+from deviceplugin.daemon.own_node import OwnNode, store_choice
 from deviceplugin.daemon.wake import FolderWatch, Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.backoff import jittered
-from deviceplugin.host.files import remove, write_if_changed
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api, Node
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.watch import Watch
 from deviceplugin.model import attach
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
 from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Problem
-from deviceplugin.settings.choice import Choice, choice_file, chosen_file
-from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.reports import live_reports, reports_folder
 
 log = logging.getLogger(__name__)
 
-OUR_LABELS = "gpuplug.dev/labels"  # the annotation that lists them, so that no other label is ever removed
 _RESYNC_SECONDS = 60
 _RETRY_SECONDS = 10
 _MIN_INTERVAL_SECONDS = 0.2
-_REWRITE_SECONDS = 5  # between two equal patches, in case another labeller keeps undoing ours
-
-
-def label_patch(node: Node, wanted: dict[str, str]) -> dict[str, object] | None:
-    """A merge patch of the Node's metadata; None if the Node is right."""
-    ours = set(filter(None, node.annotations.get(OUR_LABELS, "").split(",")))
-    changes: dict[str, str | None] = {key: None for key in ours - wanted.keys() if key in node.labels}
-    changes |= {key: value for key, value in wanted.items() if node.labels.get(key) != value}
-    if not changes and ours == wanted.keys():
-        return None
-    return {"labels": changes, "annotations": {OUR_LABELS: ",".join(sorted(wanted)) or None}}
 
 
 def health_changes(announced: dict[str, str], report: PluginReport) -> dict[str, str | None]:
@@ -67,12 +53,10 @@ class NodeReconciler:
         self._on_change = on_change
         self._attach_statuses: dict[str, attach.AttachStatus] | None = None
         self._waker = Waker()
-        self._node: Watch[Node] | None = None
+        self._node: OwnNode | None = None
         if settings.labels == "node" or settings.config_choices or settings.fabric:
-            self._node = Watch(api.own_node.all, api.own_node.changes, self._on_node_change)
-        self._started = str(int(time.time()))
-        self._last_patch: object = None
-        self._patched_at = 0.0
+            self._node = OwnNode(api, self._on_node_change)
+        self._labels = LabelWriter(settings)
         self._requeue_after: float = _RESYNC_SECONDS
         self._announced: dict[str, str] = {}
         self._numbers = itertools.count(1)
@@ -126,11 +110,7 @@ class NodeReconciler:
             self._waker.wait(min(self._requeue_after, jittered(_RETRY_SECONDS)) if problems else self._requeue_after)
 
     def _own_node(self) -> Node | None:
-        if self._node is None or not self._node.tried.is_set():
-            return None
-        if isinstance(found := self._node.objects, Unknown):
-            raise ApiError(f"cannot follow the Node: {found.why}", code=found.http_status)
-        return next(iter(found.values()), None)
+        return self._node.current() if self._node else None
 
     def _report(self) -> PluginReport | None:
         """None while the plugin restarts, and the labels then stay as they are."""
@@ -147,36 +127,17 @@ class NodeReconciler:
             self._api.patch_node({"annotations": {attach.STATUS_ANNOTATION: text}})
 
     def _choose_config(self) -> None:
-        settings = self._settings
-        if not settings.config_choices or (node := self._own_node()) is None:
-            return
-        label = node.labels.get(settings.config_label, "")
-        try:  # Only a choice that both the plugin and the agent could start with is stored.
-            resolve(("driver", "cdi", "plugin", "agent"), {"config_file": [chosen_file(settings, label)]}, {})
-        except GpuplugError as error:
-            raise GpuplugError(f"keeping the last good config: {error.problem}", error.remedy) from error
-        if write_if_changed(Path(choice_file(settings)), stored.encode(Choice(1, label))):
-            log.info("the node's config is now %s", label or "the default")
+        if self._settings.config_choices and (node := self._own_node()):
+            store_choice(self._settings, node)
 
     def _publish_labels(self) -> None:
-        settings, report = self._settings, self._report()
-        if report is None or settings.labels == "none":
+        if (report := self._report()) is None:
             return
-        wanted = dict(report.labels or {})
-        if wanted and not settings.no_timestamp:
-            wanted["nvidia.com/gfd.timestamp"] = self._started
-        if settings.labels == "file":
-            text = "".join(f"{key}={value}\n" for key, value in sorted(wanted.items()))
-            if text:
-                write_if_changed(Path(settings.labels_file), text.encode())
-            else:
-                remove(Path(settings.labels_file))
-        elif (node := self._own_node()) and (patch := label_patch(node, wanted)):
-            if self._last_patch == patch and time.monotonic() - self._patched_at < _REWRITE_SECONDS:
-                self._requeue_after = _REWRITE_SECONDS  # A sleep would delay the Events and the config too.
-                return
-            self._api.patch_node(patch)
-            self._last_patch, self._patched_at = patch, time.monotonic()
+        if self._settings.labels == "file":
+            self._labels.to_file(report.labels or {})
+        elif self._settings.labels == "node" and (node := self._own_node()):
+            put_off = self._labels.to_node(report.labels or {}, node, self._api.patch_node)
+            self._requeue_after = min(self._requeue_after, put_off)  # A sleep would delay the Events too.
 
     def _announce_health(self) -> None:
         if (report := self._report()) is None:

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from deviceplugin.agent.node import OUR_LABELS, health_changes, label_patch
+from deviceplugin.agent.node import health_changes
+from deviceplugin.daemon.label_writer import OUR_LABELS, label_patch
 from deviceplugin.kube.api import Node
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
 from deviceplugin.model.report import PluginReport

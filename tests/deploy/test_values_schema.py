@@ -70,6 +70,7 @@ def test_unknown_and_mistyped_keys_are_refused(values, name):
         {"dra": {"enabled": "true", "consumableShares": 4}, "mps": {"enabled": 0}},
         dict.fromkeys(("resources", "tolerations", "affinity", "nfd", "env", "priorityClassName", "podAnnotations")),
         {"tolerations": "", "nodeSelector": "", "imagePullSecrets": {}, "mps": {"root": None}},
+        {"priorityClassName": False, "nfd": False, "updateStrategy": {"type": "OnDelete", "rollingUpdate": ""}},
     ],
 )
 def test_loose_types_and_nulls_still_render(values):

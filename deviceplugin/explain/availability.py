@@ -95,8 +95,10 @@ class DeviceUsage:
 
 
 def _with_pods(claim: Claim) -> str:
-    pods = listed(consumer.name for consumer in claim.status.reserved_for)
-    return f"claim {claim.name} (pod {pods})" if pods else f"claim {claim.name}"
+    pods = listed(consumer.name for consumer in claim.status.reserved_for if consumer.is_pod)
+    groups = [f"{one.resource}/{one.name}" for one in claim.status.reserved_for if not one.is_pod]
+    consumers = listed([f"pod {pods}", *groups] if pods else groups)
+    return f"claim {claim.name} ({consumers})" if consumers else f"claim {claim.name}"
 
 
 def _consumption(found: PublishedDevice) -> Iterator[tuple[_Counter, Fraction]]:

@@ -49,6 +49,10 @@ class PublishedPool(Struct, frozen=True):
         return self.slices[0].pool.resource_slice_count
 
     @property
+    def is_complete(self) -> bool:
+        return len(self.slices) >= self.expected_slices
+
+    @property
     def devices(self) -> list[PublishedDevice]:
         return [PublishedDevice(one, device) for one in self.slices for device in one.devices]
 

@@ -96,6 +96,18 @@ def test_an_incomplete_pool_that_can_serve_the_request_is_not_the_fault(cluster,
     explain("taken").assert_broken("publication", "incomplete")
 
 
+def test_an_incomplete_pool_is_the_fault_once_the_scheduler_refuses_its_free_devices(cluster, explain):
+    """As it does from Kubernetes 1.35."""
+    cluster.get("resourceslices", "node")["spec"]["pool"]["resourceSliceCount"] = 2
+    cluster.get("pods", "no-cpu")["status"]["conditions"] = cluster.get("pods", "taken")["status"]["conditions"]
+    explain("no-cpu").assert_broken("publication", "incomplete")
+
+
+def test_a_group_that_has_a_claim_is_not_called_a_pod(cluster, explain):
+    cluster.get("resourceclaims", "holder")["status"]["reservedFor"] = [{"resource": "podgroups", "name": "job"}]
+    explain("taken").assert_broken("allocation", "claim default/holder (podgroups/job)")
+
+
 def test_devices_on_nodes_that_the_pod_may_not_use_do_not_count(cluster, explain):
     cluster.objects["nodes"].append({"metadata": {"name": "cpu-only", "labels": {"zone": "b"}}})
     term = {"matchExpressions": [{"key": "zone", "operator": "In", "values": ["b"]}]}

@@ -6,9 +6,12 @@ from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.matching import Option
 from deviceplugin.explain.report import Finding, abridged, broken, listed, ok, plural, unknown, unread
 from deviceplugin.explain.snapshot import known
+from deviceplugin.kube.resources import DeviceKey
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.parsing.quantities import amount
+
+_CANNOT_ALLOCATE = "cannot allocate all claims"
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
@@ -43,18 +46,23 @@ def _offered(facts: PodFacts, options: list[Option]) -> Finding:
     gaps = abridged(
         f"pool {one.name} of {one.driver} is incomplete: {len(one.slices)} of {plural(one.expected_slices, 'slice')}"
         for one in pools
-        if len(one.slices) < one.expected_slices
+        if not one.is_complete
     )
-    # The scheduler of 1.34 allocates from an incomplete pool, unless a request is for all devices.
-    served = any(
-        one.request.allocation_mode != "All"
-        and len(facts.usage.available(one.devices, one.request)) >= one.request.count
-        for one in options
-    )
+    # The scheduler of 1.34 allocates from an incomplete pool, and later ones never do. So such a pool's devices count
+    # only until the scheduler says that it cannot allocate.
+    refused = _CANNOT_ALLOCATE in facts.pod.scheduler_message
+    unused = {device.key for one in pools if refused and not one.is_complete for device in one.devices}
+    served = any(_can_serve(facts, option, unused) for option in options)
     if gaps and not served and any(option.device_class for option in options):
         return broken(*gaps, next="read the log of the pool's driver: it has failed to write a ResourceSlice")
     names = listed(pool.driver for pool in pools)
     return ok(f"{names} publishes {plural(len(devices), 'device')} in {plural(len(pools), 'pool')}", *gaps)
+
+
+def _can_serve(facts: PodFacts, option: Option, unused: set[DeviceKey]) -> bool:
+    """Where a pool is incomplete. No version serves a request for all devices then."""
+    free = facts.usage.available((one for one in option.devices if one.key not in unused), option.request)
+    return option.request.allocation_mode != "All" and len(free) >= option.request.count
 
 
 def _not_published(facts: PodFacts, driver: str | None) -> Finding:

@@ -70,7 +70,11 @@ def _ending(facts: PodFacts, due: datetime) -> Finding:
 def check_deleted_pod(snapshot: Snapshot) -> Iterator[Finding]:
     """Checks the claims and events that a pod has left behind. Raises GpuplugError if there are none."""
     name, events = snapshot.name, known(snapshot.events)
-    claims = [one for one in known(snapshot.other_claims) if any(pod.name == name for pod in one.status.reserved_for)]
+    claims = [
+        claim
+        for claim in known(snapshot.other_claims)
+        if any(one.is_pod and one.name == name for one in claim.status.reserved_for)
+    ]
     if not (claims or events):
         remedy = "; ".join(("check its name and -n", *snapshot.unread))
         raise GpuplugError(f"there is no pod {name} in the namespace {snapshot.namespace}", remedy)

@@ -292,6 +292,11 @@ copy_driver() {
 # The dump is what containerd would start with, whether config.toml or a drop-in such as 99-nvidia.toml sets it.
 configured() { inside containerd config dump 2>/dev/null | grep -E "^\s*$1 = ['\"]?$2['\"]?\$" >/dev/null; }
 
+# containerd 2.4 has dropped the key, and before 1.7 there was none either.
+has_cdi_always() {
+    ! configured enable_cdi false && [[ $(inside containerd --version) =~ \ v?([0-9]+)\.[0-9]+ ]] && ((BASH_REMATCH[1] >= 2))
+}
+
 use_nvidia_runtime() {
     local config
     # Ubuntu's toolkit names ldconfig.real, which the node lacks.
@@ -310,7 +315,7 @@ use_nvidia_runtime() {
 
 switch_cdi_on() {
     local file=$containerd_config old new table='[plugins."io.containerd.grpc.v1.cri"]'
-    if configured enable_cdi true; then
+    if configured enable_cdi true || has_cdi_always; then
         say "CDI is on already"
         return
     fi

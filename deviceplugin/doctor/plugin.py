@@ -150,6 +150,8 @@ def _running_pods(facts: NodeFacts) -> dict[str, str] | Unknown:
     """The name of each running pod, by UID. The checkpoint alone would also list pods that have ended."""
     if facts.running_pods is not None:
         return {pod.uid: f"pod {pod.name}" for pod in facts.running_pods}
+    if facts.runtime and facts.runtime.name == "CRI-O":
+        return Unknown("CRI-O does not answer, and under it a pod that runs may have no process")
     processes = evidence.hidden_processes(facts.settings.kubelet_socket) or read_processes(facts.settings.proc_root)
     if isinstance(processes, Unknown):
         return processes

@@ -6,18 +6,23 @@ from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, warning
 from deviceplugin.doctor.plugin import registered
 from deviceplugin.model.owners import Owner
+from deviceplugin.model.status import ProblemKind
 from deviceplugin.state.reports import live_reports
 
 _LOG = "read the log of `gpuplug dra`"
+_START = "apply manifests/dra.yaml, or give them to the plugin with `unassigned: kubernetes`"
 
 
 def check_dra(facts: NodeFacts) -> Iterator[Finding]:
     gpus = facts.status.gpus if facts.status else ()
     owned = [gpu.index for gpu in gpus if Owner.DRA in gpu.owners.values()]
     reports = live_reports(facts.settings, Owner.DRA)
+    problems = facts.status.detailed_problems() if facts.status else ()
+    kept = next((problem.message for problem in problems if problem.kind == ProblemKind.DRA_UNAVAILABLE), None)
     if owned and not reports:
-        fix = "apply manifests/dra.yaml, or give them to the plugin with `unassigned: kubernetes`"
-        yield failure("dra-not-running", f"DRA owns GPU {', '.join(owned)}, and no `gpuplug dra` runs", fix)
+        yield failure("dra-not-running", f"DRA owns GPU {', '.join(owned)}, and no `gpuplug dra` runs", _START)
+    elif kept and not reports:
+        yield failure("dra-not-running", kept, _START)
     elif not reports:
         yield ok("no DRA driver runs, which only claims need")
     elif facts.runtime and facts.runtime.cdi is False:

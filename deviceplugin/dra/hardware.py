@@ -167,7 +167,8 @@ class Hardware:
         scan = self.rescan()
         if instance := next((one for one in _gpu(device, scan).instances if one.gi == gi), None):
             store(replace(change, uuid=instance.uuid))
-            mig.ensure_nodes(scan.view, instance)
+            if self._settings.create_device_nodes:
+                mig.ensure_nodes(scan.view, instance)
             return replace(device, atom=str(Atom(device.gpu, gi, instance.ci)), uuid=instance.uuid)
         raise GpuplugError(f"the driver does not show the instance that it made for {device.name}")
 

@@ -21,7 +21,8 @@ lock and finds a started record has found the leftover of a kill or of a failed 
 rolls such leftovers back, and keeps the specs and MPS daemons of completed claims true.
 
 The kubelet can ask for Unprepare while a pod still runs: after a forced deletion, or for a claim that pods share. The
-call succeeds, but the record stays completed, marked as unprepared, until those pods have ended.
+call succeeds, but the record stays completed, marked as unprepared, until those pods have ended. A pod
+without a process need not have ended: CRI-O runs no pause process, so one that waits to restart a container has none.
 """
 
 import contextlib
@@ -108,10 +109,10 @@ class Preparer:
         known = self.checkpoint.claims.get(uid)
         if known and known.completed and known.unprepared:
             return
-        claim = self._read(uid, known.name) if known and known.completed else None
+        claim, sharers = self._read_with_sharers(known) if known and known.completed else (None, [])
         with self.lock:
             if record := self.checkpoint.claims.get(uid):
-                if why := self._undo_unless_used(record, claim):
+                if why := self._undo_unless_used(record, claim, sharers):
                     log.warning("claim %s keeps its devices for now, though it is unprepared: %s", record.name, why)
             elif self.checkpoint.error and _UID.fullmatch(uid):
                 self.specs.remove(uid)
@@ -122,11 +123,11 @@ class Preparer:
             # The processes are checked first, so that waiting for a pod costs the API server nothing.
             if not (record.completed and record.unprepared) or self._processes.in_use(record):
                 continue
-            claim = self._read(record.uid, record.name)
+            claim, sharers = self._read_with_sharers(record)
             with self.lock:
                 if self.checkpoint.claims.get(record.uid) is record:  # else it has been prepared again meanwhile
                     try:
-                        self._undo_unless_used(record, claim)
+                        self._undo_unless_used(record, claim, sharers)
                     except (GpuplugError, OSError) as error:  # the next reconcile tries again
                         log.warning("cannot undo claim %s: %s", record.name, describe(error))
 
@@ -146,12 +147,14 @@ class Preparer:
             self._failed_rollbacks[uid] = time.monotonic(), describe(error)
             raise
 
-    def _undo_unless_used(self, record: PreparedClaim, claim: Claim | GpuplugError | None) -> str | None:
+    def _undo_unless_used(
+        self, record: PreparedClaim, claim: Claim | GpuplugError | None, sharers: list[str]
+    ) -> str | None:
         """Returns why the claim stays. Only the API server knows the pods that came to share it after its Prepare."""
         record = record.with_pods_of(claim if isinstance(claim, Claim) else None)
         why = None
         if record.completed and record.owned:
-            why = self._processes.in_use(record)
+            why = f"pod {sharers[0]} shares it and has not ended" if sharers else self._processes.in_use(record)
             # Another pod may have joined the claim. The scheduler keeps the device reserved for that pod, but undoing
             # the changes would take its MIG instance or MPS daemon away.
             if why is None and record.changes and isinstance(claim, ApiError):
@@ -161,6 +164,21 @@ class Preparer:
         else:
             self.undo(record)
         return why
+
+    def _read_with_sharers(self, record: PreparedClaim) -> tuple[Claim | GpuplugError, list[str]]:
+        """The claim and, if several pods have had it, the names of those that may still start a container with it."""
+        claim = self._read(record.uid, record.name)
+        if (
+            not isinstance(claim, Claim)
+            or not record.is_allocated_to(claim)
+            or len(record.with_pods_of(claim).pods) < 2
+        ):
+            return claim, []
+        try:
+            pods = [pod for pod in self._claims.node_pods() if pod.uid in claim.pods]
+        except ApiError as error:
+            return error, []
+        return claim, [pod.name for pod in pods if not pod.ended and pod.grace_ends is None]
 
     def _read(self, uid: str, name: str) -> Claim | GpuplugError:
         """Returns the error instead of raising it, because a claim that is already prepared needs no API server."""

@@ -3,10 +3,13 @@
 The order of a reconcile matters. The ResourceSlices are written before the offer, so that a GPU which is leaving DRA
 is gone from the scheduler's view by the time the agent reads the acknowledgement. If that write fails, the offer is
 written all the same: the agent reads the ResourceSlices itself, and Prepare checks the ledger.
+
+The offer also says whether a pod could get a GPU through this driver. Until it could, the agent gives it none.
 """
 
 import logging
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,13 +21,14 @@ from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.dra.policy.allocatable import Allocatable, Offered
 from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.publication import Publication, publication
 from deviceplugin.dra.policy.slices import node_pool
 from deviceplugin.dra.policy.taints import Taints, fault_taints, reported_faults, setup_taints
 from deviceplugin.dra.preparer import Preparer
 from deviceplugin.dra.probe import probe
 from deviceplugin.dra.repair import StaleClaimCleaner, repair
 from deviceplugin.dra.sockets import Sockets
-from deviceplugin.dra.specs import host_requirements
+from deviceplugin.dra.specs import host_requirements, specs_error
 from deviceplugin.dra.unplug import Unplugger, answering_gpus
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
@@ -46,7 +50,6 @@ from deviceplugin.state.reports import ReportFile
 
 log = logging.getLogger(__name__)
 
-_KUBELET_SECONDS = 3  # the kubelet looks for new drivers once a second
 _NO_OFFER = "offering 0 devices; the agent gives DRA its GPUs, by `unassigned: dra` or `binding: dra`"
 
 
@@ -64,7 +67,7 @@ class Driver(Reconciler):
 
     def __init__(self, settings: Settings, waker: Waker, discovery: Discovery) -> None:
         gates = enabled_gates(settings.feature_gates, settings.consumable_shares)
-        self._api = Api(settings.kubeconfig, settings.own_node)
+        self._api = Api(settings.kubeconfig, settings.own_node, as_node=settings.impersonate_node)
         self.report = PluginReport(version=1, instance=f"dra-{os.urandom(4).hex()}", node=self._api.node)
         self._settings = settings
         self._features = Features(gates, settings.consumable_shares)
@@ -78,8 +81,8 @@ class Driver(Reconciler):
         self._unplugger = Unplugger(self._preparer.hardware)
         self.sockets = Sockets(settings, self._preparer, waker.wake)
         self._publisher = Publisher(self._resource_slices, waker.wake)
-        self._sockets_opened = False
-        self._gpus.ledger.acknowledge({})  # From now on, a move waits for us.
+        self._unregistered_since: float | None = None
+        self._gpus.ledger.acknowledge({}, not_ready="`gpuplug dra` is starting")  # From now on, a move waits for us.
 
     def metrics(self) -> Registry:
         from deviceplugin.daemon.metrics import PluginMetrics
@@ -98,10 +101,6 @@ class Driver(Reconciler):
 
     def reconcile(self) -> Result:
         self.sockets.keep_open()
-        if not self._sockets_opened:
-            # A pod that is placed before the kubelet knows the driver fails its Prepare, and waits a minute or more.
-            self.sockets.noticed.wait(_KUBELET_SECONDS)
-            self._sockets_opened = True
         scanner, checkpoint = self._gpus.scanner, self._preparer.checkpoint
 
         # Observe. Under the lock, the scan and the checkpoint agree on which MIG instances are ours.
@@ -119,39 +118,54 @@ class Driver(Reconciler):
         if scan is not gpus.scan:
             gpus = self._gpus.assess(scan, owners)
 
-        # Decide. With a damaged checkpoint, any device may be in use, so none is offered.
-        taints = _taints(gpus)
-        usable = replace(owners, offered=frozenset()) if checkpoint.error else owners
+        # Decide. With a damaged checkpoint, any device may be in use. Without specs, none reaches a container.
+        taints, node_error = _taints(gpus), checkpoint.error or specs_error(scan)
+        unregistered = self.sockets.problem  # read once, because a worker thread changes it
+        step = publication(self._unregistered_for(registered=unregistered is None))
+        usable = replace(owners, offered=frozenset()) if node_error or step == "withdraw" else owners
         allocatable = Allocatable(scan.inventory, scan.settings, usable, prepared)
 
         # Act.
-        publish_error = self._publish(allocatable, taints)
+        error = self._publish(step, allocatable, taints) or node_error
+        not_ready = error or unregistered
         offer = allocatable.offer(self._features, taints)
         # An older claim may name a device that the cluster's gates no longer let us publish, so these ignore the gates.
         places = {f"{self._api.node}/{d.name}": str(d.atom) for d in allocatable.local(self._preparer.features)}
-        self._gpus.ledger.acknowledge({DRIVER: offer}, places=places)
+        self._gpus.ledger.acknowledge({DRIVER: offer}, places=places, not_ready=not_ready)
         try:
             self._cleaner.clean_if_due(scan)
-        except (GpuplugError, OSError) as error:
-            log.warning("cannot look for forgotten claims: %s", describe(error))
+        except (GpuplugError, OSError) as failure:
+            log.warning("cannot look for forgotten claims: %s", describe(failure))
+        warnings += filter(None, [error, unregistered if step == "withdraw" else None])
         warnings += [f"{where} is unhealthy: {taint.reason}" for where, taint in taints.items()]
         warnings += [f"{uuid}: {why}" for uuid, why in unplug_errors.items()]
         faults = reported_faults(taints, gpus.faults, owners) | unplug_errors
-        return self._report(scan, offer, publish_error or checkpoint.error, warnings, faults)
+        return self._report(scan, offer, not_ready, warnings, faults)
 
-    def _publish(self, allocatable: Allocatable, taints: Taints) -> str | None:
+    def _unregistered_for(self, *, registered: bool) -> float | None:
+        """A kubelet that restarts does not end the registration, so the slices stay."""
+        now = time.monotonic()
+        self._unregistered_since = None if registered else self._unregistered_since or now
+        return None if self._unregistered_since is None else now - self._unregistered_since
+
+    def _publish(self, step: Publication, allocatable: Allocatable, taints: Taints) -> str | None:
         """Returns why the ResourceSlices may be out of date."""
 
         def desired() -> Pools:
             return node_pool(self._api.node, allocatable.to_publish(self._features), taints, self._features)
 
         try:
-            self._publisher.sync(desired, self._probe, self._slice_metadata)
+            if step == "leave":
+                self._publisher.check()
+            else:
+                self._publisher.sync(desired, self._probe, self._slice_metadata)
         except GpuplugError as error:
             return f"cannot publish the devices: {error}"
         return None
 
     def _probe(self) -> None:
+        if self._publisher.published_on is None:  # With no GPU to publish yet, only a dry run shows that we may write.
+            self._resource_slices.would_keep({"nodeName": self._api.node})
         self._features = probe(self._resource_slices, self._api.node, self._features)
 
     def _slice_metadata(self) -> Json:
@@ -159,13 +173,13 @@ class Driver(Reconciler):
         return {"ownerReferences": [node | {"controller": True}]}
 
     def _report(
-        self, scan: Scan, offer: Offered, error: str | None, warnings: list[str], faults: dict[str, str]
+        self, scan: Scan, offer: Offered, not_ready: str | None, warnings: list[str], faults: dict[str, str]
     ) -> Result:
         healthy = sum(device.fault is None for device in offer)
         resource = ResourceReport(DRIVER, healthy, len(offer) - healthy, registered=self.sockets.problem is None)
         notes = [f"offering {healthy} devices" if offer or self._settings.fabric else _NO_OFFER]
         no_gpu = None if scan.no_driver and self._settings.fabric else scan.problem
-        warnings += filter(None, [error, no_gpu, *self._gpus.warnings()])
+        warnings += filter(None, [no_gpu, *self._gpus.warnings()])
         if scan.inventory:
             notes = [*summarize(scan.view, scan.inventory, scan.settings), *notes]
             warnings += _inventory_warnings(scan.inventory, self._features)
@@ -175,7 +189,7 @@ class Driver(Reconciler):
             self.report,
             resources=(resource,),
             warnings=tuple(dict.fromkeys(warnings)),
-            not_ready=error or self.sockets.problem or (None if scan.no_driver else scan.problem),
+            not_ready=not_ready or (None if scan.no_driver else scan.problem),
             gpus=scan.indexes,
             faults=faults,
             missing=scan.missing,

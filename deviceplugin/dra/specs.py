@@ -35,6 +35,16 @@ def host_requirements(scan: Scan) -> HostRequirements:
         return HostRequirements(Requirements(), {}, unavailable)
 
 
+@functools.lru_cache(maxsize=1)
+def specs_error(scan: Scan) -> str | None:
+    """Why no claim can have a spec on this node, whatever its devices."""
+    try:
+        _usable_style(scan)
+    except SpecError as error:
+        return str(error)
+    return None
+
+
 class ClaimSpecs:
     """The claims' files in the CDI folder. A spec is rendered again only when its devices or the scan have changed."""
 
@@ -91,12 +101,17 @@ def _is_known(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> bool
     return True
 
 
-def _render(record: PreparedClaim, scan: Scan) -> bytes:
+def _usable_style(scan: Scan) -> Style:
     require_host_folder(scan.view, scan.settings)
     style = Style.choose(scan.settings, scan.inventory.toolkit if scan.inventory else None)
     if not allows(style.cap, "0.5.0"):
         problem = f"a claim's UID can start with a digit, which CDI {style.cap} forbids"
         raise SpecError(problem, "raise --cdi-max-version")
+    return style
+
+
+def _render(record: PreparedClaim, scan: Scan) -> bytes:
+    style = _usable_style(scan)
     own = {device: _requirements(record, device, scan) for device in record.devices}
     common = host_requirements(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files

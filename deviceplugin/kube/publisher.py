@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.pools import DIGEST, Pools, SliceState, differences
 from deviceplugin.kube.resources import ResourceSlice, ResourceSlices
 from deviceplugin.kube.watch import Watch
@@ -38,6 +39,11 @@ class Publisher:
             own = {"name": write.name, "annotations": {DIGEST: write.digest}}
             self._slices.write(common | own, write.spec, write.version)
         self.published_on = connection
+
+    def check(self) -> None:
+        """Raises if the slices cannot be read. It makes no request."""
+        if self._watch.tried.is_set() and isinstance(watched := self._watch.objects, Unknown):
+            raise ApiError(watched.why, code=watched.http_status)
 
     def _list(self) -> tuple[dict[str, ResourceSlice], str]:
         found = self._slices.all()

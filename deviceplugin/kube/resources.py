@@ -1,8 +1,9 @@
 """Reads ResourceClaims, and reads and writes ResourceSlices."""
 
+import contextlib
 import datetime
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -181,12 +182,8 @@ class ResourceSlices(Collection[ResourceSlice]):
         return cls(client, {"fieldSelector": f"spec.driver={DRIVER},spec.nodeName={node}"})
 
     def all(self) -> tuple[dict[str, ResourceSlice], str]:
-        try:
+        with _naming_a_missing_api():
             return super().all()
-        except ApiError as error:
-            if error.code == 404:
-                raise ApiError("the cluster has no resource.k8s.io/v1", "DRA needs Kubernetes 1.34", code=404) from None
-            raise
 
     def write(self, metadata: Json, spec: Json, version: str | None = None, *, dry: bool = False) -> ResourceSlice:
         body = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": metadata, "spec": spec}
@@ -195,7 +192,19 @@ class ResourceSlices(Collection[ResourceSlice]):
     def would_keep(self, body: Json) -> bool:
         """Whether a dry run keeps every field. With a feature gate off, the API server drops fields in silence."""
         spec = {"driver": DRIVER, "pool": {"name": "probe", "generation": 1, "resourceSliceCount": 1}} | body
-        return is_kept(spec, self.write({"generateName": "gpuplug-probe-"}, spec, dry=True).spec)
+        with _naming_a_missing_api():
+            return is_kept(spec, self.write({"generateName": "gpuplug-probe-"}, spec, dry=True).spec)
 
     def delete(self, name: str) -> None:
         self._client.find(f"{self._path}/{name}", object, "DELETE")
+
+
+@contextlib.contextmanager
+def _naming_a_missing_api() -> Iterator[None]:
+    """For a request to a whole collection, where 404 can mean nothing else."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code == 404:
+            raise ApiError("the cluster has no resource.k8s.io/v1", "DRA needs Kubernetes 1.34", code=404) from None
+        raise

@@ -205,6 +205,7 @@ def test_only_a_change_of_several_slices_raises_the_generation():
         ([sliced("Long", "main/sub"), sliced("Short", "other"), entry("VfioDeviceConfig")], 3),
         ([sliced("Long", from_claim=False), entry()], None),
         ([entry(sharing={"strategy": "TimeSlicing"})], 0),
+        ([sliced("Long", "main", from_claim=False), entry("MigDeviceConfig", "main", from_claim=False)], 3),
     ],
 )
 def test_one_config_wins(configs, level):

@@ -24,6 +24,7 @@ def test_registration_names_the_service_socket_and_returns_when_deleted(hopper):
     info = registration_pb2.PluginInfo.FromString(answer)
     assert (info.type, info.name, info.endpoint) == ("DRAPlugin", "gpu.nvidia.com", hopper.socket)
     assert list(info.supported_versions) == ["v1.DRAPlugin"]
+    hopper.register()  # as the kubelet does next
 
 
 def test_a_claim_gets_its_own_gpus_and_a_repeat_needs_no_api_server(hopper):

@@ -40,10 +40,17 @@ class Inside:
             discovery.nvml,
             Scan(settings=settings, view=view, inventory=discovery.scan(view, settings)),
         )
-        self.api = SimpleNamespace(get=self.claims.get)
+        self.api = SimpleNamespace(get=self.claims.get, node_pods=list)
         scanner, ledger_client = SimpleNamespace(latest=self.scan), LedgerClient(settings, "dra", Owner.DRA)
+        self._discovery, self._scanner = discovery, scanner
         self.preparer = preparing.Preparer(settings, self.nvml, scanner, self.api, ledger_client)
         self.cleaner = StaleClaimCleaner(self.preparer, self.nvml, self.claims.get)
+
+    def rescan(self):
+        view = HostView(self.settings)
+        inventory = self._discovery.scan(view, self.settings)
+        self.scan = self._scanner.latest = Scan(settings=self.settings, view=view, inventory=inventory)
+        return self.scan
 
     def allocate(self, uid, position, pod=FIRST):
         self.claims[f"ml/{uid}"] = Claim(uid, f"ml/{uid}", (Result("r", "node", f"gpu-{position}"),), pods=(pod,))

@@ -1,9 +1,8 @@
 """Slices stay true."""
 
-import time
-
 from deviceplugin.simulation.kubelet import wait_for
-from tests.support.dra import ALL_GATES
+from deviceplugin.state.ledger_client import live_offers
+from tests.support.dra import ALL_GATES, DRIVER
 
 
 def writes(rig):
@@ -13,7 +12,7 @@ def writes(rig):
 def test_slices_follow_the_ledger_health_and_the_kubelet_without_gates(make_rig):
     rig = make_rig("pcie").start_driver()
     wait_for(lambda: "offering 0 devices" in rig.log("dra"), "a reconcile without a ledger")
-    assert not writes(rig)
+    assert all("dryRun=All" in target for _, target in writes(rig))
     rig.own("dra", 0, 1)
     first, second = (f"gpu-{rig.card(position).minor}" for position in (0, 1))
     rig.publishes(first, second)
@@ -34,14 +33,31 @@ def test_slices_follow_the_ledger_health_and_the_kubelet_without_gates(make_rig)
     assert len(writes(rig)) == before
 
 
-def test_the_kubelet_gets_time_to_register_the_driver_before_a_pod_can_be_placed(make_rig):
-    """And if it does not, the devices are published all the same, so that `explain` can name the fault."""
+def test_slices_are_neither_written_nor_removed_before_the_kubelet_has_registered_the_driver(make_rig):
+    """Those that it finds are its predecessor's. Its offer tells the agent to give it no GPU meanwhile."""
+
+    def is_not_ready(why):
+        return [offer.sequence and offer.not_ready and why in offer.not_ready for offer in live_offers(rig.paths)] == [
+            True
+        ]
+
     rig = make_rig("pcie")
     rig.own()
-    began = time.monotonic()
+    spec = {"driver": DRIVER, "nodeName": "node", "pool": {"name": "node"}, "devices": [{"name": "earlier"}]}
+    rig.edit("resourceslices", lambda objects: objects.put({"metadata": {"name": "old"}, "spec": spec}, create=True))
     rig.start_driver(register=False)
-    wait_for(rig.devices, "the devices")
-    assert time.monotonic() - began >= 3
+    wait_for(lambda: is_not_ready("the kubelet has not found"), "a reconcile")
+    assert not writes(rig)
+
+    rig.api.objects["resourceslices"].admit = lambda _body: "a policy denies it"
+    rig.register()
+    wait_for(lambda: is_not_ready("a policy denies it"), "the refusal")
+    assert list(rig.devices()) == ["earlier"]
+
+    rig.api.objects["resourceslices"].admit = lambda _body: None
+    rig.own()
+    wait_for(lambda: [offer.not_ready for offer in live_offers(rig.paths)] == [None], "the driver to be ready")
+    assert len(rig.devices()) == len(rig.gpus)
 
 
 def test_a_fault_taints_all_that_overlaps(hopper):

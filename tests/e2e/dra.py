@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deviceplugin.simulation.machine import SharedState
 from tests.e2e.cluster import wait_for
-from tests.e2e.holds import STATE, WITNESS, Host, pod
+from tests.e2e.holds import GPUS, STATE, WITNESS, Host, pod
 from tests.e2e.lab import MANIFESTS, documents
 
 DRIVER = "gpu.nvidia.com"
@@ -55,6 +55,28 @@ def _installed():
     return [one | {"subjects": [_ACCOUNT]} if "subjects" in one else one for one in found]
 
 
+class UnservedDraHost(Host):
+    """The processes and rights of dra.yaml, on a node where the DRA driver may be unable to serve."""
+
+    def __init__(self, node, *driver_flags):
+        rules = [rule for one in documents("dra.yaml") if one["kind"] == "ClusterRole" for rule in one["rules"]]
+        super().__init__(node, "--unassigned", "dra", rules=rules)
+        self.start_driver(*driver_flags)
+
+    def start_driver(self, *flags):
+        self.driver = self.node.start("dra", "--simulate", self.simulated, "--kubeconfig", self.kubeconfig, *flags)
+
+    def wait_kept(self, why):
+        """Until the agent says that the plugin keeps every GPU for that reason, which the kubelet must confirm."""
+
+        def kept():
+            problems = (one for one in self.status()["problemDetails"] if one["kind"] == "DraUnavailable")
+            return any(why in one["message"] and set(one["atoms"]) == set(self.uuids) for one in problems)
+
+        wait_for(f"the agent to say {why!r}", kept)
+        assert (self.advertised(), self.status()["releases"]) == (set(range(GPUS)), [])
+
+
 class DraHost(Host):
     def __init__(self, node, simulated, driver_flags=(), env=None):
         node.apply(*_installed())
@@ -81,7 +103,9 @@ class DraHost(Host):
         for kinds in ("pods", "resourceclaims,resourceclaimtemplates"):
             self.node.kubectl("delete", kinds, "--all", "--all-namespaces")
         self.node.sh(f"rm -f /etc/gpuplug/assignments.yaml /etc/gpuplug/assignments.d/* {WITNESS}/*")
-        assert (self.prepared(), self.specs()) == ({}, set())
+        # A shared claim outlasts its Unprepare until the API server shows that all its pods have ended.
+        assert all(record["unprepared"] and len(record["pods"]) > 1 for record in self.prepared().values())
+        wait_for("no claim to be left", lambda: (self.prepared(), self.specs()) == ({}, set()))
         assert self._settings_of_gpus() == self._as_found
         wait_for("every GPU to be published again", lambda: self._everything() == self._all)
 

@@ -75,9 +75,10 @@ def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[s
     for number, (entry, parsed) in reversed(list(enumerate(entries, 1))):
         named = not {request, request.partition("/")[0]}.isdisjoint(entry.requests)
         fits = entry.parameters["kind"] == _KINDS[kind]
-        if named and not fits:
+        # From Kubernetes 1.35 the scheduler names a class's requests in each of its configs, whatever their kind.
+        if named and not fits and entry.from_claim:
             raise _refusal(entry, f"request {request} got a {kind} device, which takes a {_KINDS[kind]}")
-        if named or (fits and not entry.requests):
+        if fits and (named or not entry.requests):
             try:
                 return number, _meaning(parsed, gates)
             except GpuplugError as error:

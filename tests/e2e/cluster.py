@@ -26,14 +26,19 @@ SUITES = {"containerd1": "trixie", "containerd2": "forky"}
 DEFAULT_RUNTIME = "containerd1"
 on_both_runtimes = pytest.mark.parametrize("node", SUITES, indirect=True)
 
-# Each cluster's runtime and feature gates. Consumable capacity upsets the scheduler of 1.34, so it is kept apart.
-PLAIN, GATED, SHARES, REAL_DRIVER = "containerd1", "containerd2", "shares", "driver"
+# install.sh brings the first version. `make e2e KUBERNETES=1.33` runs another wherever a cluster names none.
+BUNDLED_KUBERNETES, OLD_KUBERNETES = "1.34", "1.33"
+KUBERNETES = os.environ.get("KUBERNETES") or BUNDLED_KUBERNETES
+
+# Each cluster's runtime, feature gates and version. Consumable capacity upsets the scheduler of 1.34, so it is apart.
+PLAIN, GATED, SHARES, REAL_DRIVER, OLD = "containerd1", "containerd2", "shares", "driver", "old"
 _DRA_GATES = "DRADeviceBindingConditions", "DRAPartitionableDevices", "DRADeviceTaints", "DRAExtendedResource"
 CLUSTERS = {
     PLAIN: ("containerd1", ()),
     GATED: ("containerd2", _DRA_GATES),
     SHARES: ("containerd2", ("DRAConsumableCapacity", "DRAExtendedResource")),
     REAL_DRIVER: ("containerd2", ()),  # its tests install a driver on the node
+    OLD: ("containerd1", (), OLD_KUBERNETES),
 }
 
 RESOURCE = "nvidia.com/gpu"
@@ -96,6 +101,10 @@ def tools_for(runtime):
     return installed(f"node-{SUITES[runtime]}", "install.sh", SUITES[runtime], last="cni")
 
 
+def kubernetes_programs(version):
+    return installed(f"kubernetes-{version}", "install-kubernetes.sh", version, last="bin/kubelet") / "bin"
+
+
 class Process:
     """A background command on the node."""
 
@@ -140,8 +149,8 @@ class Process:
 
 
 class Node:
-    def __init__(self, runtime, gates=()):
-        self.runtime, self._gates = runtime, gates
+    def __init__(self, runtime, gates=(), kubernetes=KUBERNETES):
+        self.runtime, self._gates, self.kubernetes = runtime, gates, kubernetes
         self._folder = Path(tempfile.mkdtemp(prefix="gp-e2e-"))
         self._state = self._folder / "node"
         self.prefix = [HERE / "node.sh", "exec", self._state]
@@ -153,9 +162,14 @@ class Node:
         env = {"FEATURE_GATES": ",".join(f"{gate}=true" for gate in self._gates)}
         if "DRADeviceTaints" in self._gates:  # else the scheduler waits for DeviceTaintRules, and places no pod
             env["RUNTIME_CONFIG"] = "resource.k8s.io/v1alpha3=true"
+        if self.kubernetes != BUNDLED_KUBERNETES:
+            env["KUBERNETES_BIN"] = kubernetes_programs(self.kubernetes)
         done = run(*_with(env), HERE / "node.sh", "up", tools, self._state, check=False, timeout=3 * PATIENCE)
         assert done.returncode == 0, done.stderr + _tails(self._state.glob("*.log"), 15)
-        version = self.get("node", "node")["status"]["nodeInfo"]["containerRuntimeVersion"]
+        info = self.get("node", "node")["status"]["nodeInfo"]
+        for version in (info["kubeletVersion"], self._read("/version")["gitVersion"]):
+            assert f"{version}.".startswith(f"v{self.kubernetes}."), f"{version} runs in place of {self.kubernetes}"
+        version = info["containerRuntimeVersion"]
         assert version.replace("://", "").startswith(self.runtime), f"Debian {SUITES[self.runtime]} now has {version}"
         wait_for("the default account", lambda: self.get("serviceaccount", "default"))
 

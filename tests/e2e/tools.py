@@ -1,6 +1,6 @@
 """Installs ahead what the end-to-end tests would install on first use."""
 
-from tests.e2e.cluster import DEFAULT_RUNTIME, SUITES, installed, tools_for
+from tests.e2e.cluster import DEFAULT_RUNTIME, OLD_KUBERNETES, SUITES, installed, kubernetes_programs, tools_for
 from tests.e2e.driver import IS_X86, VERSIONS, driver_root, software
 from tests.e2e.lab import install_kind
 
@@ -13,4 +13,5 @@ if __name__ == "__main__":
         for version in VERSIONS:
             driver_root(version)
         software()
+    kubernetes_programs(OLD_KUBERNETES)
     install_kind()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +29,6 @@ class Sockets:
     def __init__(self, settings: Settings, preparer: Preparer, on_change: Callable[[], None]) -> None:
         self.meter: Meter | None = None
         self.problem: str | None = "the kubelet has not registered the driver yet"
-        self.noticed = threading.Event()  # set once the kubelet has accepted or refused the registration
         self.service = Path(settings.kubelet_plugins_dir, DRIVER, "dra.sock")
         self.registration = Path(settings.registrar_dir, f"{DRIVER}-reg.sock")
         self._preparer, self._on_change = preparer, on_change
@@ -87,7 +85,6 @@ class Sockets:
         log.log(logging.WARNING if self.problem else logging.INFO, "%s", self.problem or f"{DRIVER} is registered")
         if self.meter and status.plugin_registered:
             self.meter.registered(DRIVER)
-        self.noticed.set()
         self._on_change()
         return b""
 

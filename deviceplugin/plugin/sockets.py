@@ -41,7 +41,7 @@ class Sockets:
         """
         path = self.folder / f"gpuplug-{self._instance}-{next(_NUMBERS)}.tmp"
         workers = ThreadPoolExecutor(8)
-        server = grpc.server(workers, handlers)
+        server = grpc.server(workers, list(handlers))
         try:
             try:
                 server.add_insecure_port(address(str(path)))

@@ -14,7 +14,7 @@ To add a setting:
    and fill that in `Observer._capabilities`.
 3. Run `python scripts/settings_reference.py`, which rewrites docs/reference/settings.md.
 4. Helm users can already set it, through the chart's `env` or `config`. If it deserves a value of its own, add that to
-   manifests/helm/gpuplug/values.yaml, and pass it on as a variable in the templates.
+   manifests/helm/gpuplug/values.yaml and values.schema.json, and pass it on as a variable in the templates.
 """
 
 import inspect

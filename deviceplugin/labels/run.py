@@ -65,7 +65,8 @@ class Labeller(Reconciler):
         except (GpuplugError, OSError) as error:
             return _failed(describe(error))
         if self._cluster and node is None:
-            return Result(requeue_after=_RETRY_SECONDS, not_ready=f"waiting for the Node {self._settings.own_node}")
+            reason = f"waiting for the Node {self._settings.own_node}; if that lasts, check NODE_NAME"
+            return Result(requeue_after=_RETRY_SECONDS, notes=(reason,), not_ready=reason)
         if not self._has_its_config:  # The default config's labels would replace the right ones for a moment.
             reason = "; ".join(warnings) or "waiting for the node's config"
             return Result(requeue_after=_RETRY_SECONDS, warnings=tuple(warnings), not_ready=reason)

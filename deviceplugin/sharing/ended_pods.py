@@ -2,9 +2,11 @@
 
 import os
 
+from deviceplugin.errors import describe
 from deviceplugin.host.process_table import read_processes
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
+from deviceplugin.kubelet.pod_cgroups import pods_with_cgroups
 from deviceplugin.model.evidence import Process, Unknown
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.reshape import AllocatedId
@@ -31,7 +33,11 @@ def ended_pods(
     # Pod-resources shows neither an init container nor a force-deleted pod.
     if isinstance(processes := _processes(socket, settings, view), Unknown):
         return processes, {}
-    gone = unlisted - {process.pod_uid for process in processes}
+    try:
+        with_cgroups = pods_with_cgroups(view.host.local("/sys/fs/cgroup"))
+    except OSError as error:
+        return Unknown(f"cannot list the pods' cgroups: {describe(error)}"), {}
+    gone = unlisted - {process.pod_uid for process in processes} - with_cgroups
     absent = {(pod, listing.kubelet): earlier.get((pod, listing.kubelet), now) for pod in gone}
     timeout = _ENDED_SECONDS if listing.pods else _EMPTY_LIST_SECONDS
     return {pod for (pod, _), since in absent.items() if now - since >= timeout}, absent

@@ -64,7 +64,7 @@ def check_target(spec: Spec, target: Path, settings: Settings) -> None:
             raise SpecError(f"{target} defines {existing.kind} and is left alone", remedy)
     if target.suffix not in SUFFIXES:
         return
-    cdi_folders = map(os.path.realpath, (settings.cdi_dir, static_folder(settings)))
+    cdi_folders = map(os.path.realpath, (Path(settings.cdi_dir), static_folder(settings)))
     installed = os.path.realpath(target.parent) in cdi_folders
     if found := conflicts(spec, target, installed_paths(settings) if installed else spec_paths(target.parent)):
         problem = f"{found[0]}, and runtimes cannot use a name defined twice"

@@ -53,10 +53,10 @@ def node_pod(daemon_set: Json, node: str, run: str, *, dry_run: bool) -> Json:
 
 
 def outcome_of(pod: Json) -> Outcome | None:
-    """None while the pod may still end by itself."""
+    """None while the pod may still end by itself. Its phase is awaited, because only then does it go at once."""
     status = pod.get("status", {})
     for container in status.get("containerStatuses", ()):
-        if ended := container["state"].get("terminated"):
+        if (ended := container["state"].get("terminated")) and status.get("phase") in ("Succeeded", "Failed"):
             return Outcome(ended["exitCode"], ended.get("message", "").strip() or f"exit status {ended['exitCode']}")
         if (waiting := container["state"].get("waiting", {})).get("reason") in _WILL_NOT_START:
             return Outcome(None, f"the pod cannot start: {waiting.get('message') or waiting['reason']}")

@@ -36,7 +36,8 @@ class Cluster:
         if "--dry-run" not in json["spec"]["containers"][0]["command"]:
             self.steps.append(f"clear {node}")
         state = (self.answers.get(node) or [exits(0 if self.selector else STILL_RUNNING)]).pop(0)
-        self.pods[node] = json | {"metadata": {"name": node}, "status": {"containerStatuses": [{"state": state}]}}
+        status = {"phase": "Pending" if "waiting" in state else "Failed", "containerStatuses": [{"state": state}]}
+        self.pods[node] = json | {"metadata": {"name": node}, "status": status}
         return self.pods[node]
 
     def patch(self, path, body):

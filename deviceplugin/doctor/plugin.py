@@ -37,7 +37,8 @@ def check_plugin(facts: NodeFacts) -> Iterator[Finding]:
         fix = "remove that plugin's DaemonSet from this node; it does not respect holds"
         yield failure("other-plugin", f"another GPU plugin serves on {path}", fix)
     if len(reports) > 1:
-        yield failure("other-plugin", f"{len(reports)} gpuplug plugins run here", "keep one, and set maxSurge: 0")
+        fix = "wait for the rolling update to end, or keep one DaemonSet"
+        yield failure("other-plugin", f"{len(reports)} gpuplug plugins run here", fix)
     if unreported:
         unshared = f"a plugin serves on {unreported[0]}, but does not share {facts.settings.run_dir}"
         yield unchecked(unshared, "run this beside it")

@@ -245,7 +245,8 @@ def test_scheduling_values_and_a_moved_kubelet_reach_the_pod():
         ({"updateStrategy": {"rollingUpdate": None}}, {"maxSurge": 1, "maxUnavailable": 0}),
         ({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 2}}}, {"maxSurge": 0, "maxUnavailable": 2}),
         ({"updateStrategy": {"rollingUpdate": {"maxUnavailable": "9%"}}}, {"maxSurge": 0, "maxUnavailable": "9%"}),
-        ({"surge": False}, {"maxSurge": 0, "maxUnavailable": 1}),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": 0}}}, {"maxSurge": 0, "maxUnavailable": 1}),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": "25%"}}}, {"maxSurge": "25%", "maxUnavailable": 0}),
     ],
 )
 def test_new_pod_starts_beside_the_old_one_unless_the_user_says_otherwise(given, rolling):

@@ -83,7 +83,8 @@ def test_reusing_the_releases_values_gives_what_the_defaults_give(values, tmp_pa
     chart = shutil.copytree(CHART, tmp_path / "gpuplug")
     (chart / "values.yaml").write_text(json.dumps(values_of_the_release()))
     reused = helm(values, chart=chart)
-    assert (reused.stderr, reused.stdout) == ("", helm(values).stdout)
+    old_pod_first = {"updateStrategy": {"rollingUpdate": {"maxSurge": 0}}}  # the one default that has changed
+    assert (reused.stderr, reused.stdout) == ("", helm(values | old_pod_first).stdout)
 
 
 def test_chart_can_be_a_subchart(tmp_path):

@@ -10,6 +10,8 @@ LOOKED_FOR = [
     "setting --nvidia-cdi-hook-path defaults to /usr/bin/nvidia-ctk",
     "setting --nvidia-ctk-path defaults to /usr/bin/nvidia-ctk",
 ]
+# Unset, these two now start the new pod before the old one stops. Given, they mean what they did.
+SURGE = ["updateStrategy.rollingUpdate.maxSurge = 0", "updateStrategy.rollingUpdate.maxUnavailable = 1"]
 
 
 def test_children_run_this_checkout():
@@ -30,7 +32,7 @@ def test_settings():
 
 def test_chart_values():
     """Every value of the release's chart remains, with its default."""
-    assert_kept("chart", declared.chart_values(TODAY))
+    assert_kept("chart", declared.chart_values(TODAY), changed=SURGE)
 
 
 def test_python_names():

@@ -57,9 +57,9 @@ allowDefaultNamespace: false
 
 updateStrategy:
   type: RollingUpdate
-  rollingUpdate: # these two numbers give way to `surge` below; any others are used as they are
-    maxSurge: 0
-    maxUnavailable: 1
+  rollingUpdate: # with neither number, the new pod starts before the old one stops (maxSurge 1, maxUnavailable 0)
+    maxSurge: null
+    maxUnavailable: null
 podAnnotations: {}
 podSecurityContext: {}
 # The plugin's. Empty: privileged. Without privilege, it reaches discrete GPUs only through NVIDIA's runtime.
@@ -124,7 +124,6 @@ fabric:
       cpu: 10m
       memory: 64Mi
 admissionPolicies: null # confine each token to its own node and gpuplug's own fields. null: from Kubernetes 1.30
-surge: true # an update starts the new pod before it stops the old one (maxSurge 1, maxUnavailable 0); false: after
 port: 9410 # the plugin's /healthz, /readyz and /metrics
 logLevel: null
 logFormat: null # text or json

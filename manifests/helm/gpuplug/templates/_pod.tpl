@@ -19,25 +19,29 @@ spec:
 {{- end }}
 
 {{/*
-The surge is not the default of rollingUpdate, since Helm would merge that into the user's, and Kubernetes allows only one of
-the two numbers above 0. It takes the place of Kubernetes' own defaults instead.
+The surge is no default in values.yaml, because Helm would merge it into the user's numbers, and Kubernetes allows only one
+of the two above 0.
 */}}
 {{- define "gpuplug.updateStrategy" -}}
 {{- $strategy := .Values.updateStrategy | default dict }}
-{{- $rolling := $strategy.rollingUpdate | default dict }}
-{{- $surges := not (has (toString $rolling.maxSurge) (list "0" "0%" "<nil>")) }}
-{{- $untouched := and (not $surges) (has (toString $rolling.maxUnavailable) (list "1" "<nil>")) }}
+{{- $given := dict }}
+{{- range $name, $number := $strategy.rollingUpdate | default dict }}
+  {{- if not (kindIs "invalid" $number) }}{{ $_ := set $given $name $number }}{{ end }}
+{{- end }}
+{{- $surges := not (has (toString $given.maxSurge) (list "0" "0%" "<nil>")) }}
 {{- $hostNetwork := include "gpuplug.hostNetwork" . }}
 {{- if eq (toString $strategy.type) "OnDelete" -}}
 type: OnDelete
 {{- else if and $surges $hostNetwork }}
 {{- fail (printf "updateStrategy.rollingUpdate.maxSurge cannot go with %s: the new pod would wait for the old one's ports for ever; remove one of the two" $hostNetwork) }}
-{{- else if and $untouched (not $hostNetwork) (ne (toString .Values.surge) "false") -}}
+{{- else if or $given $hostNetwork -}}
+{{- $defaults := dict "maxSurge" 0 "maxUnavailable" ($surges | ternary 0 1) -}}
+type: RollingUpdate
+rollingUpdate: {{ mergeOverwrite $defaults $given | toJson }}
+{{- else -}}
 type: RollingUpdate
 # The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.
 rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-{{- else -}}
-{{ toYaml $strategy }}
 {{- end }}
 {{- end }}
 

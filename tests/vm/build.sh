@@ -59,6 +59,7 @@ add_units() {
     cp -a "$base/kernel/lib/modules" root/usr/lib/
     chroot root depmod "$(ls root/usr/lib/modules)"
     put /etc/hostname <<<node
+    put /etc/hosts <<<'127.0.0.1 localhost'
     put /etc/resolv.conf </dev/null
 }
 

@@ -15,6 +15,8 @@ from pathlib import Path
 
 from checks import run_checks, sh, status, wait
 
+from deviceplugin.simulation.tree import MAJOR
+
 API = "https://10.96.0.1"
 PODS = "/api/v1/namespaces/default/pods"
 DAEMON_SET = "/apis/apps/v1/namespaces/kube-system/daemonsets/gpuplug"
@@ -25,7 +27,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 ALLOWED = "No such device or address"
 # Each line tells what came of opening the node of each GPU, given or not. As process 1, the shell ignores SIGTERM.
 HEARTBEAT = """
-for minor in 0 1 2 3; do mknod /dev/gpu$minor c 195 $minor; done
+for minor in 0 1 2 3; do mknod /dev/gpu$minor c $1 $minor; done
 while :; do
     { for minor in 0 1 2 3; do true </dev/gpu$minor; done; } 2>/dev/shm/errors
     echo $(cat /dev/shm/errors) >>$0
@@ -35,7 +37,7 @@ done
 MINORS = (2, 3, 0, 1)  # by index, on the simulated host
 REPORT = """
 journalctl --no-pager -o cat -n 25 -u kubelet; journalctl --no-pager -o cat -n 8 -u containerd
-tail -n 15 /var/log/pods/*/*/*.log /run/witness/* /run/gpuplug/status.json
+tail -n 15 /var/log/pods/*/*/*.log /run/witness/*; gpuplug status
 """
 
 TLS = ssl.create_default_context(cafile="/etc/kubernetes/tls.crt")
@@ -69,7 +71,7 @@ class Pod:
         container = {
             "name": "main",
             "image": "localhost/busybox:1",
-            "command": ["sh", "-c", HEARTBEAT, str(WITNESS / name)],
+            "command": ["sh", "-c", HEARTBEAT, str(WITNESS / name), str(MAJOR)],
             "resources": {"limits": {RESOURCE: gpus}},
             "volumeMounts": [{"name": "witness", "mountPath": str(WITNESS)}],
         }

@@ -10,6 +10,7 @@ from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
+from deviceplugin.kubelet.pod_cgroups import pods_with_cgroups
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Releases
 from deviceplugin.model.owners import Owner
@@ -21,6 +22,8 @@ from deviceplugin.state.ledger_client import LedgerClient
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import reports_folder
 from deviceplugin.uninstall.leftovers import claim_specs, plugin_specs
+
+_NEEDS_US = "has a GPU, and needs gpuplug's CDI spec or MPS daemon; delete it"
 
 
 def obstacles(settings: Settings) -> list[str]:
@@ -86,7 +89,17 @@ def _pods(settings: Settings) -> Iterator[str]:
     if isinstance(listing, Unknown):
         raise GpuplugError(listing.why)
     for grant in listing.grants:
-        yield f"the pod {grant.pod} has a GPU, and needs gpuplug's CDI spec or MPS daemon; delete it"
+        yield f"the pod {grant.pod} {_NEEDS_US}"
+    if listing.grants:
+        return
+    # Pod-resources shows no init container, and no pod at all for a while after the kubelet starts.
+    with_cgroups = pods_with_cgroups(HostView(settings).host.local("/sys/fs/cgroup"))
+    if not listing.pods and not with_cgroups:
+        raise GpuplugError("the kubelet lists no pod, as when it has just started", "try again while any pod runs here")
+    if isinstance(checkpoint, Unknown):
+        raise GpuplugError(checkpoint.why)
+    for uid in sorted(with_cgroups & {grant.pod for grant in checkpoint.grants}):
+        yield f"the pod with the UID {uid} {_NEEDS_US}"
 
 
 def _mps(settings: Settings) -> Iterator[str]:

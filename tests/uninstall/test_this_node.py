@@ -146,6 +146,21 @@ def test_a_pod_counts_only_where_it_may_need_a_spec(host, monkeypatch):
     assert "the pod ml/train has a GPU" in uninstall(host).stderr
 
 
+def test_a_pod_that_pod_resources_misses_counts(host, monkeypatch):
+    """It lists nothing just after the kubelet's start, and never an init container."""
+    uid = "bf52b2cd-b611-4e79-86b1-280b283185c3"
+    write(host, checkpoint_with(PodEntry(uid, "init", "nvidia.com/gpu", {"0": ["GPU-1"]}, b"")))
+    write(host, {"run/cdi/k8s.device-plugin.nvidia.com-gpu.json": spec(PLUGIN_KIND, MARK)})
+    listed = set()
+    monkeypatch.setattr(evidence, "pod_resources_view", lambda _: PodResourcesView((), frozenset(listed), "kubelet"))
+    assert "the kubelet lists no pod" in uninstall(host).stderr
+    listed.add("ml/train")
+    (cgroup := host / f"sys/fs/cgroup/kubepods/pod{uid}").mkdir(parents=True)
+    assert f"the pod with the UID {uid} has a GPU" in uninstall(host).stderr
+    cgroup.rmdir()
+    assert uninstall(host).exit_code == 0
+
+
 @pytest.mark.parametrize("name", ["status.json", "stand-by", "plugins/1.json", "mps/status.json"])
 def test_a_running_daemon_is_waited_for(host, name):
     live = LiveFile(host / RUN / name)

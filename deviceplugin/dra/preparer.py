@@ -109,10 +109,10 @@ class Preparer:
         known = self.checkpoint.claims.get(uid)
         if known and known.completed and known.unprepared:
             return
-        claim, sharers = self._read_with_sharers(known) if known and known.completed else (None, [])
+        claim, shared = self._read_with_sharers(known) if known and known.completed else (None, None)
         with self.lock:
             if record := self.checkpoint.claims.get(uid):
-                if why := self._undo_unless_used(record, claim, sharers):
+                if why := self._undo_unless_used(record, claim, shared):
                     log.warning("claim %s keeps its devices for now, though it is unprepared: %s", record.name, why)
             elif self.checkpoint.error and _UID.fullmatch(uid):
                 self.specs.remove(uid)
@@ -120,14 +120,14 @@ class Preparer:
     def finish_unprepared(self) -> None:
         """Undoes the claims that were kept for their pods, once those have ended. Call without the lock."""
         for record in self.checkpoint.claims.values():
-            # The processes are checked first, so that waiting for a pod costs the API server nothing.
+            # The processes are checked first, so that waiting for a running pod costs the API server nothing.
             if not (record.completed and record.unprepared) or self._processes.in_use(record):
                 continue
-            claim, sharers = self._read_with_sharers(record)
+            claim, shared = self._read_with_sharers(record)
             with self.lock:
                 if self.checkpoint.claims.get(record.uid) is record:  # else it has been prepared again meanwhile
                     try:
-                        self._undo_unless_used(record, claim, sharers)
+                        self._undo_unless_used(record, claim, shared)
                     except (GpuplugError, OSError) as error:  # the next reconcile tries again
                         log.warning("cannot undo claim %s: %s", record.name, describe(error))
 
@@ -148,13 +148,13 @@ class Preparer:
             raise
 
     def _undo_unless_used(
-        self, record: PreparedClaim, claim: Claim | GpuplugError | None, sharers: list[str]
+        self, record: PreparedClaim, claim: Claim | GpuplugError | None, shared: str | None
     ) -> str | None:
         """Returns why the claim stays. Only the API server knows the pods that came to share it after its Prepare."""
         record = record.with_pods_of(claim if isinstance(claim, Claim) else None)
         why = None
         if record.completed and record.owned:
-            why = f"pod {sharers[0]} shares it and has not ended" if sharers else self._processes.in_use(record)
+            why = shared or self._processes.in_use(record)
             # Another pod may have joined the claim. The scheduler keeps the device reserved for that pod, but undoing
             # the changes would take its MIG instance or MPS daemon away.
             if why is None and record.changes and isinstance(claim, ApiError):
@@ -165,20 +165,21 @@ class Preparer:
             self.undo(record)
         return why
 
-    def _read_with_sharers(self, record: PreparedClaim) -> tuple[Claim | GpuplugError, list[str]]:
-        """The claim and, if several pods have had it, the names of those that may still start a container with it."""
+    def _read_with_sharers(self, record: PreparedClaim) -> tuple[Claim | GpuplugError, str | None]:
+        """The claim and, if several pods have had it, why one of them may still start a container with it."""
         claim = self._read(record.uid, record.name)
         if (
             not isinstance(claim, Claim)
             or not record.is_allocated_to(claim)
             or len(record.with_pods_of(claim).pods) < 2
         ):
-            return claim, []
+            return claim, None
         try:
             pods = [pod for pod in self._claims.node_pods() if pod.uid in claim.pods]
         except ApiError as error:
-            return error, []
-        return claim, [pod.name for pod in pods if not pod.ended and pod.grace_ends is None]
+            return claim, f"whether the pods that share it have ended is unknown: {error}"
+        active = [pod.name for pod in pods if not pod.ended and pod.grace_ends is None]
+        return claim, f"pod {active[0]} shares it and has not ended" if active else None
 
     def _read(self, uid: str, name: str) -> Claim | GpuplugError:
         """Returns the error instead of raising it, because a claim that is already prepared needs no API server."""

@@ -212,3 +212,19 @@ def test_claims_can_end_on_a_full_disk(node, monkeypatch):
     node.preparer.unprepare(LATER)
     assert set(node.rig.records()) == {third}
     assert reserve.exists()
+
+
+def test_a_shared_claim_stays_while_the_pods_cannot_be_listed(node):
+    node.prepared("a", 0)
+    node.allocate("a", 0, LATER)
+
+    def fail():
+        raise ApiError("timeout")
+
+    node.api.node_pods = fail
+    node.preparer.unprepare("a")
+    assert list(node.rig.records()) == ["a"]
+
+    node.api.node_pods = list
+    node.preparer.finish_unprepared()
+    assert not node.rig.records()

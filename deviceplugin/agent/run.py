@@ -26,6 +26,7 @@ from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
 from deviceplugin.agent.status_file import StatusFile, announcement, read_status
 from deviceplugin.agent.systemd import SliceManager
+from deviceplugin.daemon.own_node import store_choice
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
@@ -56,12 +57,20 @@ _RETRY_SECONDS = 30
 
 
 def singleton(settings: Settings) -> Singleton:
-    def reach_api() -> None:
-        if not settings.no_kubernetes:
-            Api(settings.kubeconfig, settings.own_node, as_node=settings.impersonate_node).checked_pods()
-
     paths = Paths(settings)
-    return Singleton("agent", paths.agent_lock, reach_api, announcement(paths.status))
+    return Singleton("agent", paths.agent_lock, lambda: _preflight(settings), announcement(paths.status))
+
+
+def _preflight(settings: Settings) -> None:
+    if settings.no_kubernetes:
+        return
+    api = Api(settings.kubeconfig, settings.own_node, as_node=settings.impersonate_node)
+    api.checked_pods()
+    # The plugin beside us may not start without the choice, and the running agent may not have the configs to make it.
+    if settings.config_choices:
+        for node in api.own_node.all()[0].values():
+            with contextlib.suppress(GpuplugError):  # The last good choice stays, and the plugin tells if none does.
+                store_choice(settings, node)
 
 
 class Agent(Reconciler):

@@ -1,7 +1,7 @@
 """One agent, one DRA driver and one MPS supervisor on a node, and how a new one takes over from the old.
 
 In a rolling update the new pod starts beside the old one, which Kubernetes stops only once the new one is ready. So a
-process with `--stand-by` counts as ready while it waits for the lock, and changes nothing until it has it.
+process with `--stand-by` counts as ready while it waits for the lock, and leaves the work to the old one until then.
 """
 
 import contextlib

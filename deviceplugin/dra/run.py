@@ -24,6 +24,7 @@ from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.publication import Publication, publication
 from deviceplugin.dra.policy.slices import node_pool
 from deviceplugin.dra.policy.taints import Taints, fault_taints, reported_faults, setup_taints
+from deviceplugin.dra.preflight import preflight
 from deviceplugin.dra.preparer import Preparer
 from deviceplugin.dra.probe import probe
 from deviceplugin.dra.repair import StaleClaimCleaner, repair
@@ -54,10 +55,7 @@ _NO_OFFER = "offering 0 devices; the agent gives DRA its GPUs, by `unassigned: d
 
 
 def singleton(settings: Settings) -> Singleton:
-    def reach_api() -> None:
-        Api(settings.kubeconfig, settings.own_node).node_uid()
-
-    return Singleton("`gpuplug dra`", Path(settings.state_dir, "dra.lock"), reach_api)
+    return Singleton("`gpuplug dra`", Path(settings.state_dir, "dra.lock"), lambda: preflight(settings))
 
 
 class Driver(Reconciler):

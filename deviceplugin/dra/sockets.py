@@ -23,6 +23,10 @@ _WORKERS = 32  # a Prepare that waits for another claim must leave room for that
 _GRACE_SECONDS = 5
 
 
+def registration_socket(settings: Settings) -> Path:
+    return Path(settings.registrar_dir, f"{DRIVER}-reg.sock")
+
+
 class Sockets:
     """Serves the kubelet's gRPC calls on worker threads, and hands each claim to the preparer."""
 
@@ -30,7 +34,7 @@ class Sockets:
         self.meter: Meter | None = None
         self.problem: str | None = "the kubelet has not registered the driver yet"
         self.service = Path(settings.kubelet_plugins_dir, DRIVER, "dra.sock")
-        self.registration = Path(settings.registrar_dir, f"{DRIVER}-reg.sock")
+        self.registration = registration_socket(settings)
         self._preparer, self._on_change = preparer, on_change
         self._servers: list[grpc.Server] = []
         self._bound: list[FileIdentity | None] = []

@@ -20,7 +20,10 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import vfio
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
+from deviceplugin.host.view import HostView
 from deviceplugin.model.claims import CLAIM_KIND, PreparedClaim, PreparedDevice, cdi_name
+from deviceplugin.model.inventory import Inventory
+from deviceplugin.settings.table import Settings
 
 
 @functools.lru_cache(maxsize=1)
@@ -39,7 +42,7 @@ def host_requirements(scan: Scan) -> HostRequirements:
 def specs_error(scan: Scan) -> str | None:
     """Why no claim can have a spec on this node, whatever its devices."""
     try:
-        _usable_style(scan)
+        usable_style(scan.view, scan.settings, scan.inventory)
     except SpecError as error:
         return str(error)
     return None
@@ -101,9 +104,9 @@ def _is_known(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> bool
     return True
 
 
-def _usable_style(scan: Scan) -> Style:
-    require_host_folder(scan.view, scan.settings)
-    style = Style.choose(scan.settings, scan.inventory.toolkit if scan.inventory else None)
+def usable_style(view: HostView, settings: Settings, inventory: Inventory | None) -> Style:
+    require_host_folder(view, settings)
+    style = Style.choose(settings, inventory.toolkit if inventory else None)
     if not allows(style.cap, "0.5.0"):
         problem = f"a claim's UID can start with a digit, which CDI {style.cap} forbids"
         raise SpecError(problem, "raise --cdi-max-version")
@@ -111,7 +114,7 @@ def _usable_style(scan: Scan) -> Style:
 
 
 def _render(record: PreparedClaim, scan: Scan) -> bytes:
-    style = _usable_style(scan)
+    style = usable_style(scan.view, scan.settings, scan.inventory)
     own = {device: _requirements(record, device, scan) for device in record.devices}
     common = host_requirements(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files

@@ -27,13 +27,15 @@ from deviceplugin.model.report import PluginReport
 from deviceplugin.plugin.endpoints import Endpoints
 from deviceplugin.plugin.policy.effective_config import EffectiveConfig, effective_config
 from deviceplugin.plugin.policy.offer import Observation, Resource, decide_offer, offered_devices
-from deviceplugin.plugin.policy.report import Findings, not_ready, serving_findings, waiting_findings
+from deviceplugin.plugin.policy.report import Findings, not_ready, serving_findings, serving_problem, waiting_findings
 from deviceplugin.plugin.specs import PluginSpecs
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_faults import mps_faults
 from deviceplugin.sharing.mps_files import mps_status_file
 from deviceplugin.sharing.reconciler import ShapeReconciler
 from deviceplugin.sharing.shapes import eligible, excluded
+from deviceplugin.state.ledger_client import other_plugins
+from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import ReportFile
 
 _RESHAPE_POLL_SECONDS = 0.5
@@ -149,6 +151,10 @@ class Plugin(Reconciler):
         defined = self._specs.sync(view, inventory, settings, owners, shapes.offered)
         observation = Observation(inventory, config, owners, shapes, faults, defined)
         resources = _decide_offer(observation)
+        # The kubelet calls the plugin that registered last, so a broken update must not register beside a working one.
+        is_broken_newcomer = not self.endpoints.reports() and serving_problem(observation, self._specs.warnings)
+        if is_broken_newcomer and self._peer_serves():
+            resources = ()
         self._publish(resources)
 
         stranded = self._gpus.ledger.stranded(gpu.id for gpu in eligible(inventory, settings) if gpu.responds)
@@ -156,6 +162,10 @@ class Plugin(Reconciler):
         findings = _serving_findings(observation, resources, stranded, unmet, self._specs.warnings)
         self._notes = (*summarize(view, inventory, settings), *findings.notes)
         return replace(findings, warnings=tuple(dict.fromkeys([*findings.warnings, *self._gpus.warnings()])))
+
+    def _peer_serves(self) -> bool:
+        peers = other_plugins(Paths(self._config.settings), self._gpus.instance)
+        return any(not device.fault for peer in peers for devices in peer.resources.values() for device in devices)
 
     def _publish(self, resources: tuple[Resource, ...]) -> None:
         self.endpoints.publish(resources)
@@ -173,7 +183,7 @@ class Plugin(Reconciler):
             resources=resources,
             # The specs and the config log their own warnings, so those are not among the findings.
             warnings=tuple(filter(None, (*findings.warnings, *self._specs.warnings, self._config.problem))),
-            not_ready=not_ready(findings, resources, settings, no_driver=scan.no_driver),
+            not_ready=not_ready(findings, resources, settings, has_no_gpus=scan.no_driver and not self._peer_serves()),
             gpus=scan.indexes,
             labels=findings.labels,
             faults={str(where): why for where, why in findings.faults.items()},

@@ -10,7 +10,7 @@ may be in use, so all that the specs define are kept. A GPU that has gone to ano
 
 Peers. During a rolling update two plugins write the same files, perhaps with different settings. If each undid the
 other's writes they would never stop. So while a peer lives, a plugin writes only when its own inputs have changed, and
-otherwise accepts the spec that it finds.
+otherwise accepts the spec that it finds. What it writes names each GPU by both its UUID and its index.
 
 Failures. When a new spec cannot be made or written, none of its devices is advertised, and the old spec is trimmed to
 what is still true, so that running pods can restart. If even that cannot be written, the file is removed. The exception
@@ -91,10 +91,12 @@ class PluginSpecs:
             return still_true
         if (inputs, on_disk) == self._settled:
             return self._defined
-        defers_to_peer = inputs == self._written_for and bool(other_plugins(Paths(settings), self._instance))
+        has_peer = bool(other_plugins(Paths(settings), self._instance))
+        defers_to_peer = has_peer and inputs == self._written_for
         self._written_for = inputs
-        settled = not defers_to_peer
-        names = cdi_names(list(filter(has_known_nodes, inventory.gpus)), settings, owners, shapes, answers)
+        settled = not has_peer
+        gpus = list(filter(has_known_nodes, inventory.gpus))
+        names = cdi_names(gpus, settings, owners, shapes, answers, has_peer=has_peer)
         warnings: list[str] = []
         defined: set[str] = set()
         for name in _CLASSES:

@@ -117,13 +117,16 @@ def test_a_second_agent_is_ready_while_it_stands_by_and_takes_over(rig):
     """But one that cannot reach the API server is not, so that a broken update leaves the old pod alone."""
     old, endpoint, kubeconfig = rig.start("agent"), Endpoint(), rig.folder / "late.kubeconfig"
     wait_for(lambda: rig.status().gpus, "the first agent")
-    new = rig.start("agent", "--stand-by", GPUPLUG_METRICS_ADDRESS=endpoint.address, KUBECONFIG=str(kubeconfig))
+    write_if_changed(rig.folder / "configs/default", b"version: v1\n")  # which the old agent does not have
+    env = {"GPUPLUG_METRICS_ADDRESS": endpoint.address, "CONFIG_FILE_SRCDIR": str(rig.folder / "configs")}
+    new = rig.start("agent", "--stand-by", KUBECONFIG=str(kubeconfig), FALLBACK_STRATEGIES="named", **env)
     wait_for(lambda: "cannot take over: no way to the API server" in rig.log("agent"), "the reason")
     assert endpoint.get("/readyz")[0] == 503
 
     kubeconfig.symlink_to(rig.env["KUBECONFIG"])
     endpoint.wait_until_ready()
     assert "standing by, because another agent is running" in rig.log("agent")
+    assert (rig.folder / "state/config-choice.json").exists()  # The new plugin may not start without it.
 
     old.kill()
     old.wait()

@@ -183,3 +183,22 @@ def test_status_without_an_agent_shows_what_the_plugin_knows(make_node):
     done = wait_for(lambda: (done := node.run("status")).stdout and done, "the plugin's report")
     assert (done.returncode, done.stdout) == (1, "nvidia.com/gpu: 1 healthy, 0 unhealthy\n")
     assert "no agent is running" in done.stderr
+
+
+@pytest.mark.parametrize("fault", ["no CDI folder", "no driver"])
+def test_a_broken_update_leaves_the_gpus_to_the_old_plugin(node, fault):
+    """The new one is not ready and does not register, although a node without a driver is otherwise ready."""
+    (empty := node.folder / "empty").mkdir()
+    broken = {
+        "no CDI folder": {"DEVICE_LIST_STRATEGY": "cdi-cri", "GPUPLUG_CDI_DIR": str(node.folder / "serve.log/cdi")},
+        "no driver": {"GPUPLUG_SIMULATE": "empty", "GPUPLUG_SIMULATE_ROOT": str(empty), "FAIL_ON_INIT_ERROR": "false"},
+    }
+    node.start("serve")
+    wait_for(lambda: [report.not_ready for report in live_reports(settings_in(node.folder))] == [None], "the old one")
+    node.start("serve", **broken[fault])
+
+    wait_for(lambda: len(live_reports(settings_in(node.folder))) == 2, "the new one's report")
+
+    (new,) = (report for report in live_reports(settings_in(node.folder)) if report.not_ready)
+    assert (new.resources, node.kubelet.registrations) == ((), 1)
+    offers(node, 0, 1, 2, 3)

@@ -1,5 +1,6 @@
 """MIG and changes of shape, with `gpuplug serve` as a process."""
 
+import json
 import signal
 
 import pytest
@@ -124,6 +125,7 @@ def test_two_plugins(make_node):
     (uuid,) = node.kubelet.plugin().healthy
     second = node.start("serve", "--device-id-strategy=index")
     wait_for(lambda: node.kubelet.registrations == 2)
+    assert {device["name"] for device in json.loads((node.cdi_dir / SPEC).read_text())["devices"]} == {uuid, "0"}
     second.terminate()
     second.wait(20)
     first.send_signal(signal.SIGHUP)

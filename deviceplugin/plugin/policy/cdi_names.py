@@ -50,9 +50,15 @@ class CdiNames(Struct, frozen=True):
 
 
 def cdi_names(
-    gpus: Sequence[Gpu], settings: Settings, owners: Owners, shapes: Shapes, answers: Sequence[Replayed]
+    gpus: Sequence[Gpu],
+    settings: Settings,
+    owners: Owners,
+    shapes: Shapes,
+    answers: Sequence[Replayed],
+    *,
+    has_peer: bool,
 ) -> CdiNames:
-    """`gpus` are those whose device nodes are known."""
+    """`gpus` are those whose device nodes are known. A peer shares the spec, and may use the other ID strategy."""
     replayed = frozenset(name for answer in answers for name in answer.names)
     indexes = {index: device for _, device, index in _devices(gpus)}
     pinned = _pinned_indexes(answers, indexes)
@@ -62,7 +68,9 @@ def cdi_names(
         own = (device, index) if pinned.get(index, device) == device else (device,)
         names = [name for name in own if f"gpu={name}" in replayed]
         names += [name for name, pinned_to in pinned.items() if pinned_to == device]
-        if device in advertised:
+        if device in advertised and has_peer:
+            names = [*own, *names]
+        elif device in advertised:
             names.insert(0, index if settings.device_id_strategy == "index" and index in own else device)
         if owners.may_inject(atom):
             defined |= dict.fromkeys(names, device)

@@ -50,25 +50,30 @@ def serving_findings(
     warnings += [*inventory.warnings, *inventory.gpu_warnings, *unmet_requirements]
     warnings += [f"{where} is unhealthy: {why}" for where, why in faults.items()]
     warnings += [f"{gpu} keeps its old shape: {why}" for gpu, why in shapes.kept.items()]
-    # A rollout must not wait for GPUs that are held or broken, only for a plugin that cannot serve.
-    problems = inventory.warnings if all(gpu.fault for gpu in inventory.gpus) else ()
-    if not problems and config.settings.uses_cdi and shapes.live and not observation.defined:
-        problems = spec_warnings
     return Findings(
         notes=tuple(notes),
         warnings=tuple(warnings),
-        problem="; ".join(problems) or None,
+        problem=serving_problem(observation, spec_warnings),
         labels=labels(inventory, config.wanted, config.settings),
         faults=faults,
         not_offered=_not_offered(observation, {device.atom.gpu for device in devices}) | stranded,
     )
 
 
+def serving_problem(observation: Observation, spec_warnings: tuple[str, ...]) -> str | None:
+    """A rollout must not wait for GPUs that are held or broken, only for a plugin that cannot serve."""
+    inventory = observation.inventory
+    problems = inventory.warnings if all(gpu.fault for gpu in inventory.gpus) else ()
+    if not problems and observation.config.settings.uses_cdi and observation.shapes.live and not observation.defined:
+        problems = spec_warnings
+    return "; ".join(problems) or None
+
+
 def not_ready(
-    findings: Findings, resources: tuple[ResourceReport, ...], settings: Settings, *, no_driver: bool
+    findings: Findings, resources: tuple[ResourceReport, ...], settings: Settings, *, has_no_gpus: bool
 ) -> str | None:
-    """A node without a driver is ready, so that one DaemonSet can cover nodes with and without GPUs."""
-    if findings.problem and not no_driver:
+    """A node without GPUs is ready, so that one DaemonSet can cover nodes with and without them."""
+    if findings.problem and not has_no_gpus:
         return findings.problem
     unwatched = (f"the kubelet is not watching {resource.name}" for resource in resources if not resource.registered)
     return next(unwatched, None) if settings.kubelet_socket else None

@@ -25,7 +25,7 @@ _WAIT_SECONDS = 300
 def uninstall(
     resolver: Resolver, dry_run: bool, skipped: tuple[str, ...], this_node: bool, timeout: float | None
 ) -> None:
-    """Stop gpuplug, remove its labels, CDI specs, sockets and state from every node, and delete its DaemonSet.
+    """Stop gpuplug, remove its labels, CDI specs, sockets and state from every node, and delete all its DaemonSets.
 
     Removes nothing while any node has a hold, a prepared claim or a pod that needs gpuplug, or cannot be checked.
 

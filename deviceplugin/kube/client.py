@@ -96,6 +96,7 @@ class Client:
         except Exception as error:  # the parsers of YAML, certificates and URLs each have their own
             raise BadInputError(f"no way to the API server ({describe(error)})", advice) from error
         self.namespace = self._connection.target.namespace
+        self.context = self._connection.target.context
         # By method and path, since a disruption budget also answers 429, about one pod alone.
         self._pauses: dict[tuple[str, str], tuple[float, ApiError]] = {}  # each with the time at which it ends
 

@@ -49,6 +49,8 @@ class Uninstaller:
             raise GpuplugError(problem, "install gpuplug again, or run this on each node with --this-node")
         if unknown := self._skipped - {node["metadata"]["name"] for node in self._list("api/v1/nodes")}:
             raise BadInputError(f"--skip-node: the cluster has no node {min(unknown)!r}")
+        for metadata in (daemon_set["metadata"] for daemon_set in self._daemon_sets):
+            say(printable(f"found the DaemonSet {metadata['namespace']}/{metadata['name']} in {client.context}"))
 
     def check(self) -> None:
         """Raises unless gpuplug could be removed now."""

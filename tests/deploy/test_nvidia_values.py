@@ -143,6 +143,9 @@ def test_sound_values_render_without_a_warning(values):
         ({"image": {"repository": "mirror.example/k8s-device-plugin", "tag": "v0.17.1-ubi9"}}, "image.repository is"),
         ({"image": {"tag": "v0.17.1"}}, "image.tag is v0.17.1"),
         ({"devicePlugin": {"enabled": False}}, "devicePlugin.enabled and gfd.enabled are both off"),
+        ({"updateStrategy": {"rollingUpdate": {"maxUnavailable": 0}}}, "exactly one of maxSurge and maxUnavailable"),
+        ({"updateStrategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 1}}}, "exactly one of maxSurge"),
+        ({"port": 9411}, "port and agent.port are both 9411"),
         ({"namespace": "mine"}, "use --namespace"),
         ({"legacyDaemonsetAPI": True}, "legacyDaemonsetAPI"),
         (

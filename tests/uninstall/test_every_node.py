@@ -18,6 +18,8 @@ def exits(code, message=""):
 class Cluster:
     """Stands for the API client. A node's pods end with its `answers` in turn, and after those as an idle node's."""
 
+    context = "lab"
+
     def __init__(self, **answers):
         self.answers, self.selector, self.pods, self.steps = answers, {}, {}, []
         template = {"containers": [{"command": ["gpuplug", "serve"]}], "volumes": [], "nodeSelector": self.selector}
@@ -60,6 +62,12 @@ class Cluster:
 @pytest.fixture(autouse=True)
 def _no_pause(monkeypatch):
     monkeypatch.setattr(cluster, "_POLL_SECONDS", 0)
+
+
+def test_a_check_names_what_would_go_and_where():
+    said = []
+    Uninstaller(Cluster(), (), 60, said.append).check()
+    assert said == ["found the DaemonSet gpu/gpuplug in lab", "checking every node"]
 
 
 def test_files_and_labels_go_only_once_the_pods_have_stopped():

@@ -47,6 +47,18 @@ real cluster, and one that knows DRA's API assumes at least 1.34, unless it was 
 {{- end }}
 {{- end }}
 
+{{/* The pod's containers share one network. */}}
+{{- define "gpuplug.checkPorts" -}}
+{{- $taken := dict (toString (int .Values.port)) "port" }}
+{{- range $name, $present := dict "agent" .Values.agent.enabled "dra" (include "gpuplug.dra" .) "mps" (include "gpuplug.mps" .) }}
+  {{- with and $present (get (get $.Values $name) "port") }}
+    {{- $port := toString (int .) }}
+    {{- if hasKey $taken $port }}{{ fail (printf "%s and %s.port are both %s; change one" (get $taken $port) $name $port) }}{{ end }}
+    {{- $_ := set $taken $port (print $name ".port") }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Fails early for a choice of config that every pod would fail on. */}}
 {{- define "gpuplug.checkConfig" -}}
 {{- $config := .Values.config }}
@@ -81,6 +93,7 @@ real cluster, and one that knows DRA's API assumes at least 1.34, unless it was 
 {{- end }}
 
 {{- define "gpuplug.check" -}}
+{{- if .Values.devicePlugin.enabled }}{{ include "gpuplug.checkPorts" . }}{{ end }}
 {{- $values := .Values }}
 {{- if $values.namespace }}
   {{- fail "the value namespace is not read, here or by NVIDIA's chart; remove it, and use --namespace or namespaceOverride" }}

@@ -35,9 +35,12 @@ type: OnDelete
 {{- else if and $surges $hostNetwork }}
 {{- fail (printf "updateStrategy.rollingUpdate.maxSurge cannot go with %s: the new pod would wait for the old one's ports for ever; remove one of the two" $hostNetwork) }}
 {{- else if or $given $hostNetwork -}}
-{{- $defaults := dict "maxSurge" 0 "maxUnavailable" ($surges | ternary 0 1) -}}
+{{- $rolling := mergeOverwrite (dict "maxSurge" 0 "maxUnavailable" ($surges | ternary 0 1)) $given }}
+{{- if eq $surges (not (has (toString $rolling.maxUnavailable) (list "0" "0%"))) }}
+{{- fail "updateStrategy.rollingUpdate needs exactly one of maxSurge and maxUnavailable above 0" }}
+{{- end -}}
 type: RollingUpdate
-rollingUpdate: {{ mergeOverwrite $defaults $given | toJson }}
+rollingUpdate: {{ toJson $rolling }}
 {{- else -}}
 type: RollingUpdate
 # The new pod starts beside the old one and stands by until that lets go, so the node is never without its GPUs.

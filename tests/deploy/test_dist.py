@@ -58,9 +58,11 @@ def test_the_package_has_the_version_and_defaults_to_its_image(checkout, variabl
     assert images_of(checkout / CHART) == {"gpuplug:local"}
 
 
-def test_the_checkouts_chart_states_no_version_that_could_fall_behind():
+def test_the_checkouts_chart_has_the_same_version():
+    """A parent chart that depends on the checkout names it."""
+    (version,) = re.findall(r"(?m)^version = (.*)", (TOP / "setup.cfg").read_text())
     described = yaml.safe_load((TOP / CHART / "Chart.yaml").read_text())
-    assert (described["version"], described.get("appVersion")) == ("0.0.0", None)
+    assert (described["version"], described["appVersion"]) == (version, version)
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ def test_borrow_works_on_the_node(lab):
 
 
 def test_dra_manifest_takes_the_gpus_over_from_the_plugin(lab):
-    """As shipped, but for the simulated host and the pods' image."""
+    """As shipped, but for the simulated host and the pods' image and node."""
     objects = documents("dra.yaml")
     (daemon_set,) = (one for one in objects if one["kind"] == "DaemonSet")
     for container in daemon_set["spec"]["template"]["spec"]["containers"]:
@@ -220,6 +220,7 @@ def test_dra_manifest_takes_the_gpus_over_from_the_plugin(lab):
     example = documents("examples/dra/claim-per-pod.yaml")
     for pod in (one for one in example if one["kind"] == "Pod"):
         pod["spec"]["containers"][0]["image"] = IMAGE  # the nodes can pull nothing
+        pod["spec"]["nodeSelector"] = rolling.ON_THE_WORKER
     lab.apply([*objects, *example])
 
     for name in ("own-gpu-1", "own-gpu-2"):

@@ -55,13 +55,13 @@ compile "$root/opt/gpuplug"
 pip_inside check
 
 # Without the packages' own folders, so that the tests import what the wheel installed.
-mkdir -p "$root/work/gpuplug" "$root/work/shared"
-cp -R tests pyproject.toml "$root/work/gpuplug"
-[[ ! -d ../shared/samples ]] || cp -R ../shared/samples "$root/work/shared"
+mkdir -p "$root/src/gpuplug" "$root/src/shared"
+cp -R tests pyproject.toml "$root/src/gpuplug"
+[[ ! -d ../shared/samples ]] || cp -R ../shared/samples "$root/src/shared"
 
 inside python3 -c 'import platform; print(platform.machine(), "Python", platform.python_version())'
 qemu-aarch64-static --version | head -1
 inside gpuplug demo
 inside gpuplug demo --simulate orin
-inside env --chdir /work/gpuplug pytest -q -p tests.arm64.jetson_tests "$@"
+inside env --chdir /src/gpuplug pytest -q -p tests.arm64.jetson_tests "$@"
 echo "passed on arm64 in $SECONDS s"

@@ -5,6 +5,7 @@ No name is used twice: from 1.37 the kubelet refuses a path that it still knows,
 
 import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from deviceplugin.kubelet.channel import MAX_SOCKET_PATH, address, listener_pid
 
 _SPARE_DIGITS = 4  # room in a socket's path for its number to grow
 _NUMBERS = itertools.count(1)
+_NAME = re.compile(r"gpuplug-(?P<instance>[^-]+)-(?P<resource>.+)-\d+\.sock")
 
 
 class Sockets:
@@ -56,16 +58,18 @@ class Sockets:
 
     def peers(self) -> frozenset[str]:
         """The instances of the other gpuplug processes that serve this resource. Raises OSError if it cannot tell."""
-        pattern = re.compile(rf"gpuplug-([^-]+)-{re.escape(self._short_name)}-\d+\.sock")
-        matches = {path: pattern.fullmatch(path.name) for path in self._of_others()}
-        return frozenset(match[1] for path, match in matches.items() if match and listener_pid(str(path)) is not None)
+        found = set()
+        for name in os.listdir(self.folder):  # An idle plugin does this every few seconds, and a glob would show.
+            match = _NAME.fullmatch(name)
+            if not match or match["instance"] == self._instance or match["resource"] != self._short_name:
+                continue
+            if listener_pid(str(self.folder / name)) is not None:
+                found.add(match["instance"])
+        return frozenset(found)
 
     def clear_dead(self) -> None:
-        for path in self._of_others():
+        for path in self.folder.glob("gpuplug-*"):
+            is_ours = path.name.startswith(f"gpuplug-{self._instance}-")
             with contextlib.suppress(OSError):
-                if path.is_socket() and listener_pid(str(path)) is None:
+                if not is_ours and path.is_socket() and listener_pid(str(path)) is None:
                     path.unlink()
-
-    def _of_others(self) -> list[Path]:
-        own = f"gpuplug-{self._instance}-"
-        return [path for path in self.folder.glob("gpuplug-*") if not path.name.startswith(own)]

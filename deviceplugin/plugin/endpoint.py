@@ -33,7 +33,7 @@ from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.kubelet.channel import Meter, dial
 from deviceplugin.plugin.policy.offer import Resource
 from deviceplugin.plugin.service import OPTIONS, Service
-from deviceplugin.plugin.sockets import Sockets
+from deviceplugin.plugin.sockets import Peers, Sockets, has_one_ended
 
 log = logging.getLogger(__name__)
 
@@ -131,7 +131,6 @@ class Endpoint:
         if not os.access(folder, os.W_OK):
             raise GpuplugError(f"cannot make a socket in {folder}", "run as root, with that folder mounted")
         self._path.unlink(missing_ok=True)
-        self._sockets.clear_dead()
         with self._lock:
             service = self._service = Service(self.resource, self._on_stream_change, self.listed.set)
         try:
@@ -144,7 +143,7 @@ class Endpoint:
     def _serve(self, service: Service, kubelet: FileIdentity | None) -> str | None:
         """Returns why the attempt is over; None when asked to stop."""
         peers = self._register()
-        is_newest = bool(peers)
+        is_newest = any(peers.values())
         watched_by = time.monotonic() + _REGISTER_SECONDS
         while not self._stopping:
             if identity(self._kubelet) != kubelet:
@@ -154,27 +153,28 @@ class Endpoint:
             if self._kubelet and (service.lost_stream or (not service.streams and time.monotonic() > watched_by)):
                 return "the kubelet is not watching"
             before, peers = peers, self._peers(peers)
-            if before - peers:
+            if has_one_ended(before, peers):
                 if service.streams >= _MAX_STREAMS:
                     return "other plugins keep coming and going"
                 log.info("the other plugin for %s has ended; registering again", self.resource.name)
                 if is_newest:  # The kubelet calls us already, and has to see the other's stream end first.
                     self._pause(_SETTLE_SECONDS, kubelet)
                 peers = self._register()
-                is_newest = bool(peers)
+                is_newest = any(peers.values())
             else:
                 is_newest = is_newest and peers == before
                 self._wait(_RESYNC_SECONDS)
         return None
 
-    def _peers(self, before: frozenset[str] = frozenset()) -> frozenset[str]:
+    def _peers(self, before: Peers) -> Peers:
         try:
-            return self._sockets.peers() if self._kubelet else frozenset()
+            return self._sockets.peers() if self._kubelet else {}
         except OSError:  # A shortage of descriptors is no reason to give up a registration.
             return before
 
-    def _register(self) -> frozenset[str]:
+    def _register(self) -> Peers:
         """Gives our socket a new name, and tells the kubelet. Returns the peers that we registered beside."""
+        self._sockets.clear_dead()
         self._path = self._path.replace(self._sockets.new_path())
         if self._kubelet:
             if (refusal := self._call_register(self._path)) is not None:
@@ -183,7 +183,8 @@ class Endpoint:
                 self._meter.registered(self.resource.name)
         self._problems.log([])
         log.info("%s is %s on %s", self.resource.name, "registered" if self._kubelet else "served", self._path)
-        if peers := self._peers():
+        peers = self._peers({})
+        if any(peers.values()):
             log.info("another plugin serves %s too; the kubelet now calls this one", self.resource.name)
             with self._sockets.serving() as without_service:
                 self._call_register(without_service)  # It fails, which is its purpose: see the top of this file.

@@ -20,6 +20,13 @@ _SPARE_DIGITS = 4  # room in a socket's path for its number to grow
 _NUMBERS = itertools.count(1)
 _NAME = re.compile(r"gpuplug-(?P<instance>[^-]+)-(?P<resource>.+)-\d+\.sock")
 
+Peers = dict[str, bool]  # by instance, whether another gpuplug process with a socket for the resource still listens
+
+
+def has_one_ended(before: Peers, now: Peers) -> bool:
+    """A peer that came and was killed between two looks shows only by the socket that it has left."""
+    return any(before.get(instance, True) and not now.get(instance, False) for instance in before | now)
+
 
 class Sockets:
     """The sockets of one resource of one process."""
@@ -56,16 +63,14 @@ class Sockets:
             workers.shutdown(wait=False)
             path.unlink(missing_ok=True)
 
-    def peers(self) -> frozenset[str]:
-        """The instances of the other gpuplug processes that serve this resource. Raises OSError if it cannot tell."""
-        found = set()
+    def peers(self) -> Peers:
+        """Raises OSError if it cannot tell."""
+        found = {}
         for name in os.listdir(self.folder):  # An idle plugin does this every few seconds, and a glob would show.
             match = _NAME.fullmatch(name)
-            if not match or match["instance"] == self._instance or match["resource"] != self._short_name:
-                continue
-            if listener_pid(str(self.folder / name)) is not None:
-                found.add(match["instance"])
-        return frozenset(found)
+            if match and match["instance"] != self._instance and match["resource"] == self._short_name:
+                found[match["instance"]] = listener_pid(str(self.folder / name)) is not None
+        return found
 
     def clear_dead(self) -> None:
         for path in self.folder.glob("gpuplug-*"):

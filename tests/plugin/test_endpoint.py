@@ -192,6 +192,18 @@ def test_the_survivor_registers_again_and_closes_nothing(kubelet, serve):
     assert (called(kubelet), kubelet.registrations) == ("new", 3)
 
 
+def test_a_peer_that_was_killed_before_it_was_seen(kubelet, serve):
+    """It may have registered, and then the kubelet would call its dead socket for ever."""
+    served = serve()
+    wait_for(lambda: served.connected)
+    first, left = kubelet.plugin(), kubelet.folder / "gpuplug-killed-gpu-1.sock"
+    with socket.socket(socket.AF_UNIX) as dead:
+        dead.bind(str(left))
+
+    wait_for(lambda: kubelet.plugin() is not first)
+    assert (called(kubelet), kubelet.registrations, left.exists()) == ("one", 2, False)
+
+
 def test_a_crash_loop_beside_a_plugin_does_not_use_up_its_threads(kubelet, serve):
     served, seen = serve(), set()
     watch_peers(served, seen)

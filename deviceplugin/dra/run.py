@@ -11,7 +11,6 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -47,6 +46,7 @@ from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.settings.gates import enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.shapes import excluded
+from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import ReportFile
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ _NO_OFFER = "offering 0 devices; the agent gives DRA its GPUs, by `unassigned: d
 
 
 def singleton(settings: Settings) -> Singleton:
-    return Singleton("`gpuplug dra`", Path(settings.state_dir, "dra.lock"), lambda: preflight(settings))
+    return Singleton("`gpuplug dra`", Paths(settings).dra_lock, lambda: preflight(settings))
 
 
 class Driver(Reconciler):

@@ -26,7 +26,7 @@ from deviceplugin.model.status import Status
 from deviceplugin.mps.policy import Observation, actions, configured_replicas, wanted_daemons, wants_daemon
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_daemon import EXCLUSIVE_PROCESS, Daemon, prepare_shared_memory
-from deviceplugin.sharing.mps_files import mps_memory_file, mps_status_file, shapes_file
+from deviceplugin.sharing.mps_files import mps_lock_file, mps_memory_file, mps_status_file, shapes_file
 from deviceplugin.sharing.shapes import wanted_shapes
 from deviceplugin.state import stored
 from deviceplugin.state.ledger_client import LedgerClient
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def singleton(settings: Settings) -> Singleton:
-    return Singleton("`gpuplug mps`", mps_status_file(settings).with_name("lock"))
+    return Singleton("`gpuplug mps`", mps_lock_file(settings))
 
 
 class Supervisor(Reconciler):

@@ -14,6 +14,10 @@ def shapes_file(settings: Settings) -> Path:
     return Path(settings.state_dir, "shapes.json")
 
 
+def mps_lock_file(settings: Settings) -> Path:
+    return mps_status_file(settings).with_name("lock")
+
+
 def mps_memory_file(settings: Settings) -> Path:
     return Path(settings.state_dir, "mps.json")
 

@@ -31,6 +31,7 @@ class Paths:
         self.journal_cursor = state / "journal.json"
         self.node_key = state / "node.key"
         self.agent_lock = state / "agent.lock"
+        self.dra_lock = state / "dra.lock"
         self.offers = run / "offers"
         self.members = run / "members.json"
         self.forced = run / "forced"  # requests for `release --force`

@@ -98,7 +98,7 @@ def _named(folder: Path, names: tuple[str, ...]) -> Iterator[Path]:
 
 def _dead_sockets(settings: Settings) -> list[Path]:
     sockets = list_folder(Path(settings.plugin_dir), "gpuplug-*")
-    if Path(settings.state_dir, "dra.lock").exists():  # Otherwise, sockets with these names are of NVIDIA's driver.
+    if Paths(settings).dra_lock.exists():  # Otherwise, sockets with these names are of NVIDIA's driver.
         sockets += list_folder(Path(settings.kubelet_plugins_dir, DRIVER), "dra*.sock")
         sockets += list_folder(Path(settings.registrar_dir), f"{DRIVER}-*reg.sock")
     return [path for path in sockets if path.is_socket() and listener_pid(str(path)) is None]

@@ -1,10 +1,10 @@
 """What forbids clearing a node. Whatever cannot be read forbids it too."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from deviceplugin.agent.assignments import read_desired_state
 from deviceplugin.agent.privileged.hold_files import HoldFiles
+from deviceplugin.agent.status_file import announcement
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import read_live
@@ -15,7 +15,7 @@ from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Releases
 from deviceplugin.model.owners import Owner
 from deviceplugin.settings.table import Settings
-from deviceplugin.sharing.mps_files import mps_gpus, mps_status_file
+from deviceplugin.sharing.mps_files import mps_gpus, mps_lock_file, mps_status_file
 from deviceplugin.state import stored
 from deviceplugin.state.claims import read_prepared
 from deviceplugin.state.ledger_client import LedgerClient
@@ -40,10 +40,10 @@ def running_daemons(settings: Settings) -> list[str]:
     """Each would write its files again. An idle lock file or a dead daemon's status does not count."""
     paths = Paths(settings)
     signs = {
-        "agent": [paths.agent_lock, paths.status, paths.status.with_name("stand-by")],
+        "agent": [paths.agent_lock, paths.status, announcement(paths.status)],
         "serve": list_folder(reports_folder(settings), "*.json"),
-        "dra": [Path(settings.state_dir, "dra.lock")],
-        "mps": [mps_status_file(settings), mps_status_file(settings).with_name("lock")],
+        "dra": [paths.dra_lock],
+        "mps": [mps_status_file(settings), mps_lock_file(settings)],
     }
     return [f"`gpuplug {name}`" for name, files in signs.items() if any(read_live(f) is not None for f in files)]
 

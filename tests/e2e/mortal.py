@@ -9,11 +9,16 @@ import os
 import runpy
 import signal
 import sys
+import threading
 
 from deviceplugin.fabric.backends.redfish.session import Session
 from deviceplugin.kube.client import ApiError, Client
 
 request, send = Client.request, Session.send
+
+# The fabric is called on other threads. Without turns, one change could kill the process while another is under way,
+# which would then be made and never be the cause of a death.
+one_change = threading.Lock()
 
 
 def die(after):
@@ -22,17 +27,19 @@ def die(after):
 
 
 def request_and_die(self, method, path, reply, **options):
-    answer = request(self, method, path, reply, **options)
-    if method != "GET" and "/leases" not in path and "dryRun" not in options.get("params", ()):
+    if method == "GET" or "/leases" in path or "dryRun" in options.get("params", ()):
+        return request(self, method, path, reply, **options)
+    with one_change:
+        request(self, method, path, reply, **options)
         die(f"{method} {path} {options.get('json')}")
-    return answer
 
 
 def send_and_die(self, method, target, *arguments, **options):
-    answer = send(self, method, target, *arguments, **options)
-    if "ResourceBlock" in target and method == "POST":
+    if method != "POST" or "ResourceBlock" not in target:
+        return send(self, method, target, *arguments, **options)
+    with one_change:
+        send(self, method, target, *arguments, **options)
         die(target)
-    return answer
 
 
 def stall_and_request(self, method, path, reply, **options):

@@ -211,6 +211,7 @@ def test_controller_killed_after_every_write_neither_leaks_nor_doubles_an_attach
     pod["spec"]["containers"][0] |= {"image": BUSYBOX, "command": SLEEP}
     pod["spec"]["nodeSelector"] = {"kubernetes.io/hostname": FIRST}
     name, before = pod["metadata"]["name"], len(dra.fabric.log())
+    outlive("the pool", dra.offered)
     dra.node.apply(template, pod)
     outlive("the pod to run", lambda: dra.node.get("pod", name)["status"]["phase"] == "Running")
     (gpu,) = (gpu for gpu in dra.fabric.uuids if [dra.device(gpu)] == dra.allocated(name))

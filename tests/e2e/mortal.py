@@ -10,6 +10,7 @@ import runpy
 import signal
 import sys
 import threading
+from typing import NoReturn
 
 from deviceplugin.fabric.backends.redfish.session import Session
 from deviceplugin.kube.client import ApiError, Client
@@ -21,7 +22,7 @@ request, send = Client.request, Session.send
 one_change = threading.Lock()
 
 
-def die(after):
+def die(after) -> NoReturn:
     print(f"dying after {after}", flush=True)
     os.kill(os.getpid(), signal.SIGKILL)
 

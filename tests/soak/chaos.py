@@ -29,7 +29,7 @@ def run(seed, minutes, diary, logs):
         stack.callback(stage.keep_logs, logs)
         stack.callback(stage.stop_restarting)
         stage.up()
-        witness = Witness(stage.path("/proc"), stage.hardware, diary.accuse)
+        witness = Witness(stage.path("/proc"), stage.hardware, diary.accuse, stage.start_was_cut_short)
         stack.callback(witness.close)
         grants = Grants(stage.path, stage.hardware, diary.accuse)
         stack.callback(grants.close)
@@ -96,6 +96,7 @@ class Chaos:
         for what in (what for what, count in counts.items() if not count and what.startswith(("devices", "locks"))):
             self._diary.accuse(f"the run proves too little: there were no {what}")
         counts |= {"evictions": witness.evicted, "changes of a GPU's kind of user": witness.hand_overs}
+        counts["starts that a kill cut short"] = witness.cut_short
         return [
             ", ".join(f"{count} {what}" for what, count in counts.items()),
             f"slowest return of all capacity: {max(self._recoveries):.0f} s",

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import shutil
 import socket
 import sys
@@ -38,6 +39,7 @@ class Stage(Node):
         self._spawning, self._closing = threading.Lock(), threading.Event()
         self._doomed, self._keepers = set(), []
         self._power = threading.Lock()  # whoever holds it keeps gpuplug from starting
+        self._killing, self._cut_short = threading.Lock(), set()
 
     def up(self):
         super().up()
@@ -72,6 +74,24 @@ class Stage(Node):
     def locks_taken(self):
         assert self._locker.running, f"the user who locks files has ended: {self._locker.log}"
         return int(self.path(_LOCK_COUNT).read_text())
+
+    @contextlib.contextmanager
+    def stopped(self, name):
+        with contextlib.ExitStack() as stack:
+            with self._killing:
+                stack.enter_context(super().stopped(name))
+                if name in ("kubelet", "containerd"):
+                    self._cut_short |= self._logged("StartContainer") - self._logged("StartContainer", " returns")
+            yield
+
+    def start_was_cut_short(self, container):
+        """containerd itself ends a container that it was starting when it or the kubelet was killed."""
+        with self._killing:
+            return container in self._cut_short - self._logged("StopContainer")
+
+    def _logged(self, call, outcome=""):
+        """The IDs of the containers for which containerd has logged that call."""
+        return set(re.findall(rf'{call} for \\"(\w+)\\"{outcome}', (self._state / "containerd.log").read_text()))
 
     @contextlib.contextmanager
     def powered_off(self, *, keep_cdi_folder):

@@ -24,6 +24,7 @@ class Workload:
     dismissed: bool = False  # from now on it may end
     gpus: frozenset = frozenset()
     pid: int | None = None
+    container: str = ""  # the last part of its cgroup, which for a pod is the container's ID
     first_seen: float | None = None
     ended: bool = False
     computes_since: float = float("inf")
@@ -54,10 +55,11 @@ def _may_overlap(one, other):
 
 
 class Witness:
-    def __init__(self, proc, hardware, accuse):
-        """`accuse` is called with each broken promise."""
+    def __init__(self, proc, hardware, accuse, start_was_cut_short):
+        """`accuse` is called with each broken promise, and `start_was_cut_short` with a container's ID."""
         self.workloads, self.evicted, self.hand_overs, self.longest_blink = {}, 0, 0, 0.0
         self._proc, self._hardware, self.accuse = proc, hardware, accuse
+        self._start_was_cut_short, self.cut_short = start_was_cut_short, 0
         self._warrants, self._clashes, self._last_kinds = [], set(), {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -91,12 +93,12 @@ class Witness:
         present = {}
         for pid in (int(entry) for entry in os.listdir(self._proc) if entry.isdecimal()):
             if found := self._look_at(pid):
-                present[found[0]] = pid, found[1]
+                present[found[0]] = pid, *found[1:]
         for workload in self.alive():
             if workload.name not in present:
                 self._note_end(workload)
-        for name, (pid, gpus) in present.items():
-            self._note_presence(self.workloads[name], pid, gpus)
+        for name, (pid, gpus, container) in present.items():
+            self._note_presence(self.workloads[name], pid, gpus, container)
         for one, other in combinations(self.alive(), 2):
             if one.gpus & other.gpus and not _may_overlap(one, other):
                 self._note_clash(one, other)
@@ -108,25 +110,30 @@ class Witness:
             if LABEL not in variables:
                 return None
             nodes = [f"/dev/{name}" for name in os.listdir(f"{self._proc}/{pid}/root/dev")]
+            with open(f"{self._proc}/{pid}/cgroup") as file:
+                container = file.readline().strip().rpartition("/")[2]
         except (FileNotFoundError, ProcessLookupError, PermissionError):  # it is ending, or the runtime's own
             return None
         cards = self._hardware.cards()
         gpus = behind_nodes(cards, nodes) | behind_uuids(cards, variables.get("CUDA_VISIBLE_DEVICES", "").split(","))
-        return (variables[LABEL], gpus) if gpus else None
+        return (variables[LABEL], gpus, container) if gpus else None
 
-    def _note_presence(self, workload, pid, gpus):
+    def _note_presence(self, workload, pid, gpus, container):
         if workload.first_seen is None:
             for gpu in gpus:
                 self.hand_overs += self._last_kinds.get(gpu, workload.kind) != workload.kind
                 self._last_kinds[gpu] = workload.kind
         earlier = frozenset() if workload.ended else workload.gpus  # after a reboot, a claim can get another GPU
         workload.gpus, workload.pid, workload.ended = earlier | gpus, pid, False
+        workload.container = container or workload.container  # a process that is exiting shows the root cgroup
         workload.first_seen = workload.first_seen or time.time()
 
     def _note_end(self, workload):
         if not workload.dismissed:
             if any(warrant.covers(workload) for warrant in self._warrants):
                 self.evicted += 1
+            elif self._start_was_cut_short(workload.container):
+                self.cut_short += 1
             else:
                 self.accuse(f"harmed: {workload.name} ended, though nobody asked for GPU {sorted(workload.gpus)}")
         workload.ended = True

@@ -4,6 +4,7 @@
 set -euo pipefail
 repo=$(cd "$(dirname "$0")/../.." && pwd)
 dir=$(realpath -m "${1:?usage: base.sh DIR}")
+python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)') # PYTHON may be relative to the folder that we leave
 rm -rf --one-file-system "$dir"
 mkdir -p "$dir"
 cd "$dir"
@@ -15,7 +16,7 @@ mmdebstrap --quiet --variant=essential --aptopt="$dir/apt.conf" \
     --dpkgopt='path-exclude=/usr/share/'{doc,info,locale,man}'/*' bookworm root ${DEBIAN_MIRROR:+"$DEBIAN_MIRROR"}
 rm -f root/etc/apt/apt.conf.d/99mmdebstrap
 site=/usr/local/lib/python3.11/dist-packages
-"$PYTHON" -m pip install --quiet --python-version 3.11 --only-binary :all: --no-deps --no-compile \
+"$python" -m pip install --quiet --python-version 3.11 --only-binary :all: --no-deps --no-compile \
     --requirement "$repo/requirements.txt" --target "root$site"
 chroot root python3 -m compileall -q "$site"
 

@@ -52,4 +52,10 @@ def hold(stage, name, gpu, if_busy, seconds):
 
 def release(stage, name, seconds):
     """Whether its workload has left. If not, the release goes on."""
-    return stage.command("release", name, "--timeout", seconds, check=False).returncode == 0
+
+    def answered():
+        """Without an agent the command refuses and the hold stays, so a user tries again."""
+        done = stage.command("release", name, "--timeout", seconds, check=False)
+        return "no agent is running" not in done.stderr and done
+
+    return wait_for(f"an agent to take the release of {name}", answered).returncode == 0

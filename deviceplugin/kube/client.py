@@ -15,6 +15,7 @@ from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.kube.connection import Connection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
+from deviceplugin.parsing.times import time_text
 
 T = TypeVar("T")
 
@@ -61,6 +62,8 @@ class FullMetadata(Metadata, frozen=True):
 
     labels: dict[str, str] = {}
     finalizers: tuple[str, ...] = ()
+    generation: int = 0
+    creation_timestamp: datetime.datetime | None = None
     deletion_timestamp: datetime.datetime | None = None  # when the grace period ends
     deletion_grace_period_seconds: int = 0
 
@@ -82,17 +85,17 @@ class _WatchEvent(Record, frozen=True):
 
 
 def timestamp(seconds: float | None = None, *, exact: bool = False) -> str:
-    utc = datetime.timezone.utc
-    when = datetime.datetime.now(utc) if seconds is None else datetime.datetime.fromtimestamp(seconds, utc)
-    return when.strftime("%Y-%m-%dT%H:%M:%S.%fZ" if exact else "%Y-%m-%dT%H:%M:%SZ")
+    return time_text(time.time() if seconds is None else seconds, exact=exact)
 
 
 class Client:
     """One connection to the API server, for any thread. It honours Retry-After."""
 
-    def __init__(self, kubeconfig: str, advice: str = "set KUBECONFIG", *, impersonate: str = "") -> None:
+    def __init__(
+        self, kubeconfig: str, advice: str = "set KUBECONFIG", *, impersonate: str = "", context: str = ""
+    ) -> None:
         try:
-            self._connection = Connection(kubeconfig, impersonate)
+            self._connection = Connection(kubeconfig, impersonate, context)
         except Exception as error:  # the parsers of YAML, certificates and URLs each have their own
             raise BadInputError(f"no way to the API server ({describe(error)})", advice) from error
         self.namespace = self._connection.target.namespace

@@ -26,10 +26,10 @@ _KEEP_ALIVE = (
 class Connection:
     """Gives each request a client that has the current credentials."""
 
-    def __init__(self, kubeconfig: str, impersonate: str = "") -> None:
+    def __init__(self, kubeconfig: str, impersonate: str = "", context: str = "") -> None:
         self._kubeconfig = kubeconfig
         self._headers = {"Impersonate-User": impersonate} if impersonate else {}
-        self.target = find_target(kubeconfig)
+        self.target = find_target(kubeconfig, context)
         self._loaded_files = self._identities()
         self._http = _open(self.target, self._headers)
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
 """Assignments, which ask that some atoms go to an owner, and the checks of their text."""
 
 import re
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,6 +11,8 @@ IF_BUSY = ("evict", "wait", "refuse")
 OWN_VARIABLES = ("GPUPLUG_ALLOCATION_ID", "GPUPLUG_RESERVATION_ID", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 BIND_VARIABLE = "GPUPLUG_BIND_ID"
 MAX_NAME = 255
+MAX_REASON = 512
+MAX_COUNT = 256
 MAX_TEXT_BYTES = 32 << 10  # The text also goes into the spec's annotations, of which CDI allows 256 KiB.
 _ID = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _ATOM_NAME = r"GPU-.*|(tegra|all)(-(gi|slot)\d.*)?"
@@ -22,7 +25,7 @@ class Record(Struct, frozen=True, rename="camel"):
 
 
 class Assignment(Record, frozen=True, kw_only=True):
-    """One request from an assignments file, before any check."""
+    """One request from an assignments file or a GPUHold, before any check."""
 
     id: str
     devices: tuple[str, ...]
@@ -32,19 +35,43 @@ class Assignment(Record, frozen=True, kw_only=True):
     env: dict[str, str] = {}
     force: bool = False
     limits: Limits | None = None
+    count: int = 0  # In place of `devices`: the agent picks this many idle GPUs.
+    queue: bool = False  # It waits behind other holds, where it would otherwise be refused.
+    cordon: bool = False  # It only keeps others off the GPUs, so it goes ahead of the queue and may wait for ever.
+    expires_after: int | None = None  # seconds from the bind
+    reason: str = ""
+    requested_by: str = ""
+    requested_at: float | None = None  # Another time makes it another request, with an expiry of its own.
+    changed_by: str = ""  # who made the latest edit, if that is known
     generation: str = ""
-    source: str = ""  # the file
-    digest: str = ""  # of that file: any change is a new generation
+    source: str = ""  # the file, or the GPUHold
+    digest: str = ""  # of that source: any change is a new generation
+
+    @property
+    def evicts(self) -> bool:
+        """A pod can land on a GPU just after it was picked as idle. Another GPU is picked then."""
+        return self.if_busy == "evict" and not self.count
+
+
+class ReleaseRequest(Record, frozen=True):
+    """What `gpuplug release` tells the agent besides removing a file: who ends which request."""
+
+    version: Literal[1]
+    id: str
+    generation: str
+    user: str
 
 
 class DesiredState(Struct, frozen=True):
-    """What all the assignments files ask for."""
+    """What all the assignments files and GPUHolds ask for."""
 
     assignments: tuple[Assignment, ...] = ()
     unassigned: str | None = None  # None if the main file was not read, and empty if it names no owner
     main_file: str = ""
     unreadable: dict[str, str] = {}  # files and folders, with the reason
     missing: frozenset[str] = frozenset()  # files and folders; a problem only if an allocation came from one
+    unknown: frozenset[str] = frozenset()  # GPUHolds, or all of them, of which nothing changes and no alarm tells
+    release_requests: tuple[ReleaseRequest, ...] = ()
 
 
 def id_problem(allocation_id: str) -> str | None:

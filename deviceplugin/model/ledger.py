@@ -28,6 +28,11 @@ class EventType(StrEnum):
     ALLOCATION_FAILED = "AllocationFailed"
     KUBERNETES_RELEASED = "KubernetesReleased"
     RELEASE_FORCED = "ReleaseForced"
+    HOLD_QUEUED = "HoldQueued"
+    HOLD_EXPIRING = "HoldExpiring"
+    HOLD_EXPIRED = "HoldExpired"
+    HOLD_CHANGED = "HoldChanged"
+    HOLD_ENDED = "HoldEnded"
     # The rest are alarms, which stay in the ledger and in `status` for as long as their cause lasts.
     ASSIGNMENTS_UNREADABLE = "AssignmentsUnreadable"
     KUBERNETES_RELEASES_UNREADABLE = "KubernetesReleasesUnreadable"
@@ -51,6 +56,10 @@ class Event(Record, frozen=True, omit_defaults=True, kw_only=True):
     atoms: tuple[str, ...] = ()
     reason: str | None = None
     cgroup_parent: str | None = None
+    source: str | None = None  # the allocation's file or GPUHold
+    requested_by: str | None = None
+    request_reason: str | None = None
+    user: str | None = None  # who changed or ended the hold
     # These are added when a bind or a release is journaled.
     node: str | None = None
     boot_id: str | None = None

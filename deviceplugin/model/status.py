@@ -13,6 +13,7 @@ from deviceplugin.model.owners import Owner
 
 MPS_RUNNING = "MpsRunning"
 EXCLUDED = "excluded"
+SHARED_HOLDS = "holds.shared"  # the capability of an agent that knows requesters, expiry, counts, cordons and the queue
 
 
 class Blocker(Record, frozen=True):
@@ -88,6 +89,7 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     excluded: bool = False
     not_offered: str | None = None  # why the kubelet plugin that owns it lists no device of it
     late_processes: tuple[Blocker, ...] = ()  # of holds that have left it, or why that is unknown
+    memory_bytes: int | None = None
 
     def shown_owner(self, unit: str) -> str:
         """An excluded GPU stays a kubelet plugin's in the ledger, but no new pod gets it."""
@@ -107,6 +109,27 @@ class AssignmentStatus(Record, frozen=True, kw_only=True):
     waiting_for: tuple[Blocker, ...] = ()
     env_file: str | None = None
     cgroup_parent: str | None = None
+    if_busy: str = "evict"
+    count: int = 0
+    queue: bool = False
+    cordon: bool = False
+    queue_position: int | None = None  # from 1, while it waits behind other holds
+    requested_by: str = ""
+    request_reason: str = ""
+    requested_at: float | None = None  # as the request says, or else when the agent admitted it
+    bound_at: float | None = None
+    expires_after: int | None = None
+    expires_at: float | None = None
+
+
+class EndedStatus(Record, frozen=True, kw_only=True):
+    """A hold that has expired or was released on the node, and that its source still asks for."""
+
+    id: str
+    generation: str
+    source: str
+    time: float
+    reason: Literal["expired", "released"]
 
 
 class ReleaseStatus(Record, frozen=True, rename={"source": "from", "waiting_for": "waitingFor"}):
@@ -141,6 +164,8 @@ class Status(Record, frozen=True, kw_only=True):
     node: str = ""  # empty without Kubernetes
     late_holds: tuple[str, ...] = ()  # the holds that have left, but of which a process runs
     evicts: bool = True  # false under --no-eviction
+    ended: tuple[EndedStatus, ...] = ()
+    driver_version: str | None = None
 
     def with_problems(self, problems: Sequence[Problem]) -> "Status":
         return replace(self, problems=tuple(p.message for p in problems), problem_details=tuple(problems))

@@ -35,6 +35,7 @@ class Paths:
         self.offers = run / "offers"
         self.members = run / "members.json"
         self.forced = run / "forced"  # requests for `release --force`
+        self.release_requests = run / "releases"  # who ends a hold
         self.dry_runs = run / "dry-runs"
         self.dry_run_answers = run / "dry-runs.json"
         self.status = run / "status.json"

@@ -5,6 +5,7 @@ import math
 from msgspec import Struct
 
 from deviceplugin.agent.planner.observation import Timers
+from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Allocation, Event, Ledger, Release
 from deviceplugin.model.status import Blocker
@@ -48,6 +49,8 @@ class WriteFiles(Struct, frozen=True):
 
 class Evict(Struct, frozen=True):
     pod: Pod
+    cause: Assignment | None = None  # the assignment that wants the GPU, if one does
+    atom: str = ""
 
 
 # If one of these fails, nothing after it may happen.

@@ -1,0 +1,36 @@
+"""The flags with which a command reaches another node, through the API server."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+
+from deviceplugin.errors import BadInputError
+from deviceplugin.settings.kinds import NAME
+from deviceplugin.settings.table import Settings
+
+if TYPE_CHECKING:
+    from deviceplugin.kube.client import Client
+
+
+def _node_name(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
+    """An empty name is refused, since an unset shell variable must not make the command act on this machine."""
+    try:
+        if text is None or NAME.parse(text):
+            return text
+    except ValueError:
+        pass
+    raise BadInputError(f"--node is {text!r:.80}", "name a Node, as `kubectl get nodes` lists them")
+
+
+def remote_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the arguments `node` and `context`. It gets --kubeconfig from the settings of `cluster`."""
+    node_help = "Work on this node, through the API server."
+    command = click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")(command)
+    return click.option("--node", metavar="NAME", callback=_node_name, help=node_help)(command)
+
+
+def connect(settings: Settings, context: str) -> "Client":
+    from deviceplugin.kube.client import Client
+
+    return Client(settings.kubeconfig, "set KUBECONFIG, or use --kubeconfig and --context", context=context)

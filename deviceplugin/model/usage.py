@@ -1,0 +1,58 @@
+"""Says in one word what each GPU of a node is used for."""
+
+from collections.abc import Iterable
+
+from deviceplugin.model.atoms import atom
+from deviceplugin.model.enums import StrEnum
+from deviceplugin.model.inventory import TEGRA, WSL
+from deviceplugin.model.owners import Owner
+from deviceplugin.model.status import GpuStatus, Status
+
+
+class Use(StrEnum):
+    """The first that applies to any part of a GPU is the whole GPU's."""
+
+    CORDONED = "cordoned"
+    HELD = "held"  # A hold has it, waits for it, or is still leaving it.
+    PODS = "pods"
+    EXCLUDED = "excluded"
+    BUSY = "busy"  # A process of the host computes on it, or it is on its way to another owner.
+    UNHEALTHY = "unhealthy"
+    UNKNOWN = "unknown"
+    FREE = "free"  # It is healthy, and nothing has it or waits for it.
+
+
+def is_healthy(gpu: GpuStatus) -> bool:
+    return not (gpu.fault or gpu.missing or any(instance.fault for instance in gpu.instances))
+
+
+def gpu_uses(status: Status) -> list[Use]:
+    """One for each of `status.gpus`."""
+    holds = [a for a in status.assignments if a.binding == Owner.HOLD and a.state != "refused"]
+    cordoned = _gpus(name for hold in holds if hold.cordon for name in hold.atoms)
+    held = _gpus(name for hold in holds for name in hold.atoms)
+    moving = _gpus(name for release in status.releases for name in release.atoms)
+
+    def use(gpu: GpuStatus) -> Use:
+        if gpu.id in cordoned:
+            return Use.CORDONED
+        if gpu.id in held or gpu.holds or Owner.HOLD in gpu.owners.values():
+            return Use.HELD
+        if gpu.pods:
+            return Use.PODS
+        if gpu.excluded:
+            return Use.EXCLUDED
+        if gpu.id in moving or gpu.late_processes or any(pid not in gpu.graphics_only for pid in gpu.processes or ()):
+            return Use.BUSY
+        if not is_healthy(gpu):
+            return Use.UNHEALTHY
+        unlisted = gpu.processes is None and gpu.id not in (TEGRA, WSL)  # These two never have a process list.
+        if status.stale or gpu.pods is None or unlisted or not gpu.owners:
+            return Use.UNKNOWN
+        return Use.FREE
+
+    return [use(gpu) for gpu in status.gpus]
+
+
+def _gpus(names: Iterable[str]) -> set[str]:
+    return {atom(name).gpu for name in names}

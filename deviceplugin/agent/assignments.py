@@ -12,20 +12,26 @@ from msgspec.structs import replace
 from deviceplugin.errors import BadInputError, describe
 from deviceplugin.host.etc import HostEtc
 from deviceplugin.host.live import read_live
-from deviceplugin.model.assignments import IF_BUSY, MAX_TEXT_BYTES, Assignment, DesiredState
+from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, MAX_TEXT_BYTES, Assignment, DesiredState
 from deviceplugin.model.limits import parse_limits
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.parsing.documents import MAX_BYTES, fields_of, parse_document, refuse_cut_values, text_of, word_of
 from deviceplugin.parsing.files import read_file
+from deviceplugin.parsing.quantities import whole_number
 from deviceplugin.parsing.text import MAX_LABEL, one_line, shortened
+from deviceplugin.parsing.times import parse_duration, parse_time
 from deviceplugin.settings.kinds import BOOLEAN
 from deviceplugin.state.paths import Paths
 
 MAX_ASSIGNMENTS = 1000
 MAX_DEVICES = 256
 MAX_DROP_INS = 2000  # in each folder
+COMMAND_HEADER = b"# Written by `gpuplug hold`. The agent removes this file if the hold expires.\n"
 _TOP_KEYS = ("version", "generation", "unassigned", "assignments")
-_KEYS = ("id", "binding", "reservation", "devices", "ifBusy", "env", "limits", "force")
+_KEYS = (
+    *("id", "binding", "reservation", "devices", "count", "ifBusy", "queue", "cordon", "env", "limits", "force"),
+    *("expiresAfter", "reason", "requestedBy", "requestedAt", "changedBy"),
+)
 _SUFFIXES = (".yaml", ".yml")
 # Names that were probably meant to be read, unlike those of backups, notes and editors' temporary files.
 _MEANT_AS_DROP_IN = re.compile(r"(?i)(?!readme$)[^.#~]+|[^.].*\.(ya?ml|json)(\.txt)?\s*")
@@ -134,7 +140,7 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
     generation = text_of(top, "generation", path)
     if len(generation) > MAX_TEXT_BYTES:  # Each assignment, even a refused one, is stored with a copy.
         raise BadInputError(f"{path}: generation is larger than {MAX_TEXT_BYTES >> 10} KiB", "shorten it")
-    digest = hashlib.sha256(data).hexdigest()[:16]
+    digest = digest_of(data)
     assignments: dict[str, Assignment] = {}
     for number, entry in enumerate(listed):
         assignment = _assignment(entry, f"{path}: assignments[{number}]")
@@ -144,6 +150,10 @@ def parse_assignments(data: bytes, path: str, *, main: bool = True) -> tuple[lis
     if b"!" in data or any("" in assignment.env.values() for assignment in assignments.values()):
         refuse_cut_values(data, path)  # This parses again, so it runs only where YAML may have cut a value.
     return list(assignments.values()), unassigned if main else None
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _assignment(entry: Any, where: str) -> Assignment:
@@ -158,12 +168,11 @@ def _assignment(entry: Any, where: str) -> Assignment:
         raise BadInputError(f"{where}: env must be a mapping of `NAME: value`")
     if len({name.strip() for name in env}) < len(env):
         raise BadInputError(f"{where}: env has a name twice", "keep one")
-    try:
-        force = BOOLEAN.parse(text_of(fields, "force", where))
-    except ValueError:
-        raise BadInputError(f"{where}: force is {fields['force']!r:.80}", f"allowed: {BOOLEAN.allowed}") from None
+    length, time = text_of(fields, "expiresAfter", where), text_of(fields, "requestedAt", where)
     try:
         limits = parse_limits(fields.get("limits"))
+        expires_after = parse_duration(length, "expiresAfter") if length else None
+        requested_at = parse_time(time, "requestedAt") if time else None
     except ValueError as error:
         raise BadInputError(f"{where}: {error}") from None
     return Assignment(
@@ -174,6 +183,28 @@ def _assignment(entry: Any, where: str) -> Assignment:
         reservation=text_of(fields, "reservation", where),
         if_busy=word_of(fields, "ifBusy", IF_BUSY, where),
         env={key.strip(): value or "" for key, value in env.items()},
-        force=force,
+        force=_boolean(fields, "force", where),
         limits=limits,
+        count=_count(text_of(fields, "count", where), where),
+        queue=_boolean(fields, "queue", where),
+        cordon=_boolean(fields, "cordon", where),
+        expires_after=expires_after,
+        reason=text_of(fields, "reason", where),
+        requested_by=text_of(fields, "requestedBy", where),
+        requested_at=requested_at,
+        changed_by=text_of(fields, "changedBy", where),
     )
+
+
+def _boolean(fields: dict[str, Any], key: str, where: str) -> bool:
+    try:
+        return bool(BOOLEAN.parse(text_of(fields, key, where)))
+    except ValueError:
+        raise BadInputError(f"{where}: {key} is {fields[key]!r:.80}", f"allowed: {BOOLEAN.allowed}") from None
+
+
+def _count(text: str, where: str) -> int:
+    count = whole_number(text) or 0
+    if text and not 0 < count <= MAX_COUNT:
+        raise BadInputError(f"{where}: count is {text!r:.80}", f"allowed: a whole number from 1 to {MAX_COUNT}")
+    return count

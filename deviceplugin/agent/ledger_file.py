@@ -84,7 +84,8 @@ def public_allocation(allocation: Allocation) -> Allocation:
 
 def _variables_of(ledger: Ledger) -> Variables:
     allocations = [*ledger.allocations.values(), *(terminating.allocation for terminating in ledger.terminating)]
-    assignments = [a.assignment for a in allocations] + [refusal.assignment for refusal in ledger.refusals.values()]
+    assignments = [a.assignment for a in allocations] + [entry.assignment for entry in ledger.queue]
+    assignments += ledger.refused.values()
     return {_key(assignment): assignment.env for assignment in assignments if assignment.env}
 
 
@@ -109,4 +110,5 @@ def _map_assignments(ledger: Ledger, change: Callable[[Assignment], Assignment])
         allocations={key: changed(allocation) for key, allocation in ledger.allocations.items()},
         terminating=tuple(replace(t, allocation=changed(t.allocation)) for t in ledger.terminating),
         refusals={key: replace(r, assignment=change(r.assignment)) for key, r in ledger.refusals.items()},
+        queue=tuple(replace(entry, assignment=change(entry.assignment)) for entry in ledger.queue),
     )

@@ -11,10 +11,12 @@ from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.gpu_processes import GpuProcessReader
 from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.agent.ledger_file import LedgerFile
+from deviceplugin.agent.planner.objects import with_objects
 from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
 from deviceplugin.agent.pod_lists import PacedPodLists
 from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
 from deviceplugin.agent.privileged.operations import PrivilegedOperations, SliceCache
+from deviceplugin.agent.request_files import read_release_requests, remove_expired_holds
 from deviceplugin.cdi.spec import allows
 from deviceplugin.errors import describe
 from deviceplugin.gpu import pci
@@ -42,6 +44,7 @@ from deviceplugin.model.evidence import (
     known_or,
 )
 from deviceplugin.model.ledger import Ledger, Offer, Release, Releases
+from deviceplugin.model.objects import HoldObject
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
 from deviceplugin.settings.table import Settings
@@ -83,7 +86,12 @@ class Observer:
         self._pod_lists = PacedPodLists()
 
     def observe(
-        self, scan: Scan, timers: Timers, eviction_errors: dict[str, str], requests: dict[str, AttachRequest] | Unknown
+        self,
+        scan: Scan,
+        timers: Timers,
+        eviction_errors: dict[str, str],
+        requests: dict[str, AttachRequest] | Unknown,
+        hold_objects: tuple[HoldObject, ...] | Unknown = _NO_KUBERNETES,
     ) -> Observation:
         """Reads the sources in the order in which a pod passes them: the offers, the kubelet, and then the processes.
 
@@ -100,7 +108,7 @@ class Observer:
         offers = live_offers(self._paths)
         checkpoint = self._privileged.checkpoint() if self._api else _NO_KUBERNETES
         pods = self._pod_watch.objects if self._pod_watch else _NO_KUBERNETES
-        desired = read_desired_state(self._paths)
+        desired = with_objects(self._requested_in_files(ledger), hold_objects, ledger)
         # An old process can have become a released hold's job by `exec`, which matters before the next hold binds.
         newest = _NEWEST_BEFORE_A_BIND if _may_bind_after_a_release(desired, ledger) else 0
         if ledger and needs_usage(ledger, safe_mode):
@@ -123,6 +131,7 @@ class Observer:
             inventory=scan.inventory,
             pci_on_vfio=frozenset(address for address, driver in drivers.items() if pci.is_vfio(driver)),
             desired=desired,
+            hold_objects=hold_objects,
             ledger=ledger,
             releases=self._releases(),
             safe_mode=safe_mode,
@@ -153,6 +162,12 @@ class Observer:
             attach_requests=requests,
             pci_with_driver=frozenset(address for address, driver in drivers.items() if driver),
         )
+
+    def _requested_in_files(self, ledger: Ledger | None) -> DesiredState:
+        """`release` says who it is before it removes a hold's file, so that is read second."""
+        remove_expired_holds(self._paths, ledger)
+        desired = read_desired_state(self._paths)
+        return replace(desired, released_by=read_release_requests(self._paths, ledger))
 
     def _prepared(self, scan: Scan) -> tuple[PreparedClaim, ...] | Unknown:
         try:
@@ -260,8 +275,8 @@ def _may_bind_after_a_release(desired: DesiredState, ledger: Ledger | None) -> b
     """A terminating hold does not count, because the usage snapshot that ends its release rereads every process."""
     if ledger is None or ledger.terminating or not ledger.released:
         return False
-    settled = {key for key, allocation in ledger.allocations.items() if allocation.has_files}
-    refused = [refusal.assignment for refusal in ledger.refusals.values()]
+    settled = {key for key, allocation in ledger.allocations.items() if allocation.has_files} | ledger.ended.keys()
+    refused = list(ledger.refused.values())
     return any(assignment.id not in settled and assignment not in refused for assignment in desired.assignments)
 
 

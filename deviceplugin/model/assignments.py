@@ -52,6 +52,15 @@ class Assignment(Record, frozen=True, kw_only=True):
         """A pod can land on a GPU just after it was picked as idle. Another GPU is picked then."""
         return self.if_busy == "evict" and not self.count
 
+    @property
+    def may_queue(self) -> bool:
+        return self.queue or self.cordon
+
+    @property
+    def waits_by_design(self) -> bool:
+        """Nobody is waiting to use the GPU of a mere cordon, so a long wait is no cause for an alarm."""
+        return self.cordon and not self.evicts
+
 
 class ReleaseRequest(Record, frozen=True):
     """What `gpuplug release` tells the agent besides removing a file: who ends which request."""
@@ -70,8 +79,8 @@ class DesiredState(Struct, frozen=True):
     main_file: str = ""
     unreadable: dict[str, str] = {}  # files and folders, with the reason
     missing: frozenset[str] = frozenset()  # files and folders; a problem only if an allocation came from one
-    unknown: frozenset[str] = frozenset()  # GPUHolds, or all of them, of which nothing changes and no alarm tells
-    release_requests: tuple[ReleaseRequest, ...] = ()
+    unknown: dict[str, str] = {}  # Like `unreadable`, for one GPUHold or all. It raises no alarm.
+    released_by: dict[str, str] = {}  # who is ending a hold, by its id
 
 
 def id_problem(allocation_id: str) -> str | None:
@@ -105,4 +114,31 @@ def text_problem(assignment: Assignment) -> str | None:
             return f"{name} could leave its line; remove the control character, opening quote or closing backslash"
     if size > MAX_TEXT_BYTES:
         return f"env, reservation and generation have more than {MAX_TEXT_BYTES >> 10} KiB together; shorten them"
+    return _remark_problem(assignment)
+
+
+def _remark_problem(assignment: Assignment) -> str | None:
+    """These texts reach no path and no env file, so any character will do. Whatever shows them escapes them."""
+    remarks = (
+        ("reason", assignment.reason, MAX_REASON),
+        ("requestedBy", assignment.requested_by, MAX_NAME),
+        ("changedBy", assignment.changed_by, MAX_NAME),
+    )
+    for name, value, limit in remarks:
+        if len(value) > limit:
+            return f"{name} has more than {limit} characters; shorten it"
+        if re.search(r"[\ud800-\udfff]", value):
+            return f"{name} is not UTF-8 text; convert it"
+    return None
+
+
+def terms_problem(assignment: Assignment) -> str | None:
+    """Why the assignment's fields do not go together."""
+    of_holds = assignment.count or assignment.queue or assignment.cordon or assignment.expires_after
+    if of_holds and assignment.binding != "hold":
+        return "count, queue, cordon and expiresAfter are for holds alone; remove them, or the binding"
+    if assignment.count and assignment.devices:
+        return "devices and count are both set; keep one"
+    if assignment.count and (assignment.force or assignment.cordon):
+        return "count picks idle GPUs, so it cannot go with force or cordon; name the devices"
     return None

@@ -90,6 +90,8 @@ class Allocation(Record, frozen=True):
     visible: tuple[str, ...]  # the names by which CUDA knows the atoms
     state: Literal["waiting", "binding", "bound"] = "waiting"
     binds: tuple[str, ...] = ()  # the ID of this bind, after those whose workload it took over
+    since: float | None = None  # when the agent first saw the request; an earlier release recorded neither time
+    bound_at: float | None = None
 
     def __post_init__(self) -> None:
         if problem := id_problem(self.assignment.id):
@@ -121,6 +123,11 @@ class Allocation(Record, frozen=True):
     def limits(self) -> Limits | None:
         """Only a hold has limits, because the kubelet limits pods."""
         return self.assignment.limits if self.is_hold else None
+
+    @property
+    def expires_at(self) -> float | None:
+        length = self.assignment.expires_after
+        return None if self.bound_at is None or length is None else self.bound_at + length
 
     @property
     def slice(self) -> str | None:
@@ -174,6 +181,32 @@ class Refusal(Record, frozen=True):
     message: str
 
 
+class Queued(Record, frozen=True):
+    """A hold that waits behind others. It has passed the checks of its text, and has no atoms yet."""
+
+    assignment: Assignment
+    since: float
+
+    def __post_init__(self) -> None:
+        if problem := id_problem(self.assignment.id):
+            raise ValueError(problem)
+        _check_atoms(self.assignment.devices)
+
+
+def requests_of(allocations: Iterable[Allocation], queue: Iterable[Queued]) -> dict[str, Assignment]:
+    """The assignments that are admitted or queued, by id."""
+    assignments = [allocation.assignment for allocation in allocations] + [entry.assignment for entry in queue]
+    return {assignment.id: assignment for assignment in assignments}
+
+
+class Ended(Record, frozen=True):
+    """A hold that has ended although its source may still ask for it. It has no `env`."""
+
+    assignment: Assignment
+    time: float
+    reason: Literal["expired", "released"]
+
+
 class Ledger(Record, frozen=True, kw_only=True):
     """`owners.json`: who owns each unit, and all else that has to change in the same write."""
 
@@ -190,9 +223,20 @@ class Ledger(Record, frozen=True, kw_only=True):
     last_event: int = 0
     fabric: dict[str, AttachRequest] = {}  # by UUID, the GPUs that the fabric has attached or is about to
     released: tuple[Released, ...] = ()  # the latest, oldest first
+    queue: tuple[Queued, ...] = ()  # in order
+    ended: dict[str, Ended] = {}
+    warned: dict[str, float] = {}  # by hold, the expiry of which the journal has warned
 
     def __post_init__(self) -> None:
         _check_atoms(self.units)
+
+    @property
+    def requests(self) -> dict[str, Assignment]:
+        return requests_of(self.allocations.values(), self.queue)
+
+    @property
+    def refused(self) -> dict[str, Assignment]:
+        return {key: refusal.assignment for key, refusal in self.refusals.items()}
 
     def view(self, kubelet_plugin: Owner) -> Owners:
         owned = frozenset(atom(name) for name, entry in self.units.items() if entry.owner == kubelet_plugin)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from deviceplugin.agent.planner.actions import PendingRelease
+from deviceplugin.agent.planner.actions import Evict, PendingRelease
 from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.reasons import summary
 from deviceplugin.agent.planner.versions import dra_unavailable
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.evidence import Pod, UsageSnapshot, known_or
-from deviceplugin.model.ledger import Allocation, Event, EventType, Ledger, Release, holds_in_use
+from deviceplugin.model.evidence import UsageSnapshot, known_or
+from deviceplugin.model.ledger import Allocation, Event, EventType, Ledger, Release, holds_in_use, requests_of
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, units_of
 from deviceplugin.model.status import Blocker
 
@@ -37,6 +37,9 @@ class Draft:
         self.released = list(ledger.released)
         self.fabric = dict(ledger.fabric)
         self.refusals = dict(ledger.refusals)
+        self.queue = ledger.queue
+        self.ended = dict(ledger.ended)
+        self.warned: dict[str, float] = {}
         keep_unassigned = observed.capabilities.missing_privileges or observed.desired.unassigned is None
         self.unassigned = ledger.unassigned if keep_unassigned else observed.desired.unassigned
         self.alarms: dict[str, Event] = {}
@@ -45,19 +48,34 @@ class Draft:
         self.ending: list[Release] = []  # The next ledger ends these moves, so they stay on disk until it is stored.
         self.pending: list[PendingRelease] = []
         self.waiting: dict[str, tuple[Blocker, ...]] = {}
-        self.evictions: dict[str, Pod] = {}
+        self.evictions: dict[str, Evict] = {}  # by pod UID
         self.timers = Timers()
         self.requeue_after = math.inf
 
     def emit(
-        self, kind: EventType, message: str, about: Assignment | None, atoms: tuple[str, ...], reason: str | None = None
+        self,
+        kind: EventType,
+        message: str,
+        about: Assignment | None,
+        atoms: tuple[str, ...],
+        reason: str | None = None,
+        *,
+        user: str = "",
     ) -> Event:
         sequence = max(self.before.last_event, self.observed.journaled) + len(self.events) + 1
         now = self.observed.now
         event = Event(version=1, sequence=sequence, time=now, type=kind, message=message, atoms=atoms, reason=reason)
         if about:
-            reservation, generation = about.reservation or None, about.generation or None
-            event = replace(event, allocation=about.id, reservation=reservation, generation=generation)
+            event = replace(
+                event,
+                allocation=about.id,
+                reservation=about.reservation or None,
+                generation=about.generation or None,
+                source=about.source or None,
+                requested_by=about.requested_by or None,
+                request_reason=about.reason or None,
+                user=user or None,
+            )
             if kind == EventType.ALLOCATION_BOUND:
                 event = replace(event, cgroup_parent=self.allocations[about.id].slice)
         self.events.append(event)
@@ -146,6 +164,9 @@ class Draft:
     def holds_in_use(self) -> list[Allocation]:
         return holds_in_use(self.allocations.values(), self.terminating)
 
+    def requests(self) -> dict[str, Assignment]:
+        return requests_of(self.allocations.values(), self.queue)
+
     def ledger(self) -> Ledger:
         """The next ledger. If nothing has changed, that is the stored one, with the same sequence number."""
         after = replace(
@@ -154,6 +175,9 @@ class Draft:
             allocations=self.allocations,
             terminating=tuple(self.terminating),
             refusals=self.refusals,
+            queue=self.queue,
+            ended=self.ended,
+            warned=self.warned,
             unassigned=self.unassigned,
             alarms=self.alarms,
             fabric=self.fabric,

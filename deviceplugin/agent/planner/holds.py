@@ -65,7 +65,12 @@ def adopt_specs(draft: Draft) -> None:
 def admit_assignments(draft: Draft) -> None:
     """An allocation that has files starts terminating when it is no longer wanted, or a new one takes its id."""
     before = draft.allocations
-    draft.allocations, draft.refusals = admit(replace(draft.before, allocations=before), draft.observed)
+    admission = admit(replace(draft.before, allocations=before, ended=draft.ended), draft.observed)
+    draft.allocations, draft.refusals, draft.queue = admission.allocations, admission.refusals, admission.queue
+    draft.waiting |= admission.postponed
+    queued_before = {entry.assignment.id for entry in draft.before.queue}
+    for request in (entry.assignment for entry in draft.queue if entry.assignment.id not in queued_before):
+        draft.emit(EventType.HOLD_QUEUED, summary(draft.waiting[request.id]), request, request.devices)
     for key, old in before.items():
         new = draft.allocations.get(key)
         if old.has_files and (new is None or new.state == "waiting"):
@@ -198,7 +203,7 @@ def advance_bindings(draft: Draft, *, holds: bool) -> None:
                 draft.waiting[key] = _host_blockers(draft, allocation, others)
             if not draft.waiting[key]:
                 binds = _binds(draft, allocation) if holds else ()
-                draft.allocations[key] = replace(allocation, state="binding", binds=binds)
+                draft.allocations[key] = replace(allocation, state="binding", binds=binds, bound_at=draft.observed.now)
                 if holds and near:
                     _take_from_terminating(draft, allocation)
         elif allocation.state == "binding" and draft.has_current_files(allocation):
@@ -246,6 +251,8 @@ def _host_blockers(draft: Draft, hold: Allocation, others: OtherHolds) -> tuple[
             draft.report_force("taken", blockers, hold.assignment, hold.atoms)
         return ()
     _requeue_for(draft, blockers)
+    if hold.assignment.waits_by_design:
+        return blockers
     key = f"blocked {hold.id}"  # This deserves an alarm, because the hold's GPUs serve nobody meanwhile.
     if draft.elapsed(key) >= draft.observed.capabilities.stuck_after or key in draft.before.alarms:
         message = f"hold {hold.id} cannot bind: {summary(blockers)}; end that, or use --force"

@@ -14,6 +14,7 @@ The move's release is on disk before the ledger shows the move, and is dropped a
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner import free, reasons
+from deviceplugin.agent.planner.actions import Evict
 from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
 from deviceplugin.agent.planner.holders import holders_of, is_active
 from deviceplugin.agent.planner.reasons import CONFIRMING
@@ -172,7 +173,7 @@ def _release_of(draft: Draft, unit: Atom, earlier: Release | None) -> Release:
     # If no new assignment asks for the unit, the removal of an old one is what moves it.
     causes = causes or [old.assignment for old in removed if old.binding == source]
     if causes and to != source:
-        if_busy = "evict" if any(cause.if_busy == "evict" for cause in causes) else "wait"
+        if_busy = "evict" if any(cause.evicts for cause in causes) else "wait"
     elif to in KUBELET_PLUGINS or unit.gpu in draft.fabric:  # A new shape, `unassigned` or a detach evicts no pod.
         if_busy = "wait"
     else:  # No assignment waits for the unit, so the move keeps the policy that it had.
@@ -253,12 +254,14 @@ def _evict(draft: Draft, release: Release) -> None:
     observed = draft.observed
     if isinstance(observed.pods, Unknown) or release.if_busy != "evict" or not observed.capabilities.evicts:
         return
+    wanting = (new.assignment for new in draft.allocations_on(atom(release.atoms[0])) if new.binding != release.source)
+    cause = next((assignment for assignment in wanting if assignment.evicts), None)
     for pod in (observed.pods[holder.uid] for holder in release.holders if is_active(holder.uid, observed.pods)):
         if pod.static or pod.grace_ends is not None or pod.name == observed.capabilities.own_pod:
             continue
         last = observed.timers.evicted.get(pod.uid)
         if last is None or observed.clock - last >= _EVICTION_RETRY:
-            draft.evictions[pod.uid] = pod
+            draft.evictions[pod.uid] = Evict(pod, cause, release.atoms[0])
             last = observed.clock
         draft.timers.evicted[pod.uid] = last
         draft.requeue(last + _EVICTION_RETRY - observed.clock)
@@ -268,8 +271,11 @@ def _wait(draft: Draft, key: str, release: Release, blockers: tuple[Blocker, ...
     draft.pending.append((release, blockers))
     age, waits = draft.observed.now - release.time, {blocker.reason for blocker in blockers}
     until_stuck = release.time + draft.observed.capabilities.stuck_after - draft.observed.now
-    # A move to a kubelet plugin that evicts nobody is meant to wait for as long as the pods run.
-    by_design = release.to in KUBELET_PLUGINS and release.if_busy == "wait" and waits.issubset(_ENDS_WITH_THE_PODS)
+    # A cordon, and a move to a kubelet plugin that evicts nobody, are meant to wait for as long as the pods run.
+    holds = _waiting_holds(draft, atom(release.atoms[0]))
+    only_cordons = bool(holds) and all(hold.assignment.waits_by_design for hold in holds)
+    patient = only_cordons or (release.to in KUBELET_PLUGINS and release.if_busy == "wait")
+    by_design = patient and waits.issubset(_ENDS_WITH_THE_PODS)
     if until_stuck > 0:
         draft.requeue(until_stuck)
     elif not by_design and (blockers != (CONFIRMING,) or key in draft.before.alarms):

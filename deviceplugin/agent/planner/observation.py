@@ -11,6 +11,7 @@ from deviceplugin.model.evidence import CheckpointView, GpuProcesses, Pods, Proc
 from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.ledger import Allocation, Event, Ledger, Offer, Release, Released
 from deviceplugin.model.limits import HostMemory
+from deviceplugin.model.objects import HoldObject
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
 
@@ -58,7 +59,8 @@ class Observation(Struct, frozen=True, kw_only=True):
     memory: HostMemory | Unknown = Unknown("it was not read")
 
     # What is wanted.
-    desired: DesiredState
+    desired: DesiredState  # from the files and the objects
+    hold_objects: tuple[HoldObject, ...] | Unknown = ()
     attach_requests: dict[str, AttachRequest] | Unknown = Unknown("the agent runs without --fabric")
     forced_releases: frozenset[str] = frozenset()  # the holds for which `release --force` is running
 

@@ -14,7 +14,8 @@ First they work out what exists and what is wanted:
 3. Adopt the hold specs that the ledger does not know. This precedes 4, so that admission keeps such a hold or
    terminates it like any other. Otherwise a new hold could be bound over it.
 4. Admit the assignments, and terminate the allocations that are no longer wanted. Every later phase derives a unit's
-   desired owner from the result, so a refused assignment disturbs no pod.
+   desired owner from the result, so a refused assignment disturbs no pod. Admission skips the holds that have ended,
+   and expiry follows it, so that an edit which lengthens a hold at the last moment counts.
 5. Give every unit an entry. This follows 4, because a GPU instance gets an entry once an allocation names it, and the
    later phases look these entries up.
 
@@ -54,7 +55,7 @@ The best-effort actions follow. Each carries out what the stored ledger says, so
 evicted for a decision that a crash could lose. None depends on another.
 """
 
-from deviceplugin.agent.planner import actions, fabric, holds, moves
+from deviceplugin.agent.planner import actions, fabric, holds, lifetime, moves
 from deviceplugin.agent.planner.actions import BestEffortAction, OrderedAction, Plan
 from deviceplugin.agent.planner.admission import unreadable_sources
 from deviceplugin.agent.planner.claims import claims_error
@@ -88,7 +89,7 @@ def plan(observed: Observation) -> Plan:
         moves.recover_dra_units(draft)  # 1
     fabric.follow_requests(draft)  # 2
     holds.adopt_specs(draft)  # 3
-    holds.admit_assignments(draft)  # 4
+    _decide_what_is_wanted(draft)  # 4
     moves.list_units(draft)  # 5
 
     moves.take_from_kubelet_plugins(draft, releases)  # 6
@@ -118,6 +119,14 @@ def plan(observed: Observation) -> Plan:
         timers=draft.timers,
         requeue_after=draft.requeue_after,
     )
+
+
+def _decide_what_is_wanted(draft: Draft) -> None:
+    before = draft.requests()
+    lifetime.follow_ended(draft)
+    holds.admit_assignments(draft)
+    lifetime.report_changes(draft, before)
+    lifetime.expire(draft)
 
 
 def _saves(draft: Draft, ledger: Ledger, stored: tuple[Release, ...]) -> list[OrderedAction]:
@@ -154,4 +163,4 @@ def _best_effort_actions(draft: Draft, ledger: Ledger) -> tuple[BestEffortAction
     needed = (observed.files_present - current) | {key for key, allocation in with_files.items() if allocation.limits}
     needed |= {terminating.allocation.id for terminating in ledger.terminating}
     planned += map(actions.RemoveSlice, sorted(observed.systemd_slices - needed))
-    return (*planned, *map(actions.Evict, draft.evictions.values()))
+    return (*planned, *draft.evictions.values())

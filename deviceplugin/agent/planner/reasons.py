@@ -10,6 +10,8 @@ CLAIMS = "ClaimsHoldDevices"
 WORKLOAD = "WorkloadRunning"
 REMOVING_FILES = "RemovingFiles"
 DRA_UNAVAILABLE = "DraUnavailable"
+QUEUED = "Queued"
+NOT_IDLE = "NotIdle"
 
 CHECKPOINT = "CheckpointUnreadable"
 POD_RESOURCES = "PodResourcesUnreadable"
@@ -20,6 +22,8 @@ CLAIMS_FILE = "ClaimsFileUnreadable"
 UNREADABLE = (CHECKPOINT, POD_RESOURCES, API, PROCESSES, NVML, CLAIMS_FILE)  # one for each source of evidence
 
 CONFIRMING = Blocker("Confirming", "it looks free; confirming")
+JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")
+NO_DRIVER = Blocker("DriverUnavailable", "the driver does not answer, so its devices cannot be checked")
 SAFE_MODE = Blocker(
     "ReleasesFileUnreadable",
     "releasing.json was unreadable, so every GPU counts as claimed until no pod holds one that Kubernetes "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner.actions import Plan
-from deviceplugin.agent.planner.admission import visible_names
+from deviceplugin.agent.planner.checks import visible_names
 from deviceplugin.agent.planner.claims import claims_error
 from deviceplugin.agent.planner.fabric import attach_statuses
 from deviceplugin.agent.planner.holders import grants_by_uid, is_active
@@ -20,9 +20,6 @@ from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.ledger import Allocation, EventType, Ledger
 from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, PodStatus, Problem, ProblemKind, Status
-
-_JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")
-_NO_DRIVER = Blocker("DriverUnavailable", "the driver does not answer, so its devices cannot be checked")
 
 
 def report(
@@ -43,16 +40,18 @@ def report(
     admitted = []
     for key, allocation in ledger.allocations.items():
         errors = (Blocker("FilesNotWritten", file_errors[key]),) if key in file_errors else ()
-        shown = _waiting(allocation.assignment, allocation.atoms, plan.waiting.get(key, ()) + errors)
+        blockers = plan.waiting.get(key, ()) + errors
+        shown = _waiting(allocation.assignment, allocation.atoms, blockers, allocation.since)
         if allocation.state == "bound" and key not in unjournaled:
             shown = replace(shown, state="bound", env_file=env_file(key), cgroup_parent=allocation.slice)
+            shown = replace(shown, bound_at=allocation.bound_at, expires_at=allocation.expires_at)
         admitted.append(shown)
     holds, attach = ledger.holds_in_use, attach_statuses(observed, plan)
     alarms = [Problem(f"{alarm.type}: {alarm.message}", alarm.type, alarm.atoms) for alarm in ledger.alarms.values()]
     return Status(
         version=1,
         gpus=tuple(_gpu(gpu, ledger, holds, observed) for gpu in observed.gpus),
-        assignments=(*admitted, *_not_admitted(ledger, observed)),
+        assignments=(*admitted, *_not_admitted(ledger, observed, plan)),
         releases=tuple(
             status.ReleaseStatus(r.atoms, r.source, r.to, r.time, blockers, r.allocation.id if r.allocation else None)
             for r, blockers in plan.pending
@@ -64,6 +63,13 @@ def report(
         ),
         node=observed.capabilities.node,
         evicts=observed.capabilities.evicts,
+        ended=tuple(
+            status.EndedStatus(
+                id=key, generation=e.assignment.generation, source=e.assignment.source, time=e.time, reason=e.reason
+            )
+            for key, e in ledger.ended.items()
+        ),
+        driver_version=observed.inventory.driver_version if observed.inventory else None,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], holds, observed))),
     ).with_problems([*alarms, *problems, *_kept_from_dra(observed, plan), *kubelet_problems(observed)])
 
@@ -88,18 +94,28 @@ def hold_problems(observed: Observation) -> Iterator[Problem]:
         yield Problem(message, ProblemKind.MEMORY_UNCHECKED)
 
 
-def _not_admitted(ledger: Ledger, observed: Observation) -> Iterator[AssignmentStatus]:
-    """The assignments that are refused, and then those that admission cannot decide on yet."""
+def _not_admitted(ledger: Ledger, observed: Observation, plan: Plan) -> Iterator[AssignmentStatus]:
+    """The assignments that are queued, those that are refused, and those that admission cannot decide on yet."""
+    for position, entry in enumerate(ledger.queue, 1):
+        shown = _waiting(
+            entry.assignment, _atoms(entry.assignment), plan.waiting.get(entry.assignment.id, ()), entry.since
+        )
+        yield replace(shown, queue_position=position)
     for key, refusal in ledger.refusals.items():  # The key is the id as it was written, and not sanitized.
         shown = _waiting(refusal.assignment, refusal.assignment.devices, ())
         yield replace(shown, id=key, state="refused", reason=refusal.reason, message=refusal.message)
-    for assignment in observed.desired.assignments:
-        if assignment.id not in ledger.allocations and assignment.id not in ledger.refusals:
-            atoms = tuple(str(parsed) for parsed in map(Atom.parse, assignment.devices) if parsed)
-            yield _waiting(assignment, atoms, (_JOURNAL_FULL if observed.journal_full else _NO_DRIVER,))
+    decided = {*ledger.requests, *ledger.refusals, *ledger.ended}
+    for assignment in (a for a in observed.desired.assignments if a.id not in decided):
+        yield _waiting(assignment, _atoms(assignment), plan.waiting.get(assignment.id, ()))
 
 
-def _waiting(assignment: Assignment, atoms: tuple[str, ...], blockers: tuple[Blocker, ...]) -> AssignmentStatus:
+def _atoms(assignment: Assignment) -> tuple[str, ...]:
+    return tuple(str(parsed) for parsed in map(Atom.parse, assignment.devices) if parsed)
+
+
+def _waiting(
+    assignment: Assignment, atoms: tuple[str, ...], blockers: tuple[Blocker, ...], since: float | None = None
+) -> AssignmentStatus:
     return AssignmentStatus(
         id=assignment.id,
         binding=assignment.binding,
@@ -108,6 +124,14 @@ def _waiting(assignment: Assignment, atoms: tuple[str, ...], blockers: tuple[Blo
         atoms=atoms,
         state="waiting",
         waiting_for=blockers,
+        if_busy=assignment.if_busy,
+        count=assignment.count,
+        queue=assignment.queue,
+        cordon=assignment.cordon,
+        requested_by=assignment.requested_by,
+        request_reason=assignment.reason,
+        requested_at=since if assignment.requested_at is None else assignment.requested_at,
+        expires_after=assignment.expires_after,
     )
 
 
@@ -119,6 +143,7 @@ def _capabilities(capabilities: Capabilities) -> tuple[str, ...]:
         "devices.limits": not capabilities.limits_error,
         "binding.kubernetes": capabilities.kubernetes,
         "binding.dra": capabilities.kubernetes,
+        status.SHARED_HOLDS: True,
     }
     return tuple(name for name in supported if supported[name])
 
@@ -144,6 +169,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, holds: list[Allocation], observed: Observatio
         old_shape=next((r.old_shapes[gpu.id] for r in observed.reports if gpu.id in r.old_shapes), None),
         graphics_only=tuple(sorted(pids - computing)),
         missing=gpu.missing,
+        memory_bytes=gpu.memory_bytes,
         excluded=any(gpu.id in report.excluded for report in observed.reports),
         not_offered=next((r.not_offered[gpu.id] for r in observed.reports if gpu.id in r.not_offered), None),
         late_processes=tuple(late_processes([Atom(gpu.id)], ledger.released, holds, observed)),

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.agent.planner.admission import visible_names
+from deviceplugin.agent.planner.checks import visible_names
 from deviceplugin.agent.privileged import first_release, protocol
 from deviceplugin.agent.privileged.operations import LocalOperations, device_nodes, hidden_processes, privilege_problem
 from deviceplugin.agent.privileged.protocol import FirstReleaseReply, Reply, Request

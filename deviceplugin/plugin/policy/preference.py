@@ -7,8 +7,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from deviceplugin.model.inventory import TEGRA
+from deviceplugin.model.partition import best_group
 from deviceplugin.plugin.policy.offer import Device, Resource
-from deviceplugin.plugin.policy.partition import best_group
 
 
 class _Candidate(NamedTuple):

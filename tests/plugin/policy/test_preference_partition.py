@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from deviceplugin.plugin.policy.partition import best_group, swapped_partition
+from deviceplugin.model.partition import best_group, swapped_partition
 from tests.support import effort
 
 LEVELS = (0, 10, 20, 30, 40, 50, 110, 230, 1860)

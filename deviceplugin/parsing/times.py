@@ -4,13 +4,13 @@ import datetime
 import re
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_DURATION = "".join(f"(?:([0-9]{{1,8}}){unit})?" for unit in _SECONDS)
+_DURATION = "".join(f"(?:([0-9]{{1,9}}) ?{unit} ?)?" for unit in _SECONDS)
 _LONGEST_DAYS = 3650
 
 
 def parse_duration(text: str, name: str) -> int:
     """Seconds. A bare number is refused, because people would disagree on its unit. Raises ValueError."""
-    match = re.fullmatch(_DURATION, "".join(text.lower().split()))
+    match = re.fullmatch(_DURATION, text.lower().strip())
     parts = zip(match.groups("0"), _SECONDS.values(), strict=True) if match else ()
     seconds = sum(int(count) * size for count, size in parts)
     if not 0 < seconds <= _LONGEST_DAYS * _SECONDS["d"]:

@@ -266,6 +266,9 @@ class Node(RuleBasedStateMachine):
             )
         return cells(*(a for spec in specs if spec.assignment.binding == kubelet_plugin for a in spec.atoms))
 
+    def wanted(self):
+        return {a.id: a for listed in self.world.files.values() for a in listed}
+
     def teardown(self):
         if not self.sound:  # a check has already failed
             return
@@ -284,7 +287,7 @@ class Node(RuleBasedStateMachine):
         assert world.at_rest() and not world.reshape, world.last
         assert (world.releases, world.safe_mode, world.ledger.terminating, world.ledger.alarms) == ((), False, (), {})
 
-        wanted = {a.id: a for listed in world.files.values() for a in listed}
+        wanted = self.wanted()
         assert world.specs == world.env_files and world.specs.keys() <= wanted.keys()
         holds = {name: spec.assignment for name, spec in world.specs.items() if spec.is_hold}
         assert world.slices == {name: held.limits for name, held in holds.items() if held.limits}

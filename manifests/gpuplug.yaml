@@ -11,6 +11,464 @@ metadata:
     app.kubernetes.io/name: gpuplug
   namespace: "kube-system"
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuholds.gpuplug.dev
+  labels: {app.kubernetes.io/part-of: gpuplug}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  group: gpuplug.dev
+  scope: Cluster
+  names: {kind: GPUHold, singular: gpuhold, plural: gpuholds, categories: [gpuplug]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      selectableFields: [{jsonPath: .spec.nodeName}]
+      additionalPrinterColumns:
+        - {name: Node, type: string, jsonPath: .spec.nodeName}
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Requested By, type: string, jsonPath: .spec.requestedBy}
+        - {name: Expires, type: string, jsonPath: .status.expiresAt} # as a date, a time to come would show as <invalid>
+        - {name: Reason, type: string, jsonPath: .spec.reason}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Devices, type: string, priority: 1, jsonPath: .status.devices}
+        - {name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Bound")].message'}
+      schema:
+        openAPIV3Schema:
+          description: >-
+            Takes GPUs of one node away from Kubernetes. Its name is the hold's id.
+            Deleting it releases them, once its workload has left.
+          type: object
+          required: [spec]
+          x-kubernetes-validations:
+            - rule: size(self.metadata.name) <= 63
+              message: the name is the hold's id, which has at most 63 characters; shorten it
+            - rule: "!self.metadata.name.matches('^(tegra|all)(-(gi|slot)[0-9].*)?$')"
+              message: the name is also a device's CDI name; choose another
+          properties:
+            metadata:
+              type: object
+              properties:
+                name: {type: string, maxLength: 253}
+            spec:
+              description: What is wanted.
+              type: object
+              required: [nodeName]
+              x-kubernetes-validations:
+                - rule: has(self.devices) != has(self.count)
+                  message: set exactly one of devices, to name GPUs, and count, to have idle ones picked
+                - rule: "has(self.nodeName) ? has(oldSelf.nodeName) && self.nodeName == oldSelf.nodeName : !has(oldSelf.nodeName)"
+                  message: nodeName is immutable; delete this GPUHold, and create another
+                - rule: "has(self.devices) ? has(oldSelf.devices) && self.devices == oldSelf.devices : !has(oldSelf.devices)"
+                  message: devices is immutable; delete this GPUHold, and create another
+                - rule: "has(self.count) ? has(oldSelf.count) && self.count == oldSelf.count : !has(oldSelf.count)"
+                  message: count is immutable; delete this GPUHold, and create another
+                - rule: "has(self.requestedBy) ? has(oldSelf.requestedBy) && self.requestedBy == oldSelf.requestedBy : !has(oldSelf.requestedBy)"
+                  message: requestedBy is immutable; delete this GPUHold, and create another
+              properties:
+                nodeName:
+                  description: The node that has the GPUs. Immutable.
+                  type: string
+                  maxLength: 253
+                  x-kubernetes-validations:
+                    - rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                      message: must name a Node, as `kubectl get nodes` lists them
+                devices:
+                  description: Whole GPUs, MIG instances or slots, by the IDs that the GPUNode lists. Immutable.
+                  type: array
+                  minItems: 1
+                  maxItems: 256
+                  items:
+                    type: string
+                    maxLength: 100
+                    x-kubernetes-validations:
+                      - rule: >-
+                          self.matches('(?i)^(GPU-[0-9a-z]([0-9a-z-]{0,56}[0-9a-z])?|tegra|all)(/gi(0|[1-9][0-9]{0,8})(/ci(0|[1-9][0-9]{0,8}))?|/slot(0|[1-9][0-9]{0,8}))?$')
+                        message: >-
+                          must be an ID such as GPU-5f1c..., GPU-5f1c.../gi1/ci0, GPU-5f1c.../slot2 or tegra, and not an index;
+                          `kubectl get gpunode NODE -o yaml` lists them
+                count:
+                  description: In place of devices, this many idle, healthy, whole GPUs. It evicts nothing. Immutable.
+                  type: integer
+                  minimum: 1
+                  maximum: 256
+                ifBusy:
+                  description: What to do about pods that have the GPUs.
+                  type: string
+                  enum: [evict, wait, refuse]
+                  default: evict
+                queue:
+                  description: Wait in order behind other holds, where the hold would otherwise be refused.
+                  type: boolean
+                cordon:
+                  description: Only keep others off the GPUs. It goes ahead of the queue, and may wait for ever.
+                  type: boolean
+                expiresAfter:
+                  description: How long after the bind the hold is released, such as 2h or 1h30m. Nothing is killed.
+                  type: string
+                  maxLength: 64
+                  x-kubernetes-validations:
+                    - rule: >-
+                        self.lowerAscii().replace(' ', '').matches('^([0-9]{1,8}d)?([0-9]{1,8}h)?([0-9]{1,8}m)?([0-9]{1,8}s)?$') &&
+                        [int('0' + self.lowerAscii().replace(' ', '').find('[0-9]+d').find('[0-9]+')) * 86400 +
+                        int('0' + self.lowerAscii().replace(' ', '').find('[0-9]+h').find('[0-9]+')) * 3600 +
+                        int('0' + self.lowerAscii().replace(' ', '').find('[0-9]+m').find('[0-9]+')) * 60 +
+                        int('0' + self.lowerAscii().replace(' ', '').find('[0-9]+s').find('[0-9]+')) * 1].all(seconds, 0 < seconds && seconds <= 3650 * 86400)
+                      message: must be whole numbers with d, h, m or s, as in 2h or 1h30m, from 1s to 3650d
+                reason:
+                  description: Why. Whoever sees the hold, or is evicted for it, reads this.
+                  type: string
+                  x-kubernetes-validations:
+                    - rule: size(self) <= 512
+                      message: has more than 512 characters; shorten it
+                requestedBy:
+                  description: Who asks. Admission checks that it is the caller, as `kubectl auth whoami` names them. Immutable.
+                  type: string
+                  maxLength: 255
+                reservation:
+                  description: Passed on to the workload as GPUPLUG_RESERVATION_ID.
+                  type: string
+                  maxLength: 32768
+                limits:
+                  description: The CPU and memory of the hold's systemd slice.
+                  type: object
+                  properties:
+                    cpus: {x-kubernetes-int-or-string: true, description: "CPUs, as in 0-3,8."}
+                    cpuMillis: {x-kubernetes-int-or-string: true, description: "CPU time, where 1000 is one CPU."}
+                    memory: {x-kubernetes-int-or-string: true, description: "Memory, as in 64Gi."}
+                    mems: {x-kubernetes-int-or-string: true, description: "NUMA nodes, as in 0-1."}
+                    hugepages:
+                      description: The count of pages by their size.
+                      type: object
+                      additionalProperties: {x-kubernetes-int-or-string: true}
+            status:
+              description: The answer of the node's agent. It is absent until an agent has seen the hold.
+              type: object
+              properties:
+                phase: {type: string, enum: [Waiting, Bound, Refused, Releasing], description: Where the hold stands.}
+                observedGeneration: {type: integer, description: The generation that this answers.}
+                devices: {type: array, items: {type: string}, description: The devices that it has or waits for.}
+                boundAt: {type: string, description: When it was bound.}
+                expiresAt: {type: string, description: When it will be released.}
+                queuePosition: {type: integer, description: "Its place in the queue, from 1."}
+                waitingFor:
+                  description: What keeps it from being bound, or released.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      reason: {type: string, description: "The kind of blocker, such as PodsHoldDevices or Queued."}
+                      message: {type: string, description: What exactly is in the way.}
+                      until: {type: number, description: "The end of a grace period, in Unix time."}
+                      pids: {type: array, items: {type: integer}, description: The processes that must end.}
+                envFile: {type: string, description: The file on the node that has the workload's variables.}
+                conditions:
+                  description: Accepted, Bound and, for a bound hold that has an end, Expiring.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string, description: What the condition is about.}
+                      status: {type: string, enum: ["True", "False", Unknown], description: Whether it holds.}
+                      reason: {type: string, description: "Why, for programs."}
+                      message: {type: string, description: "Why, for people."}
+                      lastTransitionTime: {type: string, description: When its status last changed.}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.gpuplug.dev
+  labels: {app.kubernetes.io/part-of: gpuplug}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  group: gpuplug.dev
+  scope: Cluster
+  names: {kind: GPUNode, singular: gpunode, plural: gpunodes, categories: [gpuplug]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      # There is no status subresource: the object has no spec, and so is never seen without its status.
+      additionalPrinterColumns:
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: GPUs, type: integer, jsonPath: .status.counts.gpus}
+        - {name: Healthy, type: integer, jsonPath: .status.counts.healthy}
+        - {name: Free, type: integer, jsonPath: .status.counts.free}
+        - {name: Held, type: integer, jsonPath: .status.counts.held}
+        - {name: Model, type: string, jsonPath: ".status.gpus[0].name"}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Driver, type: string, priority: 1, jsonPath: .status.driverVersion}
+        - {name: Agent, type: string, priority: 1, jsonPath: .status.agent.version}
+      schema:
+        openAPIV3Schema:
+          description: A node's GPUs and holds, as its agent last saw them. It is named after its Node, and goes with it.
+          type: object
+          properties:
+            status:
+              description: What `gpuplug status` shows on the node. What is unknown is absent.
+              type: object
+              properties:
+                agent:
+                  description: Who wrote this.
+                  type: object
+                  properties:
+                    version: {type: string, description: The version of gpuplug.}
+                    pod: {type: string, description: "Its pod, as NAMESPACE/NAME."}
+                conditions:
+                  description: Ready, which an agent that stops sets to False, and Healthy.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type: {type: string, description: What the condition is about.}
+                      status: {type: string, enum: ["True", "False", Unknown], description: Whether it holds.}
+                      reason: {type: string, description: "Why, for programs."}
+                      message: {type: string, description: "Why, for people."}
+                      lastTransitionTime: {type: string, description: When its status last changed.}
+                counts:
+                  description: Numbers of GPUs.
+                  type: object
+                  properties:
+                    gpus: {type: integer, description: All that are listed.}
+                    healthy: {type: integer, description: Those without a fault.}
+                    free: {type: integer, description: Those that are known to be idle.}
+                    held: {type: integer, description: Those that are held or cordoned.}
+                driverVersion: {type: string, description: The version of NVIDIA's driver.}
+                capabilities: {type: array, items: {type: string}, description: What this agent can do.}
+                evicts: {type: boolean, description: False if the agent may evict no pod.}
+                gpus:
+                  description: The node's GPUs.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      id: {type: string, description: The ID by which a GPUHold names it.}
+                      index: {type: string, description: "Its index, as in nvidia-smi."}
+                      name: {type: string, description: Its model.}
+                      memory: {type: integer, description: "Its memory, in bytes."}
+                      health: {type: string, enum: [Healthy, Unhealthy], description: Whether it has a fault.}
+                      fault: {type: string, description: Why it is unhealthy.}
+                      owners:
+                        description: The owner of the GPU, or of each of its GPU instances.
+                        type: object
+                        additionalProperties: {type: string}
+                      holds: {type: array, items: {type: string}, description: The holds that are bound to it.}
+                      pods:
+                        description: The pods that have it.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            name: {type: string, description: NAMESPACE/NAME.}
+                            atoms: {type: array, items: {type: string}, description: The devices that the pod has.}
+                            static: {type: boolean, description: "Whether it is a static pod, which cannot be evicted."}
+                      computing: {type: boolean, description: Whether a process computes on it. Absent under a pod or a hold.}
+                      instances:
+                        description: Its MIG instances.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            atom: {type: string, description: The ID by which a GPUHold names it.}
+                            uuid: {type: string, description: Its UUID.}
+                            index: {type: string, description: Its index.}
+                            profile: {type: string, description: "Its profile, such as 1g.5gb."}
+                            fault: {type: string, description: Why it is unhealthy.}
+                      oldShape: {type: string, description: Why the config does not apply to it yet.}
+                      missing: {type: boolean, description: It is listed only because it was here before.}
+                      excluded: {type: boolean, description: The settings keep it from pods.}
+                      notOffered: {type: string, description: Why the kubelet is offered no device of it.}
+                      lateProcesses:
+                        description: The processes of holds that have left it.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            reason: {type: string, description: "The kind of blocker, such as PodsHoldDevices or Queued."}
+                            message: {type: string, description: What exactly is in the way.}
+                            until: {type: number, description: "The end of a grace period, in Unix time."}
+                            pids: {type: array, items: {type: integer}, description: The processes that must end.}
+                holds:
+                  description: The assignments, from GPUHolds and from files.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      id: {type: string, description: Its name.}
+                      binding: {type: string, description: "Who gets the devices: hold, kubernetes or dra."}
+                      generation: {type: string, description: The generation of its source.}
+                      source: {type: string, description: "A file on the node, or gpuhold/NAME."}
+                      devices: {type: array, items: {type: string}, description: The devices that it has or asks for.}
+                      state: {type: string, enum: [waiting, bound, refused], description: Where it stands.}
+                      reason: {type: string, description: "Why it was refused, for programs."}
+                      message: {type: string, description: "Why it was refused, for people."}
+                      waitingFor:
+                        description: What keeps it from being bound.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            reason: {type: string, description: "The kind of blocker, such as PodsHoldDevices or Queued."}
+                            message: {type: string, description: What exactly is in the way.}
+                            until: {type: number, description: "The end of a grace period, in Unix time."}
+                            pids: {type: array, items: {type: integer}, description: The processes that must end.}
+                      envFile: {type: string, description: The file that has the workload's variables.}
+                      cgroupParent: {type: string, description: The systemd slice of its limits.}
+                      ifBusy: {type: string, description: What it does about pods.}
+                      count: {type: integer, description: How many idle GPUs it asked for.}
+                      queue: {type: boolean, description: Whether it waits behind other holds.}
+                      cordon: {type: boolean, description: Whether it only keeps others off the GPUs.}
+                      queuePosition: {type: integer, description: "Its place in the queue, from 1."}
+                      requestedBy: {type: string, description: Who asked.}
+                      requestReason: {type: string, description: Why they asked.}
+                      requestedAt: {type: string, description: When they asked.}
+                      boundAt: {type: string, description: When it was bound.}
+                      expiresAfterSeconds: {type: integer, description: How long it lasts from the bind.}
+                      expiresAt: {type: string, description: When it will be released.}
+                releases:
+                  description: The devices that are on their way from one owner to another.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      devices: {type: array, items: {type: string}, description: The devices.}
+                      from: {type: string, description: The owner that they leave.}
+                      to: {type: string, description: The owner that gets them.}
+                      since: {type: string, description: When the move began.}
+                      waitingFor:
+                        description: What is in its way.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            reason: {type: string, description: "The kind of blocker, such as PodsHoldDevices or Queued."}
+                            message: {type: string, description: What exactly is in the way.}
+                            until: {type: number, description: "The end of a grace period, in Unix time."}
+                            pids: {type: array, items: {type: integer}, description: The processes that must end.}
+                      hold: {type: string, description: The hold that they leave.}
+                endedHolds:
+                  description: The holds that have ended, and that their source still asks for.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      id: {type: string, description: Its name.}
+                      generation: {type: string, description: The generation of its source.}
+                      source: {type: string, description: "A file on the node, or gpuhold/NAME."}
+                      time: {type: string, description: When it ended.}
+                      reason: {type: string, enum: [expired, released], description: How it ended.}
+                lateHolds: {type: array, items: {type: string}, description: "The holds that have left, but of which a process runs."}
+                fabric:
+                  description: The GPUs that came from a fabric.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      id: {type: string, description: The GPU's ID.}
+                      pool: {type: string, description: Its pool.}
+                      device: {type: string, description: Its name in that pool.}
+                      state: {type: string, description: How far its attach or detach is.}
+                      waitingFor: {type: string, description: What that waits for.}
+                problems:
+                  description: What is wrong with the agent or its node.
+                  type: array
+                  items:
+                    type: object
+                    properties:
+                      message: {type: string, description: "The problem, for people."}
+                      kind: {type: string, description: "The problem, for programs."}
+                      atoms: {type: array, items: {type: string}, description: The devices that it is about.}
+                blindSpots: {type: array, items: {type: string}, description: What the agent cannot see from where it runs.}
+                stale: {type: boolean, description: "The agent's last pass failed, so the lists are older."}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpureports.gpuplug.dev
+  labels: {app.kubernetes.io/part-of: gpuplug}
+  annotations: {helm.sh/resource-policy: keep}
+spec:
+  group: gpuplug.dev
+  scope: Cluster
+  names: {kind: GPUReport, singular: gpureport, plural: gpureports, categories: [gpuplug]}
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      selectableFields: [{jsonPath: .spec.nodeName}]
+      additionalPrinterColumns:
+        - {name: Node, type: string, jsonPath: .spec.nodeName}
+        - {name: Type, type: string, jsonPath: .spec.type}
+        - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: A question to a node's agent. `doctor --node` and `support-bundle --node` create, read and delete it.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              description: The question. Immutable.
+              type: object
+              required: [nodeName, type]
+              x-kubernetes-validations:
+                - rule: self == oldSelf
+                  message: the spec is immutable; create another GPUReport
+              properties:
+                nodeName:
+                  description: The node whose agent answers.
+                  type: string
+                  maxLength: 253
+                  x-kubernetes-validations:
+                    - rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
+                      message: must name a Node, as `kubectl get nodes` lists them
+                type: {type: string, enum: [Doctor, SupportBundle], description: What is asked for.}
+            status:
+              description: The answer.
+              type: object
+              properties:
+                phase: {type: string, enum: [Running, Succeeded, Failed], description: How far the agent is.}
+                message: {type: string, description: Why it failed.}
+                data: {type: string, format: byte, description: "The output of `doctor -o json`, or the archive."}
+---
+# For people who use `kubectl gpuplug`. It is bound to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuplug-viewer
+  labels: {app.kubernetes.io/part-of: gpuplug}
+  annotations: {helm.sh/resource-policy: keep}
+rules:
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds, gpunodes], verbs: [get, list, watch]}
+  # To read a node's journal, and to tell whether its agent still runs.
+  - {apiGroups: [""], resources: [events, nodes, pods], verbs: [get, list, watch]}
+---
+# For people who use `kubectl gpuplug`. It is bound to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuplug-operator
+  labels: {app.kubernetes.io/part-of: gpuplug}
+  annotations: {helm.sh/resource-policy: keep}
+rules:
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds, gpunodes], verbs: [get, list, watch]}
+  # To read a node's journal, and to tell whether its agent still runs.
+  - {apiGroups: [""], resources: [events, nodes, pods], verbs: [get, list, watch]}
+  # To hold, cordon, drain and release any GPU. A hold can evict any pod that has one.
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}
+  # To ask for the doctor's result or a support bundle, which has the logs of gpuplug.
+  - {apiGroups: [gpuplug.dev], resources: [gpureports], verbs: [get, list, watch, create, delete]}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -23,10 +481,20 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: ["list", "watch"]}
   # To move pods off a GPU that a hold asks for. Disruption budgets apply.
   - {apiGroups: [""], resources: [pods/eviction], verbs: ["create"]}
-  # To see that the node no longer offers a withdrawn GPU.
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
-  # To follow its own node's labels.
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
+  # To tell those pods why. An admission policy confines it.
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # To follow its own Node, which shows when a withdrawn GPU is no longer offered, and owns what is published about it.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  # To keep its Node's condition GpuUnhealthy. An admission policy confines this, and each write below, to its own node.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # To publish the node's status.
+  - {apiGroups: [gpuplug.dev], resources: [gpunodes], verbs: [list, watch, create, update]}
+  # To answer the node's GPUHolds, keep a finalizer on them, and delete those that have ended.
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds/status], verbs: [update]}
+  # To answer `doctor --node` and `support-bundle --node`, and delete the reports that nobody fetched.
+  - {apiGroups: [gpuplug.dev], resources: [gpureports], verbs: [list, watch, delete]}
+  - {apiGroups: [gpuplug.dev], resources: [gpureports/status], verbs: [patch]}
   # To label its own node with what GPUs it has. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
 ---
@@ -50,7 +518,7 @@ metadata:
     app.kubernetes.io/name: gpuplug
   namespace: default
 rules:
-  # To warn on the node of a stuck release or an unhealthy GPU. A node's events live in this namespace.
+  # To post the node's journal. The Events of a Node and of a GPUHold live in this namespace.
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -250,6 +718,212 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
+  name: "gpuplug-nodes-status"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: ["*"], resources: [nodes/status], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # In its own Node's status, a node's token may change one condition. Such a write could also change the metadata.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - {name: oldLabels, expression: "oldObject.metadata.?labels.orValue({})"}
+    - {name: newLabels, expression: "object.metadata.?labels.orValue({})"}
+    - name: labels
+      expression: >-
+        variables.newLabels.filter(key, variables.newLabels[?key] != variables.oldLabels[?key]) +
+        variables.oldLabels.filter(key, !(key in variables.newLabels))
+    - {name: oldAnnotations, expression: "oldObject.metadata.?annotations.orValue({})"}
+    - {name: newAnnotations, expression: "object.metadata.?annotations.orValue({})"}
+    - name: annotations
+      expression: >-
+        variables.newAnnotations.filter(key, variables.newAnnotations[?key] != variables.oldAnnotations[?key]) +
+        variables.oldAnnotations.filter(key, !(key in variables.newAnnotations))
+    - name: statuses
+      expression: "[oldObject, object].map(node, dyn(node.status))"
+    - name: foreignConditions
+      expression: variables.statuses.map(status, status.?conditions.orValue([]).filter(one, one.type != "GpuUnhealthy"))
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: object.metadata.name == variables.node
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may change no other Node"'
+    - expression: >-
+        size(variables.labels) == 0 && size(variables.annotations) == 0 &&
+        variables.foreignConditions[0] == variables.foreignConditions[1] &&
+        variables.statuses.all(status, status.all(field,
+          field == "conditions" || variables.statuses[0][?field] == variables.statuses[1][?field]))
+      reason: Forbidden
+      message: through a Node's status, gpuplug may change only the condition GpuUnhealthy
+    - expression: >-
+        object.?spec == oldObject.?spec &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?generateName == oldObject.metadata.?generateName
+      reason: Forbidden
+      message: gpuplug may not change a Node's spec, finalizers, owner references or generateName
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-gpunodes"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["gpuplug.dev"], apiVersions: ["*"], resources: [gpunodes], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may write only the GPUNode of that name.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: "[oldObject, object].all(one, one == null || one.metadata.name == variables.node)"
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may write no other GPUNode"'
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-gpuholds"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: ["gpuplug.dev"], apiVersions: ["*"], resources: [gpuholds, gpuholds/status, gpureports, gpureports/status], operations: ["*"]}
+  matchConditions:
+    - name: account
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
+  # A node's token may answer and delete what is asked of that node, and keep its finalizer there. It asks for nothing.
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+  validations:
+    - expression: variables.node != ""
+      reason: Forbidden
+      message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
+    - expression: oldObject != null && oldObject.spec.nodeName == variables.node
+      reason: Forbidden
+      messageExpression: '"the token of node " + variables.node + " may only answer what is asked of that node"'
+    - expression: >-
+        request.operation != "UPDATE" || object.spec == oldObject.spec &&
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?annotations == oldObject.metadata.?annotations &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?finalizers.orValue([]).filter(name, name != "gpuplug.dev/release") ==
+        oldObject.metadata.?finalizers.orValue([]).filter(name, name != "gpuplug.dev/release")
+      reason: Forbidden
+      message: the agent may change only the status, and the finalizer gpuplug.dev/release
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-hold-authors"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  # Nobody writes a GPUHold in another's name. The schema keeps requestedBy as it was created.
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [gpuplug.dev], apiVersions: ["*"], resources: [gpuholds], operations: [CREATE, UPDATE]}
+  variables:
+    - {name: caller, expression: request.userInfo.username}
+    - {name: old, expression: "oldObject == null ? {} : oldObject.metadata.?annotations.orValue({})"}
+    - {name: new, expression: "object.metadata.?annotations.orValue({})"}
+  validations:
+    - expression: oldObject != null || object.spec.?requestedBy.orValue(variables.caller) == variables.caller
+      reason: Forbidden
+      messageExpression: '"spec.requestedBy must be the caller; set it to " + variables.caller + ", or leave it out"'
+    - expression: >-
+        variables.new[?"gpuplug.dev/changed-by"].orValue(variables.caller) == variables.caller ||
+        ["changed-by","changed-generation"].all(key, variables.new[?("gpuplug.dev/" + key)] == variables.old[?("gpuplug.dev/" + key)])
+      reason: Forbidden
+      messageExpression: >-
+        "the annotation gpuplug.dev/changed-by must be the caller; set it to " + variables.caller + ", or remove it"
+    - expression: >-
+        variables.new[?"gpuplug.dev/released-by"].orValue(variables.caller) == variables.caller ||
+        ["released-by"].all(key, variables.new[?("gpuplug.dev/" + key)] == variables.old[?("gpuplug.dev/" + key)])
+      reason: Forbidden
+      messageExpression: >-
+        "the annotation gpuplug.dev/released-by must be the caller; set it to " + variables.caller + ", or remove it"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-others-holds"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  # Whoever changes or ends another's hold is told so. gpuplug's commands say it themselves, and sign with an annotation.
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [gpuplug.dev], apiVersions: ["*"], resources: [gpuholds], operations: [UPDATE, DELETE]}
+  matchConditions:
+    - name: another
+      expression: >-
+        request.userInfo.username != "system:serviceaccount:kube-system:gpuplug" &&
+        request.userInfo.username != oldObject.spec.?requestedBy.orValue(request.userInfo.username)
+  variables:
+    - {name: old, expression: "oldObject.metadata.?annotations.orValue({})"}
+  validations:
+    - expression: >-
+        object == null ? variables.old[?"gpuplug.dev/released-by"].orValue("") == request.userInfo.username :
+        object.spec == oldObject.spec ||
+        object.metadata.?annotations[?"gpuplug.dev/changed-generation"] != variables.old[?"gpuplug.dev/changed-generation"]
+      messageExpression: >-
+        "you are " + (object == null ? "ending" : "changing") + " a hold of " + oldObject.spec.requestedBy
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: "gpuplug-holds-remain"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  # `kubectl delete -f` would end every hold with their CRD, and then wait for ever for the agents that it has removed.
+  failurePolicy: Ignore
+  paramKind: {apiVersion: gpuplug.dev/v1alpha1, kind: GPUHold}
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [apiextensions.k8s.io]
+        apiVersions: ["*"]
+        resources: [customresourcedefinitions]
+        resourceNames: [gpuholds.gpuplug.dev]
+        operations: [DELETE]
+  validations:
+    - expression: params == null
+      reason: Forbidden
+      messageExpression: >-
+        "the GPUHold " + params.metadata.name + " still exists, so its CRD stays; release every hold while gpuplug runs"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
   name: "gpuplug-nodes"
   labels:
     app.kubernetes.io/instance: gpuplug
@@ -325,18 +999,93 @@ spec:
   matchConditions:
     - name: account
       expression: request.userInfo.username == "system:serviceaccount:kube-system:gpuplug"
-  # A node's token may post Events only about its own Node.
+  # A node's token may post Events about its own Node. Under that node's name, it may also tell of holds and evictions.
   variables:
     - name: node
       expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"][?0].orValue("")
+    - name: kind
+      expression: object.involvedObject.?kind.orValue("")
+    - name: signed
+      expression: object.?source.?component.orValue("") == "gpuplug" && object.?source.?host.orValue("") == variables.node
   validations:
     - expression: variables.node != ""
       reason: Forbidden
       message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
     - expression: >-
-        object.involvedObject.?kind.orValue("") == "Node" && object.involvedObject.?name.orValue("") == variables.node
+        variables.kind == "Pod" ? variables.signed && object.?reason.orValue("") == "EvictedForHold" :
+        request.namespace == "default" && (variables.kind == "GPUHold" ? variables.signed :
+          variables.kind == "Node" && object.involvedObject.?name.orValue("") == variables.node)
       reason: Forbidden
-      messageExpression: '"the token of node " + variables.node + " may post Events only about that Node"'
+      messageExpression: >-
+        "the token of node " + variables.node + " may post Events only about that Node or, with that node as their source, " +
+        "about a GPUHold or a pod's eviction (EvictedForHold)"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-nodes-status"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-nodes-status"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-gpunodes"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-gpunodes"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-gpuholds"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-gpuholds"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-hold-authors"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-hold-authors"
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-others-holds"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-others-holds"
+  validationActions: [Warn, Audit]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: "gpuplug-holds-remain"
+  labels:
+    app.kubernetes.io/instance: gpuplug
+    app.kubernetes.io/name: gpuplug
+spec:
+  policyName: "gpuplug-holds-remain"
+  validationActions: [Deny]
+  paramRef: {selector: {}, parameterNotFoundAction: Allow}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

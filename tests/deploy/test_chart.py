@@ -31,7 +31,7 @@ def render(**values):
 
 def objects_of(done):
     assert done.returncode == 0, done.stderr
-    return {found["kind"]: found for found in yaml.safe_load_all(done.stdout) if found}
+    return {found["kind"]: found for found in yaml.load_all(done.stdout, yaml.CSafeLoader) if found}
 
 
 def warnings_of(done):
@@ -110,7 +110,7 @@ def test_values_reach_the_settings_of_both_containers():
 def test_every_variable_is_one_that_gpuplug_reads():
     defaults = yaml.safe_load((CHART / "values.yaml").read_text())
     unset = {key: "true" for key, value in defaults.items() if value is None}
-    unset |= {"migStrategy": "none", "admissionPolicies": None}
+    unset |= {"migStrategy": "none", "admissionPolicies": None, "installCRDs": None}
     dra = {"enabled": True, "featureGates": {"ConsumableShares": True}, "consumableShares": "memory"}
     known = {name for setting in SETTINGS.values() for name in setting.variables}
     for container in pod_of(render(**unset, dra=dra))["containers"]:
@@ -167,7 +167,7 @@ def test_config_file_is_chosen_as_in_nvidias_chart(config, config_map, key, tmp_
 @pytest.mark.parametrize(
     ("values", "verbs", "labels"),
     [
-        ({}, {"get"}, "none"),
+        ({}, {"get", "list", "watch"}, "none"),
         ({"config": {"map": {"a": "", "b": ""}}}, {"get", "list", "watch"}, "none"),
         ({"gfd": {"enabled": True}}, {"get", "list", "watch", "patch"}, "node"),
     ],
@@ -264,7 +264,7 @@ def test_dra_is_absent_unless_asked_for():
     objects = render(dra={"unassigned": "dra", "extendedResourceName": "nvidia.com/gpu"})
     pod = pod_of(objects)
     assert "DeviceClass" not in objects
-    assert all(rule["apiGroups"] == [""] for rule in objects["ClusterRole"]["rules"])
+    assert all(rule["apiGroups"] in ([""], ["gpuplug.dev"]) for rule in objects["ClusterRole"]["rules"])
     assert [container["name"] for container in pod["containers"]] == ["plugin", "agent"]
     assert settings_of(pod["containers"][1]).unassigned == "kubernetes"
 

@@ -21,7 +21,7 @@ def on(distribution, *options):
     command = ["helm", "template", "r", chart, "-n", "gpu", "--kube-version=1.34.0", "-f", values, "-f", "-", *options]
     done = subprocess.run(command, input=yaml.safe_dump(EVERYTHING), capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    return [found for found in yaml.safe_load_all(done.stdout) if found]
+    return [found for found in yaml.load_all(done.stdout, yaml.CSafeLoader) if found]
 
 
 def of_kind(objects, kind):

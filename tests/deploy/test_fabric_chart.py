@@ -14,7 +14,7 @@ FILE = {"redfish": {"url": "https://fabric:8443"}, "pools": [{"name": "a", "node
 def render(**fabric):
     done = helm({"fabric": {"enabled": True, "config": FILE} | fabric})
     assert done.returncode == 0, done.stderr
-    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(done.stdout) if one}
+    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.load_all(done.stdout, yaml.CSafeLoader) if one}
 
 
 def template_of(objects, kind="Deployment"):
@@ -40,8 +40,8 @@ def test_it_brings_dra_and_lets_each_node_follow_the_controller():
     assert ("DeviceClass", "gpu.nvidia.com") in objects
     assert {(None, "nodes", verb) for verb in ("list", "watch", "patch")} < rights(objects, "r-gpuplug")
     switched_off = {"dra": {"enabled": True}, "fabric": {"config": FILE}}
-    assert "fabric" not in helm(switched_off | {"admissionPolicies": False}).stdout.lower()
-    assert "r-gpuplug-fabric" not in helm(switched_off).stdout  # The agent's policies name the fabric's keys anyway.
+    assert "fabric" not in helm(switched_off | {"admissionPolicies": False, "installCRDs": False}).stdout.lower()
+    assert "r-gpuplug-fabric" not in helm(switched_off).stdout  # The policies and CRDs name the fabric's keys anyway.
 
 
 @pytest.mark.parametrize("file", [FILE, yaml.dump(FILE)])

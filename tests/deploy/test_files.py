@@ -72,6 +72,6 @@ def test_cuda_check_compiles_for_an_orin_and_fails_without_a_gpu(tmp_path):
 
 @pytest.mark.parametrize("manifest", ["gpuplug.yaml", "dra.yaml", "plugin-only/gpuplug.yaml"])
 def test_an_update_never_leaves_a_node_without_a_plugin(manifest):
-    objects = yaml.safe_load_all((TOP / "manifests" / manifest).read_text())
+    objects = yaml.load_all((TOP / "manifests" / manifest).read_text(), yaml.CSafeLoader)
     (daemons,) = (found for found in objects if found and found["kind"] == "DaemonSet")
     assert daemons["spec"]["updateStrategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}

@@ -23,7 +23,7 @@ LABELS_ALONE = {"devicePlugin": {"enabled": False}, "gfd": {"enabled": True}}
 
 def validate(text, version):
     """Strictly, so that a field which that version lacks is an error."""
-    objects = [found for found in yaml.safe_load_all(text) if found]
+    objects = [found for found in yaml.load_all(text, yaml.CSafeLoader) if found]
     assert {kubernetes_validate.validate(found, version, strict=True) for found in objects} == {version}
 
 

@@ -22,7 +22,7 @@ def helm(values, version):
 def render(version="1.36.0", **values):
     done = helm(values, version)
     assert done.returncode == 0, done.stderr
-    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.safe_load_all(done.stdout) if one}
+    return {(one["kind"], one["metadata"]["name"]): one for one in yaml.load_all(done.stdout, yaml.CSafeLoader) if one}
 
 
 def named(objects, kind):
@@ -60,6 +60,7 @@ def test_without_eviction_every_right_to_write_outside_the_own_namespace_has_a_p
     confined = {
         (spec["matchConditions"][0]["expression"].split('"')[1], resource)
         for spec in (objects[POLICY, name]["spec"] for name in named(objects, POLICY))
+        if spec.get("matchConditions", [{}])[0].get("name") == "account"
         for resource in spec["matchConstraints"]["resourceRules"][0]["resources"]
     }
     unconfined = set()
@@ -72,6 +73,22 @@ def test_without_eviction_every_right_to_write_outside_the_own_namespace_has_a_p
             if {"create", "update", "patch", "delete", "deletecollection", "*"} & set(rule["verbs"]):
                 unconfined |= {resource for resource in rule["resources"] if (user, resource) not in confined}
     assert confined and not unconfined
+
+
+def test_shared_objects_come_with_the_agent_outlive_their_release_and_can_be_left_out():
+    def kept(**values):
+        annotations = {key: one["metadata"].get("annotations", {}) for key, one in render(**values).items()}
+        return {name for (_, name), found in annotations.items() if found.get("helm.sh/resource-policy") == "keep"}
+
+    crds = {f"{plural}.gpuplug.dev" for plural in ("gpuholds", "gpunodes", "gpureports")}
+    assert kept() == crds | {"gpuplug-viewer", "gpuplug-operator"}
+    assert kept(installCRDs=False) == kept(agent={"enabled": False}) == set()
+
+
+@pytest.mark.parametrize(("version", "selectable"), [("1.29.15", False), ("1.30.0", True)])
+def test_holds_are_selectable_by_node_where_the_api_has_that_field(version, selectable):
+    (served,) = render(version)["CustomResourceDefinition", "gpuholds.gpuplug.dev"]["spec"]["versions"]
+    assert ("selectableFields" in served) == selectable
 
 
 def test_only_the_containers_that_call_the_api_server_get_the_token():

@@ -51,7 +51,7 @@ def simulated_root(host, root):
 
 
 def documents(path):
-    return list(yaml.safe_load_all((MANIFESTS / path).read_text()))
+    return list(yaml.load_all((MANIFESTS / path).read_text(), yaml.CSafeLoader))
 
 
 class Lab:

@@ -123,6 +123,7 @@ fabric:
     requests:
       cpu: 10m
       memory: 64Mi
+installCRDs: null # also the roles gpuplug-viewer and gpuplug-operator. null: unless another release or kubectl made them
 admissionPolicies: null # confine each token to its own node and gpuplug's own fields. null: from Kubernetes 1.30
 port: 9410 # the plugin's /healthz, /readyz and /metrics
 logLevel: null

@@ -1,22 +1,27 @@
 {{/* The parts that the admission policies share. Their expressions use only the CEL of Kubernetes 1.30. */}}
 
-{{/*
-Not empty if the policies are installed. From 1.30 they are served, and a pod's token names its node.
-A Helm that was built without a version assumes 1.20 when it has no cluster, and that must not drop them.
-*/}}
+{{/* Not empty from Kubernetes 1.30. A Helm that was built without a version assumes 1.20 when it has no cluster. */}}
+{{- define "gpuplug.since130" -}}
+{{- if semverCompare ">=1.30.0-0 || 1.20.0" .Capabilities.KubeVersion.Version }}true{{ end }}
+{{- end }}
+
+{{/* Not empty if the policies are installed. From 1.30 they are served, and a pod's token names its node. */}}
 {{- define "gpuplug.policies" -}}
-{{- $enforced := semverCompare ">=1.30.0-0 || 1.20.0" .Capabilities.KubeVersion.Version }}
-{{- if kindIs "invalid" .Values.admissionPolicies | ternary $enforced .Values.admissionPolicies }}true{{ end }}
+{{- if kindIs "invalid" .Values.admissionPolicies | ternary (include "gpuplug.since130" .) .Values.admissionPolicies }}true{{ end }}
+{{- end }}
+
+{{/* Takes a dict that describes a service account (name, namespace, labels). */}}
+{{- define "gpuplug.userName" -}}
+{{ printf "system:serviceaccount:%s:%s" .namespace .name | quote }}
 {{- end }}
 
 {{/*
-A binding, and the start of its policy, which the caller continues with the rest of `spec`.
-Takes a dict that describes a service account (name, namespace, labels), and then the group and the resource.
+A binding, and its policy up to `spec:`, which the caller continues.
+Takes the account that they are named after, the end of their name, and the rest of the binding's spec.
 */}}
-{{- define "gpuplug.policy" -}}
+{{- define "gpuplug.policyHead" -}}
 {{- $account := index . 0 }}
-{{- $resource := index . 2 }}
-{{- $name := printf "%s-%s" $account.name (replace "/" "-" $resource) | quote -}}
+{{- $name := printf "%s-%s" $account.name (index . 1) | quote -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -25,7 +30,7 @@ metadata:
     {{- $account.labels | nindent 4 }}
 spec:
   policyName: {{ $name }}
-  validationActions: [Deny]
+  {{- index . 2 | nindent 2 }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -34,13 +39,19 @@ metadata:
   labels:
     {{- $account.labels | nindent 4 }}
 spec:
+{{- end }}
+
+{{/* The start of a policy that confines an account. Takes the account, the group, and one or more resources. */}}
+{{- define "gpuplug.policy" -}}
+{{- $account := index . 0 -}}
+{{ include "gpuplug.policyHead" (list $account (index . 2 | replace "/" "-") "validationActions: [Deny]") }}
   failurePolicy: Fail
   matchConstraints:
     resourceRules:
-      - {apiGroups: [{{ index . 1 | quote }}], apiVersions: ["*"], resources: [{{ $resource }}], operations: ["*"]}
+      - {apiGroups: [{{ index . 1 | quote }}], apiVersions: ["*"], resources: [{{ slice . 2 | join ", " }}], operations: ["*"]}
   matchConditions:
     - name: account
-      expression: request.userInfo.username == {{ printf "system:serviceaccount:%s:%s" $account.namespace $account.name | quote }}
+      expression: request.userInfo.username == {{ include "gpuplug.userName" $account }}
 {{- end }}
 
 {{/* The variable `node`: the node that the token names, or "". */}}

@@ -40,15 +40,23 @@ tests/deploy/test_policy_labels.py compares them with the labels that the code m
     {{- include "gpuplug.restOfNodeStays" . | nindent 4 }}
 ---
 {{ include "gpuplug.policy" (list $account "" "events") }}
-  # A node's token may post Events only about its own Node.
+  # A node's token may post Events about its own Node. Under that node's name, it may also tell of holds and evictions.
   variables:
     {{- include "gpuplug.tokenNode" . | nindent 4 }}
+    - name: kind
+      expression: object.involvedObject.?kind.orValue("")
+    - name: signed
+      expression: object.?source.?component.orValue("") == "gpuplug" && object.?source.?host.orValue("") == variables.node
   validations:
     {{- include "gpuplug.tokenNamesNode" . | nindent 4 }}
     - expression: >-
-        object.involvedObject.?kind.orValue("") == "Node" && object.involvedObject.?name.orValue("") == variables.node
+        variables.kind == "Pod" ? variables.signed && object.?reason.orValue("") == "EvictedForHold" :
+        request.namespace == "default" && (variables.kind == "GPUHold" ? variables.signed :
+          variables.kind == "Node" && object.involvedObject.?name.orValue("") == variables.node)
       reason: Forbidden
-      messageExpression: '"the token of node " + variables.node + " may post Events only about that Node"'
+      messageExpression: >-
+        "the token of node " + variables.node + " may post Events only about that Node or, with that node as their source, " +
+        "about a GPUHold or a pod's eviction (EvictedForHold)"
 {{- if include "gpuplug.dra" . }}
 ---
 {{ include "gpuplug.policy" (list $account "resource.k8s.io" "resourceslices") }}

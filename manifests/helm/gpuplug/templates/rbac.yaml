@@ -1,4 +1,4 @@
-{{- if and .Values.devicePlugin.enabled .Values.agent.enabled }}
+{{- if include "gpuplug.hasAgent" . }}
 {{- $name := include "gpuplug.fullname" . | quote }}
 {{- $namespace := include "gpuplug.namespace" . | quote }}
 {{- $asNode := "" }}
@@ -30,20 +30,28 @@ rules:
   {{- if include "gpuplug.evicts" . }}
   # To move pods off a GPU that a hold asks for. Disruption budgets apply.
   - {apiGroups: [""], resources: [pods/eviction], verbs: ["{{ $asNode }}create"]}
+  # To tell those pods why. An admission policy confines it.
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   {{- end }}
-  # To see that the node no longer offers a withdrawn GPU{{ if include "gpuplug.dra" . }}, and to make the node the owner of its slices{{ end }}.
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
-  {{- if or .Values.gfd.enabled (include "gpuplug.configMap" .) }}
-  # To follow its own node's labels.
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
-  {{- end }}
+  # To follow its own Node, which shows when a withdrawn GPU is no longer offered, and owns what is published about it.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  # To keep its Node's condition GpuUnhealthy. An admission policy confines this, and each write below, to its own node.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # To publish the node's status.
+  - {apiGroups: [gpuplug.dev], resources: [gpunodes], verbs: [list, watch, create, update]}
+  # To answer the node's GPUHolds, keep a finalizer on them, and delete those that have ended.
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds/status], verbs: [update]}
+  # To answer `doctor --node` and `support-bundle --node`, and delete the reports that nobody fetched.
+  - {apiGroups: [gpuplug.dev], resources: [gpureports], verbs: [list, watch, delete]}
+  - {apiGroups: [gpuplug.dev], resources: [gpureports/status], verbs: [patch]}
   {{- if .Values.gfd.enabled }}
   # To label its own node with what GPUs it has. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
   {{- if .Values.fabric.enabled }}
   # To hear and answer the fabric controller, in annotations of its own node. An admission policy confines it.
-  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
   {{- if include "gpuplug.dra" . }}
   # To publish the node's devices, and again when the kubelet removes them. An admission policy confines it.
@@ -68,7 +76,7 @@ metadata:
   {{- include "gpuplug.metadata" . | nindent 2 }}
   namespace: default
 rules:
-  # To warn on the node of a stuck release or an unhealthy GPU. A node's events live in this namespace.
+  # To post the node's journal. The Events of a Node and of a GPUHold live in this namespace.
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,20 @@
+{{- range $role := list "gpuplug-viewer" "gpuplug-operator" }}
+{{- if include "gpuplug.installs" (list $ "rbac.authorization.k8s.io/v1" "ClusterRole" $role) }}
+---
+# For people who use `kubectl gpuplug`. It is bound to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gpuplug.sharedMetadata" $role | nindent 2 }}
+rules:
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds, gpunodes], verbs: [get, list, watch]}
+  # To read a node's journal, and to tell whether its agent still runs.
+  - {apiGroups: [""], resources: [events, nodes, pods], verbs: [get, list, watch]}
+  {{- if eq $role "gpuplug-operator" }}
+  # To hold, cordon, drain and release any GPU. A hold can evict any pod that has one.
+  - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}
+  # To ask for the doctor's result or a support bundle, which has the logs of gpuplug.
+  - {apiGroups: [gpuplug.dev], resources: [gpureports], verbs: [get, list, watch, create, delete]}
+  {{- end }}
+{{- end }}
+{{- end }}

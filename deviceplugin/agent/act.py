@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.ledger_file import LedgerFile
@@ -12,8 +13,7 @@ from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.kube.api import Api
-from deviceplugin.kube.client import ApiError
-from deviceplugin.model.ledger import Event, EventType, Releases
+from deviceplugin.model.ledger import EventType, Releases
 from deviceplugin.model.status import Problem, ProblemKind
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
@@ -34,14 +34,14 @@ class Actor:
         slices: SliceCache,
         journal_writer: JournalWriter,
         api: Api | None,
+        on_eviction: Callable[[actions.Evict], None] | None = None,
     ) -> None:
         self._paths = paths
         self._privileged = privileged
         self._slices = slices
         self._journal_writer = journal_writer
         self._api = api
-        self._unposted: dict[int, Event] = {}
-        self._posted: set[int] = set()
+        self._on_eviction = on_eviction
         self.file_errors: dict[str, str] = {}  # by allocation id
         self.eviction_errors: dict[str, str] = {}  # by pod UID
         self.problems: list[Problem] = []
@@ -53,7 +53,6 @@ class Actor:
         for action in plan.ordered:
             self._do(action)
         done = [self._try(action, scan) for action in plan.best_effort]
-        self._post_alarms(plan)
         return bool(plan.ordered) or any(done)
 
     def _do(self, action: OrderedAction) -> None:
@@ -92,7 +91,9 @@ class Actor:
                     self._slices.apply(allocation)
                     self._privileged.write_files(allocation, scan)
                 case actions.Evict(pod) if self._api:
-                    self._api.evict(pod)
+                    # The API server also accepts the eviction of a pod that somebody else has deleted.
+                    if self._api.evict(pod) and pod.grace_ends is None and self._on_eviction:
+                        self._on_eviction(action)
                     self.eviction_errors.pop(pod.uid, None)
                     log.info("evicted %s", pod.name)
         except (GpuplugError, OSError) as error:
@@ -117,19 +118,3 @@ class Actor:
             case actions.AppendToJournal():
                 self.problems.append(Problem(f"cannot write the journal: {why}"))
         return False
-
-    def _post_alarms(self, plan: Plan) -> None:
-        """Posts each alarm about a GPU as an Event on the Node, once, and even if it has cleared by then."""
-        if self._api is None or plan.ledger is None:
-            return
-        raised = {e.sequence: e for e in plan.ledger.alarms.values() if e.type != EventType.ASSIGNMENTS_UNREADABLE}
-        self._posted &= raised.keys()
-        self._unposted |= {sequence: event for sequence, event in raised.items() if sequence not in self._posted}
-        for sequence, event in list(self._unposted.items()):
-            try:
-                self._api.post_event(event)
-            except ApiError as error:
-                self.problems.append(Problem.of_request(f"cannot post {event.type} on the Node: {error}", error.code))
-                return
-            del self._unposted[sequence]
-            self._posted.add(sequence)

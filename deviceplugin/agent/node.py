@@ -15,7 +15,7 @@ from deviceplugin.daemon.wake import FolderWatch, Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.backoff import jittered
 from deviceplugin.host.logs import ChangeLog
-from deviceplugin.kube.api import Api, Node
+from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model import attach
 from deviceplugin.model.atoms import atom
@@ -47,15 +47,18 @@ def health_changes(announced: dict[str, str], report: PluginReport) -> dict[str,
 class NodeReconciler:
     """Works on a thread of its own, so that a slow API server never delays the agent's reconcile."""
 
-    def __init__(self, settings: Settings, api: Api, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: Settings, api: Api, on_change: Callable[[], None], on_node_change: Callable[[], None]
+    ) -> None:
+        """`on_change` starts a reconcile, and `on_node_change` is for the other users of `own_node`."""
         self._settings = settings
         self._api = api
         self._on_change = on_change
         self._attach_statuses: dict[str, attach.AttachStatus] | None = None
         self._waker = Waker()
-        self._node: OwnNode | None = None
-        if settings.labels == "node" or settings.config_choices or settings.fabric:
-            self._node = OwnNode(api, self._on_node_change)
+        self._tell_others = on_node_change
+        needs_node = settings.labels == "node" or settings.config_choices or settings.fabric
+        self.own_node = OwnNode(api, self._on_node_change, optional=not needs_node)
         self._labels = LabelWriter(settings)
         self._requeue_after: float = _RESYNC_SECONDS
         self._announced: dict[str, str] = {}
@@ -66,7 +69,7 @@ class NodeReconciler:
     def attach_requests(self) -> dict[str, attach.AttachRequest] | Unknown:
         """What the fabric controller asks of this node, by GPU."""
         try:
-            if not self._settings.fabric or (node := self._own_node()) is None:
+            if not self._settings.fabric or (node := self.own_node.current()) is None:
                 return Unknown("the Node is not followed")
             text = node.annotations.get(attach.REQUESTS_ANNOTATION)
             return (
@@ -85,6 +88,7 @@ class NodeReconciler:
 
     def _on_node_change(self) -> None:
         self._waker.wake()
+        self._tell_others()
         if self._settings.fabric:
             self._on_change()
 
@@ -109,15 +113,12 @@ class NodeReconciler:
             time.sleep(_MIN_INTERVAL_SECONDS)
             self._waker.wait(min(self._requeue_after, jittered(_RETRY_SECONDS)) if problems else self._requeue_after)
 
-    def _own_node(self) -> Node | None:
-        return self._node.current() if self._node else None
-
     def _report(self) -> PluginReport | None:
         """None while the plugin restarts, and the labels then stay as they are."""
         return next((report for report in live_reports(self._settings) if report.labels is not None), None)
 
     def _publish_attach_statuses(self) -> None:
-        if not self._settings.fabric or self._attach_statuses is None or (node := self._own_node()) is None:
+        if not self._settings.fabric or self._attach_statuses is None or (node := self.own_node.current()) is None:
             return
         if isinstance(requests := self.attach_requests(), Unknown):
             raise GpuplugError(f"cannot follow the fabric controller: the annotation {requests.why}")
@@ -127,7 +128,7 @@ class NodeReconciler:
             self._api.patch_node({"annotations": {attach.STATUS_ANNOTATION: text}})
 
     def _choose_config(self) -> None:
-        if self._settings.config_choices and (node := self._own_node()):
+        if self._settings.config_choices and (node := self.own_node.current()):
             store_choice(self._settings, node)
 
     def _publish_labels(self) -> None:
@@ -135,7 +136,7 @@ class NodeReconciler:
             return
         if self._settings.labels == "file":
             self._labels.to_file(report.labels or {})
-        elif self._settings.labels == "node" and (node := self._own_node()):
+        elif self._settings.labels == "node" and (node := self.own_node.current()):
             put_off = self._labels.to_node(report.labels or {}, node, self._api.patch_node)
             self._requeue_after = min(self._requeue_after, put_off)  # A sleep would delay the Events too.
 

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from deviceplugin.agent.act import Actor
 from deviceplugin.agent.assignments import drop_ins
+from deviceplugin.agent.cluster.link import ClusterLink
 from deviceplugin.agent.dry_runs import DryRuns
 from deviceplugin.agent.events.signing import Signer
 from deviceplugin.agent.events.webhook import WebhookSender
 from deviceplugin.agent.events.writer import JournalWriter
-from deviceplugin.agent.node import NodeReconciler
 from deviceplugin.agent.observe import Observer
-from deviceplugin.agent.planner.fabric import attach_statuses, awaited_gpus
+from deviceplugin.agent.planner.fabric import awaited_gpus
 from deviceplugin.agent.planner.observation import Observation, Timers
 from deviceplugin.agent.planner.plan import plan
 from deviceplugin.agent.planner.report import hold_problems, report
@@ -54,6 +54,7 @@ log = logging.getLogger(__name__)
 _RESYNC_SECONDS = 600
 _FIRST_RETRY_SECONDS = 1
 _RETRY_SECONDS = 30
+_NO_CLUSTER = Unknown("the agent runs without Kubernetes")
 
 
 def singleton(settings: Settings) -> Singleton:
@@ -82,19 +83,15 @@ class Agent(Reconciler):
         self._settings = settings
         self._paths = paths = Paths(settings)
         self._check_kubelet()
-        for folder in (paths.borrows, paths.offers, paths.forced):
+        for folder in (paths.borrows, paths.offers, paths.forced, paths.release_requests):
             make_folder(folder)
         self._scanner = Scanner(discovery, settings, waker.wake)
         node = settings.own_node
-        api = cluster = None
-        self._node: NodeReconciler | None = None
+        api = pod_watch = None
         if not settings.no_kubernetes:
             advice = "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes"
             api = Api(settings.kubeconfig, node, advice, as_node=settings.impersonate_node)
             pod_watch = Watch(api.checked_pods, api.pods.changes, waker.wake)
-            cluster = api, pod_watch
-            self._node = NodeReconciler(settings, api, waker.wake)
-            pod_watch.tried.wait(10)  # Without the pods, `ifBusy: refuse` would trust stale checkpoint entries.
         helper = settings.helper_socket
         privileged = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
         signer = Signer(paths.node_key, node, HostView(settings).boot_id())
@@ -106,8 +103,13 @@ class Agent(Reconciler):
         journal_writer = JournalWriter(paths, signer, settings.journal_size, delivering=bool(settings.events_url))
         self._webhook = WebhookSender(settings, node, journal_writer, waker.wake) if settings.events_url else None
         self._systemd_slices = SliceCache(slices, privileged)
-        self._observer = Observer(settings, discovery.nvml, privileged, self._systemd_slices, journal_writer, cluster)
-        self._actor = Actor(paths, privileged, self._systemd_slices, journal_writer, api)
+        self._cluster = ClusterLink(settings, api, journal_writer, waker.wake) if api else None
+        if pod_watch:
+            pod_watch.tried.wait(10)  # Without the pods, `ifBusy: refuse` would trust stale checkpoint entries.
+        pods = (api, pod_watch) if api and pod_watch else None
+        self._observer = Observer(settings, discovery.nvml, privileged, self._systemd_slices, journal_writer, pods)
+        on_eviction = self._cluster.events.evicted if self._cluster else None
+        self._actor = Actor(paths, privileged, self._systemd_slices, journal_writer, api, on_eviction)
         self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(version=1)
         self._status_file = StatusFile(paths.status)
@@ -122,10 +124,12 @@ class Agent(Reconciler):
 
     def close(self, *, stopping: bool) -> None:
         self._status_file.remove()
+        if self._cluster:
+            self._cluster.close(stopping=stopping)
 
     def watched_folders(self) -> Folders:
         paths, settings = self._paths, self._settings
-        yield from (*paths.agent_folders(), paths.borrows, paths.forced, paths.dry_runs)
+        yield from (*paths.agent_folders(), paths.borrows, paths.forced, paths.release_requests, paths.dry_runs)
         yield from (paths.ledger.parent, paths.env_files, paths.offers, settings.plugin_dir)
         yield from (reports_folder(settings), reports_folder(settings, Owner.DRA), mps_status_file(settings).parent)
         if settings.helper_socket:  # What has failed is tried again as soon as the helper is back.
@@ -171,8 +175,8 @@ class Agent(Reconciler):
         )
         blind_spots = self._observer.blind_spots(scan, observed)
         self._status = replace(status, slice_manager=self._systemd_slices.systemd.manager(), blind_spots=blind_spots)
-        if self._node:
-            self._node.set_attach_statuses(attach_statuses(observed, decided))
+        if self._cluster:
+            self._cluster.reconciled(observed, decided, self._status)
         self._scanner.expect(awaited_gpus(decided.ledger, observed))
         delay = min(_RESYNC_SECONDS, decided.requeue_after, self._retry_delay(failed=bool(self._actor.problems)))
         return self._publish(scan, problems, 0 if changed else delay)
@@ -186,8 +190,9 @@ class Agent(Reconciler):
             if read_live(path) is None:
                 with contextlib.suppress(PermissionError):  # The file of a dead borrow is ignored anyway.
                     path.unlink(missing_ok=True)
-        requests = self._node.attach_requests() if self._node else Unknown("there is no Node")
-        observed = self._observer.observe(scan, self._timers, self._actor.eviction_errors, requests)
+        requests = self._cluster.node.attach_requests() if self._cluster else _NO_CLUSTER
+        holds = self._cluster.holds.objects if self._cluster else _NO_CLUSTER
+        observed = self._observer.observe(scan, self._timers, self._actor.eviction_errors, requests, holds)
         if self._dry_runs:
             self._dry_runs.answer(observed.pods)
         self._poller.observed = observed
@@ -198,6 +203,8 @@ class Agent(Reconciler):
         if failure := self._status_file.write(self._status):
             problems.append(Problem(failure))
             requeue_after = min(requeue_after, _FIRST_RETRY_SECONDS)
+        if self._cluster:
+            self._cluster.publish(self._status)
         summary = summarize(scan.view, scan.inventory, scan.settings) if scan.inventory else ()
         progress = (f"{', '.join(r.atoms)} waits: {b.message}" for r in self._status.releases for b in r.waiting_for)
         return Result(
@@ -222,8 +229,8 @@ class Agent(Reconciler):
 
     def _standing_problems(self, observed: Observation) -> Iterator[Problem]:
         """The problems that no action of this reconcile caused."""
-        if self._node:
-            yield from self._node.problems
+        if self._cluster:
+            yield from self._cluster.problems()
         if self._webhook:
             yield from (Problem(message, ProblemKind.EVENTS_UNDELIVERED) for message in self._webhook.problems)
         if observed.capabilities.kubernetes:

@@ -9,7 +9,7 @@ from deviceplugin.host.files import write_if_changed
 from deviceplugin.kube.api import Api, Node
 from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.watch import Watch
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.settings.choice import Choice, choice_file, chosen_file
 from deviceplugin.settings.resolve import resolve
 from deviceplugin.settings.table import Settings
@@ -21,8 +21,15 @@ log = logging.getLogger(__name__)
 class OwnNode:
     """A watch on this node's Node object."""
 
-    def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
-        self._watch = Watch(api.own_node.all, api.own_node.changes, on_change)
+    def __init__(self, api: Api, on_change: Callable[[], None], *, optional: bool = False) -> None:
+        self._watch = Watch(api.own_node.all, api.own_node.changes, on_change, optional=lambda: optional)
+
+    def if_known(self) -> Node | None:
+        return next(iter(known_or(self._watch.objects, {}).values()), None)
+
+    def is_gone(self) -> bool:
+        """False while that is unknown."""
+        return self._watch.objects == {}
 
     def current(self) -> Node | None:
         """None until the API server has answered, and while it has no such Node."""

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _M_MMAP_THRESHOLD, _LARGE_BYTES = -3, 512 << 10
 _placeholder_lock = threading.Lock()
+_last_words: list[Callable[[], None]] = []
 
 
 def prepare_process() -> None:
@@ -56,6 +58,11 @@ def _give_large_blocks_back() -> None:
         mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
 
 
+def on_thread_failure(last_words: Callable[[], None]) -> None:
+    """Has it called before a failed thread ends the process. It runs on that thread, and has to return soon."""
+    _last_words.append(last_words)
+
+
 def _exit_with_thread(failure: "threading.ExceptHookArgs") -> None:
     """Without its scanner or its gRPC loop a process would look alive and do nothing. A restart is safe."""
     if not threading.main_thread().is_alive():  # we are exiting already
@@ -63,6 +70,8 @@ def _exit_with_thread(failure: "threading.ExceptHookArgs") -> None:
     try:
         name = failure.thread.name if failure.thread else "?"
         log.error("the thread %s has failed, so gpuplug exits", name, exc_info=failure.exc_value)
+        while _last_words:
+            _last_words.pop()()
     finally:
         os._exit(1)
 

@@ -2,15 +2,20 @@
 
 from urllib.parse import quote
 
+import msgspec
+
+from deviceplugin.kube import events
 from deviceplugin.kube.client import ApiError, Client, FullMetadata, timestamp
 from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Event
+from deviceplugin.model.objects import Condition
 from deviceplugin.parsing.quantities import amount
 from deviceplugin.parsing.text import one_line
 
+GPU_UNHEALTHY = "GpuUnhealthy"  # the type of our condition of a Node
 _MIRROR = "kubernetes.io/config.mirror"
 _POD_LIST_SECONDS = 45  # Up to Kubernetes 1.30, etcd reads every pod of the cluster to list those of one node.
 _REVIEWS = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
@@ -43,14 +48,29 @@ class _Object(Record, frozen=True):
     status: _Status = _Status()
 
 
+class _Conditions(Record, frozen=True):
+    conditions: tuple[Json, ...] = ()
+
+
+class _NodeObject(Record, frozen=True):
+    metadata: FullMetadata
+    status: _Conditions = _Conditions()
+
+
 class Node(Record, frozen=True):
     uid: str
     labels: dict[str, str]
     annotations: dict[str, str]
+    gpu_condition: Condition | None = None
 
 
-def _node(found: _Object) -> Node:
-    return Node(found.metadata.uid, found.metadata.labels, found.metadata.annotations)
+def _node(found: _NodeObject) -> Node:
+    ours = next((one for one in found.status.conditions if one.get("type") == GPU_UNHEALTHY), None)
+    try:
+        condition = msgspec.convert(ours, Condition)
+    except msgspec.ValidationError:  # There is none, or somebody else wrote it.
+        condition = None
+    return Node(found.metadata.uid, found.metadata.labels, found.metadata.annotations, condition)
 
 
 def _pod(found: _Object) -> Pod:
@@ -77,7 +97,7 @@ class Api:
             self._pod_client, "api/v1/pods", _Object, _pod, list_seconds=_POD_LIST_SECONDS, selector=self._own_pods
         )
         own_node = {"fieldSelector": f"metadata.name={node}"}
-        self.own_node = Collection(self.client, "api/v1/nodes", _Object, _node, selector=own_node)
+        self.own_node = Collection(self.client, "api/v1/nodes", _NodeObject, _node, selector=own_node)
 
     def checked_pods(self) -> tuple[dict[str, Pod], str]:
         self.allocatable()  # under a wrong node name, the list would be empty and look true
@@ -93,13 +113,22 @@ class Api:
             problem = f"cannot write the Node's {' and '.join(metadata)}: {one_line(error.problem)}"
             raise ApiError(problem, error.remedy, code=error.code) from error
 
+    def set_node_condition(self, condition: Condition) -> None:
+        """A strategic merge leaves the other conditions alone, whatever the kubelet writes at the same time."""
+        patch = {"status": {"conditions": [msgspec.to_builtins(condition) | {"lastHeartbeatTime": timestamp()}]}}
+        headers = {"Content-Type": "application/strategic-merge-patch+json"}
+        self.client.request("PATCH", f"api/v1/nodes/{self.node}/status", msgspec.Raw, json=patch, headers=headers)
+
     def allocatable(self) -> dict[str, int]:
         node = self.client.request("GET", f"api/v1/nodes/{self.node}", _Object)
         self.kubelet_version = node.status.node_info.kubelet_version
         return {name: int(amount(text)) for name, text in node.status.allocatable.items()}
 
-    def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
-        """A dry run is refused as the eviction would be, and changes neither the pod nor its budget."""
+    def evict(self, pod: Pod, *, dry_run: bool = False) -> bool:
+        """Returns False if the pod was gone already.
+
+        A dry run is refused as the eviction would be, and changes neither the pod nor its budget.
+        """
         namespace, name = pod.name.split("/")
         options: dict[str, object] = {"preconditions": {"uid": pod.uid}}  # spares a successor of the same name
         path = f"api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}/eviction"
@@ -108,7 +137,7 @@ class Api:
             path += "?dryRun=All"  # the client pauses by path, and a refused dry run must not delay an eviction
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
         # A 409 is a failure. It can mean a successor of the same name, but also a conflict on the disruption budget.
-        _create(self._pod_client, path, eviction | {"deleteOptions": options}, done=(404,))
+        return self._pod_client.create(path, eviction | {"deleteOptions": options}, done=(404,))
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)
@@ -152,27 +181,4 @@ class Inspector(Api):
 
 
 def post_node_event(client: Client, node: str, event: Event, *, warning: bool) -> None:
-    when = timestamp(event.time)
-    body = {
-        # The name follows from the event, so sending it again after a restart adds nothing.
-        "metadata": {"name": f"{node[:200]}.gpuplug-{event.time * 1000:.0f}-{event.sequence}"},
-        # The kubelet puts the name in place of the UID, and `kubectl describe node` looks for that.
-        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
-        "type": "Warning" if warning else "Normal",
-        "reason": event.type,
-        "message": one_line(" ".join(": ".join(filter(None, [event.reason, event.message])).split())),
-        "source": {"component": "gpuplug", "host": node},
-        "firstTimestamp": when,
-        "lastTimestamp": when,
-        "count": 1,
-    }
-    _create(client, "api/v1/namespaces/default/events", body, done=(409,))
-
-
-def _create(client: Client, path: str, body: object, done: tuple[int, ...]) -> None:
-    try:
-        client.request("POST", path, object, json=body)
-    except ApiError as error:
-        if error.code not in done:
-            # The text can come from an admission webhook, and so be anything.
-            raise ApiError(one_line(error.problem), error.remedy, code=error.code) from error
+    events.post(client, events.on_node(node, event, warning=warning))

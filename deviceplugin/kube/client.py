@@ -15,11 +15,13 @@ from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.kube.connection import Connection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
+from deviceplugin.parsing.text import one_line
 from deviceplugin.parsing.times import time_text
 
 T = TypeVar("T")
 
 REQUEST_SECONDS = 5
+MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
 _WATCH_SECONDS = 300, 600  # a range, so that the nodes' watches do not end together
 _random = random.Random()
 _SHORT_PAUSE_SECONDS = 2  # a request waits out a Retry-After up to this long, and then tries once more
@@ -152,7 +154,18 @@ class Client:
         return self.request("PUT", f"{collection}/{body['metadata']['name']}", reply, json=body, **options)
 
     def patch(self, path: str, body: object) -> None:
-        self.request("PATCH", path, msgspec.Raw, json=body, headers={"Content-Type": "application/merge-patch+json"})
+        self.request("PATCH", path, msgspec.Raw, json=body, headers=MERGE_PATCH)
+
+    def create(self, path: str, body: object, done: tuple[int, ...]) -> bool:
+        """Returns False if the server answers with one of the codes in `done`."""
+        try:
+            self.request("POST", path, msgspec.Raw, json=body)
+        except ApiError as error:
+            if error.code in done:
+                return False
+            # The text can come from an admission webhook, and so be anything.
+            raise ApiError(one_line(error.problem), error.remedy, code=error.code) from error
+        return True
 
     def items(
         self,

@@ -44,7 +44,8 @@ class SimulatedApi:
         self._stopped = False
         self._server: ThreadingHTTPServer | None = None
         self.node: Json = {"name": "node", "uid": "node", "labels": {}, "annotations": {}}  # its metadata
-        self.record("nodes", "ADDED", {"metadata": self.node})
+        self.conditions: dict[str, Json] = {}  # the node's, by type
+        self.record_node("ADDED")
 
     def start(self) -> None:
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (_Handler,), {"api": self}))
@@ -75,7 +76,10 @@ class SimulatedApi:
             merged = {field: self.node[field] | metadata.get(field, {}) for field in ("labels", "annotations")}
             kept = {field: {k: v for k, v in pairs.items() if v is not None} for field, pairs in merged.items()}
             self.node = self.node | kept
-            self.record("nodes", "MODIFIED", {"metadata": self.node})
+            self.record_node("MODIFIED")
+
+    def record_node(self, change: str) -> None:
+        self.record("nodes", change, {"metadata": self.node, "status": {"conditions": list(self.conditions.values())}})
 
     def answer(self, method: str, target: str, body: Json) -> Reply:
         url = urlsplit(target)
@@ -83,6 +87,11 @@ class SimulatedApi:
             if method == "PATCH":
                 self.patch_node(body.get("metadata", {}))
             return 200, {"metadata": self.node, "status": {"allocatable": self.allocatable()}}
+        if url.path == "/api/v1/nodes/node/status":
+            with self.changed:
+                self.conditions |= {condition["type"]: condition for condition in body["status"]["conditions"]}
+                self.record_node("MODIFIED")
+            return 200, {}
         if url.path.endswith("/eviction"):
             return self.evict(body["deleteOptions"])
         if method != "GET":  # an Event, which nobody reads back

@@ -38,7 +38,7 @@ def test_evict_and_give_back(node):
     assert "waiting: evicting ml/train-0, " in node.log("hold") and hold.poll() is None
     node.kubelet.delete_pod(train)
     assert hold.wait(30) == 0
-    assert [path for method, path in node.kubelet.api.requests if method == "POST"] == [
+    assert [path for _, path in node.kubelet.api.requests if path.endswith("/eviction")] == [
         "/api/v1/namespaces/ml/pods/train-0/eviction"
     ]
     assert other.active
@@ -153,3 +153,31 @@ def test_a_host_process_on_a_gpu_of_pods_is_reported(node):
     assert [blocker.pids for blocker in node.assignment("job", "waiting").waiting_for] == [(miner,)]
     node.kubelet.proc.end(miner)
     node.assignment("job", "bound")
+
+
+def test_a_hold_from_an_object(node):
+    """A GPUHold evicts and binds, the cluster is told why, and the object outlasts its deletion until the job ends."""
+    api, path = node.kubelet.api, "/apis/gpuplug.dev/v1alpha1/gpuholds"
+    pod, stored = run_pod(node, "ml/train-1", 2), api.objects["gpuholds"].items
+
+    def phase():
+        return stored["", "debug"].get("status", {}).get("phase")
+
+    def told(kind, reason):
+        events = (e for e in api.events if (e["involvedObject"]["kind"], e["reason"]) == (kind, reason))
+        return [event["message"] for event in events if "debug" in event["message"]]
+
+    spec = {"nodeName": "node", "devices": [node.gpus[2]], "requestedBy": "ops@example.com", "reason": "fan noise"}
+    api.answer("POST", path, {"metadata": {"name": "debug"}, "spec": spec})
+    wait_for(lambda: phase() == "Bound", "the bind")
+    wait_for(lambda: told("Node", "AllocationBound") and told("GPUHold", "AllocationBound"), "the Events")
+    (why,) = told("Pod", "EvictedForHold")
+    assert not pod.active and "requested by ops@example.com; reason: fan noise" in why
+    wait_for(lambda: api.objects["gpunodes"].items and api.conditions["GpuUnhealthy"]["status"] == "False")
+
+    job = node.kubelet.proc.spawn("job", **node.variables("debug"))
+    api.answer("DELETE", f"{path}/debug", {})
+    wait_for(lambda: phase() == "Releasing" and f"process {job} " in json.dumps(stored["", "debug"]), "the wait")
+    node.kubelet.proc.end(job)
+    wait_for(lambda: not stored, "the object to go")
+    node.offers(0, 1, 2, 3)

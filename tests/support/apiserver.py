@@ -1,4 +1,4 @@
-"""The simulated API server, with the kinds that the DRA driver and the fabric use, and a record of its requests."""
+"""The simulated API server, with gpuplug's own kinds and those of DRA and the fabric, and a record of its requests."""
 
 import copy
 import itertools
@@ -6,10 +6,14 @@ import re
 import uuid
 from urllib.parse import parse_qsl, urlsplit
 
+from deviceplugin.kube.client import timestamp
 from deviceplugin.simulation.apiserver import SimulatedApi, Store
 
 _WRITABLE = ("resourceclaims", "resourceslices", "leases", "configmaps")
-_WRITABLE_PATH = re.compile(rf"/api(?:s/[^/]+)?/v1/(?:namespaces/([^/]+)/)?({'|'.join(_WRITABLE)})(?:/([^/]+))?.*")
+_CUSTOM = ("gpuholds", "gpunodes", "gpureports")
+_WRITABLE_PATH = re.compile(
+    rf"/api(?:s/[^/]+)?/v1\w*/(?:namespaces/([^/]+)/)?({'|'.join(_WRITABLE + _CUSTOM)})(?:/([^/]+))?.*"
+)
 
 
 class ApiServer(SimulatedApi):
@@ -17,20 +21,22 @@ class ApiServer(SimulatedApi):
 
     def __init__(self, kubeconfig, allocatable=dict, evict=lambda _options: (404, {})):
         super().__init__(kubeconfig, allocatable, evict)
-        self.objects |= {kind: WritableStore() for kind in _WRITABLE}
+        self.objects |= {kind: WritableStore() for kind in _WRITABLE} | {kind: CustomStore() for kind in _CUSTOM}
         self.pods = self.objects["pods"].items
         self.node_changes = self.objects["nodes"].changes
         self.node_patches = []
         self.events = []
         self.requests = []  # the method and target of each, once its reply is decided
         self.denied = set()  # verb and resource, for access reviews
+        self.refuse = lambda _method, _target: None  # may return the HTTP status with which a request fails
 
     def start(self):
         if not self._server:  # each start of an agent asks for it
             super().start()
 
     def answer(self, method, target, body):
-        reply = self._route(method, target, body)
+        code = self.refuse(method, target)
+        reply = (code, {"message": "refused"}) if code else self._route(method, target, body)
         self.requests.append((method, target))
         return reply
 
@@ -38,13 +44,20 @@ class ApiServer(SimulatedApi):
         url = urlsplit(target)
         if match := _WRITABLE_PATH.match(url.path):
             namespace, kind, name = match.groups("")
+            if kind in _CUSTOM and method == "PUT" and url.path.endswith("/status"):
+                with self.changed:  # Such an update takes only the status, and the version as its condition.
+                    stored = self.objects[kind].items.get((namespace, name), body)
+                version = {"resourceVersion": body["metadata"]["resourceVersion"]}
+                body = stored | {"metadata": stored["metadata"] | version, "status": body["status"]}
             return self._serve(self.objects[kind], method, (namespace, name), dict(parse_qsl(url.query)), body)
         if url.path.endswith("/selfsubjectaccessreviews"):
             asked = body["spec"]["resourceAttributes"]
             return 201, {"status": {"allowed": (asked["verb"], asked["resource"]) not in self.denied}}
         if method != "GET" and url.path == "/api/v1/nodes/node":
             self.node_patches.append(body)
-        elif method != "GET" and not url.path.endswith("/eviction"):
+        elif method != "GET" and url.path.endswith("/events"):
+            if any(event["metadata"]["name"] == body["metadata"]["name"] for event in self.events):
+                return 409, {"message": "the Event exists"}
             self.events.append(body)
         return super().answer(method, target, body)
 
@@ -58,7 +71,7 @@ class ApiServer(SimulatedApi):
             elif method == "PATCH":
                 reply = store.patch(namespace, name, body)
             elif method == "DELETE":
-                reply = store.delete(namespace, name)
+                reply = store.delete(namespace, name, **body.get("preconditions", {}))
             else:
                 reply = store.put(body, create=method == "POST", dry="dryRun" in query)
             self.changed.notify_all()
@@ -105,11 +118,32 @@ class WritableStore(Store):
         code, found = self.get(namespace, name)
         return self.put(_merged(found, patch), create=False) if code == 200 else (code, found)
 
-    def delete(self, namespace, name):
+    def delete(self, namespace, name, **preconditions):
         code, found = self.get(namespace, name)
+        if code == 200 and not preconditions.items() <= found["metadata"].items():
+            return 409, {"message": f"{name} has been modified"}
         if code == 200:
             self.record("DELETED", (namespace, name), copy.deepcopy(found))
         return code, found
+
+
+class CustomStore(WritableStore):
+    """Adds generations, the times of creation and deletion, and finalizers."""
+
+    def record(self, change, key, body):
+        metadata, old = body["metadata"], self.items.get(key)
+        if change == "DELETED" and metadata.get("finalizers"):
+            change = "MODIFIED"
+            metadata.setdefault("deletionTimestamp", timestamp())
+        elif "deletionTimestamp" in metadata and not metadata.get("finalizers"):
+            change = "DELETED"
+        metadata.setdefault("creationTimestamp", timestamp())
+        metadata["generation"] = old["metadata"]["generation"] + (_wanted(old) != _wanted(body)) if old else 1
+        super().record(change, key, body)
+
+
+def _wanted(item):
+    return item.get("spec"), item["metadata"].get("deletionTimestamp")
 
 
 def _merged(old, patch):

@@ -30,12 +30,14 @@ def parse_lines(data: bytes) -> Iterator[Event]:
 
 
 class Cursor(Record, frozen=True):
-    """`journal.json`: how far the journal has been delivered and trimmed, as sequence numbers."""
+    """`journal.json`: how far the journal has been delivered, posted and trimmed, as sequence numbers."""
 
     version: Literal[1]
     delivered: int = 0  # the last event that the endpoint has acknowledged
     trimmed: int = 0  # the last event that was dropped from the file
     signed: int = 0  # the last signed one among those
+    posted: int = 0  # the last event that has become a Kubernetes Event
+    posted_time: float = 0  # the latest time among those, since the numbers start again if the journal is lost
 
 
 def read_cursor(path: Path) -> Cursor:

@@ -1,4 +1,4 @@
-"""Writes the journal: signs events, keeps the file bounded, and records what the webhook has delivered."""
+"""Writes the journal: signs events, keeps the file bounded, and records what has been sent."""
 
 import contextlib
 import threading
@@ -13,9 +13,11 @@ from deviceplugin.model.ledger import Event
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 
+_EVENT_TTL_SECONDS = 3600  # how long the API server keeps an Event, by default
+
 
 class JournalWriter:
-    """The only writer of the journal and its cursor. The reconcile and the webhook sender's thread share it."""
+    """The only writer of the journal and its cursor. The reconcile and the senders' threads share it."""
 
     def __init__(self, paths: Paths, signer: Signer, max_bytes: int, *, delivering: bool) -> None:
         self._path = paths.journal
@@ -61,9 +63,31 @@ class JournalWriter:
 
     def delivered(self, sequence: int) -> None:
         with self._lock:
-            self._cursor = replace(self._cursor, delivered=sequence)
-            with contextlib.suppress(OSError):  # On a full disk delivery goes on, and a restart sends some again.
-                write_if_changed(self._cursor_file, stored.encode(self._cursor))
+            self._advance(replace(self._cursor, delivered=sequence))
+
+    def unposted(self, most: int, now: float) -> list[Event]:
+        """The latest events that are no Kubernetes Events yet. The first time, old ones are left out."""
+        cursor = self._cursor
+
+        def is_new(event: Event) -> bool:
+            if not cursor.posted:
+                return event.time > now - _EVENT_TTL_SECONDS
+            return event.sequence > cursor.posted or event.time > cursor.posted_time
+
+        with self._lock:
+            recent = journal.tail(self._path, lambda found: len(found) >= most or not is_new(found[0]))
+        return list(filter(is_new, recent))[-most:]
+
+    def posted(self, events: list[Event]) -> None:
+        if events:
+            with self._lock:
+                latest = max(self._cursor.posted_time, *(event.time for event in events))
+                self._advance(replace(self._cursor, posted=events[-1].sequence, posted_time=latest))
+
+    def _advance(self, cursor: journal.Cursor) -> None:
+        self._cursor = cursor
+        with contextlib.suppress(OSError):  # On a full disk sending goes on, and a restart sends some again.
+            write_if_changed(self._cursor_file, stored.encode(cursor))
 
     def _size(self) -> int:
         return (identity(self._path) or (0, 0, 0))[2]

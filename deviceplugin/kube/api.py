@@ -160,12 +160,14 @@ class Inspector(Api):
             needed += ["list nodes", "watch nodes"]
         if patches_node:
             needed.append("patch nodes")
-        return [right for right in needed if not self._is_allowed(*right.split())]
+        return [right for right in needed if not self.is_allowed(*right.split())]
 
-    def _is_allowed(self, verb: str, target: str) -> bool:
+    def is_allowed(self, verb: str, target: str, *, namespace: str | None = None) -> bool:
+        """An empty namespace stands for all of them."""
         resource, _, subresource = target.partition("/")
         resource, _, group = resource.partition(".")
-        namespace = "default" if resource == "events" else ""  # where the Events of a Node go
+        if namespace is None:
+            namespace = "default" if resource == "events" else ""  # where the Events of a Node go
         asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource, "namespace": namespace}
         review = self.client.request("POST", _REVIEWS, Json, json={"spec": {"resourceAttributes": asked}})
         return bool(review.get("status", {}).get("allowed"))

@@ -50,6 +50,8 @@ class ApiServer(SimulatedApi):
                 version = {"resourceVersion": body["metadata"]["resourceVersion"]}
                 body = stored | {"metadata": stored["metadata"] | version, "status": body["status"]}
             return self._serve(self.objects[kind], method, (namespace, name), dict(parse_qsl(url.query)), body)
+        if url.path == "/apis/gpuplug.dev/v1alpha1":
+            return 200, {"resources": [{"name": kind} for kind in _CUSTOM]}
         if url.path.endswith("/selfsubjectaccessreviews"):
             asked = body["spec"]["resourceAttributes"]
             return 201, {"status": {"allowed": (asked["verb"], asked["resource"]) not in self.denied}}

@@ -413,7 +413,7 @@ spec:
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: A question to a node's agent. `doctor --node` and `support-bundle --node` create, read and delete it.
+          description: A question to a node's agent. A command such as `doctor --node` creates, reads and deletes it.
           type: object
           required: [spec]
           properties:
@@ -432,14 +432,14 @@ spec:
                   x-kubernetes-validations:
                     - rule: self.matches('^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$')
                       message: must name a Node, as `kubectl get nodes` lists them
-                type: {type: string, enum: [Doctor, SupportBundle], description: What is asked for.}
+                type: {type: string, enum: [Doctor, SupportBundle, Status], description: What is asked for.}
             status:
               description: The answer.
               type: object
               properties:
                 phase: {type: string, enum: [Running, Succeeded, Failed], description: How far the agent is.}
                 message: {type: string, description: Why it failed.}
-                data: {type: string, format: byte, description: "The output of `doctor -o json`, or the archive."}
+                data: {type: string, format: byte, description: "The output of `doctor -o json` or `status -o json`, or the archive."}
 ---
 # For people who use `kubectl gpuplug`. It is bound to nobody.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1012,13 +1012,13 @@ spec:
       reason: Forbidden
       message: the token names no node; use a pod's token, or one from `kubectl create token --bound-object-kind Node`
     - expression: >-
-        variables.kind == "Pod" ? variables.signed && object.?reason.orValue("") == "EvictedForHold" :
+        variables.kind == "Pod" ? variables.signed && string(object.?reason.orValue("")) in ["EvictedForHold", "EvictedForGpuMove"] :
         request.namespace == "default" && (variables.kind == "GPUHold" ? variables.signed :
           variables.kind == "Node" && object.involvedObject.?name.orValue("") == variables.node)
       reason: Forbidden
       messageExpression: >-
         "the token of node " + variables.node + " may post Events only about that Node or, with that node as their source, " +
-        "about a GPUHold or a pod's eviction (EvictedForHold)"
+        "about a GPUHold or a pod's eviction"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -9,7 +9,7 @@
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
       schema:
         openAPIV3Schema:
-          description: A question to a node's agent. `doctor --node` and `support-bundle --node` create, read and delete it.
+          description: A question to a node's agent. A command such as `doctor --node` creates, reads and deletes it.
           type: object
           required: [spec]
           properties:
@@ -24,12 +24,12 @@
                 nodeName:
                   description: The node whose agent answers.
                   {{- include "gpuplug.nodeNameSchema" . | nindent 18 }}
-                type: {type: string, enum: [Doctor, SupportBundle], description: What is asked for.}
+                type: {type: string, enum: [Doctor, SupportBundle, Status], description: What is asked for.}
             status:
               description: The answer.
               type: object
               properties:
                 phase: {type: string, enum: [Running, Succeeded, Failed], description: How far the agent is.}
                 message: {type: string, description: Why it failed.}
-                data: {type: string, format: byte, description: "The output of `doctor -o json`, or the archive."}
+                data: {type: string, format: byte, description: "The output of `doctor -o json` or `status -o json`, or the archive."}
 {{- end }}

@@ -50,13 +50,13 @@ tests/deploy/test_policy_labels.py compares them with the labels that the code m
   validations:
     {{- include "gpuplug.tokenNamesNode" . | nindent 4 }}
     - expression: >-
-        variables.kind == "Pod" ? variables.signed && object.?reason.orValue("") == "EvictedForHold" :
+        variables.kind == "Pod" ? variables.signed && string(object.?reason.orValue("")) in ["EvictedForHold", "EvictedForGpuMove"] :
         request.namespace == "default" && (variables.kind == "GPUHold" ? variables.signed :
           variables.kind == "Node" && object.involvedObject.?name.orValue("") == variables.node)
       reason: Forbidden
       messageExpression: >-
         "the token of node " + variables.node + " may post Events only about that Node or, with that node as their source, " +
-        "about a GPUHold or a pod's eviction (EvictedForHold)"
+        "about a GPUHold or a pod's eviction"
 {{- if include "gpuplug.dra" . }}
 ---
 {{ include "gpuplug.policy" (list $account "resource.k8s.io" "resourceslices") }}

@@ -48,6 +48,11 @@ class Assignment(Record, frozen=True, kw_only=True):
     digest: str = ""  # of that source: any change is a new generation
 
     @property
+    def identity(self) -> tuple[str, float | None]:
+        """An edit keeps this, and with it the request's place in the queue."""
+        return self.id, self.requested_at
+
+    @property
     def evicts(self) -> bool:
         """A pod can land on a GPU just after it was picked as idle. Another GPU is picked then."""
         return self.if_busy == "evict" and not self.count

@@ -49,7 +49,7 @@ class Queue:
 
 def in_turn(requests: Iterable[Assignment], ledger: Ledger) -> list[Assignment]:
     """Cordons, then the holds that pick their GPUs again, then the stored queue, and then the rest as they came."""
-    picking = [key for key, old in ledger.allocations.items() if old.assignment.count and not old.has_files]
-    queued = [entry.assignment.id for entry in ledger.queue]
-    places = {key: place for place, key in enumerate((*picking, *queued))}
-    return sorted(requests, key=lambda request: (not request.cordon, places.get(request.id, len(places))))
+    picking = [old.assignment for old in ledger.allocations.values() if old.assignment.count and not old.has_files]
+    queued = [entry.assignment for entry in ledger.queue]
+    places = {request.identity: place for place, request in enumerate(picking + queued)}
+    return sorted(requests, key=lambda request: (not request.cordon, places.get(request.identity, len(places))))

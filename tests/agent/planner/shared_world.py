@@ -54,14 +54,14 @@ class SharedWorld(World):
 
     def create(self, assignment):
         name, number = assignment.id, next(self.numbers)
-        stamps = {"source": f"gpuhold/{name}", "requested_at": number, "generation": "1", "digest": str(number)}
+        stamps = {"source": f"gpuhold/{name}", "requested_at": number, "generation": str(number), "digest": str(number)}
         self.objects.setdefault(name, RealObject(f"uid-{number}", replace(assignment, **stamps)))
         return self.objects[name]
 
     def edit(self, name, *, garbled=False, **fields):
         found = self.objects[name]
         found.generation, found.garbled = found.generation + 1, garbled
-        stamps = {"generation": str(found.generation), "digest": str(next(self.numbers))}
+        stamps = dict.fromkeys(("generation", "digest"), str(next(self.numbers)))
         found.assignment = replace(found.assignment, **stamps, **fields)
 
     def delete(self, name, by=""):

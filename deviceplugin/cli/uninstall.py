@@ -5,6 +5,7 @@ import sys
 import click
 
 from deviceplugin.agent.client import interruptible
+from deviceplugin.cli.remote import connect
 from deviceplugin.cli.request_flags import timeout_option
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError
@@ -20,12 +21,13 @@ _WAIT_SECONDS = 300
     "--skip-node", "skipped", multiple=True, metavar="NODE", help="Neither check nor clear this node's files."
 )
 @click.option("--this-node", is_flag=True, help="Clear only this host, on which gpuplug must have stopped.")
+@click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")
 @timeout_option
 @with_settings("files", "cluster", "driver", "cdi", "kubelet", "dra")
 def uninstall(
-    resolver: Resolver, dry_run: bool, skipped: tuple[str, ...], this_node: bool, timeout: float | None
+    resolver: Resolver, dry_run: bool, skipped: tuple[str, ...], this_node: bool, context: str, timeout: float | None
 ) -> None:
-    """Stop gpuplug, remove its labels, CDI specs, sockets and state from every node, and delete all its DaemonSets.
+    """Stop gpuplug, remove its labels, CDI specs and state from every node, and delete its CRDs and DaemonSets.
 
     Removes nothing while any node has a hold, a prepared claim or a pod that needs gpuplug, or cannot be checked.
 
@@ -35,14 +37,14 @@ def uninstall(
     """
     settings = resolver().settings
     if this_node:
-        if skipped:
-            raise BadInputError("--skip-node is for a whole cluster", "leave out --this-node")
+        if skipped or context:
+            flag = "--skip-node" if skipped else "--context"
+            raise BadInputError(f"{flag} is for a whole cluster", "leave out --this-node")
         _clear_this_node(settings, dry_run=dry_run)
         return
-    from deviceplugin.kube.client import Client
     from deviceplugin.uninstall.cluster import Uninstaller
 
-    uninstaller = Uninstaller(Client(settings.kubeconfig), skipped, timeout or _WAIT_SECONDS, click.echo)
+    uninstaller = Uninstaller(connect(settings, context), skipped, timeout or _WAIT_SECONDS, click.echo)
     with interruptible():
         if dry_run:
             uninstaller.check()

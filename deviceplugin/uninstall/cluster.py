@@ -4,7 +4,7 @@
 2. gpuplug's pods are stopped, or they would write everything again. The DaemonSet stays, with a node selector that no
    node matches, so this can be undone, and an attempt that was cut short can be repeated.
 3. Every node is checked again, since a hold or a pod may have come meanwhile. A refusal starts the pods again.
-4. The nodes' files are removed, then their labels and annotations, and last the DaemonSet.
+4. The nodes' files are removed, then their labels, annotations and condition, then the CRDs, and last the DaemonSet.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION
 from deviceplugin.model.claims import Json
 from deviceplugin.parsing.text import printable
 from deviceplugin.settings.sharing import DOMAIN
+from deviceplugin.uninstall.objects import hold_obstacles, remove_condition, remove_shared_objects
 from deviceplugin.uninstall.pods import RUN_LABEL, STILL_RUNNING, Outcome, node_pod, outcome_of
 
 _STOPPED = "gpuplug.dev/uninstalling"  # No node has this label.
@@ -71,6 +72,8 @@ class Uninstaller:
         for node in self._list("api/v1/nodes"):
             if patch := unlabelling(node):
                 self._client.patch(f"api/v1/nodes/{node['metadata']['name']}", patch)
+            remove_condition(self._client, node)
+        remove_shared_objects(self._client)
         for daemon_set in self._daemon_sets:
             self._client.find(_path_of(daemon_set), Json, "DELETE")
 
@@ -80,8 +83,10 @@ class Uninstaller:
     def _check(self, accepted: Collection[int]) -> None:
         self._say("checking every node")
         failures = self._on_every_node(accepted, dry_run=True)
+        nodes = [node["metadata"] for node in self._list("api/v1/nodes")]
+        failures += hold_obstacles(self._client, {metadata["name"] for metadata in nodes} - self._skipped)
         # The controller asks for a GPU before the node's ledger has it.
-        for metadata in (node["metadata"] for node in self._list("api/v1/nodes")):
+        for metadata in nodes:
             if REQUESTS_ANNOTATION in metadata.get("annotations", {}):
                 failures.append((metadata["name"], "the fabric has a GPU for it; wait until that is detached"))
         if failures:

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+from deviceplugin.model.objects import API_VERSION, FINALIZER
 from tests.e2e import images
 from tests.e2e.cluster import PLUGIN_DIR, REAL_DRIVER, wait_for
 from tests.e2e.driver import GPU, TOP, DriverHost, x86_only
@@ -50,7 +51,7 @@ def holds(node):
 
 
 def stop_pod(host):
-    host.node.kubectl("delete", "--cascade=foreground", "-f", "-", stdin=MANIFEST)
+    host.node.kubectl("-n", "kube-system", "delete", "daemonset", "gpuplug", "--cascade=foreground")
 
 
 def nodes_of(node, spec):
@@ -70,6 +71,10 @@ def refusal(node):
 def gpuplugs_metadata(node):
     metadata = node.get("node", "node")["metadata"]
     return {key for key in (*metadata["labels"], *metadata["annotations"]) if "nvidia" in key or "gpuplug" in key}
+
+
+def conditions(node):
+    return {condition["type"] for condition in node.get("node", "node")["status"]["conditions"]}
 
 
 def test_a_read_only_etc_serves_a_pod_and_a_hold_that_outlives_a_reboot(host, roots):
@@ -162,7 +167,12 @@ def test_uninstall_refuses_and_then_leaves_only_what_is_not_gpuplugs(host):
     node.wait_allocatable(1)
     assert host.pod()["metadata"]["uid"] != pod
 
-    node.gpuplug("uninstall")
+    orphan = {"metadata": {"name": "orphan", "finalizers": [FINALIZER]}, "spec": {"nodeName": "deleted", "count": 1}}
+    node.apply({"apiVersion": API_VERSION, "kind": "GPUHold", **orphan})
+    wait_for("the condition", lambda: "GpuUnhealthy" in conditions(node))
+    node.gpuplug("uninstall", "--context", "node")
+    wait_for("the CRDs to go", lambda: not node.kubectl("get", "customresourcedefinitions", "-o", "name"))
+    assert conditions(node) & {"Ready", "GpuUnhealthy"} == {"Ready"}
     assert gpuplugs_metadata(node) == {"nvidia.com/device-plugin.config"}
     assert node.kubectl("-n", "kube-system", "get", "daemonsets,pods", "-o", "name") == ""
     left = node.run("find", *FOLDERS, "-mindepth", "1", "-maxdepth", "1", check=False).stdout.split()

@@ -1,9 +1,12 @@
 """The order of `gpuplug uninstall` on several nodes. tests/e2e/test_etc.py runs it on a real cluster of one."""
 
+import msgspec
 import pytest
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.uninstall import cluster
+from deviceplugin.kube.client import ApiError
+from deviceplugin.model.objects import FINALIZER
+from deviceplugin.uninstall import cluster, objects
 from deviceplugin.uninstall.cluster import Uninstaller, unlabelling
 from deviceplugin.uninstall.pods import STILL_RUNNING
 
@@ -26,8 +29,17 @@ class Cluster:
         metadata = {"name": "gpuplug", "namespace": "gpu", "uid": "1"}
         self.daemon_set = {"metadata": metadata, "spec": {"selector": {}, "template": {"spec": template}}}
         self.nodes = [{"metadata": {"name": name, "annotations": dict(LABELLED)}} for name in ("a", "b")]
+        self.holds, self.deleted, self.denials = None, [], 0  # It has no CRDs until it has a list of holds.
 
-    def items(self, path, _kind, _selector):
+    def add_hold(self, name, node):
+        self.holds = self.holds or {}
+        self.holds[name] = {"metadata": {"name": name, "finalizers": [FINALIZER]}, "spec": {"nodeName": node}}
+
+    def items(self, path, kind, _selector=None):
+        if path.endswith("gpuholds"):
+            if self.holds is None:
+                raise ApiError("no such resource", code=404)
+            return [msgspec.convert(hold, kind) for hold in self.holds.values()], ""
         found = {"daemonsets": [self.daemon_set], "nodes": self.nodes, "pods": list(self.pods.values())}
         return found[path.rpartition("/")[2]], ""
 
@@ -43,6 +55,9 @@ class Cluster:
         return self.pods[node]
 
     def patch(self, path, body):
+        if "gpuholds" in path:
+            self.holds[path.rpartition("/")[2]]["metadata"] |= body["metadata"]
+            return
         if "nodes" in path:
             self.steps.append(f"unlabel {path[-1]}")
             return
@@ -52,8 +67,18 @@ class Cluster:
         self.steps.append("stop" if self.selector else "start")
 
     def find(self, path, _reply, _method):
-        if not self.pods.pop(path.rpartition("/")[2], None):
+        collection, name = path.split("/")[-2:]
+        if collection == "pods":
+            del self.pods[name]
+        elif collection == "daemonsets":
             self.steps.append("delete")
+        elif collection == "gpuholds":
+            assert not self.holds.pop(name)["metadata"]["finalizers"]
+        elif self.denials:
+            self.denials -= 1
+            raise ApiError("a GPUHold still exists", code=403)
+        else:
+            self.deleted.append(name)
 
     def uninstall(self, *skipped):
         Uninstaller(self, skipped, 60, lambda _: None).uninstall()
@@ -62,6 +87,7 @@ class Cluster:
 @pytest.fixture(autouse=True)
 def _no_pause(monkeypatch):
     monkeypatch.setattr(cluster, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(objects, "_PAUSE_SECONDS", 0)
 
 
 def test_a_check_names_what_would_go_and_where():
@@ -97,6 +123,27 @@ def test_a_gpu_of_the_fabric_is_an_obstacle():
     busy.nodes[0]["metadata"]["annotations"]["gpuplug.dev/fabric"] = "{}"
     with pytest.raises(GpuplugError, match="a: the fabric has a GPU"):
         busy.uninstall()
+
+
+def test_a_gpuhold_is_an_obstacle_unless_its_node_is_gone_or_skipped():
+    held = Cluster()
+    held.add_hold("unseen", "b")
+    held.add_hold("orphan", "deleted")
+    with pytest.raises(GpuplugError, match=r"nothing is removed:\n  b: the GPUHold unseen exists; release it$"):
+        held.uninstall()
+    assert (held.steps, held.deleted, len(held.holds)) == ([], [], 2)
+    held.denials = 2
+    held.uninstall("b")
+    crds = [f"{plural}.gpuplug.dev" for plural in ("gpuholds", "gpunodes", "gpureports")]
+    assert (held.holds, held.deleted) == ({}, [*crds, "gpuplug-viewer", "gpuplug-operator"])
+
+
+def test_a_crd_that_may_not_be_deleted_keeps_the_daemon_set_for_another_attempt():
+    denied = Cluster()
+    denied.denials = 1000
+    with pytest.raises(ApiError, match="still exists"):
+        denied.uninstall()
+    assert "delete" not in denied.steps
 
 
 def test_a_failed_removal_keeps_the_daemon_set_for_another_attempt():

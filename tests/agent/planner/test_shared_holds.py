@@ -106,6 +106,14 @@ def test_a_count_picks_again_when_a_pod_slips_in(world):
     assert world.specs["x"].atoms == (B,) and A in world.believed and not world.evicted
 
 
+def test_a_count_that_cannot_pick_again_still_evicts_nobody(world):
+    world.admit(A, slowly=True)
+    ask(world, hold("x", count=1), seconds=0)
+    world.unreadable = {MAIN}
+    world.run(30)
+    assert world.ledger.allocations["x"].atoms == (A,) and not world.evicted
+
+
 @pytest.mark.parametrize("source", ["api", "checkpoint", "nvml"])
 def test_unknown_is_not_idle(world, source):
     """A count then waits, and neither picks nor is refused."""

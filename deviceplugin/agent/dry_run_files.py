@@ -1,6 +1,7 @@
 """The files through which `hold --dry-run`, which has no credentials, asks the agent to try evictions."""
 
 import os
+import re
 import time
 from collections.abc import Sequence
 from typing import Literal
@@ -24,6 +25,11 @@ class DryRunRequest(Record, frozen=True):
 class EvictionRefusal(Record, frozen=True):
     message: str
     by_budget: bool = False
+
+    @classmethod
+    def of(cls, answer: str) -> "EvictionRefusal":
+        """The status code is not enough: 429 also means that the server is busy, and two budgets give a 500."""
+        return cls(answer, bool(re.search(r"(?i)disruption ?budget", answer)))
 
 
 class DryRunAnswers(Record, frozen=True):

@@ -1,7 +1,6 @@
 """Answers `hold --dry-run`: asks the API server whether it would let some pods be evicted."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 
 from deviceplugin.agent.dry_run_files import DryRunAnswers, DryRunRequest, EvictionRefusal
@@ -13,9 +12,6 @@ from deviceplugin.kube.client import ApiError
 from deviceplugin.model.evidence import Pods, Unknown
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
-
-# The status code is not enough: 429 also means that the server is busy, and a pod with two budgets gets 500.
-_ABOUT_A_BUDGET = re.compile(r"(?i)disruption ?budget")
 
 
 class DryRuns:
@@ -55,7 +51,7 @@ class DryRuns:
                 if name in by_name:  # Otherwise the pod has gone since the command read the status.
                     self._api.evict(by_name[name], dry_run=True)
             except ApiError as error:
-                refusals[name] = EvictionRefusal(str(error), bool(_ABOUT_A_BUDGET.search(str(error))))
+                refusals[name] = EvictionRefusal.of(str(error))
                 if error.code is None:  # The server did not respond, and each further pod would cost another timeout.
                     return refusals | dict.fromkeys(names[position:], refusals[name])
         return refusals

@@ -4,7 +4,11 @@ Only the agent decides. These answers are for `hold --dry-run` and `status --che
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.agent.client import accepted, overlapping
 from deviceplugin.errors import GpuplugError
@@ -14,7 +18,8 @@ from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.ledger import EventType
 from deviceplugin.model.owners import Owner, units_of
-from deviceplugin.model.status import GpuStatus, ProblemKind, Status
+from deviceplugin.model.status import AssignmentStatus, GpuStatus, ProblemKind, Status
+from deviceplugin.model.usage import Use, gpu_uses
 
 # These problems do not bear on who owns another GPU. Any other, also one without a kind, makes that unknown.
 _HARMLESS_PROBLEMS = (
@@ -29,9 +34,76 @@ _HARMLESS_PROBLEMS = (
 )
 
 
-def _check_admission(request: Assignment, status: Status, units: list[str]) -> None:
+class Forecast(Struct, frozen=True, kw_only=True):
+    steps: tuple[str, ...] = ()  # what the agent would do first, each to follow the word "would"
+    obstacles: dict[str, bool] = {}  # what is in the way, by name, and whether the agent would evict it
+    queued: bool = False
+
+
+def foresee(request: Assignment, status: Status) -> Forecast:
+    """Raises if the agent would refuse the request."""
     if request.limits and "devices.limits" not in status.capabilities:
         raise GpuplugError("would be refused: limits need systemd on cgroup v2, and an agent with root or a helper")
+    own = next((a for a in accepted(status) if a.id == request.id), None)
+    if own and own.atoms and not own.queue_position:  # A change keeps the GPUs that the hold has.
+        return Forecast(obstacles=obstacles_to(replace(request, devices=own.atoms), status))
+    if request.count:
+        return _foresee_pick(request, status)
+    _check_devices(request, status)
+    units, ahead = [str(atom(name).unit) for name in request.devices], []
+    for other in _others(request, status):
+        in_the_way = overlapping(request.devices if other.binding == request.binding else units, other.atoms)
+        if in_the_way and not (request.may_queue and other.binding == Owner.HOLD):
+            has = "is queued for" if other.queue_position else "has"
+            raise GpuplugError(f"would be refused (overlap): {other.binding} {other.id} {has} {', '.join(other.atoms)}")
+        if in_the_way or _is_count_ahead(other, request):
+            ahead.append(other.id)
+    if request.may_queue and request.if_busy == "refuse":
+        ahead += (r.allocation for r in status.releases if r.allocation and overlapping(request.devices, r.atoms))
+    if not ahead:
+        return Forecast(obstacles=obstacles_to(request, status))
+    # Its turn comes later, and it refuses nothing until then.
+    later = replace(request, if_busy="evict" if request.evicts else "wait")
+    steps = tuple(f"queue behind hold {hold_id}" for hold_id in ahead)
+    return Forecast(steps=steps, obstacles=obstacles_to(later, status), queued=True)
+
+
+def _others(request: Assignment, status: Status) -> list[AssignmentStatus]:
+    """The admitted assignments, and the queued ones that come before the request. A cordon passes the queue."""
+    place = next((a.queue_position for a in status.assignments if a.id == request.id), None) or math.inf
+    last = 0 if request.cordon else place
+    return [a for a in accepted(status) if a.id != request.id and (a.queue_position or 0) <= last]
+
+
+def _is_count_ahead(other: AssignmentStatus, request: Assignment) -> bool:
+    return bool(request.queue and other.count and other.queue_position)
+
+
+def _foresee_pick(request: Assignment, status: Status) -> Forecast:
+    """Which of the idle GPUs lie best together is left open, since the status does not have their links."""
+    fabric = {gpu.id for gpu in status.fabric}
+    gpus = [gpu for gpu in status.gpus if not (gpu.instances or gpu.excluded or gpu.id in fabric)]
+    refused = f"would be refused (too-few-idle): count is {request.count}"
+    if len(gpus) < request.count:
+        raise GpuplugError(f"{refused}, and this node has {len(gpus)} whole GPUs that it could get")
+    others = _others(request, status)
+    if ahead := [f"queue behind hold {other.id}" for other in others if _is_count_ahead(other, request)]:
+        return Forecast(steps=tuple(ahead), queued=True)
+    named = [name for other in others for name in other.atoms]
+    uses = dict(zip((gpu.id for gpu in status.gpus), gpu_uses(replace(status, assignments=())), strict=True))
+    unnamed = [gpu for gpu in gpus if not overlapping([gpu.id], named)]
+    idle = [gpu.index for gpu in unnamed if uses[gpu.id] == Use.FREE]
+    if len(idle) >= request.count:
+        return Forecast(steps=(f"pick {request.count} of the idle GPUs {', '.join(idle)}",))
+    if len(idle) + sum(uses[gpu.id] == Use.UNKNOWN for gpu in unnamed) >= request.count:
+        raise GpuplugError("\n".join(["the agent cannot tell which GPUs are idle", *status.problems]))
+    shortage = f"{len(idle)} of {len(gpus)} GPUs are idle"
+    if not request.queue:
+        raise GpuplugError(f"{refused}, and {shortage}", "ask for fewer, or use --queue")
+    return Forecast(steps=(f"queue, since {shortage}",), queued=True)
+
+
+def _check_devices(request: Assignment, status: Status) -> None:
     existing = {name for gpu in status.gpus for name in (gpu.id, *(i.atom for i in gpu.instances))}
     atoms = [atom(name) for name in request.devices]
     for held in atoms:
@@ -40,22 +112,17 @@ def _check_admission(request: Assignment, status: Status, units: list[str]) -> N
     for held, second in itertools.combinations(atoms, 2):
         if held.overlaps(second):
             raise GpuplugError(f"would be refused (overlap): {held} overlaps {second} of the same assignment")
-    for other in accepted(status):
-        wanted = request.devices if other.binding == request.binding else units
-        if other.id != request.id and overlapping(wanted, other.atoms):
-            raise GpuplugError(f"would be refused (overlap): {other.binding} {other.id} has {', '.join(other.atoms)}")
 
 
 def obstacles_to(request: Assignment, status: Status) -> dict[str, bool]:
-    """What is in the request's way, by name, and whether the agent would evict it. Raises if it would refuse."""
+    """What is on the request's GPUs, by name, and whether the agent would evict it. Raises if it would refuse."""
     units = [str(atom(name).unit) for name in request.devices]
-    _check_admission(request, status, units)
     obstacles = {}
     for gpu in (gpu for gpu in status.gpus if overlapping(units, [gpu.id])):
         if gpu.pods is None:
             raise GpuplugError("\n".join([f"the agent cannot tell which pods hold {gpu.id}", *status.problems]))
         for pod in (pod for pod in gpu.pods if overlapping(units, pod.atoms)):
-            would_evict = request.if_busy == "evict" and not pod.static
+            would_evict = request.evicts and not pod.static
             if would_evict and not status.evicts:
                 obstacles[f"{pod.name} (the agent runs with --no-eviction)"] = False
             else:
@@ -64,9 +131,12 @@ def obstacles_to(request: Assignment, status: Status) -> dict[str, bool]:
             computing = (pid for pid in gpu.processes or () if pid not in gpu.graphics_only)
             obstacles |= {f"the host's process {pid or 'that is hidden'}": False for pid in computing}
         obstacles |= {f"the host, where {blocker.message}": False for blocker in gpu.late_processes}
+    # The move that a hold has begun itself is not in its way.
+    is_own = any(a.id == request.id and not a.queue_position for a in accepted(status))
     for release in (r for r in status.releases if overlapping(request.devices, r.atoms)):
-        obstacles[f"the pending release of {', '.join(release.atoms)}"] = False
-    if obstacles and request.if_busy == "refuse" and not request.force:
+        if release.allocation or not is_own:
+            obstacles[f"the pending release of {', '.join(release.atoms)}"] = False
+    if obstacles and request.if_busy == "refuse" and not (request.force or is_own):
         raise GpuplugError(f"would be refused (overlap) because of {', '.join(obstacles)}")
     return obstacles
 

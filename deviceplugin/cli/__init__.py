@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host import logs
 
 # gRPC reads this when it is imported. Its own notes repeat ours, in another format.
@@ -21,6 +21,9 @@ _NAMES = (
     "hold",
     "release",
     "borrow",
+    "cordon",
+    "drain",
+    "uncordon",
     "status",
     "events",
     "doctor",
@@ -39,15 +42,20 @@ _NAMES = (
     "demo",
     "uninstall",
 )
+# These can work through the API server, and so on any system.
+_REMOTE = ("hold", "release", "cordon", "drain", "uncordon", "status", "events", "doctor", "explain", "support-bundle")
+_CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_NAMES)
+        return [name for name in _NAMES if name in _REMOTE or sys.platform == "linux"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _NAMES:
             return None
+        if cmd_name not in _REMOTE and sys.platform != "linux":
+            raise BadInputError(f"{cmd_name} needs Linux", "run it on the node")
         name = cmd_name.replace("-", "_")
         gc.disable()  # Imports make no garbage, so looking for it would only delay the start.
         command: click.Command = getattr(importlib.import_module(f"{__name__}.{name}"), name)
@@ -66,7 +74,12 @@ class _Commands(click.Group):
             sys.exit(getattr(error, "exit_code", 1))
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+class _RemoteCommands(_Commands):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in _NAMES if name in _REMOTE]
+
+
+@click.group(cls=_Commands, context_settings=_CONTEXT)
 @click.version_option(package_name="gpuplug", prog_name="gpuplug")
 def main() -> None:
     """A Kubernetes device plugin for NVIDIA GPUs, with a CDI writer.
@@ -79,3 +92,20 @@ def main() -> None:
     For completion, in bash (or zsh_source, fish_source):
       eval "$(_GPUPLUG_COMPLETE=bash_source gpuplug)"
     """
+
+
+@click.group(cls=_RemoteCommands, context_settings=_CONTEXT)
+@click.version_option(package_name="gpuplug", prog_name="gpuplug")
+def _kubectl() -> None:
+    """See and hold the GPUs of a cluster's nodes, through the API server.
+
+    \b
+    Examples:
+      kubectl gpuplug status --all-nodes
+      kubectl gpuplug hold debug --node gpu-7 --count 2 --for 2h
+    """
+
+
+def kubectl_plugin() -> None:
+    """The program `kubectl-gpuplug`, which kubectl runs for `kubectl gpuplug`."""
+    _kubectl(prog_name="kubectl gpuplug", windows_expand_args=False)

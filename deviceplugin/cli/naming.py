@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from deviceplugin.errors import BadInputError, GpuplugError
+from deviceplugin.holds.store import HoldStore
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.status import Status
 
@@ -33,6 +34,25 @@ def find_atoms(words: Sequence[str], status: Status) -> tuple[str, ...]:
             raise BadInputError(f"--gpu is {word!r}", f"allowed: an index ({listed}), a UUID or an atom like 0/slot1")
         atoms.append(str(parsed))
     return tuple(dict.fromkeys(atoms))
+
+
+def atoms_in(store: HoldStore, words: Sequence[str]) -> tuple[str, ...]:
+    """The indexes that a gone agent has left may have changed since, so then only UUIDs count."""
+    if not store.gone:
+        return find_atoms(words, store.status)
+    atoms = [Atom.parse(word) for text in words for word in text.split(",")]
+    if None in atoms:
+        raise GpuplugError(f"{store.gone}, so its indexes may be wrong", "start it, or name each GPU by its UUID")
+    return tuple(dict.fromkeys(map(str, atoms)))
+
+
+def whole_gpus_in(store: HoldStore, words: Sequence[str]) -> dict[str, str]:
+    """Each GPU's ID, with what to call it in a message."""
+    found = atoms_in(store, words)
+    if part := next((name for name in found if "/" in name), None):
+        raise BadInputError(f"{part} is only a part of a GPU", "name the whole GPU, or use `gpuplug hold`")
+    indexes = {} if store.gone else {gpu.id: gpu.index for gpu in store.status.gpus}
+    return {gpu_id: f"GPU {indexes[gpu_id]} ({gpu_id})" if gpu_id in indexes else gpu_id for gpu_id in found}
 
 
 def find_gpu(word: str, *views: Mapping[str, str]) -> str:

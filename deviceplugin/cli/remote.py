@@ -7,9 +7,11 @@ import click
 
 from deviceplugin.errors import BadInputError
 from deviceplugin.settings.kinds import NAME
+from deviceplugin.settings.resolve import Resolved
 from deviceplugin.settings.table import Settings
 
 if TYPE_CHECKING:
+    from deviceplugin.holds.store import HoldStore
     from deviceplugin.kube.client import Client
 
 
@@ -34,3 +36,19 @@ def connect(settings: Settings, context: str) -> "Client":
     from deviceplugin.kube.client import Client
 
     return Client(settings.kubeconfig, "set KUBECONFIG, or use --kubeconfig and --context", context=context)
+
+
+def open_store(resolved: Resolved, node: str | None, context: str) -> "HoldStore":
+    """The holds of `node`, or else of this machine. A flag that was meant for another node must not act on this one."""
+    if resolved.origins.get("node_name") == "--node-name":
+        raise BadInputError("--node-name does not choose the node to work on", "use --node")
+    if node:
+        from deviceplugin.holds.objects import ObjectStore
+
+        return ObjectStore(connect(resolved.settings, context), node)
+    if context or resolved.origins.get("kubeconfig") == "--kubeconfig":
+        raise BadInputError("--context and --kubeconfig are for another node", "name it with --node")
+    from deviceplugin.holds.files import FileStore
+    from deviceplugin.state.paths import Paths
+
+    return FileStore(Paths(resolved.settings))

@@ -1,24 +1,38 @@
 """The flags with which `hold`, `borrow` and `reset` ask for GPUs."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from deviceplugin.errors import BadInputError
-from deviceplugin.model.assignments import IF_BUSY, Assignment, text_problem
+from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, Assignment, text_problem
 from deviceplugin.model.limits import parse_limits
+from deviceplugin.parsing.times import parse_duration
 from deviceplugin.settings.kinds import SECONDS
 
+_FOREVER = "forever"
 _LIMIT_KEYS = {"cpus": "cpus", "cpu_millis": "cpuMillis", "memory": "memory", "mems": "mems"}  # by flag
 
 
 def _seconds(_context: click.Context, _parameter: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        return float(SECONDS.parse(text))
+    with contextlib.suppress(ValueError):
+        return parse_duration(text, "--timeout")  # as kubectl takes it
+    raise BadInputError(f"--timeout is {text!r}", f"allowed: {SECONDS.allowed}, or a duration such as 10m")
+
+
+def _length(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
     try:
-        return None if text is None else float(SECONDS.parse(text))
-    except ValueError:
-        raise BadInputError(f"--timeout is {text!r}", f"allowed: {SECONDS.allowed}") from None
+        return None if text in (None, _FOREVER) else parse_duration(str(text), "--for")
+    except ValueError as error:
+        raise BadInputError(f"{error}, or {_FOREVER}") from None
 
 
 timeout_option = click.option("--timeout", metavar="SECONDS", callback=_seconds, help="Stop waiting after this long.")
@@ -29,8 +43,24 @@ if_busy_option = click.option(
     show_default=True,
     help="What to do about pods on the GPU.",
 )
+reason_option = click.option("--reason", help="Why, for whoever else uses the node.")
+for_option = click.option(
+    "--for",
+    "expires_after",
+    metavar="DURATION",
+    callback=_length,
+    help=f"End the hold this long after it is bound, as in 2h, or {_FOREVER}. Nothing is killed.",
+)
+whole_gpus_option = click.option(
+    "--gpu", "gpus", multiple=True, required=True, help="The index or UUID of a whole GPU. Repeatable."
+)
 _OPTIONS = (
-    click.option("--gpu", "gpus", multiple=True, required=True, help="An index, a UUID or an atom. Repeatable."),
+    click.option("--gpu", "gpus", multiple=True, help="An index, a UUID or an atom. Repeatable."),
+    click.option(
+        "--count", metavar="N", type=click.IntRange(1, MAX_COUNT), help="Pick N idle GPUs, and evict nothing."
+    ),
+    reason_option,
+    click.option("--queue", is_flag=True, help="Wait in line behind other holds, or for idle GPUs."),
     if_busy_option,
     click.option("--env", multiple=True, metavar="NAME=VALUE", help="Add a line to the hold's env file."),
     click.option("--reservation", default="", help="Passed through to the spec, the env file and events."),
@@ -50,10 +80,28 @@ def request_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
+def given_flags() -> set[str]:
+    """The parameters that the command line names, as opposed to those that have their defaults."""
+    context = click.get_current_context()
+    return {name for name in context.params if context.get_parameter_source(name) == ParameterSource.COMMANDLINE}
+
+
+def check_choice(gpus: Sequence[str], request: Assignment) -> None:
+    if request.count and gpus:
+        raise BadInputError("--gpu and --count are both given", "name the GPUs, or let the agent pick them")
+    if request.count and request.force:
+        raise BadInputError("--count picks idle GPUs, so there is nothing to force", "name them with --gpu")
+
+
 def new_request(
-    allocation_id: str, *, env: Sequence[str] = (), hugepages: Sequence[str] = (), **flags: Any
+    allocation_id: str,
+    *,
+    count: int | None = None,
+    env: Sequence[str] = (),
+    hugepages: Sequence[str] = (),
+    **flags: Any,
 ) -> Assignment:
-    """The hold that the flags describe, still without its devices."""
+    """The hold that the flags describe, still without its devices and its requester."""
     pairs = [pair.partition("=")[::2] for text in hugepages for pair in text.split(",")]
     if len(pages := dict(pairs)) < len(pairs) or not all(pages.values()):
         raise BadInputError(f"--hugepages is {','.join(hugepages)!r:.80}", "write SIZE=COUNT once for each size")
@@ -65,8 +113,11 @@ def new_request(
     if malformed := [pair for pair in env if "=" not in pair]:
         raise BadInputError(f"--env is {malformed[0]!r}", "write NAME=VALUE")
     variables = dict(pair.split("=", 1) for pair in env)
+    flags["reason"] = (flags.get("reason") or "").strip()  # as the agent reads it
     generation = str(time.time_ns())  # It tells the agent's answer to this request from that to an earlier one.
-    request = Assignment(id=allocation_id, devices=(), env=variables, limits=limits, generation=generation, **flags)
+    request = Assignment(
+        id=allocation_id, devices=(), count=count or 0, env=variables, limits=limits, generation=generation, **flags
+    )
     if problem := text_problem(request):
         raise BadInputError(problem)
     return request

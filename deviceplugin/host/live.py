@@ -9,12 +9,14 @@ Whoever can read a file can `flock` it, so on a file that others can read an `fl
 - A readable file without the sticky bit is from the first release, as during an upgrade, and its `flock` counts.
 
 Every file is closed to others until its writer has the locks, so nobody can take them first.
+
+`fcntl` is imported late, because the commands that work through the API server load this module on Windows too.
 """
 
-import fcntl
 import os
 import stat
 import struct
+import sys
 from pathlib import Path
 
 from deviceplugin.host.files import has_content, replacing
@@ -36,6 +38,8 @@ class LiveFile:
 
     def write(self, data: bytes) -> None:
         """Locks the new file before it gets its name, so that readers never see it unlocked."""
+        import fcntl
+
         if self._is_ours() and has_content(self.path, data, self._mode):
             return
         descriptor, is_private = None, self._mode == _PRIVATE
@@ -68,6 +72,8 @@ class LiveFile:
 
 def read_live(path: Path, limit: int = MAX_STORED_BYTES) -> bytes | None:
     """None if the file is missing or its writer is gone."""
+    if sys.platform != "linux":  # No writer runs anywhere else.
+        return None
     while True:
         try:
             # A pipe in its place has no lock either, and must not keep us waiting.
@@ -81,6 +87,8 @@ def read_live(path: Path, limit: int = MAX_STORED_BYTES) -> bytes | None:
 
 
 def _writer_lives(descriptor: int) -> bool:
+    import fcntl
+
     if os.fstat(descriptor).st_mode & stat.S_ISVTX:
         # The kernel names the lock that would keep us from a read lock, and only a write lock does.
         obstacle = fcntl.fcntl(descriptor, _F_OFD_GETLK, _whole_file(fcntl.F_RDLCK))
@@ -103,6 +111,8 @@ def open_lock_file(path: Path) -> int:
 
 def try_lock(path: Path) -> int | None:
     """An exclusive lock that lasts as long as the descriptor; None if somebody else has it."""
+    import fcntl
+
     descriptor = open_lock_file(path)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -15,11 +15,11 @@ from deviceplugin.kube.credentials import ProgramAuth
 from deviceplugin.kube.kubeconfig import Target, find_target
 
 # A watch sends nothing, so only probes show that its server has lost power or a firewall has forgotten it.
+# Systems differ in the options that they have: macOS calls the first one TCP_KEEPALIVE.
+_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPALIVE": 30, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 _KEEP_ALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+    *((socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in _PROBES.items() if hasattr(socket, name)),
 )
 
 
@@ -40,7 +40,7 @@ class Connection:
                 # A file may be half written, or a certificate ahead of its key: the next request tries again.
                 with contextlib.suppress(Exception):
                     # By the first context, so that `kubectl config use-context` does not move us to another cluster.
-                    target = find_target(self._kubeconfig, self.target.context)
+                    target = find_target(self._kubeconfig, self.target.context if self.target.kubeconfigs else None)
                     # The old client is left open, since a watch may be using it.
                     self._http, self.target, self._loaded_files = _open(target, self._headers), target, files
             return self._http

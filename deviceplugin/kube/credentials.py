@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import threading
 from collections.abc import Generator
+from pathlib import Path
 
 import httpx2
 import msgspec
@@ -69,8 +70,9 @@ class ProgramAuth(httpx2.Auth):
     def _adopt(self, credential: _Credential) -> dict[str, str]:
         headers = {"Authorization": f"Bearer {credential.token}"} if credential.token else {}
         if credential.client_certificate_data:
-            with tempfile.NamedTemporaryFile("w") as file:
-                print(credential.client_certificate_data, credential.client_key_data, sep="\n", file=file, flush=True)
-                self._tls.load_cert_chain(file.name)
+            with tempfile.TemporaryDirectory() as folder:  # Windows cannot open a temporary file a second time.
+                chain = Path(folder, "chain.pem")
+                chain.write_text(f"{credential.client_certificate_data}\n{credential.client_key_data}\n")
+                self._tls.load_cert_chain(chain)
             headers["Connection"] = "close"  # an open connection would keep the old certificate
         return headers

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from deviceplugin.model.claims import Json
 
+_DEFAULT = "~/.kube/config"
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _Entries = dict[tuple[str, str], Json]  # by kind and name
 
@@ -34,11 +35,13 @@ class Target(Struct, frozen=True, kw_only=True):
 
 
 def find_target(kubeconfig: str, context: str | None = None) -> Target:
+    if context and not kubeconfig:  # Whoever names a context does not mean the cluster that this pod runs in.
+        kubeconfig = _DEFAULT
     if not kubeconfig:
         try:
             account = KubeConfig.from_service_account().get()
         except ConfigError:
-            kubeconfig = "~/.kube/config"
+            kubeconfig = _DEFAULT
         else:
             assert account and account.user
             cluster, user = account.cluster, account.user
@@ -85,6 +88,6 @@ def _entry(entries: _Entries, kind: str, name: str) -> Json:
 def _anchored(fields: Json, folder: Path) -> Json:
     """A relative path starts at the file that has it."""
     fields = fields | {key: str(folder / fields[key]) for key in _PATH_KEYS if fields.get(key)}
-    if (program := fields.get("exec")) and "/" in program.get("command", ""):
+    if (program := fields.get("exec")) and os.path.dirname(program.get("command", "")):
         fields["exec"] = program | {"command": str(folder / program["command"])}
     return fields

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from deviceplugin.cli import hold
+from deviceplugin.agent import dry_run_files
+from deviceplugin.holds import messages
 from deviceplugin.simulation.kubelet import wait_for
 
 
@@ -22,8 +23,8 @@ def test_a_dry_run_names_the_pod_that_a_budget_protects_and_evicts_none(node, mo
     assert not any("deletionTimestamp" in pod["metadata"] for pod in node.kubelet.api.pods.values())
 
     with monkeypatch.context() as patched:
-        forecast = hold.obstacles_to
-        patched.setattr(hold, "obstacles_to", lambda request, status: forecast(request, replace(status, evicts=False)))
+        forecast = messages.foresee
+        patched.setattr(messages, "foresee", lambda request, status: forecast(request, replace(status, evicts=False)))
         assert node.cli(*ask).output.endswith("would wait for ml/plain (the agent runs with --no-eviction)\n")
 
     monkeypatch.setattr(node.kubelet.api, "evict", lambda _options: (403, {"message": ""}))
@@ -32,5 +33,5 @@ def test_a_dry_run_names_the_pod_that_a_budget_protects_and_evicts_none(node, mo
     def closed(*_):
         raise PermissionError
 
-    monkeypatch.setattr(hold, "try_evictions", closed)
+    monkeypatch.setattr(dry_run_files, "try_evictions", closed)
     assert "budget blocks is not checked: only root may ask the agent" in node.cli(*ask).stderr

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from deviceplugin.agent import client
-from deviceplugin.model.status import Blocker, Status
+from deviceplugin.holds import waiting
+from deviceplugin.model.status import Blocker
 from deviceplugin.simulation.kubelet import wait_for
 
 
@@ -92,9 +92,8 @@ def test_routine_steps_are_not_shown(monkeypatch, capsys):
     quick, slow, pod = Blocker("Confirming", "quick"), Blocker("Confirming", "slow"), Blocker("PodsHoldDevices", "pod")
     seconds = [[quick], [quick, pod], [slow], [slow], [slow], [slow], None]
     clock = itertools.count()
-    monkeypatch.setattr(client, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
-    monkeypatch.setattr(client, "read_status", lambda _: Status(version=1))
-    client.follow(SimpleNamespace(status=None), None, lambda _: seconds.pop(0))
+    monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
+    waiting.follow(lambda: seconds.pop(0), None, 1)
     assert capsys.readouterr().err == "waiting: pod\nwaiting: slow\n"
 
 

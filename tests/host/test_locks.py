@@ -14,7 +14,6 @@ import threading
 import pytest
 
 from deviceplugin.gpu.gate import NvmlGate
-from deviceplugin.host import live
 from deviceplugin.host.live import LiveFile, read_live
 from deviceplugin.sharing import mps_daemon
 
@@ -46,7 +45,7 @@ def test_a_reader_cannot_lock_a_file_before_its_writer(tmp_path, monkeypatch):
     file = LiveFile(tmp_path / "status.json")
     with monkeypatch.context() as patched:
         for name in ("flock", "fcntl"):
-            patched.setattr(live.fcntl, name, watched(getattr(fcntl, name)))
+            patched.setattr(fcntl, name, watched(getattr(fcntl, name)))
         file.write(b"new")
     assert set(modes) == {0o600}
     assert file.path.stat().st_mode & 0o777 == 0o644 and read_live(file.path) == b"new"

@@ -7,7 +7,7 @@ import pytest
 
 from csvdiscovery import Entry, Root, discover, parse
 from deviceplugin.agent import assignments
-from deviceplugin.agent.client import check_id_is_free
+from deviceplugin.agent.client import check_file_can_be_written
 from deviceplugin.agent.events import signing
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -147,9 +147,9 @@ def test_many_drop_ins(tmp_path, monkeypatch):
     for name in "ab":
         write_if_changed(paths.holds / f"{name}.yaml", b"assignments: [{id: %s}]" % name.encode())
     assert len(assignments.read_desired_state(paths).assignments) == 2
-    check_id_is_free(Assignment(id="b", devices=()), Status(version=1), paths.holds / "b.yaml")
+    check_file_can_be_written(Assignment(id="b", devices=()), Status(version=1), paths.holds / "b.yaml")
     with pytest.raises(GpuplugError, match="has 2 files"):
-        check_id_is_free(Assignment(id="c", devices=()), Status(version=1), paths.holds / "c.yaml")
+        check_file_can_be_written(Assignment(id="c", devices=()), Status(version=1), paths.holds / "c.yaml")
     (paths.holds / "c.yaml").touch()
     wanted = assignments.read_desired_state(paths)
     assert not wanted.assignments

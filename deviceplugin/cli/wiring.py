@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from deviceplugin.cli.completion import complete_host, complete_value
+from deviceplugin.cli.help import SettingOption, help_all_option
 from deviceplugin.daemon.process import prepare_process
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.errors import BadInputError
@@ -44,7 +45,7 @@ def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..
             flags = {name: arguments.pop(name) for name in chosen}
             command(lambda: resolve(groups, flags, os.environ), **arguments)
 
-        decorated: Callable[..., None] = run
+        decorated: Callable[..., None] = help_all_option(run)
         for name, setting in reversed(chosen.items()):
             default = as_text(DEFAULTS[name])
             words = f" A{setting.kind.allowed[1:]}." if setting.kind.metavar == "LIST" else ""
@@ -54,6 +55,7 @@ def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..
             decorated = click.option(
                 *setting.flags,
                 name,
+                cls=SettingOption,
                 multiple=True,
                 metavar=metavar or setting.kind.metavar,
                 help=f"{setting.help}{words} [${setting.variables[0]}{f'; default: {default}' if default else ''}]",

@@ -2,13 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
 from click.core import ParameterSource
 
 from deviceplugin.agent.events import journal
+from deviceplugin.cli.remote import connect, remote_options
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
@@ -17,38 +21,75 @@ from deviceplugin.parsing.files import open_file
 from deviceplugin.parsing.text import printable
 from deviceplugin.state.paths import Paths
 
+if TYPE_CHECKING:
+    from deviceplugin.kube.client import Client
+
+_KEPT = "a cluster keeps Events for an hour by default, and the journal on the node has all"
 _MESSAGE_HAS_THE_ID = (EventType.ALLOCATION_BOUND, EventType.ALLOCATION_RELEASED)
 
 
 @click.group(invoke_without_command=True)
 @click.option("-f", "--follow", is_flag=True, help="Keep printing new events.")
+@remote_options
 @output_option
-@with_settings("files")
-def events(resolver: Resolver, follow: bool, output: str) -> None:
+@with_settings("files", "cluster")
+def events(resolver: Resolver, follow: bool, node: str | None, context: str, output: str) -> None:
     """Print the journal of binds, releases, refusals and alarms. JSON is one object a line.
 
     \b
-    Example:
+    Examples:
       gpuplug events -f
+      gpuplug events --node gpu-7
     """
-    context = click.get_current_context()
-    if name := context.invoked_subcommand:
-        for option in context.command.params:  # If --state-dir were ignored here, another journal would be verified.
-            if context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE:
+    call = click.get_current_context()
+    if name := call.invoked_subcommand:
+        for option in call.command.params:  # If --state-dir were ignored here, another journal would be verified.
+            if call.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE:
                 problem = f"{option.opts[0]} stands before `{name}`"
                 raise BadInputError(problem, f"write `gpuplug events {name} OPTIONS`")
         return
-    paths = Paths(resolver().settings)
+    if context and not node:
+        raise BadInputError("--context needs --node", "add that, or leave it out")
+    settings = resolver().settings
+    found = _of_other_node(connect(settings, context), node, follow) if node else _of_this_node(Paths(settings), follow)
+    with contextlib.suppress(KeyboardInterrupt):
+        for event in found:
+            click.echo(msgspec.json.encode(event) if output == "json" else _line(event))
+
+
+def _note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def _of_this_node(paths: Paths, follow: bool) -> Iterator[Event]:
     path = paths.journal
     if read_live(paths.status) is None:
-        click.echo("no agent is running, so nothing is added until `gpuplug agent` starts", err=True)
+        _note("no agent is running, so nothing is added until `gpuplug agent` starts")
     try:
         path.stat()  # `exists` can take a missing permission for a missing file.
     except FileNotFoundError:
-        click.echo(f"no events yet: an agent has not written {path}", err=True)
-    with contextlib.suppress(KeyboardInterrupt):
-        for event in journal.follow(path) if follow else journal.read(path):
-            click.echo(msgspec.json.encode(event) if output == "json" else _line(event))
+        _note(f"no events yet: an agent has not written {path}")
+    return journal.follow(path) if follow else journal.read(path)
+
+
+def _of_other_node(api: "Client", node: str, follow: bool) -> Iterator[Event]:
+    from deviceplugin.kube import gpu_nodes, journal_events
+
+    found = journal_events.read(api, node)
+    try:
+        gpu_nodes.require_agent(api, node)
+    except GpuplugError as error:
+        if not found and getattr(error, "code", None) == HTTPStatus.NOT_FOUND:
+            raise
+        _note(error.problem)  # Events outlive their agent and their Node, and may say what became of them.
+    numbers = {event.sequence for event in found}
+    if not found:
+        _note(f"no recent events of {node}; {_KEPT}")
+    elif (missing := max(numbers) - len(numbers)) > 0:
+        _note(f"earlier or lost events that are not shown: {missing}; {_KEPT}")
+    yield from found
+    if follow:
+        yield from journal_events.follow(api, node, found, lambda why: _note(f"{why}; trying again"))
 
 
 @events.command()
@@ -89,9 +130,19 @@ def verify(resolver: Resolver, file: Path | None, key: Path, first: int | None) 
 
 
 def _line(event: Event) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
     text = f"{event.allocation}: " if event.allocation and event.type not in _MESSAGE_HAS_THE_ID else ""
     text += f"{event.reason}: {event.message}" if event.reason else event.message
     if unnamed := [name for name in event.atoms if name not in text]:
         text += f" ({', '.join(unnamed)})"
-    return printable(f"{when}  {event.type:<19} {text}")
+    if event.requested_by:
+        text += f"; requested by {event.requested_by}"
+    if event.request_reason:
+        text += f"; reason: {event.request_reason}"
+    return printable(f"{_when(event):<19}  {event.type:<19} {text}")
+
+
+def _when(event: Event) -> str:
+    try:
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
+    except (OverflowError, OSError, ValueError):
+        return "unknown time"

@@ -1,54 +1,162 @@
 """`gpuplug status`."""
 
+import shutil
 import time
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import click
+import msgspec
+from msgspec.structs import replace
 
 from deviceplugin.agent import client
-from deviceplugin.agent.forecast import describe_pids, reasons_not_free
+from deviceplugin.agent.forecast import reasons_not_free
 from deviceplugin.agent.status_file import await_status
+from deviceplugin.cli.fleet_text import show_fleet
 from deviceplugin.cli.naming import find_atoms
+from deviceplugin.cli.node_text import show_node
+from deviceplugin.cli.remote import connect, remote_options
+from deviceplugin.cli.table import NONE, show, table
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
-from deviceplugin.model.atoms import atom
-from deviceplugin.model.owners import Owner
-from deviceplugin.model.status import GpuStatus, Status
-from deviceplugin.parsing.text import printable
+from deviceplugin.model.fleet import Filter, NodeView, filtered, fleet_of
+from deviceplugin.model.status import Problem, Status
+from deviceplugin.parsing.text import one_line, printable
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
+if TYPE_CHECKING:
+    from deviceplugin.kube.client import Client
+
+_WIDTH_IN_A_PIPE = 10_000  # Nothing is cut there.
+
 
 @click.command(short_help="Show each GPU's health, owner and users.")
+@remote_options
+@click.option("-A", "--all-nodes", is_flag=True, help="Show every node of the cluster.")
+@click.option("--unhealthy", is_flag=True, help="With -A, list the unhealthy GPUs.")
+@click.option("--held", is_flag=True, help="With -A, list the held and cordoned GPUs.")
+@click.option("--free", is_flag=True, help="With -A, list the healthy GPUs that nothing uses.")
 @output_option
 @click.option("--check-free", metavar="GPU", help="Exit 0 only if nobody owns this GPU or computes on it.")
 @click.option("--fabric", is_flag=True, help="Ask the cluster where each fabric GPU is, and what it waits for.")
 @with_settings("files", "cluster", "records")
-def status(resolver: Resolver, output: str, check_free: str | None, fabric: bool) -> None:
-    """Show each GPU's health, owner, pods and processes, and what is pending.
+def status(
+    resolver: Resolver,
+    *,
+    node: str | None,
+    context: str,
+    all_nodes: bool,
+    unhealthy: bool,
+    held: bool,
+    free: bool,
+    output: str,
+    check_free: str | None,
+    fabric: bool,
+) -> None:
+    """Show each GPU's health, owner, pods and processes, the holds, and what is pending.
 
-    Without an agent it shows what the plugin knows, and exits 1.
+    For one node, it exits 1 if that node has no agent.
 
     \b
-    Example:
+    Examples:
       gpuplug status -o json
+      gpuplug status --node gpu-7
+      gpuplug status --all-nodes --unhealthy
     """
+    asked: dict[Filter, bool] = {"unhealthy": unhealthy, "held": held, "free": free}
+    filters = [name for name in asked if asked[name]]
+    _refuse_together({"--node": node is not None, "--all-nodes": all_nodes, "--fabric": fabric})
+    _refuse_together({"--check-free": check_free is not None, "--all-nodes": all_nodes})
+    if filters and not all_nodes:
+        raise BadInputError(f"--{filters[0]} filters the fleet's GPUs", "add --all-nodes")
+    if context and not (node or all_nodes):
+        raise BadInputError("--context needs --node or --all-nodes", "add one of them, or leave it out")
     settings = resolver().settings
     if fabric:
         _show_fabric(settings, output)
-        return
-    if output == "text" and check_free is None and await_status(Paths(settings).status) is None:
+    elif all_nodes:
+        _show_all_nodes(connect(settings, context), filters, output)
+    elif node and check_free is not None:
+        _check_free(check_free, _fresh_status(connect(settings, context), node))
+    elif node:
+        _show_other_node(connect(settings, context), node, output)
+    elif check_free is not None:
+        _check_free(check_free, client.require_agent(Paths(settings)))
+    else:
+        _show_this_node(settings, output)
+
+
+def _refuse_together(flags: dict[str, bool]) -> None:
+    if len(given := [flag for flag in flags if flags[flag]]) > 1:
+        raise BadInputError(f"{given[0]} cannot go with {given[1]}", "leave one of them out")
+
+
+def _show_this_node(settings: Settings, output: str) -> None:
+    paths = Paths(settings)
+    if output == "text" and await_status(paths.status) is None:
         for line in _plugin_notes(settings):
             click.echo(printable(line))
-    current = client.require_agent(Paths(settings))
-    if check_free is not None:
-        _check_free(check_free, current)
-    elif output == "json":
+    if not paths.status.parent.exists():
+        remedy = "use --all-nodes or --node for a cluster, or start `gpuplug agent` on this node"
+        raise GpuplugError(f"no agent is running (there is no {paths.status.parent})", remedy)
+    current = client.require_agent(paths)
+    if output == "json":
         click.echo(stored.encode(current), nl=False)
     else:
-        _show(current)
+        show_node(replace(current, node=current.node or settings.own_node), time.time())
+
+
+def _show_other_node(api: "Client", node: str, output: str) -> None:
+    """The last status of an agent that is gone is shown too, since its holds stay in force."""
+    from deviceplugin.kube import gpu_nodes
+    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
+
+    view = gpu_nodes.read_node(api, node)
+    if view.garbled:
+        raise gpu_nodes.gone_error(view)
+    (view, *_), unread = with_unlisted_holds(api, [view])
+    warnings = [*_doubts(view), *unread]
+    if output == "json":
+        problems = [*map(Problem, warnings), *view.status.detailed_problems()]
+        click.echo(stored.encode(view.status.with_problems(problems)), nl=False)
+    else:
+        show_node(view.status, time.time(), remote=True, warnings=warnings)
+    if view.gone:
+        raise gpu_nodes.gone_error(view)
+
+
+def _doubts(view: NodeView) -> Iterator[str]:
+    if view.gone:
+        yield f"this is the last that its agent reported, which is gone: {view.gone}"
+    yield from (f"this may be out of date: {cause}" for cause in view.unchecked)
+
+
+def _show_all_nodes(api: "Client", filters: Sequence[Filter], output: str) -> None:
+    from deviceplugin.kube.gpu_nodes import read_nodes
+    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
+
+    views, unread = with_unlisted_holds(api, read_nodes(api))
+    if output == "json":
+        click.echo(stored.encode(filtered(fleet_of(views, unread), filters)), nl=False)
+    else:
+        show_fleet(views, unread, filters, time.time(), shutil.get_terminal_size((_WIDTH_IN_A_PIPE, 0)).columns)
+
+
+def _fresh_status(api: "Client", node: str) -> Status:
+    """Asks the agent itself. A GPUNode is seconds behind, and nothing in it shows that its agent can still write."""
+    from deviceplugin.kube.gpu_reports import ask_agent
+    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
+
+    try:
+        current = msgspec.json.decode(ask_agent(api, node, "Status"), type=Status)
+    except msgspec.MsgspecError as error:
+        problem = f"the answer of the agent of {node} cannot be read: {one_line(str(error))}"
+        raise GpuplugError(problem, "use the same release of gpuplug as that agent") from error
+    (view, *_), unread = with_unlisted_holds(api, [NodeView(name=node, status=current)])
+    return view.status.with_problems([*current.detailed_problems(), *map(Problem, unread)])
 
 
 def _check_free(word: str, current: Status) -> None:
@@ -61,25 +169,6 @@ def _check_free(word: str, current: Status) -> None:
     click.echo(f"{', '.join(atoms)} is free")
 
 
-def _show(current: Status) -> None:
-    _table(("GPU", "ID", "HEALTH", "OWNER", "PODS", "PROCESSES"), list(_gpu_rows(current)))
-    click.echo(f"\ncapabilities: {_capabilities(current)}")
-    if current.assignments:
-        click.echo()
-        rows = [(a.id, a.binding, a.state, ", ".join(a.atoms)) for a in current.assignments]
-        _table(("ASSIGNMENT", "BINDING", "STATE", "DEVICES"), rows)
-    if notes := [printable(line) for note in _notes(current) for line in note.split("\n")]:
-        click.echo("\n" + "\n".join(notes))
-
-
-def _capabilities(current: Status) -> str:
-    if current.capabilities:
-        return ", ".join(current.capabilities)
-    if current.stale or not current.gpus:
-        return "not known yet; see the problems below"
-    return "none, since the agent is not root and has no helper"
-
-
 def _show_fabric(settings: Settings, output: str) -> None:
     from deviceplugin.fabric.status import fabric_status
 
@@ -87,10 +176,9 @@ def _show_fabric(settings: Settings, output: str) -> None:
     if output == "json":
         click.echo(stored.encode(found), nl=False)
         return
-    rows = [(g.id, g.pool, g.state, g.node or "-", g.claim or "-", g.waiting_for or "-") for g in found.gpus]
-    _table(("ID", "POOL", "STATE", "NODE", "CLAIM", "WAITING FOR"), rows)
-    for problem in found.problems:
-        click.echo(f"problem: {printable(problem)}")
+    rows = [(g.id, g.pool, g.state, g.node or NONE, g.claim or NONE, g.waiting_for or NONE) for g in found.gpus]
+    problems = [f"problem: {printable(problem)}" for problem in found.problems]
+    show([*table(("ID", "POOL", "STATE", "NODE", "CLAIM", "WAITING FOR"), rows), *problems])
 
 
 def _plugin_notes(settings: Settings) -> Iterator[str]:
@@ -101,67 +189,3 @@ def _plugin_notes(settings: Settings) -> Iterator[str]:
         yield from (f"{gpu} is excluded" for gpu in report.excluded)
         yield from (f"{gpu} is not offered: {why}" for gpu, why in report.not_offered.items())
         yield from (f"{gpu} keeps its old shape: {why}" for gpu, why in report.old_shapes.items())
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*map(printable, row))
-    Console(markup=False, highlight=False, emoji=False, width=10_000).print(table)  # A cut UUID is of no use.
-
-
-def _owner(gpu: GpuStatus, unit: str, current: Status) -> str:
-    owner = gpu.shown_owner(unit)
-    if owner == Owner.HOLD:
-        holds = [a.id for a in client.accepted(current) if a.id in gpu.holds and client.overlapping([unit], a.atoms)]
-        owner = " ".join([Owner.HOLD, ", ".join(holds)]).strip()
-    listed = unit if unit in gpu.owners else gpu.id
-    release = next((r for r in current.releases if any(str(atom(a).unit) == listed for a in r.atoms)), None)
-    return f"{owner} -> {release.to}" if release else owner
-
-
-def _gpu_rows(current: Status) -> Iterator[tuple[str, ...]]:
-    for gpu in current.gpus:
-        pods = "unknown" if gpu.pods is None else ", ".join(pod.name for pod in gpu.pods) or "-"
-        processes = "unknown" if gpu.processes is None else describe_pids(gpu.processes) or "-"
-        yield gpu.index, gpu.id, "unhealthy" if gpu.fault else "healthy", _owner(gpu, gpu.id, current), pods, processes
-        for instance in gpu.instances:
-            name = f"  {instance.atom.partition('/')[2]} {instance.profile}"
-            owner = _owner(gpu, instance.atom.rpartition("/")[0], current)
-            yield instance.index, name, "unhealthy" if instance.fault else "healthy", owner, "", ""
-
-
-def _notes(current: Status) -> Iterator[str]:
-    yield from (f"GPU {_name(gpu)} is unhealthy: {gpu.fault}" for gpu in current.gpus if gpu.fault)
-    parts = (instance for gpu in current.gpus if not gpu.fault for instance in gpu.instances if instance.fault)
-    yield from (f"instance {instance.index} is unhealthy: {instance.fault}" for instance in parts)
-    yield from (f"GPU {gpu.index} is not offered: {gpu.not_offered}" for gpu in current.gpus if gpu.not_offered)
-    yield from (f"GPU {gpu.index} keeps its old shape: {gpu.old_shape}" for gpu in current.gpus if gpu.old_shape)
-    refused = (a for a in current.assignments if a.state == "refused")
-    yield from (f"{printable(a.id)} is refused ({a.reason}): {a.message}" for a in refused)
-    for gpu in current.fabric:
-        yield f"{gpu.id} of pool {gpu.pool}: {': '.join(filter(None, [gpu.state, gpu.waiting_for]))}"
-    for release in current.releases:
-        source = f"{release.source} {release.allocation or ''}".strip()
-        yield f"{', '.join(release.atoms)} has been leaving {source} {_age(release.since)}:"
-        yield from (f"  {client.describe_blocker(blocker)}" for blocker in release.waiting_for)
-    shown = {blocker for release in current.releases for blocker in release.waiting_for}
-    for waiting in current.assignments:
-        yield from (f"{waiting.id} waits: {b.message}" for b in waiting.waiting_for if b not in shown)
-    yield from (f"problem: {problem}" for problem in current.problems)
-    yield from (f"cannot see: {spot}" for spot in current.blind_spots)
-
-
-def _name(gpu: GpuStatus) -> str:
-    """A missing GPU's index may be another's by now."""
-    return f"{gpu.index} ({gpu.id})" if gpu.missing else gpu.index
-
-
-def _age(since: float) -> str:
-    seconds = round(time.time() - since)
-    if seconds < 0:
-        return f"for an unknown time, because the clock was set back by at least {-seconds} s"
-    return f"for {seconds} s"

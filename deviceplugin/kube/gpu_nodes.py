@@ -5,14 +5,14 @@ from http import HTTPStatus
 from urllib.parse import quote
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.kube import presence
 from deviceplugin.kube.client import ApiError, Client, Metadata, PartialObject
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.gpu_node import AgentInfo, NodeStatus, agent_status
+from deviceplugin.model.fleet import NodeView
+from deviceplugin.model.gpu_node import NodeStatus, agent_status
 from deviceplugin.model.objects import API_VERSION
 from deviceplugin.model.status import Status
 from deviceplugin.parsing.text import one_line
@@ -29,17 +29,6 @@ class GpuNode(Record, frozen=True):
     def typed_status(self) -> NodeStatus:
         """Raises msgspec.ValidationError."""
         return msgspec.json.decode(self.status, type=NodeStatus)
-
-
-class NodeView(Struct, frozen=True, kw_only=True):
-    """A node as a command on another machine sees it."""
-
-    name: str
-    status: Status  # It is `stale` if the agent is gone.
-    agent: AgentInfo = AgentInfo()
-    gone: str = ""  # why the status cannot be taken for true
-    garbled: bool = False  # The GPUNode cannot be read, so the status is empty.
-    unchecked: tuple[str, ...] = ()  # why the agent could be gone without our knowing
 
 
 def node_path(name: str) -> str:

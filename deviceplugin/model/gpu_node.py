@@ -4,7 +4,7 @@ It has no figure that changes by itself, such as a list of PIDs, an age or a hea
 The API server drops null fields, so a field that can be unknown is unknown when it is absent.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import field
@@ -27,6 +27,7 @@ from deviceplugin.model.status import (
     Status,
 )
 from deviceplugin.model.usage import Use, gpu_uses, is_healthy
+from deviceplugin.parsing.redaction import redacted
 from deviceplugin.parsing.times import parse_time, time_text
 
 READY = "Ready"
@@ -168,7 +169,7 @@ def node_status(status: Status, agent: AgentInfo) -> NodeStatus:
         ),
         late_holds=status.late_holds,
         fabric=status.fabric,
-        problems=status.detailed_problems(),
+        problems=tuple(replace(one, message=redacted(one.message)) for one in status.detailed_problems()),
         blind_spots=status.blind_spots,
         stale=status.stale,
     )
@@ -236,8 +237,8 @@ def _healthy(status: Status) -> Condition:
     return Condition(type="Healthy", status="True", reason="GpusHealthy")
 
 
-def _steady(blockers: Iterable[Blocker]) -> tuple[Blocker, ...]:
-    return tuple(replace(blocker, pids=()) for blocker in blockers)[:_MOST_BLOCKERS]
+def _steady(blockers: Sequence[Blocker]) -> tuple[Blocker, ...]:
+    return tuple(replace(one, message=redacted(one.message), pids=()) for one in blockers[:_MOST_BLOCKERS])
 
 
 def _computing(gpu: GpuStatus) -> bool | None:
@@ -300,7 +301,7 @@ def _node_hold(hold: AssignmentStatus) -> NodeHold:
         devices=hold.atoms,
         state=hold.state,
         reason=hold.reason,
-        message=hold.message,
+        message=hold.message and redacted(hold.message),
         waiting_for=_steady(hold.waiting_for),
         env_file=hold.env_file,
         cgroup_parent=hold.cgroup_parent,

@@ -1,12 +1,14 @@
-"""Says in one word what each GPU of a node is used for."""
+"""Says of each GPU of a node whether it is healthy, and in one word what it is used for."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.enums import StrEnum
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import GpuStatus, Status
+
+UNANSWERED = "Unanswered"  # the reason of the blocker that a reader gives to a GPUHold without a status
 
 
 class Use(StrEnum):
@@ -24,6 +26,15 @@ class Use(StrEnum):
 
 def is_healthy(gpu: GpuStatus) -> bool:
     return not (gpu.fault or gpu.missing or any(instance.fault for instance in gpu.instances))
+
+
+def faults(status: Status) -> Iterator[str]:
+    for gpu in status.gpus:
+        if gpu.fault:
+            name = f"{gpu.index} ({gpu.id})" if gpu.missing else gpu.index  # Its index may be another's by now.
+            yield f"GPU {name} is unhealthy: {gpu.fault}"
+        else:
+            yield from (f"instance {part.index} is unhealthy: {part.fault}" for part in gpu.instances if part.fault)
 
 
 def gpu_uses(status: Status) -> list[Use]:

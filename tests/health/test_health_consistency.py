@@ -43,7 +43,7 @@ def causes(endpoint):
 
 def rows(rig):
     """By GPU, the health and the owner in the table of `gpuplug status`."""
-    lines = (line.split() for line in rig.cli("status").stdout.partition("\n\n")[0].splitlines()[1:])
+    lines = (line.split() for line in rig.cli("status").stdout.split("\n\n")[1].splitlines()[1:])
     return {words[1]: (words[2], words[3]) for words in lines}
 
 

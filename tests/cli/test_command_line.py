@@ -6,8 +6,10 @@ import shlex
 import click
 import pytest
 from click.shell_completion import BashComplete
+from click.testing import CliRunner
 
 from deviceplugin.cli import main
+from deviceplugin.cli.help import SettingOption
 
 
 def commands(command=main, path=()):
@@ -26,11 +28,24 @@ def test_every_command_has_an_example_with_flags_that_exist():
             assert {word for word in words if word.startswith("-")} <= {o for p in named.params for o in p.opts}, words
 
 
+def test_help_fits_a_screen_and_help_all_has_every_flag():
+    for path, command in commands():
+        brief = CliRunner().invoke(main, [*path, "--help"], terminal_width=100).output
+        assert len(brief.splitlines()) <= 50, path
+        options = [option for option in command.params if isinstance(option, click.Option) and not option.hidden]
+        assert all(option.opts[0] in brief for option in options if not isinstance(option, SettingOption)), path
+        if any(isinstance(option, SettingOption) for option in options):
+            whole = CliRunner().invoke(main, [*path, "--help-all"]).output
+            assert "--log-format" not in brief
+            assert all(option.opts[0] in whole for option in options), path
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
         ("he", ["health", "helper"]),
         ("hold x --if-b", ["--if-busy"]),
+        ("status --log-f", ["--log-format"]),
         ("serve --mig-strategy m", ["mixed"]),
         ("serve --device-list-strategy envvar,cdi-c", ["envvar,cdi-cri"]),
         ("dra --feature-gates Dyn", ["DynamicMIG"]),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from deviceplugin.cli.remote import connect
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.parsing.text import printable
@@ -24,9 +25,10 @@ _COLOURS = {"ok": "green", "broken": "red", "waiting": "yellow", "unknown": "blu
 @click.command(short_help="Find out why a pod gets no GPU, from any machine.")
 @click.argument("pod")
 @click.option("-n", "--namespace", metavar="NAME", help="The pod's namespace. Unset: that of the kubeconfig's context.")
+@click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")
 @output_option
 @with_settings("cluster")
-def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) -> None:
+def explain(resolver: Resolver, pod: str, namespace: str | None, context: str, output: str) -> None:
     """Follow a pod's GPUs from publication to release, and name the first broken boundary. Changes nothing.
 
     Works for DRA claims and for nvidia.com/gpu. Exits 1 if a boundary is broken.
@@ -37,7 +39,6 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
     """
     from deviceplugin.explain.checks import explain_pod
     from deviceplugin.explain.observe import observe
-    from deviceplugin.kube.client import Client
 
     name = pod.removeprefix("pod/")
     if not _NAME.fullmatch(name):
@@ -45,7 +46,7 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
         raise BadInputError(f"{pod!r:.80} is not a pod's name", remedy)
     if namespace is not None and not _NAME.fullmatch(namespace):
         raise BadInputError(f"{namespace!r:.80} is not a namespace's name", "see `kubectl get namespaces`")
-    client = Client(resolver().settings.kubeconfig, "set KUBECONFIG or --kubeconfig")
+    client = connect(resolver().settings, context)
     try:
         snapshot = observe(client, namespace or client.namespace, name, datetime.now(timezone.utc))
         explanation = explain_pod(snapshot)
@@ -60,6 +61,8 @@ def explain(resolver: Resolver, pod: str, namespace: str | None, output: str) ->
 
 def _lines(explanation: "Explanation") -> Iterator[str]:
     yield printable(f"pod {explanation.pod}: {explanation.status}")
+    if explanation.evicted:
+        yield printable(explanation.evicted)
     yield ""
     for boundary in explanation.boundaries:
         word = "BROKEN" if boundary.state == "broken" else boundary.state

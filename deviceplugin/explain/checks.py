@@ -4,9 +4,10 @@ from deviceplugin.explain import requests
 from deviceplugin.explain.boundaries import allocation, classes, injection, prepare, publication, reference, unprepare
 from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
-from deviceplugin.explain.report import AllocatedDevice, Boundary, Explanation, boundary, broken
+from deviceplugin.explain.report import AllocatedDevice, Boundary, Explanation, boundary, broken, ok
 from deviceplugin.explain.resource import Claim
 from deviceplugin.explain.snapshot import Snapshot
+from deviceplugin.explain.withheld import withheld_gpus
 from deviceplugin.kube.resources import DeviceResult
 from deviceplugin.model.claims import CLAIM_KIND, DRIVER, cdi_name
 
@@ -21,6 +22,8 @@ _CHECKS = {
 }
 # A failure at these boundaries does not follow from an earlier one, so it is shown as well.
 _INDEPENDENT = ("reference", "unprepare")
+# A GPU that is held or unhealthy is not offered, which breaks one of these.
+_SHORTAGES = ("publication", "allocation")
 _NO_REQUEST = broken(
     "the pod asks for no GPU: it has no resourceClaims, and no container has a limit on nvidia.com/*",
     next="give a container a claim, or `resources: {limits: {nvidia.com/gpu: 1}}`, and create the pod again",
@@ -38,10 +41,12 @@ def explain_pod(snapshot: Snapshot) -> Explanation:
         boundaries = [Boundary(name, "unknown", "the pod is gone") for name in _CHECKS if name != "unprepare"]
         boundaries.append(boundary("unprepare", list(unprepare.check_deleted_pod(snapshot))))
         status = "gone"
+    eviction = snapshot.last_event("EvictedForHold", "EvictedForGpuMove")
     return Explanation(
         version=1,
         pod=f"{snapshot.namespace}/{snapshot.name}",
         status=status,
+        evicted=str(eviction) if eviction else None,
         first_broken=next((one.name for one in boundaries if one.state == "broken"), None),
         boundaries=tuple(boundaries),
         devices=devices,
@@ -54,7 +59,10 @@ def _check_boundaries(facts: PodFacts) -> list[Boundary]:
         return [boundary(name, [_NO_REQUEST] if name == "reference" else []) for name in _CHECKS]
     boundaries, stopped = [], False
     for name, check in _CHECKS.items():
-        checked = boundary(name, list(check(facts)))
+        findings = list(check(facts))
+        if name in _SHORTAGES and any(finding.state == "broken" for finding in findings):
+            findings.append(ok(*withheld_gpus(facts)))
+        checked = boundary(name, findings)
         shown = not stopped or (name in _INDEPENDENT and checked.state == "broken")
         boundaries.append(checked if shown else Boundary(name))
         stopped = stopped or checked.state in ("broken", "waiting")

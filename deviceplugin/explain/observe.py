@@ -12,6 +12,7 @@ from deviceplugin.explain.core import Event, Node, Pod
 from deviceplugin.explain.resource import Claim, DeviceClass, Slice
 from deviceplugin.explain.snapshot import Snapshot
 from deviceplugin.kube.client import ApiError, Client, PartialObject
+from deviceplugin.kube.gpu_nodes import NodeView, read_nodes
 from deviceplugin.kube.resources import GROUP
 from deviceplugin.model.evidence import Unknown
 
@@ -51,7 +52,16 @@ def observe(client: Client, namespace: str, name: str, now: datetime) -> Snapsho
         nodes=_node(client, node) if node else _all(client, "nodes", Node),
         other_claims=() if node else _all(client, "resourceclaims", Claim, optional=optional),
         other_pods=_all(client, "pods", Pod, fields=_UNFINISHED) if extended and not node else (),
+        gpu_nodes=() if node else _gpu_nodes(client),
     )
+
+
+def _gpu_nodes(client: Client) -> tuple[NodeView, ...]:
+    """They only add detail, so a cluster or a user without them is not told that something is unread."""
+    try:
+        return tuple(read_nodes(client))
+    except ApiError:
+        return ()
 
 
 def _events(client: Client, namespace: str, name: str, pod: Pod | None) -> tuple[Event, ...] | Unknown:

@@ -100,6 +100,7 @@ class Explanation(Record, frozen=True, kw_only=True):
     version: Literal[1]
     pod: str
     status: str
+    evicted: str | None  # the Event that says why gpuplug has evicted the pod
     first_broken: str | None
     boundaries: tuple[Boundary, ...]
     devices: tuple[AllocatedDevice, ...]

@@ -8,6 +8,7 @@ from msgspec import Struct
 from deviceplugin.explain.core import Event, Node, Pod, condition
 from deviceplugin.explain.resource import Claim, DeviceClass, Slice
 from deviceplugin.kube.client import PartialObject
+from deviceplugin.kube.gpu_nodes import NodeView
 from deviceplugin.model.evidence import Unknown
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     nodes: tuple[Node, ...] | Unknown = ()  # the pod's node, or all while it has none
     other_claims: tuple[Claim, ...] | Unknown = ()  # only while the pod has no node, or is gone
     other_pods: tuple[Pod, ...] | Unknown = ()  # only while it waits for an extended resource
+    gpu_nodes: tuple[NodeView, ...] = ()  # only while it has no node, and if they can be read
 
     @property
     def unread(self) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ the fields that nothing reads. Each pod is named after its fate.
 """
 
 import json
+import re
 import threading
 from datetime import datetime
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -25,6 +26,7 @@ class Cluster:
     def __init__(self):
         self.objects = msgspec.json.decode(RECORDING.read_bytes())
         self.now = datetime.fromisoformat(self.objects.pop("time"))
+        self.objects["gpunodes"] = []
         self.forbidden, self.unserved, self.paths = set(), set(), []
 
     def get(self, resource, name):
@@ -42,7 +44,7 @@ class Cluster:
     def answer(self, url):
         path, query = urlsplit(url).path, parse_qs(urlsplit(url).query)
         self.paths.append(path)
-        parts = path.removeprefix("/api/v1/").removeprefix("/apis/resource.k8s.io/v1/").split("/")
+        parts = re.sub("^/(api|apis/[^/]+)/[^/]+/", "", path).split("/")
         namespace, parts = (parts[1], parts[2:]) if parts[0] == "namespaces" else ("default", parts)
         resource, name = parts[0], unquote("".join(parts[1:]))
         if resource in self.forbidden:
@@ -112,7 +114,7 @@ class DirectClient(Client):
         code, body = self._cluster.answer(f"/{path}?{urlencode(params or {})}")
         if code != 200:
             raise ApiError(body["message"], code=code, name=body.get("details", {}).get("name", ""))
-        return msgspec.convert(body, reply)
+        return msgspec.json.decode(msgspec.json.encode(body), type=reply)
 
 
 @pytest.fixture

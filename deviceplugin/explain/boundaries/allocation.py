@@ -91,7 +91,7 @@ def _insufficient(facts: PodFacts, resource: str) -> Finding:
     )
     too_many = offered and max(offered.values()) < needed
     step = "ask for fewer" if too_many else "wait for pods that use it to end, or add GPUs"
-    step += "; `gpuplug status` on a node shows GPUs that are held or unhealthy"
+    step += "; `gpuplug status --all-nodes` shows GPUs that are held or unhealthy"
     return broken(f"the pod needs {needed} of {resource} on one node", *abridged(nodes), next=step)
 
 

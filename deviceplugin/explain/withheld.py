@@ -1,0 +1,65 @@
+"""Names the holds and faults that keep GPUs from a pending pod, from the GPUNodes and the Nodes' conditions."""
+
+from collections.abc import Iterator
+
+from deviceplugin.explain.core import Node, condition
+from deviceplugin.explain.facts import PodFacts
+from deviceplugin.explain.report import abridged, listed
+from deviceplugin.kube.api import GPU_UNHEALTHY
+from deviceplugin.kube.gpu_nodes import NodeView
+from deviceplugin.model.atoms import atom
+from deviceplugin.model.owners import Owner
+from deviceplugin.model.status import AssignmentStatus, Status
+from deviceplugin.model.usage import is_healthy
+from deviceplugin.parsing.times import duration_text, time_text
+
+
+def withheld_gpus(facts: PodFacts) -> list[str]:
+    """One line for each cause, on the nodes that the pod may use."""
+    views = {view.name: view for view in facts.snapshot.gpu_nodes}
+    nodes = facts.eligible_nodes.items()
+    return abridged(f"node {name}: {cause}" for name, node in nodes for cause in _causes(node, views.get(name)))
+
+
+def _causes(node: Node, view: NodeView | None) -> Iterator[str]:
+    unhealthy = condition(node.status.conditions, GPU_UNHEALTHY)
+    if unhealthy.status == "True":
+        yield unhealthy.message
+    if view is None:
+        return
+    status = view.status
+    if view.gone:
+        yield f"its agent is gone ({view.gone}), so what it reported may be old"
+    if unhealthy.status != "True":
+        for gpu in status.gpus:
+            if not is_healthy(gpu):
+                yield f"GPU {gpu.index} is unhealthy" + (f": {gpu.fault}" if gpu.fault else "")
+    for hold in status.assignments:
+        if hold.binding == Owner.HOLD and hold.state != "refused" and hold.atoms:
+            yield _hold_text(status, hold)
+    for release in status.releases:
+        if release.source == Owner.HOLD:
+            yield f"{_gpus(status, release.atoms)} waits for the workload of the released hold {release.allocation}"
+
+
+def _hold_text(status: Status, hold: AssignmentStatus) -> str:
+    if hold.cordon:
+        state = "is cordoned by"
+    elif hold.state == "bound":
+        state = "is held by"
+    else:
+        state = "is awaited by"
+    if hold.expires_at is not None:
+        end = f"until {time_text(hold.expires_at)}"
+    elif hold.expires_after:
+        end = f"for {duration_text(hold.expires_after)} from its bind"
+    else:
+        end = "with no end"
+    labelled = ("requested by", hold.requested_by), ("reason:", hold.request_reason)
+    details = "; ".join(f"{label} {text}" for label, text in labelled if text)
+    return f"{_gpus(status, hold.atoms)} {state} {hold.id} {end}" + (f" ({details})" if details else "")
+
+
+def _gpus(status: Status, atoms: tuple[str, ...]) -> str:
+    indexes = {gpu.id: gpu.index for gpu in status.gpus}
+    return f"GPU {listed(indexes.get(atom(name).gpu, name) for name in atoms)}"

@@ -28,6 +28,7 @@ _NAMES = (
     "events",
     "doctor",
     "explain",
+    "support-bundle",
     "gpu-check",
     "health",
     "reset",

@@ -1,5 +1,9 @@
 """`gpuplug agent`."""
 
+import functools
+import os
+import sys
+
 import click
 from msgspec.structs import replace
 
@@ -8,8 +12,8 @@ from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
-from deviceplugin.settings.resolve import Resolved
-from deviceplugin.settings.table import Settings
+from deviceplugin.settings.resolve import Flags, Resolved
+from deviceplugin.settings.table import SETTINGS, Settings
 
 
 @click.command()
@@ -46,4 +50,27 @@ def _build(config: Reloader, waker: Waker) -> Reconciler:
 
     settings = config.settings
     settings = replace(settings, proc_root=widest_proc(settings.proc_root, host_root(settings)))
-    return Agent(settings, waker, discovery_for(settings), slices_for(settings))
+    built = Agent(settings, waker, discovery_for(settings), slices_for(settings))
+    if not settings.no_kubernetes:
+        _serve_reports(settings)
+    return built
+
+
+def _serve_reports(settings: Settings) -> None:
+    """A child is started as this process was. It gets the agent's flags as variables, since it takes other flags."""
+    from deviceplugin.agent.cluster.reports import ReportServer, answer
+    from deviceplugin.kube.client import Client
+    from deviceplugin.state.paths import Paths
+
+    program = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
+    env = os.environ | as_variables(click.get_current_context().params)
+    make_answer = functools.partial(answer, program, env, Paths(settings).status)
+    ReportServer(Client(settings.kubeconfig), settings.own_node, make_answer).start()
+
+
+def as_variables(flags: Flags) -> dict[str, str]:
+    return {
+        setting.variables[0]: ",".join(typed) if setting.kind.many else typed[-1]
+        for name, setting in SETTINGS.items()
+        if (typed := flags.get(name))
+    }

@@ -1,11 +1,19 @@
 """`gpuplug doctor`: its flags, and the findings as text."""
 
 import sys
+from collections.abc import Iterator
 
 import click
+import msgspec
 
+from deviceplugin.cli.remote import connect, remote_options
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, output_option, with_settings
+from deviceplugin.doctor.finding import Diagnosis
+from deviceplugin.errors import GpuplugError
+from deviceplugin.parsing.text import printable
+from deviceplugin.settings.table import Group, Settings
 
+DOCTOR_GROUPS: tuple[Group, ...] = ("driver", "cdi", "kubelet", "plugin", "files", "agent", "helper")
 _LABELS = {
     "ok": ("ok", "green"),
     "unchecked": ("not checked", "blue"),
@@ -16,37 +24,57 @@ _LABELS = {
 
 @click.command(short_help="Find out why a container gets no GPU.")
 @output_option
-@with_settings("driver", "cdi", "kubelet", "plugin", "files", "agent", "helper")
-def doctor(resolver: Resolver, output: str) -> None:
+@remote_options
+@with_settings(*DOCTOR_GROUPS)
+def doctor(resolver: Resolver, output: str, node: str | None, context: str) -> None:
     """Walk the path from driver to container, and name the first broken step. Changes nothing.
 
-    Exits 1 if a step is broken.
+    With --node, that node's agent does it, with its own settings. Exits 1 if a step is broken.
 
     \b
     Example:
-      kubectl -n kube-system exec ds/gpuplug -c agent -- gpuplug doctor
+      gpuplug doctor --node gpu-7
     """
+    diagnosis = _ask_agent(resolver().settings, node, context) if node else diagnose_here(load(resolver))
+    if output == "json":
+        click.echo(msgspec.json.format(msgspec.json.encode(diagnosis), indent=2))
+    else:
+        click.echo("\n".join(_lines(diagnosis)))
+    sys.exit(1 if diagnosis.first_broken_step else 0)
+
+
+def diagnose_here(settings: Settings) -> Diagnosis:
     from deviceplugin.doctor.access import open_device_node
     from deviceplugin.doctor.checks import diagnose
     from deviceplugin.doctor.facts import NodeFacts
-    from deviceplugin.state import stored
 
-    settings = load(resolver)
     # No driver stands behind a simulated host's device nodes, so they are never opened.
     open_node = (lambda path: None) if settings.simulate else open_device_node
-    diagnosis = diagnose(NodeFacts(settings, discovery_for(settings), open_node))
-    if output == "json":
-        click.echo(stored.encode(diagnosis), nl=False)
+    return diagnose(NodeFacts(settings, discovery_for(settings), open_node))
+
+
+def _ask_agent(settings: Settings, node: str, context: str) -> Diagnosis:
+    from deviceplugin.kube.gpu_reports import ask_agent
+
+    try:
+        return msgspec.json.decode(ask_agent(connect(settings, context), node, "Doctor"), type=Diagnosis)
+    except (UnicodeDecodeError, msgspec.MsgspecError) as error:
+        remedy = "use the same release of gpuplug as its agent"
+        raise GpuplugError(f"the answer of {node} cannot be understood: {error}", remedy) from error
+
+
+def _lines(diagnosis: Diagnosis) -> Iterator[str]:
+    indent = "\n" + " " * 26
+    for step, findings in diagnosis.steps.items():
+        for finding in findings:
+            word, colour = _LABELS[finding.level]
+            code = f" [{finding.code}]" if finding.code != finding.level else ""
+            lines = [*(finding.evidence + code).splitlines(), *([f"fix: {finding.fix}"] if finding.fix else [])]
+            yield f"{printable(step):<14}{click.style(f'{word:<12}', fg=colour)}{indent.join(map(printable, lines))}"
+    yield ""
+    if diagnosis.first_broken_step:
+        yield printable(f"The first broken step is: {diagnosis.first_broken_step}")
     else:
-        indent = "\n" + " " * 26
-        for step, findings in diagnosis.steps.items():
-            for finding in findings:
-                word, colour = _LABELS[finding.level]
-                code = f" [{finding.code}]" if finding.code != finding.level else ""
-                lines = [*(finding.evidence + code).splitlines(), *([f"fix: {finding.fix}"] if finding.fix else [])]
-                click.echo(f"{step:<14}{click.style(f'{word:<12}', fg=colour)}{indent.join(lines)}")
-        broken = diagnosis.first_broken_step
-        click.echo(f"\nThe first broken step is: {broken}" if broken else "\nNo checked step is broken.")
-        if not broken and diagnosis.unchecked_steps:
-            click.echo(f"Not fully checked: {', '.join(diagnosis.unchecked_steps)}")
-    sys.exit(1 if diagnosis.first_broken_step else 0)
+        yield "No checked step is broken."
+        if diagnosis.unchecked_steps:
+            yield printable(f"Not fully checked: {', '.join(diagnosis.unchecked_steps)}")

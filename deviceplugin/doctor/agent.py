@@ -88,6 +88,7 @@ def _mounts(facts: NodeFacts) -> Iterator[Finding]:
 
 
 def _rights(facts: NodeFacts) -> Iterator[Finding]:
+    from deviceplugin.doctor.objects import check_definitions, check_object_rights
     from deviceplugin.kube.api import Inspector
 
     settings = facts.settings
@@ -103,6 +104,10 @@ def _rights(facts: NodeFacts) -> Iterator[Finding]:
                 yield failure("rbac", f"the agent's account may not: {missing}", _ROLES)
             else:
                 yield warning("rbac", f"{settings.kubeconfig} may not: {missing}", f"if the agent uses it, {_ROLES}")
+        yield from check_definitions(api.client)
+        if may_be_agents:
+            account = "the agent's account" if facts.in_agent_pod else settings.kubeconfig
+            yield from check_object_rights(api, account, evicts=not settings.no_eviction)
         privileged = set(api.privileged_pods()) - {f"{settings.pod_namespace}/{settings.pod_name}"}
     except GpuplugError as error:
         yield unchecked(f"RBAC and privileged pods: {error}", "" if facts.in_agent_pod else _IN_THE_POD)

@@ -1,19 +1,17 @@
 """Lists the doctor's steps and runs their checks. The package's docstring says how to add one."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 from deviceplugin.doctor.agent import check_agent
 from deviceplugin.doctor.distribution import check_distribution
 from deviceplugin.doctor.dra import check_dra
 from deviceplugin.doctor.driver import check_driver, check_driver_files
 from deviceplugin.doctor.facts import NodeFacts
-from deviceplugin.doctor.finding import Finding, ok, unchecked
+from deviceplugin.doctor.finding import Diagnosis, Finding, ok, unchecked
 from deviceplugin.doctor.plugin import check_capacity, check_plugin
 from deviceplugin.doctor.runtime import check_runtime
 from deviceplugin.doctor.specs import check_specs
 from deviceplugin.errors import GpuplugError, describe
-from deviceplugin.model.assignments import Record
 
 # In the order in which a GPU reaches a container, so that the first broken step is the one to fix first.
 STEPS = {
@@ -28,18 +26,6 @@ STEPS = {
     "holds": check_agent,
 }
 _ONLY_FOR_PODS = ("distribution", "plugin", "DRA", "runtime", "capacity")
-
-
-class Diagnosis(Record, frozen=True):
-    """The findings of every step. This is the JSON output."""
-
-    version: Literal[1]
-    first_broken_step: str | None
-    steps: dict[str, list[Finding]]
-
-    @property
-    def unchecked_steps(self) -> list[str]:
-        return [name for name, found in self.steps.items() if any(one.level == "unchecked" for one in found)]
 
 
 def diagnose(facts: NodeFacts) -> Diagnosis:

@@ -1,4 +1,4 @@
-"""The findings that a check can yield."""
+"""The findings that a check can yield, and the diagnosis that they make up."""
 
 from typing import Literal
 
@@ -12,6 +12,18 @@ class Finding(Record, frozen=True):
     code: str  # the id under which the manual lists it
     evidence: str
     fix: str = ""
+
+
+class Diagnosis(Record, frozen=True):
+    """The findings of every step. This is the JSON output."""
+
+    version: Literal[1]
+    first_broken_step: str | None
+    steps: dict[str, list[Finding]]
+
+    @property
+    def unchecked_steps(self) -> list[str]:
+        return [name for name, found in self.steps.items() if any(one.level == "unchecked" for one in found)]
 
 
 def ok(evidence: str) -> Finding:

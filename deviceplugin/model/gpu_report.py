@@ -1,4 +1,4 @@
-"""A GPUReport asks a node's agent for the doctor's result or a support bundle, so that neither needs `exec`.
+"""A GPUReport asks a node's agent for the doctor's result, a support bundle or its status, so that none needs `exec`.
 
 A command creates one, the agent answers in its status, and the command reads the answer and deletes it.
 """
@@ -7,10 +7,11 @@ from typing import Literal
 
 from deviceplugin.model.assignments import Record
 
-ReportType = Literal["Doctor", "SupportBundle"]
+ReportType = Literal["Doctor", "SupportBundle", "Status"]
 
 # Base64 makes this a third larger, and etcd takes 1.5 MiB in one request unless it is told otherwise.
 MAX_DATA_BYTES = 960 * 1024
+ANSWER_SECONDS = 120  # for the agent to make one answer
 
 
 class ReportSpec(Record, frozen=True, kw_only=True):
@@ -23,4 +24,4 @@ class ReportSpec(Record, frozen=True, kw_only=True):
 class ReportStatus(Record, frozen=True, kw_only=True, omit_defaults=True):
     phase: Literal["Running", "Succeeded", "Failed"] | None = None  # None until the agent has seen the report
     message: str = ""  # why it failed
-    data: bytes = b""  # the output of `doctor -o json`, or the archive; base64 in JSON
+    data: bytes = b""  # the archive, or the output of `doctor -o json` or `status -o json`; base64 in JSON

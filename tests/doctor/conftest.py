@@ -180,7 +180,7 @@ def working():
         target.containerd("2.1.4", "version = 3")
         target.run_runtime()
         target.serve()
-        node.start_agent()
+        node.start_agent(GPUPLUG_HOST_ROOT=str(target.root))
         node.follows_ledger()
         yield target
 

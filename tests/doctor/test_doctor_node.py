@@ -11,6 +11,7 @@ import pytest
 from deviceplugin.doctor import checks
 from deviceplugin.doctor.plugin import check_capacity
 from deviceplugin.host.live import LiveFile
+from deviceplugin.kube import gpu_reports
 from deviceplugin.kubelet import evidence
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.model.status import GpuStatus, Status
@@ -216,11 +217,29 @@ def test_agent_pod(working, denied, monkeypatch):
     assert "hostPID: true" in working.doctor(**IN_POD).text("holds")
 
 
+def test_a_manifest_that_is_older_than_the_image(working, denied, monkeypatch):
+    """The agent works without the CRDs and their rights, so they are warnings."""
+    denied.update({("patch", "gpuholds"), ("watch", "gpureports")})
+    monkeypatch.setattr(working.node.kubelet.api, "refuse", lambda _, target: "gpuplug.dev" in target and 404)
+    result = working.doctor(**IN_POD)
+    assert (result.exit_code, result.faults()) == (0, {"warning crds-missing", "warning rights-missing"})
+    for words in ("GPUHold, GPUNode, GPUReport", "patch gpuholds.gpuplug.dev", "watch gpureports.", "helm upgrade"):
+        assert words in result.text("holds")
+
+
+def test_the_agent_answers_as_the_doctor_does_on_the_node(working, monkeypatch):
+    api = working.node.kubelet.api
+    monkeypatch.setattr(gpu_reports, "require_agent", lambda *_: None)  # This API server has no Node that is ready.
+    remote, local = working.invoke("--node", "node"), working.invoke()
+    assert (remote.exit_code, remote.stdout) == (0, local.stdout)
+    assert api.objects["gpureports"].changes[-1]["type"] == "DELETED"
+
+
 def test_rights_on_the_node(working, denied):
-    """Labels need list, watch and patch on nodes, per-node config the first two, and otherwise none is asked for."""
+    """Labels need list, watch and patch on nodes, per-node config the first two, and otherwise none is a failure."""
     denied.update((verb, "nodes") for verb in ("list", "watch", "patch"))
     assert "may not: list nodes, watch nodes, patch nodes ->" in working.doctor(**IN_POD).text("holds")
-    assert working.doctor(**IN_POD, GPUPLUG_LABELS="file").faults() == set()
+    assert working.doctor(**IN_POD, GPUPLUG_LABELS="file").faults() == {"warning rights-missing"}
     configs = working.write("/configs/default").parent
     result = working.doctor(**IN_POD, GPUPLUG_LABELS="none", CONFIG_FILE_SRCDIR=str(configs))
     assert "may not: list nodes, watch nodes ->" in result.text("holds")

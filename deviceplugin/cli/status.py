@@ -21,7 +21,7 @@ from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.model.fleet import Filter, NodeView, filtered, fleet_of
 from deviceplugin.model.status import Problem, Status
-from deviceplugin.parsing.text import printable
+from deviceplugin.parsing.text import one_line, printable
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
@@ -80,7 +80,7 @@ def status(
     elif all_nodes:
         _show_all_nodes(connect(settings, context), filters, output)
     elif node and check_free is not None:
-        raise GpuplugError(f"{check_free!r} is not known to be free: a GPUNode can be old", "check it on the node")
+        _check_free(check_free, _fresh_status(connect(settings, context), node))
     elif node:
         _show_other_node(connect(settings, context), node, output)
     elif check_free is not None:
@@ -144,6 +144,20 @@ def _show_all_nodes(api: "Client", filters: Sequence[Filter], output: str) -> No
         click.echo(msgspec.json.format(msgspec.json.encode(fleet), indent=2))
     else:
         show_fleet(views, unread, filters, time.time(), shutil.get_terminal_size((_WIDTH_IN_A_PIPE, 0)).columns)
+
+
+def _fresh_status(api: "Client", node: str) -> Status:
+    """Asks the agent itself. A GPUNode is seconds behind, and nothing in it shows that its agent can still write."""
+    from deviceplugin.kube.gpu_reports import ask_agent
+    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
+
+    try:
+        current = msgspec.json.decode(ask_agent(api, node, "Status"), type=Status)
+    except msgspec.MsgspecError as error:
+        problem = f"the answer of the agent of {node} cannot be read: {one_line(str(error))}"
+        raise GpuplugError(problem, "use the same release of gpuplug as that agent") from error
+    (view, *_), unread = with_unlisted_holds(api, [NodeView(name=node, status=current)])
+    return view.status.with_problems([*current.detailed_problems(), *map(Problem, unread)])
 
 
 def _check_free(word: str, current: Status) -> None:

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from deviceplugin.cli import main
-from deviceplugin.kube import gpu_nodes, holds, journal_events
+from deviceplugin.kube import gpu_nodes, gpu_reports, holds, journal_events
 from deviceplugin.kube.client import Client
 from deviceplugin.model.gpu_node import AgentInfo, NodeStatus, agent_status, node_status, stopped
 from deviceplugin.model.ledger import Event
@@ -280,6 +280,19 @@ def test_a_node_shows_its_models_queue_cordons_and_ended_holds(cluster):
         ["next", "queued", "#1", "0,1", "after", "2h"],
         ["old", "expired", "-", "2m", "ago"],
     ]
+
+
+def test_only_the_agents_own_answer_makes_a_gpu_free(cluster, monkeypatch):
+    idle = status(gpu(0, owners={"GPU-0": "none"}))
+    cluster.report("a", idle)
+    check = "status", "--node", "a", "--check-free", "0"
+    assert "is free" not in cluster.cli(*check, code=1).output  # This cluster has no GPUReports.
+    answers = [idle, idle, status(replace(idle.gpus[0], processes=(77,)))]
+    monkeypatch.setattr(gpu_reports, "ask_agent", lambda *_: msgspec.json.encode(answers.pop()))
+    assert "compute on it: 77" in cluster.cli(*check, code=1).stderr
+    cluster.cli(*check)
+    cluster.put(holds.PATH, "new", spec={"nodeName": "a", "devices": ["GPU-0"]})
+    assert "hold new waits for it" in cluster.cli(*check, code=1).stderr
 
 
 def test_errors_name_the_cause(cluster):

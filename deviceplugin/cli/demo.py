@@ -1,16 +1,20 @@
 """`gpuplug demo`."""
 
+import shlex
 import time
+from pathlib import Path
 
 import click
 from rich.console import Console
 from rich.table import Table
 
+from deviceplugin.agent.events import journal
 from deviceplugin.cdi.folders import read_spec, spec_paths
 from deviceplugin.cli.completion import complete_host
 from deviceplugin.cli.wiring import discovery_for
 from deviceplugin.errors import GpuplugError
 from deviceplugin.host.view import HostView
+from deviceplugin.model.ledger import EventType
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.node import SimulatedNode
@@ -51,6 +55,7 @@ class _Demo:
             "A pod asks for nvidia.com/gpu: 1": self._allocation,
             "The kubelet restarts": self._restart,
             "A job on the host borrows the pod's GPU": self._hand_over,
+            "A hold expires": self._expiry,
         }
         for number, (title, scene) in enumerate(scenes.items(), 1):
             self._console.print(f"\n{number}. {title}", style="bold")
@@ -100,12 +105,31 @@ class _Demo:
         self._node.start_agent()
         plugin = self._node.kubelet.plugin()
         count = len(plugin.healthy)
-        command = f"borrow --gpu {self._node.status().gpus[0].index} -- printenv CUDA_VISIBLE_DEVICES"
-        self._print(f"$ gpuplug {command}")
-        job = self._node.run(*command.split())
-        if job.returncode != 0:
-            raise GpuplugError(job.stderr)
-        self._print(job.stderr + job.stdout)
+        self._run("borrow", "--gpu", self._node.status().gpus[0].index, "--", "printenv", "CUDA_VISIBLE_DEVICES")
         wait_for(lambda: len(plugin.healthy) == count, "the GPU to return")
-        self._print(f"The job has ended, and the kubelet counts {count} healthy again.\n$ gpuplug events")
-        self._print(self._node.run("events").stdout)
+        self._print(f"The job has ended, and the kubelet counts {count} healthy again.")
+        self._run("events")
+
+    def _expiry(self) -> None:
+        plugin = self._node.kubelet.plugin()
+        count = len(plugin.healthy)
+        path = Path(self._node.env["GPUPLUG_STATE_DIR"], "events.jsonl")
+        earlier = len(list(journal.read(path)))
+
+        def has_ended() -> bool:
+            return any((e.type, e.allocation) == (EventType.ALLOCATION_RELEASED, "debug") for e in journal.read(path))
+
+        gpu = self._node.status().gpus[0].index
+        self._run("hold", "debug", "--gpu", gpu, "--for", "3s", "--reason", "a slow kernel", "--no-wait")
+        wait_for(has_ended, "the hold to expire")
+        wait_for(lambda: len(plugin.healthy) == count, "the GPU to return")
+        self._print("Nobody releases it, and the journal goes on:")
+        self._print("\n".join(self._node.run("events").stdout.splitlines()[earlier:]))
+        self._print(f"Nothing was killed, and the kubelet counts {count} healthy again.")
+
+    def _run(self, *arguments: str) -> None:
+        self._print(f"$ gpuplug {shlex.join(arguments)}")
+        done = self._node.run(*arguments)
+        if done.returncode != 0:
+            raise GpuplugError(done.stderr)
+        self._print(done.stderr + done.stdout)

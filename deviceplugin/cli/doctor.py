@@ -9,7 +9,7 @@ import msgspec
 from deviceplugin.cli.remote import connect, remote_options
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, output_option, with_settings
 from deviceplugin.doctor.finding import Diagnosis
-from deviceplugin.errors import GpuplugError
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.parsing.text import printable
 from deviceplugin.settings.table import Group, Settings
 
@@ -35,12 +35,19 @@ def doctor(resolver: Resolver, output: str, node: str | None, context: str) -> N
     Example:
       gpuplug doctor --node gpu-7
     """
+    check_context(node, context)
     diagnosis = _ask_agent(resolver().settings, node, context) if node else diagnose_here(load(resolver))
     if output == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(diagnosis), indent=2))
     else:
         click.echo("\n".join(_lines(diagnosis)))
     sys.exit(1 if diagnosis.first_broken_step else 0)
+
+
+def check_context(node: str | None, context: str) -> None:
+    """--kubeconfig may stand alone, since the doctor checks its rights."""
+    if context and not node:
+        raise BadInputError("--context is for another node", "name it with --node")
 
 
 def diagnose_here(settings: Settings) -> Diagnosis:

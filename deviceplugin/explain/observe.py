@@ -12,9 +12,10 @@ from deviceplugin.explain.core import Event, Node, Pod
 from deviceplugin.explain.resource import Claim, DeviceClass, Slice
 from deviceplugin.explain.snapshot import Snapshot
 from deviceplugin.kube.client import ApiError, Client, PartialObject
-from deviceplugin.kube.gpu_nodes import NodeView, read_nodes
+from deviceplugin.kube.gpu_nodes import read_nodes
 from deviceplugin.kube.resources import GROUP
 from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.fleet import NodeView
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 from deviceplugin.explain.core import Event, Node, Pod, condition
 from deviceplugin.explain.resource import Claim, DeviceClass, Slice
 from deviceplugin.kube.client import PartialObject
-from deviceplugin.kube.gpu_nodes import NodeView
 from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.fleet import NodeView
 
 T = TypeVar("T")
 

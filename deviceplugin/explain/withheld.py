@@ -6,8 +6,8 @@ from deviceplugin.explain.core import Node, condition
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import abridged, listed
 from deviceplugin.kube.api import GPU_UNHEALTHY
-from deviceplugin.kube.gpu_nodes import NodeView
 from deviceplugin.model.atoms import atom
+from deviceplugin.model.fleet import NodeView
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import AssignmentStatus, Status
 from deviceplugin.model.usage import is_healthy

@@ -203,6 +203,7 @@ def test_the_file_is_private_and_replaces_none(host, no_doctor, monkeypatch):
     [
         (["--file", ""], "--file is empty"),
         (["--file", "/nonexistent/a.tar.gz"], "there is no folder"),
+        (["--context", "prod"], "name it with --node"),
         (["--max-size", "much"], "--max-size is 'much'"),
         (["--max-size", "1Mi", "--node", "gpu-7"], "cannot go with --node"),
     ],

@@ -8,6 +8,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+from lightkube import KubeConfig
 
 from deviceplugin.errors import BadInputError
 from deviceplugin.host.files import write_if_changed
@@ -52,6 +53,16 @@ def test_several_files_are_merged_and_the_first_wins(server, tmp_path):
     client = Client(f"{tmp_path}/absent:{first}::{second}")
     ask(client)
     assert (client.namespace, server.asked[0].token) == ("ours", "beside-its-file")
+
+
+def test_a_named_context_wins_over_the_pods_service_account(server, tmp_path, monkeypatch):
+    save(tmp_path / ".kube/config", server.config({"token": "mine"}))
+    save(tmp_path / "pod", server.config({"token": "the-pods"}))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(KubeConfig, "from_service_account", lambda: KubeConfig.from_file(tmp_path / "pod"))
+    ask(Client(""))
+    ask(Client("", context="it"))
+    assert [request.token for request in server.asked] == ["the-pods", "mine"]
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """The flags with which a command reaches another node, through the API server."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import click
 
-from deviceplugin.errors import BadInputError
+from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.settings.kinds import NAME
 from deviceplugin.settings.resolve import Resolved
 from deviceplugin.settings.table import Settings
@@ -38,16 +39,29 @@ def connect(settings: Settings, context: str) -> "Client":
     return Client(settings.kubeconfig, "set KUBECONFIG, or use --kubeconfig and --context", context=context)
 
 
-def open_store(resolved: Resolved, node: str | None, context: str) -> "HoldStore":
-    """The holds of `node`, or else of this machine. A flag that was meant for another node must not act on this one."""
+def require_linux() -> None:
+    """For a command that is about to work on this machine."""
+    if sys.platform != "linux":
+        raise GpuplugError("only a Linux machine can be a node", "use --node NAME to reach one through the API server")
+
+
+def check_target(resolved: Resolved, node: str | None, context: str) -> None:
+    """A flag that was meant for another node must not let the command act on this one."""
     if resolved.origins.get("node_name") == "--node-name":
         raise BadInputError("--node-name does not choose the node to work on", "use --node")
+    if not node and (context or resolved.origins.get("kubeconfig") == "--kubeconfig"):
+        raise BadInputError("--context and --kubeconfig are for another node", "name it with --node")
+    if not node:
+        require_linux()
+
+
+def open_store(resolved: Resolved, node: str | None, context: str) -> "HoldStore":
+    """The holds of `node`, or else of this machine."""
+    check_target(resolved, node, context)
     if node:
         from deviceplugin.holds.objects import ObjectStore
 
         return ObjectStore(connect(resolved.settings, context), node)
-    if context or resolved.origins.get("kubeconfig") == "--kubeconfig":
-        raise BadInputError("--context and --kubeconfig are for another node", "name it with --node")
     from deviceplugin.holds.files import FileStore
     from deviceplugin.state.paths import Paths
 

@@ -69,7 +69,7 @@ def _assignment(hold: GpuHold) -> Assignment:
         requested_by=one_line(spec.requested_by, MAX_NAME),
         requested_at=meta.creation_timestamp.timestamp() if meta.creation_timestamp else None,
         changed_by=_user(hold, objects.CHANGED_BY) if is_attributed else "",
-        generation=str(meta.generation),
+        generation=f"{meta.generation}-{meta.uid[:8]}",  # A request to release must not fit the next of that name.
         source=objects.source_of(meta.name),
         digest=hashlib.sha256(json.dumps([meta.uid, hold.spec], sort_keys=True).encode()).hexdigest()[:16],
     )

@@ -1,6 +1,7 @@
 """Answers each GPUHold: its finalizer, its status, and its deletion once the hold has ended on the node."""
 
 import functools
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -14,6 +15,8 @@ from deviceplugin.model.objects import FINALIZER, HoldObject, HoldOutcome, HoldS
 from deviceplugin.model.status import Blocker
 from deviceplugin.parsing.text import one_line
 
+_PROGRESS_SECONDS = 2  # What a hold waits for can change with each process that comes or goes.
+
 
 def stored_status(wanted: HoldStatus, old: HoldStatus, now: str) -> HoldStatus:
     conditions = (replace(condition, message=one_line(condition.message)) for condition in wanted.conditions)
@@ -22,6 +25,11 @@ def stored_status(wanted: HoldStatus, old: HoldStatus, now: str) -> HoldStatus:
         waiting_for=tuple(Blocker(one.reason, one_line(one.message), one.until) for one in wanted.waiting_for),
         conditions=with_transition_times(conditions, old.conditions, now),
     )
+
+
+def _without_progress(status: HoldStatus) -> HoldStatus:
+    conditions = (replace(one, reason="", message="") if one.type == "Bound" else one for one in status.conditions)
+    return replace(status, waiting_for=(), conditions=tuple(conditions))
 
 
 class HoldWriter(Worker):
@@ -38,6 +46,7 @@ class HoldWriter(Worker):
         self._client, self._current, self._node_is_gone = client, current, node_is_gone
         self._outcomes: dict[tuple[str, int], HoldOutcome] = {}  # by UID and the generation that was judged
         self._replaced: dict[str, set[str]] = {}  # by UID, the versions that our own writes have outdated
+        self._next_progress: dict[str, float] = {}  # by UID
 
     def publish(self, judged: tuple[HoldObject, ...], outcomes: dict[str, HoldOutcome]) -> None:
         """Call only once the ledger that the outcomes rest on is stored."""
@@ -49,6 +58,7 @@ class HoldWriter(Worker):
     def work(self) -> None:
         current = self._current()
         self._replaced = {uid: versions for uid, versions in self._replaced.items() if uid in current}
+        self._next_progress = {uid: when for uid, when in self._next_progress.items() if when > time.monotonic()}
         for uid, hold in current.items():
             if hold.metadata.resource_version in self._replaced.get(uid, ()):
                 continue  # The watch has yet to bring our last write, and that starts another round.
@@ -85,7 +95,11 @@ class HoldWriter(Worker):
         old = hold.typed_status()
         if (status := stored_status(wanted, old, timestamp())) == old:
             return hold
+        if hold.uid in self._next_progress and _without_progress(status) == _without_progress(old):
+            self.again_at(self._next_progress[hold.uid])
+            return hold
         written = holds.set_status(self._client, hold, status)
+        self._next_progress[hold.uid] = time.monotonic() + _PROGRESS_SECONDS
         if written.metadata.resource_version != hold.metadata.resource_version:  # An older schema may drop the news.
             self._replaced[hold.uid].add(hold.metadata.resource_version)
         return written

@@ -4,7 +4,7 @@ from deviceplugin.explain import requests
 from deviceplugin.explain.boundaries import allocation, classes, injection, prepare, publication, reference, unprepare
 from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
-from deviceplugin.explain.report import AllocatedDevice, Boundary, Explanation, boundary, broken, ok
+from deviceplugin.explain.report import AllocatedDevice, Boundary, Explanation, boundary, broken
 from deviceplugin.explain.resource import Claim
 from deviceplugin.explain.snapshot import Snapshot
 from deviceplugin.explain.withheld import withheld_gpus
@@ -61,7 +61,7 @@ def _check_boundaries(facts: PodFacts) -> list[Boundary]:
     for name, check in _CHECKS.items():
         findings = list(check(facts))
         if name in _SHORTAGES and any(finding.state == "broken" for finding in findings):
-            findings.append(ok(*withheld_gpus(facts)))
+            findings += withheld_gpus(facts)
         checked = boundary(name, findings)
         shown = not stopped or (name in _INDEPENDENT and checked.state == "broken")
         boundaries.append(checked if shown else Boundary(name))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from deviceplugin.explain.core import Node, condition
 from deviceplugin.explain.facts import PodFacts
-from deviceplugin.explain.report import abridged, listed
+from deviceplugin.explain.report import Finding, abridged, broken, listed
 from deviceplugin.kube.api import GPU_UNHEALTHY
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.fleet import NodeView
@@ -14,11 +14,12 @@ from deviceplugin.model.usage import is_healthy
 from deviceplugin.parsing.times import duration_text, time_text
 
 
-def withheld_gpus(facts: PodFacts) -> list[str]:
-    """One line for each cause, on the nodes that the pod may use."""
+def withheld_gpus(facts: PodFacts) -> Iterator[Finding]:
+    """For a boundary that is broken already. One line for each cause, on the nodes that the pod may use."""
     views = {view.name: view for view in facts.snapshot.gpu_nodes}
     nodes = facts.eligible_nodes.items()
-    return abridged(f"node {name}: {cause}" for name, node in nodes for cause in _causes(node, views.get(name)))
+    if lines := [f"node {name}: {cause}" for name, node in nodes for cause in _causes(node, views.get(name))]:
+        yield broken(*abridged(lines), next="if the pod needs those GPUs, wait for them or ask whoever has them")
 
 
 def _causes(node: Node, view: NodeView | None) -> Iterator[str]:

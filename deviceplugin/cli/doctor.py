@@ -35,7 +35,7 @@ def doctor(resolver: Resolver, output: str, node: str | None, context: str) -> N
     Example:
       gpuplug doctor --node gpu-7
     """
-    check_context(node, context)
+    check_place(node, context)
     diagnosis = _ask_agent(resolver().settings, node, context) if node else diagnose_here(load(resolver))
     if output == "json":
         click.echo(msgspec.json.format(msgspec.json.encode(diagnosis), indent=2))
@@ -44,10 +44,12 @@ def doctor(resolver: Resolver, output: str, node: str | None, context: str) -> N
     sys.exit(1 if diagnosis.first_broken_step else 0)
 
 
-def check_context(node: str | None, context: str) -> None:
-    """--kubeconfig may stand alone, since the doctor checks its rights."""
+def check_place(node: str | None, context: str) -> None:
+    """--kubeconfig may stand without --node, since the doctor checks its rights."""
     if context and not node:
         raise BadInputError("--context is for another node", "name it with --node")
+    if sys.platform != "linux" and not node:
+        raise BadInputError("this machine is no node, since it does not run Linux", "name one with --node")
 
 
 def diagnose_here(settings: Settings) -> Diagnosis:

@@ -7,7 +7,7 @@ import time
 import click
 from msgspec.structs import replace
 
-from deviceplugin.cli.doctor import DOCTOR_GROUPS, check_context, diagnose_here
+from deviceplugin.cli.doctor import DOCTOR_GROUPS, check_place, diagnose_here
 from deviceplugin.cli.remote import connect, remote_options
 from deviceplugin.cli.wiring import Resolver, load, with_settings
 from deviceplugin.errors import BadInputError
@@ -38,7 +38,7 @@ def support_bundle(resolver: Resolver, file: str | None, max_size: str | None, n
     Example:
       gpuplug support-bundle --node gpu-7
     """
-    check_context(node, context)
+    check_place(node, context)
     _check_target(file)
     if node and max_size is not None:
         raise BadInputError("--max-size cannot go with --node, since an object's size sets the limit", "drop it")

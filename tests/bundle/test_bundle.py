@@ -6,6 +6,7 @@ import os
 import random
 import tarfile
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ import pytest
 from deviceplugin.agent.assignments import parse_assignments
 from deviceplugin.bundle import collect, contents
 from deviceplugin.bundle.archive import pack
-from deviceplugin.cli import support_bundle
+from deviceplugin.cli import doctor, support_bundle
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.host import logs
 from deviceplugin.host.live import LiveFile
@@ -210,6 +211,12 @@ def test_the_file_is_private_and_replaces_none(host, no_doctor, monkeypatch):
 )
 def test_bad_flags_are_refused(host, flags, error):
     assert error in host.cli("support-bundle", *flags, code=2).stderr
+
+
+@pytest.mark.parametrize("command", ["doctor", "support-bundle"])
+def test_another_system_than_linux_needs_a_node(host, monkeypatch, command):
+    monkeypatch.setattr(doctor, "sys", types.SimpleNamespace(platform="darwin"))
+    assert "name one with --node" in host.cli(command, code=2).stderr
 
 
 def test_to_fit_it_cuts_the_oldest_lines_and_only_then_drops_the_largest_document():

@@ -49,7 +49,8 @@ def test_a_gpu_comes_for_a_claim_is_never_the_nodes_own_and_goes_when_free(make_
     assert rig.moves() == [("attach", "gpu-1", "done", None), ("detach", "gpu-1", "done", None)]
     assert set(listed) == set(rig.gpus) == {gpu.id for gpu in rig.status().gpus}
     assert sorted(rig.devices()) == sorted(rig.names)
-    assert [event["reason"] for event in rig.api.events] == ["FabricGpuAttached", "FabricGpuDetached"]
+    not_journaled = (event for event in rig.api.events if "annotations" not in event["metadata"])
+    assert [event["reason"] for event in not_journaled] == ["FabricGpuAttached", "FabricGpuDetached"]
 
 
 def test_a_gpu_with_another_uuid_fails_the_claim_and_goes_to_nobody(make_rig):

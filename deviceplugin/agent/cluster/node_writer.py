@@ -20,7 +20,6 @@ from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.gpu_node import AgentInfo, NodeHold, NodeStatus, node_status, stopped
 from deviceplugin.model.objects import API_VERSION
 from deviceplugin.model.status import Problem, Status
-from deviceplugin.parsing.redaction import redacted
 from deviceplugin.parsing.text import MAX_LABEL, one_line, shortened
 
 T = TypeVar("T")
@@ -49,7 +48,7 @@ class _Stored(Record, frozen=True):
 
 
 def publishable(status: NodeStatus) -> NodeStatus:
-    """Bounded in size, and without what a message quotes from a private file. The GPUs are always whole."""
+    """Bounded in size. The GPUs are always whole."""
     holds = [_brief(hold) for hold in status.holds]
     fitting = set(map(id, _fitting(sorted(holds, key=lambda hold: _STATES.index(hold.state)))))
     brief = replace(
@@ -57,7 +56,7 @@ def publishable(status: NodeStatus) -> NodeStatus:
         holds=tuple(hold for hold in holds if id(hold) in fitting),
         releases=_fitting(status.releases),
         ended_holds=_fitting(replace(e, generation=shortened(e.generation, MAX_LABEL)) for e in status.ended_holds),
-        problems=_fitting(replace(one, message=one_line(redacted(one.message))) for one in status.problems),
+        problems=_fitting(replace(one, message=one_line(one.message)) for one in status.problems),
     )
     if left_out := _entries(status) - _entries(brief):
         note = f"{left_out} more holds, moves or problems do not fit here; `gpuplug status` on the node lists them all"
@@ -74,7 +73,6 @@ def _brief(hold: NodeHold) -> NodeHold:
         hold,
         generation=shortened(hold.generation, MAX_LABEL),
         devices=tuple(shortened(device, MAX_LABEL) for device in hold.devices),
-        message=hold.message and redacted(hold.message),
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from deviceplugin.cli.remote import connect, remote_options
+from deviceplugin.cli.remote import connect, remote_options, require_linux
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, output_option, with_settings
 from deviceplugin.doctor.finding import Diagnosis
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -48,8 +48,8 @@ def check_place(node: str | None, context: str) -> None:
     """--kubeconfig may stand without --node, since the doctor checks its rights."""
     if context and not node:
         raise BadInputError("--context is for another node", "name it with --node")
-    if sys.platform != "linux" and not node:
-        raise BadInputError("this machine is no node, since it does not run Linux", "name one with --node")
+    if not node:
+        require_linux()
 
 
 def diagnose_here(settings: Settings) -> Diagnosis:

@@ -14,7 +14,7 @@ import pytest
 from deviceplugin.agent.assignments import parse_assignments
 from deviceplugin.bundle import collect, contents
 from deviceplugin.bundle.archive import pack
-from deviceplugin.cli import doctor, support_bundle
+from deviceplugin.cli import remote, support_bundle
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.host import logs
 from deviceplugin.host.live import LiveFile
@@ -215,8 +215,8 @@ def test_bad_flags_are_refused(host, flags, error):
 
 @pytest.mark.parametrize("command", ["doctor", "support-bundle"])
 def test_another_system_than_linux_needs_a_node(host, monkeypatch, command):
-    monkeypatch.setattr(doctor, "sys", types.SimpleNamespace(platform="darwin"))
-    assert "name one with --node" in host.cli(command, code=2).stderr
+    monkeypatch.setattr(remote, "sys", types.SimpleNamespace(platform="darwin"))
+    assert "use --node" in host.cli(command, code=1).stderr
 
 
 def test_to_fit_it_cuts_the_oldest_lines_and_only_then_drops_the_largest_document():

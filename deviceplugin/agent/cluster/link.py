@@ -22,7 +22,7 @@ from deviceplugin.agent.planner.fabric import attach_statuses
 from deviceplugin.agent.planner.objects import hold_outcomes
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.daemon.process import on_thread_failure
-from deviceplugin.kube.api import Api
+from deviceplugin.kube.api import Api, Node
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model.evidence import known_or
 from deviceplugin.model.gpu_node import AgentInfo
@@ -49,8 +49,8 @@ class ClusterLink:
         own_node = self.node.own_node
         self._hold_writer = HoldWriter(client, lambda: self.holds.current(), own_node.is_gone, wake)  # noqa: PLW0108
         self.holds = HoldSource(client, name, wake, self._hold_writer.wake)
-        self._gpu_node = GpuNodeWriter(client, name, _agent_info(settings), own_node.if_known, wake)
-        self._condition = NodeConditionWriter(api, own_node.if_known, wake)
+        self._gpu_node = GpuNodeWriter(client, name, _agent_info(settings), own_node.if_known, wake, self._wake_workers)
+        self._condition = NodeConditionWriter(api, self._node_to_mark, wake)
         self.events = EventPoster(client, name, journal, self.holds.current, wake)
         self._workers = self._hold_writer, self._gpu_node, self._condition, self.events
         for worker in self._workers:
@@ -83,6 +83,10 @@ class ClusterLink:
         end = time.monotonic() + _LEAVING_SECONDS
         for thread in threads:
             thread.join(max(end - time.monotonic(), 0))
+
+    def _node_to_mark(self) -> Node | None:
+        """The condition comes with the CRDs. Under an earlier release's manifest, no uninstall would remove it."""
+        return self.node.own_node.if_known() if self._gpu_node.is_installed() else None
 
     def _wake_workers(self) -> None:
         for worker in self._workers:

@@ -95,14 +95,20 @@ class GpuNodeWriter(Worker):
         agent: AgentInfo,
         node: Callable[[], Node | None],
         on_problems: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` has to wake this worker."""
         super().__init__("gpunode", on_problems)
         self._client, self._node_name, self._agent, self._node = client, name, agent, node
         self._status: Status | None = None
         self._next_write = 0.0
         selector = {"fieldSelector": f"metadata.name={name}"}
         self._own: Collection[_Stored] = Collection(client, PATH, _Stored, lambda one: one, selector=selector)
-        self._watch = Watch(self._own.all, self._own.changes, self.wake, optional=lambda: True)
+        self._watch = Watch(self._own.all, self._own.changes, on_change, optional=lambda: True)
+
+    def is_installed(self) -> bool:
+        """Whether the cluster is known to have the CRD, and the agent the right to follow it."""
+        return not isinstance(self._watch.objects, Unknown)
 
     def publish(self, status: Status) -> None:
         if status != self._status:
@@ -122,7 +128,7 @@ class GpuNodeWriter(Worker):
 
     def leave(self, reason: str, message: str) -> None:
         """The update is conditional, so one that arrives late cannot undo what a successor has written."""
-        if isinstance(self._watch.objects, Unknown):
+        if not self.is_installed():
             return
         for _ in range(_LAST_TRIES):
             old = next(iter(self._own.all()[0].values()), None)

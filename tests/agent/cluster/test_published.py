@@ -27,7 +27,7 @@ AGENT = AgentInfo(version="1", pod="kube-system/old")
 class Publishing:
     def __init__(self, server, api):
         self.server, self.node = server, Node("first", {}, {})
-        self.writer = GpuNodeWriter(api.client, "node", AGENT, lambda: self.node, lambda: None)
+        self.writer = GpuNodeWriter(api.client, "node", AGENT, lambda: self.node, lambda: None, lambda: None)
         self.writer.publish(STATUS)
         self.until(lambda: self.stored)
 

@@ -6,13 +6,13 @@ import click
 from msgspec.structs import replace
 
 from deviceplugin.cli.naming import atoms_in
-from deviceplugin.cli.remote import open_store, remote_options
+from deviceplugin.cli.remote import force_is_local, open_store, remote_options
 from deviceplugin.cli.request_flags import check_choice, for_option, given_flags, new_request, request_options
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError
 from deviceplugin.holds.messages import bound_lines, say_whose, show_forecast
 from deviceplugin.holds.requests import changed, check_request, check_source, signed
-from deviceplugin.holds.waiting import requesting, wait_until
+from deviceplugin.holds.waiting import Deadline, requesting, wait_until
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.parsing.text import printable
 
@@ -70,14 +70,13 @@ def hold(
         if no_wait:
             click.echo(f"{request.id} is requested; `gpuplug status` shows its progress")
             return
-        bound = wait_until(store, request, timeout)
+        bound = wait_until(store, request, Deadline(timeout))
     click.echo("\n".join(map(printable, bound_lines(request, bound))))
 
 
 def _check_fits_an_object(request: Assignment) -> None:
     if request.force:
-        problem = "--force cannot go with --node: it can give a GPU two owners, so it takes root on the node"
-        raise BadInputError(problem, "run the command there")
+        raise force_is_local()
     if request.env:
         problem = "--env cannot go with --node: every viewer can read a GPUHold, and its variables could run as root"
         raise BadInputError(problem, "set them where you start the workload")

@@ -3,14 +3,14 @@
 import click
 
 from deviceplugin.agent import client
-from deviceplugin.cli.remote import open_store, remote_options
+from deviceplugin.cli.remote import force_is_local, open_store, remote_options
 from deviceplugin.cli.request_flags import timeout_option
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds.files import FileStore
 from deviceplugin.holds.messages import present_request, say_whose
 from deviceplugin.holds.store import HoldStore
-from deviceplugin.holds.waiting import wait_until_released
+from deviceplugin.holds.waiting import Deadline, wait_until_released
 from deviceplugin.model.assignments import id_problem
 
 
@@ -43,8 +43,7 @@ def release(
     if force and no_wait:
         raise BadInputError("--force holds only while the command runs", "leave out --no-wait")
     if force and node:
-        problem = "--force cannot go with --node: it can give a GPU two owners, so it takes root on the node"
-        raise BadInputError(problem, "run the command there")
+        raise force_is_local()
     store = open_store(resolver(), node, context)
     if force and isinstance(store, FileStore):
         _release_by_force(store, allocation_id, timeout)
@@ -53,7 +52,7 @@ def release(
     if no_wait:
         click.echo(f"{allocation_id} is being released; `gpuplug status` shows its progress")
         return
-    has_left = wait_until_released(store, allocation_id, timeout)
+    has_left = wait_until_released(store, allocation_id, Deadline(timeout))
     rest = "" if has_left else "; this command is part of its workload, so its GPUs move on once that has ended"
     click.echo(f"{allocation_id} is released{rest}")
 

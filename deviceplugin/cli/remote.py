@@ -39,6 +39,11 @@ def connect(settings: Settings, context: str) -> "Client":
     return Client(settings.kubeconfig, "set KUBECONFIG, or use --kubeconfig and --context", context=context)
 
 
+def force_is_local() -> BadInputError:
+    problem = "--force cannot go with --node: it can give a GPU two owners, so it takes root on the node"
+    return BadInputError(problem, "run the command there")
+
+
 def require_linux() -> None:
     """For a command that is about to work on this machine."""
     if sys.platform != "linux":

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import click
 from msgspec import Struct
@@ -17,7 +17,7 @@ from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.holds.messages import present_request, say_whose, show_forecast
 from deviceplugin.holds.requests import check_request, check_source, request_behind, signed
 from deviceplugin.holds.store import HoldStore
-from deviceplugin.holds.waiting import cause_of, wait_until, wait_until_released
+from deviceplugin.holds.waiting import Deadline, cause_of, wait_until, wait_until_released
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.owners import Owner
@@ -31,6 +31,7 @@ _NODE_CHARACTERS = 43  # so that the id has at most 63
 
 class _Cordon(Struct, frozen=True):
     gpu_id: str
+    name: str  # what to call the GPU in a message
     request: Assignment
     earlier: Assignment | None
 
@@ -41,12 +42,12 @@ class _Cordon(Struct, frozen=True):
 
 def cordon_gpus(store: HoldStore, gpus: Mapping[str, str], reason: str | None, timeout: float | None) -> None:
     """`gpus` has what to call each GPU, by its ID. It is the same below."""
-    cordons = [_cordon_for(store, gpu_id, reason, drain=False) for gpu_id in gpus]
-    remaining = _countdown(timeout)
+    cordons = [_cordon_for(store, gpu_id, name, reason, drain=False) for gpu_id, name in gpus.items()]
+    deadline = Deadline(timeout)
     with _requesting(store, cordons):
-        for cordon, name in zip(cordons, gpus.values(), strict=True):
-            ahead = _wait_until_cordoned(store, cordon, remaining())
-            line = f"{name} is {'cordoned' if cordon.is_changed else 'already cordoned'}"
+        for cordon in cordons:
+            ahead = _wait_until_cordoned(store, cordon, deadline)
+            line = f"{cordon.name} is {'cordoned' if cordon.is_changed else 'already cordoned'}"
             if ahead:
                 line += f"; hold {ahead.id} keeps it for now, and the cordon takes over when that ends"
             click.echo(printable(line))
@@ -55,20 +56,20 @@ def cordon_gpus(store: HoldStore, gpus: Mapping[str, str], reason: str | None, t
 def drain_gpus(
     store: HoldStore, gpus: Mapping[str, str], reason: str | None, timeout: float | None, *, dry_run: bool
 ) -> None:
-    cordons = [_cordon_for(store, gpu_id, reason, drain=True) for gpu_id in gpus]
+    cordons = [_cordon_for(store, gpu_id, name, reason, drain=True) for gpu_id, name in gpus.items()]
     if dry_run:
-        for cordon, name in zip(cordons, gpus.values(), strict=True):
+        for cordon in cordons:
             say_whose(store, cordon.earlier if cordon.is_changed else None, "would change")
-            click.echo(printable(f"would drain {name}"))
+            click.echo(printable(f"would drain {cordon.name}"))
             show_forecast(store, cordon.request, timeout)
         return
-    remaining = _countdown(timeout)
+    deadline = Deadline(timeout)
     with _requesting(store, cordons):
-        for cordon, name in zip(cordons, gpus.values(), strict=True):
-            click.echo(printable(f"draining {name}{_victims(store, cordon)}"))
-        for cordon, name in zip(cordons, gpus.values(), strict=True):
-            wait_until(store, cordon.request, remaining())
-            click.echo(printable(f"{name} is drained"))
+        for cordon in cordons:
+            click.echo(printable(f"draining {cordon.name}{_victims(store, cordon)}"))
+        for cordon in cordons:
+            wait_until(store, cordon.request, deadline)
+            click.echo(printable(f"{cordon.name} is drained"))
 
 
 def uncordon_gpus(store: HoldStore, gpus: Mapping[str, str], timeout: float | None) -> None:
@@ -82,10 +83,10 @@ def uncordon_gpus(store: HoldStore, gpus: Mapping[str, str], timeout: float | No
         ended[gpu_id] = [hold_id for hold_id in ids if store.end(hold_id)]
         for shown in cordons:
             say_whose(store, request_behind(shown), "ending")
-    remaining = _countdown(timeout)
+    deadline = Deadline(timeout)
     for gpu_id, name in gpus.items():
         for hold_id in ended[gpu_id]:
-            wait_until_released(store, hold_id, remaining())
+            wait_until_released(store, hold_id, deadline)
         line = f"{name} is {'uncordoned' if ended[gpu_id] else 'already uncordoned'}"
         others = [hold.id for hold in _holds_on(store.status, gpu_id) if hold.id not in ended[gpu_id]]
         click.echo(printable(f"{line}; hold {others[0]} still has it" if others else line))
@@ -104,7 +105,7 @@ def _cordons_of(status: Status, gpu_id: str) -> list[AssignmentStatus]:
     return sorted(found, key=lambda shown: shown.queue_position or 0)
 
 
-def _cordon_for(store: HoldStore, gpu_id: str, reason: str | None, *, drain: bool) -> _Cordon:
+def _cordon_for(store: HoldStore, gpu_id: str, name: str, reason: str | None, *, drain: bool) -> _Cordon:
     """A present cordon stays a drain if it is one, and keeps its reason unless one is given."""
     shown = next(iter(_cordons_of(store.status, gpu_id)), None)
     hold_id = shown.id if shown else cordon_id(store.status.node, gpu_id)
@@ -119,7 +120,7 @@ def _cordon_for(store: HoldStore, gpu_id: str, reason: str | None, *, drain: boo
         _check_is_alone(hold_id, request.devices)
         request = signed(store, replace(request, generation=str(time.time_ns())), earlier)
         check_request(store, request)
-    return _Cordon(gpu_id, request, earlier)
+    return _Cordon(gpu_id, name, request, earlier)
 
 
 def _check_is_alone(hold_id: str, devices: Sequence[str]) -> None:
@@ -141,7 +142,7 @@ def _holds_on(status: Status, gpu_id: str) -> list[AssignmentStatus]:
     return [hold for hold in admitted if client.overlapping([gpu_id], hold.atoms)]
 
 
-def _wait_until_cordoned(store: HoldStore, cordon: _Cordon, timeout: float | None) -> AssignmentStatus | None:
+def _wait_until_cordoned(store: HoldStore, cordon: _Cordon, deadline: Deadline) -> AssignmentStatus | None:
     """Returns the hold that the cordon queues behind, if that keeps new pods off all of the GPU.
 
     One on a MIG instance leaves them the other instances, so the wait goes on.
@@ -155,7 +156,7 @@ def _wait_until_cordoned(store: HoldStore, cordon: _Cordon, timeout: float | Non
         ahead = next((hold for hold in holds if Atom(cordon.gpu_id) in (atom(name).unit for name in hold.atoms)), None)
         return ahead is not None or keeps_pods_off(answer)
 
-    wait_until(store, cordon.request, timeout, is_done)
+    wait_until(store, cordon.request, deadline, is_done)
     return ahead
 
 
@@ -167,12 +168,6 @@ def _victims(store: HoldStore, cordon: _Cordon) -> str:
         return ""
     pods = [name for name, is_evicted in obstacles.items() if is_evicted]
     return f", which evicts {', '.join(pods)}" if pods else ""
-
-
-def _countdown(timeout: float | None) -> Callable[[], float | None]:
-    """One --timeout bounds the waits for all GPUs together."""
-    start = time.monotonic()
-    return lambda: None if timeout is None else max(round(timeout - (time.monotonic() - start), 1), 0)
 
 
 @contextlib.contextmanager

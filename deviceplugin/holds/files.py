@@ -16,7 +16,7 @@ from deviceplugin.agent.planner.reasons import PROCESSES, WORKLOAD
 from deviceplugin.agent.status_file import full_folder, read_status
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds.requests import check_source, request_behind, same_gpus
-from deviceplugin.holds.waiting import NO_AGENT, follow, problems_of, releasing, wait_until
+from deviceplugin.holds.waiting import NO_AGENT, Deadline, follow, problems_of, releasing, wait_until
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
 from deviceplugin.host.processes import stat_fields
@@ -190,7 +190,7 @@ class FileStore:
         try:
             with client.interruptible():
                 file.write(client.assignments_text(request))
-                bound = wait_until(self, request, timeout)
+                bound = wait_until(self, request, Deadline(timeout))
             yield file, bound
         finally:
             file.remove()  # The agent still waits for any process that has the hold's marks.
@@ -205,7 +205,7 @@ class FileStore:
             return None if remaining or blockers is None else []
 
         with contextlib.suppress(GpuplugError), client.interruptible():
-            follow(waiting_for, _REMAINING_SECONDS, self.poll_seconds)
+            follow(waiting_for, Deadline(_REMAINING_SECONDS), self.poll_seconds)
         return remaining
 
     def force_release(self, hold_id: str, timeout: float | None, *, earlier_only: bool) -> None:
@@ -223,7 +223,7 @@ class FileStore:
         try:
             with releasing():
                 request.write(b"")
-                follow(waiting_for, timeout, self.poll_seconds)
+                follow(waiting_for, Deadline(timeout), self.poll_seconds)
         finally:
             request.remove()
 

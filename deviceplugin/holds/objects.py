@@ -10,11 +10,12 @@ from http import HTTPStatus
 import click
 
 from deviceplugin.agent import client as agent_client
+from deviceplugin.agent.cluster.node_writer import MIN_INTERVAL_SECONDS
 from deviceplugin.agent.dry_run_files import EvictionRefusal
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds import specs
 from deviceplugin.holds.requests import check_source, shown_hold
-from deviceplugin.holds.waiting import NO_AGENT, follow
+from deviceplugin.holds.waiting import NO_AGENT, Deadline, follow
 from deviceplugin.kube import gpu_nodes, people
 from deviceplugin.kube.client import MERGE_PATCH, ApiError, Client, PartialObject
 from deviceplugin.kube.holds import PATH, GpuHold, delete_hold, find_hold, hold_path, set_finalizers
@@ -41,7 +42,8 @@ class ObjectStore:
             self._holds = {hold.metadata.name: hold for hold in self._list()}
         published, self.gone = self._read_node()
         self.status = specs.with_objects(published, self._holds.values())
-        self._checked_at, self._gone_now = time.monotonic(), self.gone
+        self._began = self._checked_at = time.monotonic()
+        self._gone_now = self.gone  # as of `_checked_at`
         self._replaced: dict[str, Assignment | None] = {}  # what each object asked for before this command wrote it
 
     def _list(self) -> list[GpuHold]:
@@ -110,7 +112,7 @@ class ObjectStore:
         if request.id in self._holds:  # It is refused or leaving, and its name has to be free first.
             self._delete(request.id)
             try:
-                follow(lambda: self.leaving(request.id), _LEAVING_SECONDS, self.poll_seconds)
+                follow(lambda: self.leaving(request.id), Deadline(_LEAVING_SECONDS), self.poll_seconds)
             except agent_client.InterruptedWaitError as error:
                 problem = f"the earlier {request.id} is still being released ({error})"
                 raise GpuplugError(problem, "wait for that, or choose another name") from error
@@ -182,11 +184,8 @@ class ObjectStore:
         return None
 
     def answer(self, request: Assignment) -> AssignmentStatus | Sequence[Blocker]:
-        if (written := self._holds.get(request.id)) is None:  # It is a cordon that a file asks for already.
-            status = self.latest_status()
-            if status and not (shown := shown_hold(status, request.id)):
-                raise GpuplugError(f"{request.id} was released while it waited")
-            return self._absence() or (shown if status and shown else [])
+        if (written := self._holds.get(request.id)) is None:
+            return self._answer_to_file(request.id)
         try:
             hold = self._latest(written)
         except ApiError as error:
@@ -197,6 +196,14 @@ class ObjectStore:
             return absence
         is_answered = hold.typed_status().observed_generation >= written.metadata.generation
         return specs.answer_of(hold) if is_answered else []
+
+    def _answer_to_file(self, hold_id: str) -> AssignmentStatus | Sequence[Blocker]:
+        """For a cordon that was made on the node. It counts only once the GPUNode has had time to show its end."""
+        if (status := self.latest_status()) is None or self._absence():
+            return self._absence()
+        if (shown := shown_hold(status, hold_id)) is None:
+            raise GpuplugError(f"{hold_id} has just been released on the node", "try again")
+        return shown if time.monotonic() - self._began > MIN_INTERVAL_SECONDS + 1 else []
 
     def _absence(self) -> list[Blocker]:
         """What a gone agent has left in an object is no answer."""

@@ -1,6 +1,7 @@
 """Waits for the agent's answer, shows what it waits for, and takes a request back if the wait fails."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,9 +20,16 @@ _SHOWN_AT_ONCE = (PODS, WORKLOAD, QUEUED)
 _ROUTINE_SECONDS = 2  # The routine steps of a move take less, and are not worth showing.
 
 
-def follow(waiting_for: Callable[[], Sequence[Blocker] | None], timeout: float | None, poll_seconds: float) -> None:
+class Deadline:
+    """The end of a command's --timeout, which bounds all of its waits together."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds = seconds
+        self.end = math.inf if seconds is None else time.monotonic() + seconds
+
+
+def follow(waiting_for: Callable[[], Sequence[Blocker] | None], deadline: Deadline, poll_seconds: float) -> None:
     """Polls until `waiting_for` returns None, and shows each blocker that it returns once."""
-    end = None if timeout is None else time.monotonic() + timeout
     shown: set[str] = set()
     since: dict[str, float] = {}
     while (blockers := waiting_for()) is not None:
@@ -32,9 +40,9 @@ def follow(waiting_for: Callable[[], Sequence[Blocker] | None], timeout: float |
             if worth_showing and blocker.message not in shown:
                 shown.add(blocker.message)
                 click.echo(f"waiting: {printable(describe_blocker(blocker))}", err=True)
-        if end is not None and now > end:
+        if now > deadline.end:
             why = "; ".join(map(describe_blocker, blockers)) or "the agent has not answered"
-            raise InterruptedWaitError(f"timed out after {timeout:g} s: {printable(why)}")
+            raise InterruptedWaitError(f"timed out after {deadline.seconds:g} s: {printable(why)}")
         time.sleep(poll_seconds)
 
 
@@ -70,7 +78,7 @@ def is_bound(answer: AssignmentStatus) -> bool:
 
 
 def wait_until(
-    store: HoldStore, request: Assignment, timeout: float | None, is_done: Callable[[AssignmentStatus], bool] = is_bound
+    store: HoldStore, request: Assignment, deadline: Deadline, is_done: Callable[[AssignmentStatus], bool] = is_bound
 ) -> AssignmentStatus:
     """Returns the answer that `is_done` accepts. Raises if the request is refused."""
     answers: list[AssignmentStatus] = []
@@ -92,7 +100,7 @@ def wait_until(
         place = [Blocker(QUEUED, f"number {answer.queue_position} in the queue")] if answer.queue_position else []
         return [*place, *answer.waiting_for]
 
-    follow(waiting_for, timeout, store.poll_seconds)
+    follow(waiting_for, deadline, store.poll_seconds)
     return answers[0]
 
 
@@ -105,7 +113,7 @@ def releasing() -> Iterator[None]:
         raise GpuplugError(f"{error}\nThe release goes on", "`gpuplug status` shows it.") from error
 
 
-def wait_until_released(store: HoldStore, hold_id: str, timeout: float | None) -> bool:
+def wait_until_released(store: HoldStore, hold_id: str, deadline: Deadline) -> bool:
     """Returns whether the workload has left. It cannot have if this command is part of it."""
     has_left = True
 
@@ -116,5 +124,5 @@ def wait_until_released(store: HoldStore, hold_id: str, timeout: float | None) -
         return blockers if has_left else None
 
     with releasing():
-        follow(waiting_for, timeout, store.poll_seconds)
+        follow(waiting_for, deadline, store.poll_seconds)
     return has_left

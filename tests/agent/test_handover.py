@@ -93,7 +93,7 @@ def test_routine_steps_are_not_shown(monkeypatch, capsys):
     seconds = [[quick], [quick, pod], [slow], [slow], [slow], [slow], None]
     clock = itertools.count()
     monkeypatch.setattr(waiting, "time", SimpleNamespace(monotonic=lambda: next(clock), sleep=lambda _: None))
-    waiting.follow(lambda: seconds.pop(0), None, 1)
+    waiting.follow(lambda: seconds.pop(0), waiting.Deadline(None), 1)
     assert capsys.readouterr().err == "waiting: pod\nwaiting: slow\n"
 
 

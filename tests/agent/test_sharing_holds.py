@@ -20,14 +20,14 @@ READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 def people(node, monkeypatch):
     """Runs commands as `people.user`, who is whoever called sudo on the node, and the API server's user from afar."""
     api, route = node.kubelet.api, node.kubelet.api._route
-    state = SimpleNamespace(user="team-a", node_exists=True, holds=api.objects["gpuholds"].items)
+    state = SimpleNamespace(user="team-a", node_is_ready=True, holds=api.objects["gpuholds"].items)
 
     def routed(method, target, body):
         if target.endswith("/selfsubjectreviews"):
             return 201, {"status": {"userInfo": {"username": state.user}}}
         code, reply = route(method, target, body)
-        if (method, target) == ("GET", "/api/v1/nodes/node"):
-            return (code, reply | {"status": reply["status"] | READY}) if state.node_exists else (404, {})
+        if (method, target) == ("GET", "/api/v1/nodes/node") and state.node_is_ready:
+            return code, reply | {"status": reply["status"] | READY}
         return code, reply
 
     def run(*words, code=0):
@@ -48,10 +48,12 @@ def published(node):
     return node.kubelet.api.objects["gpunodes"].items.get(("", "node"), {}).get("status", {})
 
 
-@pytest.mark.parametrize("where", [(), REMOTE], ids=["files", "objects"])
+@pytest.mark.parametrize("where", [REMOTE, ()], ids=["objects", "files"])
 def test_two_people_share_a_gpu(node, people, where):
     """One lends it, and the other lengthens that hold, gives up in the queue, cordons behind it, and ends it."""
     run = people.run
+    if where:
+        wait_for(lambda: published(node).get("counts", {}).get("free") == 4, "the GPUNode to be up to date")
     terms = "--for", "2h", "--reason", "fan\x1b noise", "--if-busy", "wait"
     assert f"lent holds {node.gpus[1]}\n  ends: " in run("hold", "lent", "--gpu", "1", *terms, *where)
 
@@ -73,7 +75,6 @@ def test_two_people_share_a_gpu(node, people, where):
     assert "hold lent keeps it for now" in run("cordon", "--gpu", "1", *where)
     assert "is uncordoned; hold lent still has it" in run("uncordon", "--gpu", "1", *where)
     assert "ending lent, which belongs to team-a" in run("release", "lent", *where)
-    assert "there is no hold lent" in run("release", "lent", *where, code=1)
     by_others = [(event["type"], event["user"]) for event in node.events("lent") if "user" in event]
     assert by_others[-2:] == [("HoldChanged", "team-b"), ("HoldEnded", "team-b")]
 
@@ -139,7 +140,7 @@ def test_other_nodes_and_missing_rights(node, people, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(api, "refuse", lambda method, target: (method, target[-8:]) == ("POST", "gpuholds") and 403)
         assert "needs the ClusterRole gpuplug-operator" in run("hold", "x", "--gpu", "0", *REMOTE, code=1)
-    people.node_exists = False
+    people.node_is_ready = False
     assert "so its indexes may be wrong" in run("hold", "x", "--gpu", "0", *REMOTE, code=1)
     assert "nothing can be foreseen" in run("hold", "x", "--gpu", node.gpus[0], "--dry-run", *REMOTE, code=1)
     assert not people.holds

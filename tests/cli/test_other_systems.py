@@ -45,11 +45,18 @@ EXPECTED = {
     "gpuplug --help": ("uncordon", 0),
     "gpuplug serve": ("serve needs Linux", 2),
     "gpuplug hold x --gpu 0": ("use --node NAME", 1),
+    "gpuplug events": ("--node", 1),
+    "gpuplug doctor": ("--node", 1),
+    "gpuplug support-bundle": ("--node", 1),
     "gpuplug status": ("--node", 1),
     "kubectl-gpuplug hold x --node node --gpu GPU-0 --timeout 0.01": ("The request is taken back", 1),
     "kubectl-gpuplug cordon --node node --gpu GPU-0 --timeout 0.01": ("The cordon stays requested", 1),
     "kubectl-gpuplug uncordon --node node --gpu GPU-0": ("is uncordoned", 0),
     "kubectl-gpuplug release x --node node": ("there is no hold x", 1),
+    "kubectl-gpuplug status --all-nodes": ("node", 0),
+    "kubectl-gpuplug events --node node": ("", 0),
+    "kubectl-gpuplug doctor --node node": ("is gone", 1),
+    "kubectl-gpuplug support-bundle --node node": ("is gone", 1),
 }
 
 

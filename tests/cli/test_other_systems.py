@@ -10,6 +10,7 @@ import msgspec
 
 from deviceplugin.model.gpu_node import AgentInfo, node_status
 from deviceplugin.model.status import SHARED_HOLDS, GpuStatus, Status
+from deviceplugin.simulation.apiserver import Store
 from tests.support.apiserver import ApiServer
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -53,8 +54,8 @@ EXPECTED = {
     "kubectl-gpuplug cordon --node node --gpu GPU-0 --timeout 0.01": ("The cordon stays requested", 1),
     "kubectl-gpuplug uncordon --node node --gpu GPU-0": ("is uncordoned", 0),
     "kubectl-gpuplug release x --node node": ("there is no hold x", 1),
-    "kubectl-gpuplug status --all-nodes": ("node", 0),
-    "kubectl-gpuplug events --node node": ("", 0),
+    "kubectl-gpuplug status --all-nodes": ("1 GPU", 0),
+    "kubectl-gpuplug events --node node": ("no events", 0),
     "kubectl-gpuplug doctor --node node": ("is gone", 1),
     "kubectl-gpuplug support-bundle --node node": ("is gone", 1),
 }
@@ -69,6 +70,7 @@ def test_the_remote_commands_need_nothing_of_linux(tmp_path):
     status = node_status(Status(version=1, gpus=(gpu,), capabilities=(SHARED_HOLDS,)), AgentInfo())
     api = ApiServer(tmp_path / "kubeconfig")
     api.objects["gpunodes"].put({"metadata": {"name": "node"}, "status": msgspec.to_builtins(status)}, create=True)
+    api.objects["namespaces/default/events"] = Store()
     api.start()
     try:
         command = [sys.executable, "-c", WRAPPER.format(module=module, function=function), *EXPECTED]

@@ -10,7 +10,6 @@ from http import HTTPStatus
 import click
 
 from deviceplugin.agent import client as agent_client
-from deviceplugin.agent.cluster.node_writer import MIN_INTERVAL_SECONDS
 from deviceplugin.agent.dry_run_files import EvictionRefusal
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds import specs
@@ -28,6 +27,7 @@ from deviceplugin.parsing.text import one_line
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
 _ATTEMPTS = 5  # Each write of the agent's can cost one.
 _AGENT_CHECK_SECONDS = 2
+_LAG_SECONDS = 6  # An agent writes its GPUNode at most once in 5 s.
 _LEAVING_SECONDS = 10  # for the earlier object of a name, as after a timeout
 
 
@@ -203,7 +203,7 @@ class ObjectStore:
             return self._absence()
         if (shown := shown_hold(status, hold_id)) is None:
             raise GpuplugError(f"{hold_id} has just been released on the node", "try again")
-        return shown if time.monotonic() - self._began > MIN_INTERVAL_SECONDS + 1 else []
+        return shown if time.monotonic() - self._began > _LAG_SECONDS else []
 
     def _absence(self) -> list[Blocker]:
         """What a gone agent has left in an object is no answer."""

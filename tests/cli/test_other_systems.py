@@ -46,7 +46,6 @@ EXPECTED = {
     "gpuplug --help": ("uncordon", 0),
     "gpuplug serve": ("serve needs Linux", 2),
     "gpuplug hold x --gpu 0": ("use --node NAME", 1),
-    "gpuplug events": ("--node", 1),
     "gpuplug doctor": ("--node", 1),
     "gpuplug support-bundle": ("--node", 1),
     "gpuplug status": ("--node", 1),

@@ -199,7 +199,9 @@ def _settle(store: HoldStore, cordon: _Cordon) -> str:
             return "The request is taken back." if store.take_back(request) else ""
         if is_new_drain:
             store.write(replace(request, if_busy="wait", generation=str(time.time_ns()), changed_by=store.user))
-            return "The drain has stopped, and the cordon stays until `gpuplug uncordon`."
     except (GpuplugError, OSError) as error:
         return f"The {'drain' if is_new_drain else 'cordon'} may go on: {describe(error)}"
-    return "The cordon stays requested until `gpuplug uncordon`."
+    stopped = "The drain has stopped. " if is_new_drain else ""
+    if isinstance(answer, AssignmentStatus) and keeps_pods_off(answer):
+        return f"{stopped}{cordon.name} stays cordoned until `gpuplug uncordon`."
+    return f"{stopped}The cordon stays requested until `gpuplug uncordon`, but new pods may still get {cordon.name}."

@@ -54,7 +54,7 @@ EXPECTED = {
     "kubectl-gpuplug uncordon --node node --gpu GPU-0": ("is uncordoned", 0),
     "kubectl-gpuplug release x --node node": ("there is no hold x", 1),
     "kubectl-gpuplug status --all-nodes": ("1 GPU", 0),
-    "kubectl-gpuplug events --node node": ("no events", 0),
+    "kubectl-gpuplug events --node node": ("no recent events", 0),
     "kubectl-gpuplug doctor --node node": ("is gone", 1),
     "kubectl-gpuplug support-bundle --node node": ("is gone", 1),
 }

@@ -104,6 +104,7 @@ class HoldSource:
         self.objects: tuple[HoldObject, ...] | Unknown = Unknown("the API server has not answered yet")
         self.in_use = False  # whether the ledger has holds from objects
         self._on_request, self._on_change = on_request, on_change
+        self._seen: dict[str, GpuHold] = {}
         self._lock = threading.Lock()
         collection = NodeCollection(client, PATH, GpuHold, node)
         with self._lock:  # The watch can call back before it is assigned.
@@ -127,7 +128,9 @@ class HoldSource:
             self.objects = found
         else:
             ordered = oldest_first(found.values(), (one.uid for one in known_or(before, ())))
-            self.objects = tuple(map(hold_object, ordered))
+            # Most changes are our own writes of a status, which leave every other object as it was.
+            known = {one.uid: one for one in known_or(before, ()) if found.get(one.uid) is self._seen.get(one.uid)}
+            self.objects, self._seen = tuple(known.get(hold.uid) or hold_object(hold) for hold in ordered), found
         if self.objects != before:
             self._on_request()
         self._on_change()

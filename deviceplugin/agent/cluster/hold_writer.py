@@ -13,18 +13,23 @@ from deviceplugin.kube.client import Client, timestamp
 from deviceplugin.kube.holds import GpuHold
 from deviceplugin.model.objects import FINALIZER, HoldObject, HoldOutcome, HoldStatus
 from deviceplugin.model.status import Blocker
+from deviceplugin.parsing.redaction import redacted
 from deviceplugin.parsing.text import one_line
 
 _PROGRESS_SECONDS = 2  # What a hold waits for can change with each process that comes or goes.
 
 
 def stored_status(wanted: HoldStatus, old: HoldStatus, now: str) -> HoldStatus:
-    conditions = (replace(condition, message=one_line(condition.message)) for condition in wanted.conditions)
+    conditions = (replace(condition, message=_public(condition.message)) for condition in wanted.conditions)
     return replace(
         wanted,
-        waiting_for=tuple(Blocker(one.reason, one_line(one.message), one.until) for one in wanted.waiting_for),
+        waiting_for=tuple(Blocker(one.reason, _public(one.message), one.until) for one in wanted.waiting_for),
         conditions=with_transition_times(conditions, old.conditions, now),
     )
+
+
+def _public(message: str) -> str:
+    return one_line(redacted(message))
 
 
 def _without_progress(status: HoldStatus) -> HoldStatus:

@@ -1,5 +1,7 @@
 """Reading GPUHolds, and answering them. The tests run the writer's rounds themselves."""
 
+import threading
+import time
 from types import SimpleNamespace
 
 import msgspec
@@ -8,6 +10,8 @@ import pytest
 from deviceplugin.agent.cluster import hold_writer
 from deviceplugin.agent.cluster.hold_source import HoldSource, hold_object, oldest_first
 from deviceplugin.agent.cluster.hold_writer import HoldWriter, stored_status
+from deviceplugin.kube import watch
+from deviceplugin.kube.client import ApiError
 from deviceplugin.kube.holds import PATH, GpuHold
 from deviceplugin.kube.watch import NodeCollection
 from deviceplugin.model.evidence import Unknown, known_or
@@ -85,6 +89,8 @@ def test_only_news_of_this_node_s_requests_wakes_the_planner(server, api, select
     create(server, "second")
     wait_for(lambda: len(known_or(source.objects, ())) > 1 and len(wakes) > 1)
     assert [one.name for one in source.objects] == ["first", "second"] and len(wakes) == 2
+    server.answer("PATCH", f"/{PATH}/first", {"spec": {"reason": "edited"}})
+    wait_for(lambda: source.objects[0].assignment.reason == "edited")
 
 
 def test_a_missing_crd_is_a_problem_only_for_a_node_with_holds_from_objects(server, api):
@@ -94,6 +100,30 @@ def test_a_missing_crd_is_a_problem_only_for_a_node_with_holds_from_objects(serv
     assert source.problems() == []
     source.in_use = True
     assert "stay as they are" in source.problems()[0].message
+
+
+@pytest.mark.parametrize(
+    ("code", "optional", "rare"), [(404, True, True), (403, True, True), (404, False, False), (503, True, False)]
+)
+def test_only_what_is_not_installed_is_retried_rarely(monkeypatch, code, optional, rare):
+    delays = []
+
+    def refuse():
+        if len(delays) == 10:
+            threading.Event().wait()  # A watch has no other end.
+        raise ApiError("refused", code=code)
+
+    def sleep(seconds):
+        if threading.current_thread() in others:
+            time.sleep(seconds)
+        else:
+            delays.append(seconds)
+
+    others = threading.enumerate()
+    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: 0, sleep=sleep))
+    watch.Watch(refuse, None, lambda: None, optional=lambda: optional)
+    wait_for(lambda: len(delays) == 10)
+    assert delays[0] < 2 and (delays[-1] > 100) == rare
 
 
 class Writing:

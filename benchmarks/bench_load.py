@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from urllib.parse import parse_qsl, urlsplit
 
 from benchmarks.row import Row
+from deviceplugin.agent.cluster.node_writer import MIN_INTERVAL_SECONDS
 from deviceplugin.simulation.kubelet import wait_for
 from tests.support.dra import DraRig
 
@@ -15,7 +16,7 @@ NODES = 5000
 def _requests(rig: DraRig, action: Callable[[], object]) -> list[tuple[str, str]]:
     before = len(rig.api.requests)
     action()
-    time.sleep(1.5)  # for what follows from it
+    time.sleep(MIN_INTERVAL_SECONDS + 1.5)  # for what follows from it, of which the GPUNode's write is the last
     return rig.api.requests[before:]
 
 

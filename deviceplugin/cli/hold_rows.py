@@ -42,10 +42,8 @@ def _state(hold: AssignmentStatus) -> str:
         return hold.state
     if any(blocker.reason == UNANSWERED for blocker in hold.waiting_for):
         return "unanswered"
-    if hold.queue_position:
-        return f"queued #{hold.queue_position}"
     if not hold.cordon:
-        return hold.state
+        return f"queued #{hold.queue_position}" if hold.queue_position else hold.state
     if hold.if_busy == "evict":
         return "drained" if hold.state == "bound" else "draining"
     return "cordoned"

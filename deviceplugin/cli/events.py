@@ -12,7 +12,7 @@ import msgspec
 from click.core import ParameterSource
 
 from deviceplugin.agent.events import journal
-from deviceplugin.cli.remote import connect, remote_options
+from deviceplugin.cli.remote import check_target, connect, remote_options
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
@@ -48,9 +48,9 @@ def events(resolver: Resolver, follow: bool, node: str | None, context: str, out
                 problem = f"{option.opts[0]} stands before `{name}`"
                 raise BadInputError(problem, f"write `gpuplug events {name} OPTIONS`")
         return
-    if context and not node:
-        raise BadInputError("--context needs --node", "add that, or leave it out")
-    settings = resolver().settings
+    resolved = resolver()
+    check_target(resolved, node, context)
+    settings = resolved.settings
     found = _of_other_node(connect(settings, context), node, follow) if node else _of_this_node(Paths(settings), follow)
     with contextlib.suppress(KeyboardInterrupt):
         for event in found:
@@ -64,7 +64,7 @@ def _note(text: str) -> None:
 def _of_this_node(paths: Paths, follow: bool) -> Iterator[Event]:
     path = paths.journal
     if read_live(paths.status) is None:
-        _note("no agent is running, so nothing is added until `gpuplug agent` starts")
+        _note("no agent is running, so nothing is added until `gpuplug agent` starts; --node reads another node")
     try:
         path.stat()  # `exists` can take a missing permission for a missing file.
     except FileNotFoundError:

@@ -67,7 +67,7 @@ def _gpu_row(node: FleetNode, gpu: FleetGpu) -> tuple[str, ...]:
 
 def _notes(node: FleetNode, status: Status, filters: Collection[Filter]) -> Iterator[str]:
     if node.message:
-        yield f"the agent is gone: {node.message}" if node.agent == "gone" else node.message
+        yield f"its agent is gone ({node.message})" if node.agent == "gone" else node.message
     if not filters or "unhealthy" in filters:
         yield from faults(status)
     if not filters or "held" in filters:

@@ -62,8 +62,9 @@ def _capabilities(status: Status) -> str:
 def _owner(gpu: GpuStatus, unit: str, status: Status) -> str:
     owner = gpu.shown_owner(unit)
     if owner == Owner.HOLD:
-        holds = [a.id for a in client.accepted(status) if a.id in gpu.holds and client.overlapping([unit], a.atoms)]
-        owner = " ".join([Owner.HOLD, ", ".join(holds)]).strip()
+        holds = [a for a in client.accepted(status) if a.id in gpu.holds and client.overlapping([unit], a.atoms)]
+        is_cordon = len(holds) == 1 and holds[0].cordon  # Its id is long and made up, and the next table has it.
+        owner = "cordon" if is_cordon else f"{Owner.HOLD} {', '.join(hold.id for hold in holds)}".strip()
     listed = unit if unit in gpu.owners else gpu.id
     release = next((r for r in status.releases if any(str(atom(a).unit) == listed for a in r.atoms)), None)
     return f"{owner} -> {release.to}" if release else owner

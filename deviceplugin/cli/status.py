@@ -15,7 +15,7 @@ from deviceplugin.agent.status_file import await_status
 from deviceplugin.cli.fleet_text import show_fleet
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.node_text import show_node
-from deviceplugin.cli.remote import connect, remote_options
+from deviceplugin.cli.remote import connect, remote_options, require_linux
 from deviceplugin.cli.table import NONE, show, table
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -74,6 +74,8 @@ def status(
         raise BadInputError(f"--{filters[0]} filters the fleet's GPUs", "add --all-nodes")
     if context and not (node or all_nodes):
         raise BadInputError("--context needs --node or --all-nodes", "add one of them, or leave it out")
+    if not (node or all_nodes or fabric):
+        require_linux()
     settings = resolver().settings
     if fabric:
         _show_fabric(settings, output)
@@ -130,7 +132,7 @@ def _show_other_node(api: "Client", node: str, output: str) -> None:
 
 def _doubts(view: NodeView) -> Iterator[str]:
     if view.gone:
-        yield f"this is the last that its agent reported, which is gone: {view.gone}"
+        yield f"its agent is gone ({view.gone}), and this is the last that it reported"
     yield from (f"this may be out of date: {cause}" for cause in view.unchecked)
 
 

@@ -270,10 +270,12 @@ def test_a_node_shows_its_models_queue_cordons_and_ended_holds(cluster):
         hold("next", 0, 1, state="waiting", queue_position=1, expires_after=7200),
     )
     ended = (EndedStatus(id="old", generation="1", source="old.yaml", time=time.time() - 130, reason="expired"),)
-    cluster.report("a", status(gpu(0), replace(gpu(1), name="Tesla T4"), assignments=asked, ended=ended))
+    cordoned = gpu(0, owners={"GPU-0": "hold"}, holds=("fan",))
+    cluster.report("a", status(cordoned, replace(gpu(1), name="Tesla T4"), assignments=asked, ended=ended))
     rows = cluster.rows("status", "--node", "a")
     assert rows[0] == ["node", "a:", "2", "GPUs"]
     assert [row[:3] for row in rows[3:5]] == [["0", "GPU-0", "L4"], ["1", "GPU-1", "Tesla"]]
+    assert rows[3][4] == "cordon"
     assert rows[7:11] == [
         ["fan", "cordoned", "0", "-"],
         ["out", "draining", "1", "-"],
@@ -302,6 +304,7 @@ def test_errors_name_the_cause(cluster):
     assert "no agent has reported from the node cpu" in cluster.cli("status", "--node", "cpu", code=1).stderr
     assert "add --all-nodes" in cluster.cli("status", "--free", code=2).stderr
     assert "cannot go with" in cluster.cli("status", "-A", "--check-free", "0", code=2).stderr
+    assert "name it with --node" in cluster.cli("events", code=2).stderr
     cluster.forbidden = {gpu_nodes.PATH}
     assert "gpuplug-viewer" in cluster.cli("status", "-A", code=1).stderr
     cluster.forbidden.clear()
@@ -324,7 +327,7 @@ def test_events_of_another_node_are_the_lines_that_it_prints_itself(cluster, tmp
     cluster.served[EVENTS] = {name: posted(name, line) for name, line in zip("abc", ["{", *lines[::-1]], strict=True)}
     for output in ("json", "text"):
         remote = cluster.cli("events", "--node", "a", "-o", output)
-        assert remote.stdout == cluster.cli("events", "--state-dir", str(tmp_path), "-o", output).stdout
+        assert remote.stdout == CliRunner().invoke(main, ["events", "--state-dir", str(tmp_path), "-o", output]).stdout
     assert remote.stdout.count("bound; requested by team-a; reason: fan noise\n") == 2
     assert "events that are not shown: 1" in remote.stderr
 

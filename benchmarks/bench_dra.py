@@ -1,13 +1,12 @@
 """Prepare for a whole GPU on the end-to-end tests' real node, whose other seven GPUs are prepared too."""
 
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
 
 from benchmarks import dra_floor
-from benchmarks.row import Row, milliseconds
+from benchmarks.row import Row, can_start_a_node, milliseconds
 from deviceplugin.kubelet.api import dra_pb2 as api
 from deviceplugin.kubelet.channel import dial
 from tests.e2e.cluster import DEFAULT_RUNTIME, SLEEP, Node, wait_for
@@ -61,8 +60,7 @@ def _measure(node: Node) -> list[float]:
 
 
 def rows() -> Iterator[Row]:
-    if os.geteuid():
-        print("  left out: the real node makes namespaces and device nodes, which needs root", file=sys.stderr)
+    if not can_start_a_node():
         return
     node = Node(DEFAULT_RUNTIME)
     try:

@@ -3,14 +3,13 @@
 import datetime
 import itertools
 import json
-import os
 import sys
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchmarks.fleet_objects import NODES, populate, shipped
-from benchmarks.row import Row
+from benchmarks.row import Row, can_start_a_node
 from deviceplugin.model.objects import API_VERSION
 from tests.e2e.cluster import DEFAULT_RUNTIME, GPUPLUG, Node, wait_for, whole_lines
 from tests.e2e.holds import GPUS, Host
@@ -143,8 +142,7 @@ def start(node: Node) -> Host:
 
 
 def rows() -> Iterator[Row]:
-    if os.geteuid():
-        print("  left out: the real node makes namespaces and device nodes, which needs root", file=sys.stderr)
+    if not can_start_a_node():
         return
     node = Node(DEFAULT_RUNTIME)
     try:

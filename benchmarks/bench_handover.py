@@ -1,11 +1,10 @@
 """A GPU changes owner on the end-to-end tests' real node, with default settings. The worst of several tries counts."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 
-from benchmarks.row import Row
+from benchmarks.row import Row, can_start_a_node
 from tests.e2e.cluster import DEFAULT_RUNTIME, GPUPLUG, Node, wait_for
 from tests.e2e.holds import GPUS, Host
 
@@ -93,8 +92,7 @@ def _crowded_rows(host: Host) -> list[Row]:
 
 
 def rows() -> Iterator[Row]:
-    if os.geteuid():
-        print("  left out: the real node makes namespaces and device nodes, which needs root", file=sys.stderr)
+    if not can_start_a_node():
         return
     idle, busy, back = [], [], []
     node = Node(DEFAULT_RUNTIME)

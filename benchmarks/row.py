@@ -1,5 +1,7 @@
 """One line of the table."""
 
+import os
+import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -33,6 +35,14 @@ class Row(NamedTuple):
 
     def _figure(self, value: float) -> str:
         return f"{value:.{0 if value >= 100 or isinstance(value, int) else 1 if value >= 10 else 2}f} {self.unit}"
+
+
+def can_start_a_node() -> bool:
+    """If not, it says why the rows that need one are missing."""
+    is_root = os.geteuid() == 0
+    if not is_root:
+        print("  left out: the real node makes namespaces and device nodes, which needs root", file=sys.stderr)
+    return is_root
 
 
 def milliseconds(call: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:

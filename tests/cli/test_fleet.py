@@ -332,7 +332,11 @@ def test_events_of_another_node_are_the_lines_that_it_prints_itself(cluster, tmp
     assert "events that are not shown: 1" in remote.stderr
 
 
-def test_following_gives_each_new_event_once(cluster):
+def test_following_goes_on_after_an_outage_and_gives_each_new_event_once(cluster):
     old, new = (posted(str(number), msgspec.json.encode(event(number)).decode()) for number in (1, 2))
     cluster.served[EVENTS], cluster.watched = {"1": old}, [{"type": "ADDED", "object": new}]
-    assert next(journal_events.follow(Client(str(cluster.kubeconfig)), "a", [event(1)], pytest.fail)) == event(2)
+    cluster.forbidden = {EVENTS}
+    events = journal_events.follow(
+        Client(str(cluster.kubeconfig)), "a", [event(1)], lambda _: cluster.forbidden.clear()
+    )
+    assert next(events) == event(2)

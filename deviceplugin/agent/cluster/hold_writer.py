@@ -16,7 +16,7 @@ from deviceplugin.model.status import Blocker
 from deviceplugin.parsing.redaction import redacted
 from deviceplugin.parsing.text import one_line
 
-_PROGRESS_SECONDS = 2  # What a hold waits for can change with each process that comes or goes.
+_PROGRESS_SECONDS = 1  # What a hold waits for can change with each process that comes or goes.
 
 
 def stored_status(wanted: HoldStatus, old: HoldStatus, now: str) -> HoldStatus:

@@ -35,16 +35,19 @@ _WARNINGS = (EventType.ALLOCATION_FAILED, EventType.RELEASE_FORCED, EventType.HO
 
 
 def node_event(node: str, event: Event) -> ClusterEvent:
-    """An alarm keeps its own words. A hold's event also says who asked for which GPUs, and why."""
+    """An alarm keeps its own words. A hold's event names the hold, and says who asked for which GPUs, and why."""
     if not event.signature:  # A signed event quotes no file, and has to stay as it was signed.
         event = replace(event, message=redacted(event.message))
     plain = events.on_node(node, event, warning=bool(event.reason) or event.type in _WARNINGS)
     details = _request(event.requested_by, event.request_reason)
     if event.type in (EventType.ALLOCATION_BOUND, EventType.ALLOCATION_RELEASED):
         details.append(f"devices: {', '.join(event.atoms)}")
+    message = _with_details(plain.message, details)
+    if event.allocation and not message.startswith(f"{event.allocation} "):
+        message = f"{event.allocation}: {message}"
     line = msgspec.json.encode(event)
     journal_line = line.decode() if len(line) <= _MAX_LINE_BYTES else ""
-    return replace(plain, message=_with_details(plain.message, details), journal_line=journal_line)
+    return replace(plain, message=message, journal_line=journal_line)
 
 
 def hold_event(on_node: ClusterEvent, hold: GpuHold) -> ClusterEvent:

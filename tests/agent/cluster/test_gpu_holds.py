@@ -192,7 +192,7 @@ def test_progress_is_paced_but_a_new_phase_is_not(writing, monkeypatch):
         writing.judge(status=HoldStatus(phase=phase, waiting_for=(Blocker("WorkloadRunning", blocker),)))
         return "PUT" in writing.round()
 
-    assert writes(0, "Waiting", "a") and not writes(1, "Waiting", "b")
+    assert writes(0, "Waiting", "a") and not writes(0.5, "Waiting", "b")
     assert writes(2, "Waiting", "b") and writes(2, "Releasing", "b")
 
 

@@ -76,10 +76,10 @@ def test_an_event_that_can_never_be_posted_holds_up_no_other(server, api, paths)
     assert lines(server) == paths.journal.read_text().splitlines()[1:]
 
 
-def test_an_alarm_is_a_warning_that_quotes_no_private_file():
-    (alarm,) = made(1, kind="AllocationFailed", message="env 'TOKEN=secret' is no variable name")
-    posted = node_event("node", replace(alarm, reason="invalid-assignment"))
-    assert posted.warning and posted.message.startswith("invalid-assignment: env ")
+def test_a_refusal_is_a_warning_that_names_its_hold_and_quotes_no_private_file():
+    (refusal,) = made(1, kind="AllocationFailed", message="env 'TOKEN=secret' is no variable name")
+    posted = node_event("node", replace(refusal, reason="invalid-assignment"))
+    assert posted.warning and posted.message.startswith("job: invalid-assignment: env ")
     assert b"secret" not in msgspec.json.encode(posted)
     assert not node_event("node", made(1)[0]).warning
 

@@ -117,6 +117,7 @@ def _view_rows(host: Host) -> Iterator[Row]:
     # The other nodes have no kubelet, so the controller manager would soon find them unreachable.
     with node.stopped("kube-controller-manager"):
         populate(node)
+        before = len(_requests(node))
         view = GPUPLUG, "status", "--all-nodes", "--kubeconfig", kubeconfig
         floor = "kubectl", "get", "--raw", f"/apis/{API_VERSION}/gpunodes"
         tries = [(_cost(node, *view), _cost(node, *floor), _cost(node, *view, "-o", "json")) for _ in range(TRIES)]
@@ -128,6 +129,7 @@ def _view_rows(host: Host) -> Iterator[Row]:
     yield Row(f"{name}, as JSON", "s", max(cost.seconds for cost in jsons), least, limit=3)
     yield Row(f"{name}, the command's CPU time", "s", max(cost.cpu_seconds for cost in texts + jsons))
     yield Row(f"{name}, peak memory", "MiB", max(cost.mebibytes for cost in texts + jsons), limit=200)
+    yield Row(f"{name}, requests", "requests", (len(_requests(node)) - before) // len(texts + jsons))
 
 
 def start(node: Node) -> Host:

@@ -168,10 +168,11 @@ def test_cdi_names_resolve(make_node, host):
 
 @pytest.mark.parametrize(("host", "shown"), [("a100", "/dev/nvidia0"), ("orin", "/dev/nvgpu/igpu0/ctrl")])
 def test_demo(make_node, host, shown):
-    """The demo plays discovery, registration, an allocation with its CDI edits, and a recovery."""
+    """The demo plays discovery, registration, an allocation with its CDI edits, a recovery, and a hold that expires."""
     result = make_node("wsl").run("demo", "--simulate", host)
     assert result.returncode == 0, result.stderr
-    for part in ("Discovery", "registered nvidia.com/gpu", "NVIDIA_VISIBLE_DEVICES=", shown, "libcuda.so.1", "again"):
+    parts = "Discovery", "registered nvidia.com/gpu", "NVIDIA_VISIBLE_DEVICES=", shown, "libcuda.so.1", "again"
+    for part in (*parts, "HoldExpired"):
         assert part in result.stdout
 
 

@@ -31,7 +31,7 @@ BUNDLED_KUBERNETES, OLD_KUBERNETES = "1.34", "1.33"
 KUBERNETES = os.environ.get("KUBERNETES") or BUNDLED_KUBERNETES
 
 # Each cluster's runtime, feature gates and version. Consumable capacity upsets the scheduler of 1.34, so it is apart.
-PLAIN, GATED, SHARES, REAL_DRIVER, OLD = "containerd1", "containerd2", "shares", "driver", "old"
+PLAIN, GATED, SHARES, REAL_DRIVER, OLD, FLEET = "containerd1", "containerd2", "shares", "driver", "old", "fleet"
 _DRA_GATES = "DRADeviceBindingConditions", "DRAPartitionableDevices", "DRADeviceTaints", "DRAExtendedResource"
 CLUSTERS = {
     PLAIN: ("containerd1", ()),
@@ -39,6 +39,7 @@ CLUSTERS = {
     SHARES: ("containerd2", ("DRAConsumableCapacity", "DRAExtendedResource")),
     REAL_DRIVER: ("containerd2", ()),  # its tests install a driver on the node
     OLD: ("containerd1", (), OLD_KUBERNETES),
+    FLEET: ("containerd1", ()),  # its tests stop the API server, and leave gpuplug installed
 }
 
 RESOURCE = "nvidia.com/gpu"
@@ -54,6 +55,8 @@ _PATHS = {
     "serviceaccount": "/api/v1/namespaces/{}/serviceaccounts",
     "resourceclaim": "/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims",
     "resourceslice": "/apis/resource.k8s.io/v1/resourceslices",
+    "gpuhold": "/apis/gpuplug.dev/v1alpha1/gpuholds",
+    "gpunode": "/apis/gpuplug.dev/v1alpha1/gpunodes",
 }
 PATIENCE = 120  # seconds; only a failing test waits this long
 
@@ -326,11 +329,11 @@ class Node:
         entries = map(json.loads, whole_lines(self._state / "audit.jsonl"))
         return [(entry["verb"], entry["requestURI"]) for entry in entries]
 
-    def allocatable(self):
-        return int(self.get("node", "node")["status"]["allocatable"].get(RESOURCE, 0))
+    def allocatable(self, name="node"):
+        return int(self.get("node", name)["status"]["allocatable"].get(RESOURCE, 0))
 
-    def wait_allocatable(self, count):
-        wait_for(f"{count} allocatable GPUs", lambda: self.allocatable() == count)
+    def wait_allocatable(self, count, name="node"):
+        wait_for(f"{count} allocatable GPUs", lambda: self.allocatable(name) == count)
 
     def create_pod(self, name, gpus=0, *, image=BUSYBOX, **container):
         """A pod that sleeps. Further keywords are fields of its container."""

@@ -65,7 +65,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item, call):
     report = yield
     if report.failed and call.when == "call":
-        for name in item.funcargs.keys() & {"node", "lab", "dra", "host"}:
+        for name in item.funcargs.keys() & {"node", "lab", "dra", "host", "fleet"}:
             report.sections.append((f"the {name}", item.funcargs[name].report()))
     return report
 

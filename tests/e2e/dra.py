@@ -49,6 +49,12 @@ def attribute(device, name):
     return next(iter(device["attributes"].get(name, {}).values()), None)
 
 
+def agent_rules():
+    """Not those of the roles for people."""
+    own = (one for one in documents("dra.yaml") if one["metadata"]["name"] == "gpuplug")
+    return [rule for one in own for rule in one.get("rules", ())]
+
+
 def _installed():
     """All but the DaemonSet. The rights go to the account whose requests are audited."""
     found = [one for one in documents("dra.yaml") if one["kind"] not in ("DaemonSet", "ServiceAccount")]
@@ -59,8 +65,7 @@ class UnservedDraHost(Host):
     """The processes and rights of dra.yaml, on a node where the DRA driver may be unable to serve."""
 
     def __init__(self, node, *driver_flags):
-        rules = [rule for one in documents("dra.yaml") if one["kind"] == "ClusterRole" for rule in one["rules"]]
-        super().__init__(node, "--unassigned", "dra", rules=rules)
+        super().__init__(node, "--unassigned", "dra", rules=agent_rules())
         self.start_driver(*driver_flags)
 
     def start_driver(self, *flags):

@@ -59,14 +59,14 @@ def write_files(root, files):
 class DriverHost:
     def __init__(self, node, folder, version="550"):
         self.node, self.folder, self.version = node, folder, full_version(version)
-        self._driver, self._deployed = driver_root(version), None
+        self._driver, self._deployed = driver_root(version), False
         card = {"uuid": GPU, "name": "Tesla T4", "memoryMib": 15360, "minor": 0, "pci": "0000:00:04.0"}
         (folder / "gpu.json").write_text(json.dumps({"description": "A T4", "driver": self.version, "gpus": [card]}))
         node.gpuplug("simulate", "create", "--simulate", folder / "gpu.json", "--simulate-root", HARDWARE)
         write_files(folder, kernel_files())
         node.run("mount", "--bind", folder / "proc/devices", "/proc/devices")
         node.run("mount", "--bind", folder / "sys/module", "/sys/module")
-        node.load_image(_image_of_the_checkout(folder / "image"), "gpuplug:local", ["PATH=/entry:/usr/bin"])
+        load_checkout(folder / "image", [sys.executable, str(HERE / "hardware.py"), HARDWARE], node)
 
     def install_packages(self):
         """As apt would, with Debian's alternatives."""
@@ -82,16 +82,20 @@ class DriverHost:
     def deploy(self, manifest):
         """On a host that has just booted, where nothing has made a device node."""
         self.node.sh("rm -rf /dev/nvidia* /dev/char /run/cdi/*; mkdir /dev/char")
-        self._deployed = manifest
+        self._deployed = True
         self.node.kubectl("apply", "-f", "-", stdin=manifest)
         self.node.kubectl("-n", "kube-system", "rollout", "status", "daemonset", "--timeout=100s")
 
     def undeploy(self):
         self.node.kubectl("delete", "pods", "--all")
-        if manifest := self._deployed:
-            self._deployed = None
-            self.node.kubectl("delete", "--cascade=foreground", "-f", "-", stdin=manifest)
+        if self._deployed:
+            self._deployed = False
+            self.stop_pod()
             self.node.wait_allocatable(0)
+
+    def stop_pod(self):
+        """The rest of the manifest stays, since the API server takes seconds over CRDs that go and come."""
+        self.node.kubectl("-n", "kube-system", "delete", "daemonsets", "--all", "--cascade=foreground")
 
     def pod(self):
         def find():
@@ -113,11 +117,14 @@ class DriverHost:
         return "\n".join([self.node.kubectl("-n", "kube-system", *logs, check=False), events, self.node.report()])
 
 
-def _image_of_the_checkout(root):
-    """It borrows the system and Python from the pod's mount of the host, since no image can be built here."""
+def load_checkout(root, command, *nodes):
+    """Makes the image gpuplug:local, in which `gpuplug` is that command.
+
+    It borrows the system and Python from the pod's mount of the host, since no image can be built here.
+    """
     (root / "entry").mkdir(parents=True)
     program = root / "entry/gpuplug"
-    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(HERE / "hardware.py"), HARDWARE])} "$@"\n')
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
     program.chmod(0o755)
     borrowed = []
     for path in sorted(map(Path, {"/usr", "/bin", "/sbin", "/lib", "/lib64", TOP, sys.prefix, sys.base_prefix})):
@@ -126,4 +133,5 @@ def _image_of_the_checkout(root):
             link = root / path.relative_to("/")
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(f"/host{path.resolve()}")
-    return root
+    for node in nodes:
+        node.load_image(root, "gpuplug:local", ["PATH=/entry:/usr/bin"])

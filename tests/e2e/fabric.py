@@ -2,18 +2,17 @@
 
 import contextlib
 import json
-import subprocess
 import sys
 
 from deviceplugin.simulation.machine import SharedState
-from tests.e2e.cluster import HERE, Node, wait_for
+from tests.e2e.cluster import HERE, wait_for
 from tests.e2e.dra import DraHost, claim, claimant, request
 from tests.e2e.holds import WITNESS
 from tests.e2e.lab import documents
+from tests.e2e.second_node import FIRST, SECOND, SecondNode
 from tests.support.fabric import ObservedFolder
 
 NAMESPACE = "gpuplug-fabric"
-FIRST, SECOND = "node", "second"
 POOL = "fabric.rack"
 POOLS = [{"name": "rack", "nodeSelector": {"kubernetes.io/os": "linux"}}]
 
@@ -22,35 +21,6 @@ def controller_rights():
     """The controller's namespace, account and roles, with the agent's roles, one of which it shares."""
     found = (one for one in documents("fabric.yaml") if one["kind"] not in ("DaemonSet", "Deployment"))
     return [one for one in found if one["metadata"]["name"].startswith(NAMESPACE) or one["kind"].endswith("Role")]
-
-
-class SecondNode(Node):
-    """Runs commands on the node of second-node.sh."""
-
-    def __init__(self, first, folder):
-        self._folder, self._state, self._processes = folder, folder, []
-        self.prefix = [HERE / "node.sh", "exec", folder]
-        folder.mkdir()
-        with (log := folder / "init.log").open("w") as output:
-            command = HERE / "second-node.sh", first._state, folder, WITNESS
-            self._unshare = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-
-        def is_ready():
-            assert self._unshare.poll() is None, log.read_text()
-            return (found := first.get("node", SECOND)) and not found["spec"].get("taints")
-
-        wait_for("the second node", is_ready)
-
-    def logs(self):
-        return [process.log for process in self._processes]
-
-    def is_whole(self):
-        return all(process.running for process in self._processes)
-
-    def down(self):
-        self._unshare.kill()
-        for process in (self._unshare, *self._processes):
-            process.wait()
 
 
 class FabricHost(DraHost):

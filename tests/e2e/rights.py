@@ -53,10 +53,10 @@ class Caller:
     def __init__(self, node, token=None):
         self._socket, self.token = str(node._state / "api.sock"), token
 
-    def send(self, method, path, body=None):
+    def send(self, method, path, body=None, patch="merge"):
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         if method == "PATCH":
-            headers["Content-Type"] = "application/merge-patch+json"
+            headers["Content-Type"] = f"application/{patch}-patch+json"
         with httpx2.Client(transport=httpx2.HTTPTransport(uds=self._socket), timeout=PATIENCE) as client:
             return client.request(method, f"http://localhost{path}", json=body, headers=headers)
 
@@ -65,9 +65,9 @@ class Caller:
         assert response.is_success, response.text
         return response.json()
 
-    def denial(self, method, path, body=None):
+    def denial(self, method, path, body=None, patch="merge"):
         """The message with which a policy denies the request. A refusal by RBAC, or a policy's error, is not one."""
-        response = self.send(method, path, body)
+        response = self.send(method, path, body, patch)
         assert response.status_code == httpx2.codes.FORBIDDEN and "denied request: " in response.text, response.text
         return response.json()["message"].partition("denied request: ")[2]
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The node "second": another kubelet and containerd in the cluster of node.sh. It shares the first node's network,
 # and has its own processes, /run, /var/lib and cgroups. It lasts until it or its parent is killed.
+# Started again with the same FOLDER, it is that node after a reboot.
 #
 #   second-node.sh STATE FOLDER SHARED   STATE is node.sh's, and both nodes see the first's folder SHARED
 #   node.sh exec FOLDER CMD...           run a command on it
@@ -37,6 +38,7 @@ cp cni.conflist /etc/cni/net.d/
 # A kubelet removes the cgroups of pods that it does not know.
 for dir in /sys/fs/cgroup/*/; do
     mkdir -p "$dir/second"
+    find "$dir/second" -mindepth 1 -type d -delete || true # a kubelet takes seconds over each that the last boot left
 done
 cp /sys/fs/cgroup/cpuset/cpuset.{cpus,mems} /sys/fs/cgroup/cpuset/second/
 

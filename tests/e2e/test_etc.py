@@ -50,10 +50,6 @@ def holds(node):
     return {one["id"]: (one["state"], one["source"]) for one in status.get("assignments", ())}
 
 
-def stop_pod(host):
-    host.node.kubectl("-n", "kube-system", "delete", "daemonset", "gpuplug", "--cascade=foreground")
-
-
 def nodes_of(node, spec):
     """Empty while the spec is missing or damaged."""
     with contextlib.suppress(FileNotFoundError, ValueError):
@@ -91,7 +87,7 @@ def test_a_read_only_etc_serves_a_pod_and_a_hold_that_outlives_a_reboot(host, ro
         assert holds(node) == bound
         assert nodes_of(node, "/run/cdi/gpuplug-train.json") == {"/dev/nvidia0"}
 
-        stop_pod(host)
+        host.stop_pod()
         node.sh("rm -r /run/gpuplug")  # With what `deploy` removes, this is what a reboot takes.
         host.deploy(MANIFEST)
         wait_for("the spec", lambda: nodes_of(node, "/run/cdi/gpuplug-train.json") == {"/dev/nvidia0"})
@@ -100,7 +96,7 @@ def test_a_read_only_etc_serves_a_pod_and_a_hold_that_outlives_a_reboot(host, ro
         node.gpuplug("release", "train", "--timeout", "60")
         node.wait_allocatable(1)
         assert not any(node.path(path).exists() for path in ("/run/cdi/gpuplug-train.json", "/etc/cdi", "/etc/gpuplug"))
-        stop_pod(host)
+        host.stop_pod()
 
 
 @pytest.mark.skipif(not has_release(), reason="the first release is not in this checkout's history")

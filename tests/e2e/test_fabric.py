@@ -7,8 +7,9 @@ import pytest
 
 from tests.e2e.cluster import BUSYBOX, GATED, SLEEP, wait_for
 from tests.e2e.dra import claimant
-from tests.e2e.fabric import FIRST, NAMESPACE, SECOND, FabricHost
+from tests.e2e.fabric import NAMESPACE, FabricHost
 from tests.e2e.lab import documents
+from tests.e2e.second_node import FIRST, SECOND
 
 pytestmark = pytest.mark.cluster(GATED)
 

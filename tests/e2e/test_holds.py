@@ -6,6 +6,7 @@ indexes, so a test's first pod gets GPU 3, the last of NUMA node 0.
 
 import json
 import time
+from collections import Counter
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -98,12 +99,15 @@ def test_idle_agent_only_reads_and_only_about_its_own_node(node, scene):
     scene.quit("passing")
     wait_for("the agent to see it end", lambda: scene.status()["gpus"][GPU]["pods"] == [])
 
-    requests = node.audit()[before:]
-    assert sorted(verb for verb, _ in requests) == ["get", "list", "watch"]
-    for verb, uri in requests:
+    asked = Counter()
+    for verb, uri in node.audit()[before:]:
         url = urlsplit(uri)
-        asked = url.path, parse_qs(url.query).get("fieldSelector")
-        assert asked == (("/api/v1/nodes/node", None) if verb == "get" else ("/api/v1/pods", ["spec.nodeName=node"]))
+        asked[(verb, url.path.rpartition("/")[2], *parse_qs(url.query).get("fieldSelector", ()))] += 1
+    # It has only the first release's rights here, so these are refused, and tried again ever more seldom.
+    by_name, by_node = "metadata.name=node", "spec.nodeName=node"
+    for refused in (("nodes", by_name), ("gpunodes", by_name), ("gpuholds", by_node), ("gpureports", by_node)):
+        del asked[("list", *refused)]
+    assert asked == {("get", "node"): 1, ("list", "pods", by_node): 1, ("watch", "pods", by_node): 1}
 
 
 def test_borrow_of_a_busy_gpu(node, scene):

@@ -8,6 +8,7 @@ import pytest
 
 from tests.e2e import rolling
 from tests.e2e.cluster import GPUPLUG, run, tools_for, wait_for
+from tests.e2e.fleet import gpu_hold
 from tests.e2e.lab import (
     AWKWARD_FILE,
     CONTROL_PLANE,
@@ -209,6 +210,16 @@ def test_borrow_works_on_the_node(lab):
 
     wait_for("the evicted pod to go", lambda: lab.get("pod", "tenant") is None)
     lab.start_sleeper("successor", SIMULATED_GPUS)
+
+
+def test_the_pod_publishes_its_node_and_binds_a_gpuhold(lab):
+    lab.kubectl("wait", "--for=condition=Ready", f"gpunode/{WORKER}")
+    gpus = lab.get("gpunode", WORKER)["status"]["gpus"]
+    assert len(gpus) == SIMULATED_GPUS
+    lab.apply([gpu_hold("lent", WORKER, devices=[gpus[0]["id"]])])
+    lab.kubectl("wait", "--for=condition=Bound", "--timeout=100s", "gpuhold/lent")
+    lab.wait_allocatable(SIMULATED_GPUS - 1, 0)
+    lab.kubectl("delete", "gpuhold", "lent")
 
 
 def test_dra_manifest_takes_the_gpus_over_from_the_plugin(lab):

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from tests.e2e.cluster import DEFAULT_RUNTIME, PLUGIN_DIR, Node, wait_for, whole_lines
+from tests.e2e.dra import agent_rules
 from tests.e2e.lab import documents
 from tests.soak.grants import FOLDERS
 from tests.soak.hardware import Hardware
@@ -50,10 +51,10 @@ class Stage(Node):
         self.hardware = Hardware(self.path(HARDWARE))
         folders = DISK, "/run/gpuplug", "/etc/gpuplug", *FOLDERS, PLUGIN_DIR
         self._locker = self.spawn(sys.executable, Path(__file__).with_name("locker.py"), _LOCK_COUNT, *folders)
-        published = documents("dra.yaml")
-        self.apply(*(one for one in published if one["kind"] == "DeviceClass"))
-        rules = [rule for one in published if one["kind"].endswith("Role") for rule in one["rules"]]
-        rights = "--kubeconfig", self.audited_kubeconfig(rules)
+        self.apply(
+            *(one for one in documents("dra.yaml") if one["kind"] in ("DeviceClass", "CustomResourceDefinition"))
+        )
+        rights = "--kubeconfig", self.audited_kubeconfig(agent_rules())
         lasting = self.kubectl("create", "token", "audited", "--duration", "720h").strip()
         self.kubectl(*rights, "config", "set-credentials", "admin", "--token", lasting)
         for command in (("serve", "--config-file", CONFIG), ("agent", "--labels", "node", *rights), ("dra", *rights)):

@@ -3,6 +3,7 @@
 The pods are the DaemonSet's own, with their tokens, probes and rolling update. Only the GPUs are simulated.
 """
 
+import contextlib
 import json
 import os
 import uuid
@@ -133,7 +134,11 @@ class Fleet:
 
     def log(self, name):
         """Of gpuplug's containers that the node still has."""
-        return "".join(path.read_text() for path in sorted(self.nodes[name].path("/var/log/pods").glob("kube-*/*/*")))
+        texts = []
+        for folder, _, files in os.walk(self.nodes[name].path("/var/log/pods")):
+            with contextlib.suppress(FileNotFoundError):  # The kubelet removes an old pod's at any time.
+                texts += [Path(folder, file).read_text() for file in files if "/kube-system_" in folder]
+        return "".join(texts)
 
     def journal(self, name, hold):
         events = map(json.loads, whole_lines(self.nodes[name].path(f"{STATE}/events.jsonl")))

@@ -361,7 +361,10 @@ def test_changing_or_ending_anothers_hold_with_plain_kubectl_is_warned_of(fleet)
 
 def test_the_agents_have_had_every_right_that_they_needed(fleet):
     """This comes before the outage: an API server that has just started refuses until it has read the roles."""
-    assert not [line for name in GPUS for line in fleet.log(name).splitlines() if "forbidden" in line]
+    for name, hold in STANDING.items():
+        lines = fleet.log(name).splitlines()
+        assert any(hold in line for line in lines)
+        assert not [line for line in lines if "forbidden" in line]
 
 
 # Time, outages and restarts

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.agent.client import accepted, overlapping
+from deviceplugin.agent.planner.reasons import CLAIMS, NVML, PODS, PROCESSES, QUEUED, WORKLOAD
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
@@ -18,9 +19,11 @@ from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
 from deviceplugin.model.ledger import EventType
 from deviceplugin.model.owners import Owner, units_of
-from deviceplugin.model.status import AssignmentStatus, GpuStatus, ProblemKind, Status
+from deviceplugin.model.status import MPS_RUNNING, AssignmentStatus, GpuStatus, ProblemKind, Status
 from deviceplugin.model.usage import Use, gpu_uses
 
+# The agent names these for a cordon only once it has withdrawn the GPU, or else names the withdrawal beside them.
+_AFTER_WITHDRAWAL = (PODS, CLAIMS, WORKLOAD, PROCESSES, NVML, MPS_RUNNING, QUEUED)
 # These problems do not bear on who owns another GPU. Any other, also one without a kind, makes that unknown.
 _HARMLESS_PROBLEMS = (
     ProblemKind.EVENTS_UNDELIVERED,
@@ -139,6 +142,12 @@ def obstacles_to(request: Assignment, status: Status) -> dict[str, bool]:
     if obstacles and request.if_busy == "refuse" and not (request.force or is_own):
         raise GpuplugError(f"would be refused (overlap) because of {', '.join(obstacles)}")
     return obstacles
+
+
+def keeps_pods_off(cordon: AssignmentStatus) -> bool:
+    """Whether no new pod can get the cordon's GPUs."""
+    waits = {blocker.reason for blocker in cordon.waiting_for}
+    return cordon.state == "bound" or (cordon.state == "waiting" and bool(waits) and waits.issubset(_AFTER_WITHDRAWAL))
 
 
 def reasons_not_free(name: str, status: Status) -> Iterator[str]:

@@ -17,7 +17,7 @@ from deviceplugin.cli.request_flags import check_choice, new_request, request_op
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds.files import FileStore
-from deviceplugin.holds.requests import signed
+from deviceplugin.holds.requests import attributed
 from deviceplugin.host.marks import mark_descendants
 from deviceplugin.model.assignments import BIND_VARIABLE
 from deviceplugin.model.limits import slice_name
@@ -50,7 +50,7 @@ def borrow(
     paths = Paths(resolver().settings)
     store = FileStore(paths)
     status = store.status
-    request = signed(store, replace(request, devices=find_atoms(gpus, status)), None)
+    request = attributed(store, replace(request, devices=find_atoms(gpus, status)), None)
     in_slice = request.limits is not None and status.slice_manager == SYSTEMD
     if in_slice and "devices.limits" in status.capabilities and not can_join_slices():
         raise GpuplugError("a command can be put into a slice only on the host itself", "run `gpuplug borrow` there")

@@ -11,7 +11,7 @@ from deviceplugin.cli.request_flags import check_choice, for_option, given_flags
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError
 from deviceplugin.holds.messages import bound_lines, say_whose, show_forecast
-from deviceplugin.holds.requests import changed, check_request, check_source, signed
+from deviceplugin.holds.requests import attributed, changed, check_request, check_source
 from deviceplugin.holds.waiting import Deadline, requesting, wait_until
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.parsing.text import printable
@@ -59,7 +59,7 @@ def hold(
         check_source(store, request.id)
         store.check(request)
         raise BadInputError(f"there is no hold {request.id} to change", "use --gpu or --count to make one")
-    request = signed(store, request, earlier)
+    request = attributed(store, request, earlier)
     check_request(store, request)
     if dry_run:
         say_whose(store, earlier, "would change")

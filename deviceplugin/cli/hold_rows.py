@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from deviceplugin.agent.forecast import keeps_pods_off
 from deviceplugin.cli.table import NONE
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import AssignmentStatus, Status
@@ -46,7 +47,7 @@ def _state(hold: AssignmentStatus) -> str:
         return f"queued #{hold.queue_position}" if hold.queue_position else hold.state
     if hold.if_busy == "evict":
         return "drained" if hold.state == "bound" else "draining"
-    return "cordoned"
+    return "cordoned" if keeps_pods_off(hold) else "cordoning"
 
 
 def _end(hold: AssignmentStatus, now: float) -> str:

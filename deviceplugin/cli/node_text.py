@@ -70,10 +70,10 @@ def _owner(gpu: GpuStatus, unit: str, status: Status) -> str:
     return f"{owner} -> {release.to}" if release else owner
 
 
-def _health(fault: str | None, status: Status) -> str:
+def _health(fault: str | None, gpu: GpuStatus, status: Status) -> str:
     if fault:
         return "unhealthy"
-    return "unknown" if status.stale else "healthy"
+    return "unknown" if status.stale or gpu.health_unknown else "healthy"
 
 
 def _gpu_rows(status: Status, remote: bool) -> Iterator[tuple[str, ...]]:
@@ -83,11 +83,11 @@ def _gpu_rows(status: Status, remote: bool) -> Iterator[tuple[str, ...]]:
         pods = "unknown" if gpu.pods is None else ", ".join(pod.name for pod in gpu.pods) or NONE
         processes = "unknown" if gpu.processes is None else describe_pids(gpu.processes) or NONE
         owner = _owner(gpu, gpu.id, status)
-        yield gpu.index, gpu.id, model, _health(gpu.fault, status), owner, pods, "" if remote else processes
+        yield gpu.index, gpu.id, model, _health(gpu.fault, gpu, status), owner, pods, "" if remote else processes
         for instance in gpu.instances:
             name = f"  {instance.atom.partition('/')[2]} {instance.profile}"
             owner = _owner(gpu, str(atom(instance.atom).unit), status)
-            yield instance.index, name, "", _health(instance.fault, status), owner, "", ""
+            yield instance.index, name, "", _health(instance.fault, gpu, status), owner, "", ""
 
 
 def _host_processes(status: Status) -> Iterator[str]:

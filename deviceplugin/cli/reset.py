@@ -16,7 +16,7 @@ from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.programs import run_program
 from deviceplugin.health.files import request_clear
 from deviceplugin.holds.files import FileStore
-from deviceplugin.holds.requests import signed
+from deviceplugin.holds.requests import attributed
 from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import TEGRA, WSL
@@ -49,7 +49,7 @@ def reset(resolver: Resolver, gpu: str, if_busy: str, timeout: float | None) -> 
     if other := next((a for a in client.accepted(status) if client.overlapping([gpu_id], a.atoms)), None):
         raise GpuplugError(f"{other.binding} {other.id} names {gpu_id}", "release it first")
     request = replace(new_request(f"reset-{os.urandom(4).hex()}", if_busy=if_busy), devices=(gpu_id,))
-    with store.borrowing(signed(store, request, None), timeout), client.interruptible():
+    with store.borrowing(attributed(store, request, None), timeout), client.interruptible():
         click.echo("waiting: for every gpuplug process to close NVML", err=True)
         with NvmlGate(settings.run_dir).closed_everywhere(_CLOSE_SECONDS):
             if node := _device_node(settings, gpu_id):

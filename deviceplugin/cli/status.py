@@ -113,8 +113,8 @@ def _show_this_node(settings: Settings, output: str) -> None:
 
 def _show_other_node(api: "Client", node: str, output: str) -> None:
     """The last status of an agent that is gone is shown too, since its holds stay in force."""
+    from deviceplugin.holds.unlisted import with_unlisted_holds
     from deviceplugin.kube import gpu_nodes
-    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
 
     view = gpu_nodes.read_node(api, node)
     if view.garbled:
@@ -137,8 +137,8 @@ def _doubts(view: NodeView) -> Iterator[str]:
 
 
 def _show_all_nodes(api: "Client", filters: Sequence[Filter], output: str) -> None:
+    from deviceplugin.holds.unlisted import with_unlisted_holds
     from deviceplugin.kube.gpu_nodes import read_nodes
-    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
 
     views, unread = with_unlisted_holds(api, read_nodes(api))
     if output == "json":
@@ -150,8 +150,8 @@ def _show_all_nodes(api: "Client", filters: Sequence[Filter], output: str) -> No
 
 def _fresh_status(api: "Client", node: str) -> Status:
     """Asks the agent itself. A GPUNode is seconds behind, and nothing in it shows that its agent can still write."""
+    from deviceplugin.holds.unlisted import with_unlisted_holds
     from deviceplugin.kube.gpu_reports import ask_agent
-    from deviceplugin.kube.unlisted_holds import with_unlisted_holds
 
     try:
         current = msgspec.json.decode(ask_agent(api, node, "Status"), type=Status)

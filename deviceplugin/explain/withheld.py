@@ -10,7 +10,7 @@ from deviceplugin.model.atoms import atom
 from deviceplugin.model.fleet import NodeView
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import AssignmentStatus, Status
-from deviceplugin.model.usage import is_healthy
+from deviceplugin.model.usage import health_of
 from deviceplugin.parsing.times import duration_text, time_text
 
 
@@ -33,7 +33,7 @@ def _causes(node: Node, view: NodeView | None) -> Iterator[str]:
         yield f"its agent is gone ({view.gone}), so what it reported may be old"
     if unhealthy.status != "True":
         for gpu in status.gpus:
-            if not is_healthy(gpu):
+            if health_of(gpu, view.status) == "unhealthy":
                 yield f"GPU {gpu.index} is unhealthy" + (f": {gpu.fault}" if gpu.fault else "")
     for hold in status.assignments:
         if hold.binding == Owner.HOLD and hold.state != "refused" and hold.atoms:

@@ -11,21 +11,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.agent import client
-from deviceplugin.agent.forecast import foresee
-from deviceplugin.agent.planner import reasons
+from deviceplugin.agent.forecast import foresee, keeps_pods_off
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.holds.messages import present_request, say_whose, show_forecast
-from deviceplugin.holds.requests import check_request, check_source, request_behind, signed
+from deviceplugin.holds.requests import attributed, check_request, check_source, request_behind
 from deviceplugin.holds.store import HoldStore
 from deviceplugin.holds.waiting import Deadline, cause_of, wait_until, wait_until_released
 from deviceplugin.model.assignments import Assignment
-from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.owners import Owner
-from deviceplugin.model.status import MPS_RUNNING, AssignmentStatus, Status
+from deviceplugin.model.status import AssignmentStatus, Status
 from deviceplugin.parsing.text import printable
 
-# The agent names these only once it has withdrawn the GPU, or else names the withdrawal beside them.
-_AFTER_WITHDRAWAL = (reasons.PODS, reasons.CLAIMS, reasons.WORKLOAD, reasons.PROCESSES, reasons.NVML, MPS_RUNNING)
 _NODE_CHARACTERS = 43  # so that the id has at most 63
 
 
@@ -118,7 +114,7 @@ def _cordon_for(store: HoldStore, gpu_id: str, name: str, reason: str | None, *,
     if shown is None or request != earlier:
         check_source(store, hold_id)
         _check_is_alone(hold_id, request.devices)
-        request = signed(store, replace(request, generation=str(time.time_ns())), earlier)
+        request = attributed(store, replace(request, generation=str(time.time_ns())), earlier)
         check_request(store, request)
     return _Cordon(gpu_id, name, request, earlier)
 
@@ -129,35 +125,15 @@ def _check_is_alone(hold_id: str, devices: Sequence[str]) -> None:
         raise GpuplugError(problem, f"use `gpuplug hold {hold_id}` or `gpuplug release {hold_id}`")
 
 
-def keeps_pods_off(shown: AssignmentStatus) -> bool:
-    """Whether no new pod can get the hold's GPUs."""
-    if shown.state != "waiting":
-        return shown.state == "bound"
-    waits = {blocker.reason for blocker in shown.waiting_for}
-    return bool(waits) and waits.issubset(_AFTER_WITHDRAWAL) and not (shown.queue_position or shown.count)
-
-
 def _holds_on(status: Status, gpu_id: str) -> list[AssignmentStatus]:
     admitted = (a for a in client.accepted(status) if a.binding == Owner.HOLD and not a.queue_position)
     return [hold for hold in admitted if client.overlapping([gpu_id], hold.atoms)]
 
 
 def _wait_until_cordoned(store: HoldStore, cordon: _Cordon, deadline: Deadline) -> AssignmentStatus | None:
-    """Returns the hold that the cordon queues behind, if that keeps new pods off all of the GPU.
-
-    One on a MIG instance leaves them the other instances, so the wait goes on.
-    """
-    ahead = None
-
-    def is_done(answer: AssignmentStatus) -> bool:
-        nonlocal ahead
-        status = store.latest_status() if answer.queue_position else None
-        holds = filter(keeps_pods_off, _holds_on(status, cordon.gpu_id) if status and not status.stale else ())
-        ahead = next((hold for hold in holds if Atom(cordon.gpu_id) in (atom(name).unit for name in hold.atoms)), None)
-        return ahead is not None or keeps_pods_off(answer)
-
-    wait_until(store, cordon.request, deadline, is_done)
-    return ahead
+    """Returns the hold that the cordon queues behind, if there is one."""
+    answer = wait_until(store, cordon.request, deadline, keeps_pods_off)
+    return next(iter(_holds_on(store.status, cordon.gpu_id)), None) if answer.queue_position else None
 
 
 def _victims(store: HoldStore, cordon: _Cordon) -> str:

@@ -15,7 +15,7 @@ from deviceplugin.agent.assignments import parse_assignments
 from deviceplugin.agent.planner.reasons import PROCESSES, WORKLOAD
 from deviceplugin.agent.status_file import full_folder, read_status
 from deviceplugin.errors import BadInputError, GpuplugError
-from deviceplugin.holds.requests import check_source, request_behind, same_gpus
+from deviceplugin.holds.requests import check_source, request_behind, same_gpus, shown_hold
 from deviceplugin.holds.waiting import NO_AGENT, Deadline, follow, problems_of, releasing, wait_until
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
@@ -139,10 +139,12 @@ class FileStore:
 
     def end(self, hold_id: str) -> bool:
         sources = client.sources_of(self.status, hold_id)
-        if any(map(is_from_object, sources)):
+        in_force = shown_hold(self.status, hold_id)  # A refused object can have the id of a file's hold.
+        if is_from_object(in_force.source) if in_force else any(map(is_from_object, sources)):
             self._announce_release(hold_id)  # This alone ends it, so it needs no API server.
             return True
-        check_source(self, hold_id)
+        if not (in_force and in_force.source == self.source(hold_id)):
+            check_source(self, hold_id)
         announcement = self._announce_release(hold_id)
         try:
             return client.end_hold(self._paths, self.status, hold_id) or bool(sources)

@@ -36,7 +36,7 @@ def changed(earlier: Assignment, request: Assignment, given: Collection[str]) ->
     return replace(request, devices=earlier.devices, count=earlier.count, limits=limits, **kept)
 
 
-def signed(store: HoldStore, request: Assignment, earlier: Assignment | None) -> Assignment:
+def attributed(store: HoldStore, request: Assignment, earlier: Assignment | None) -> Assignment:
     """Adds who asks. An agent that does not know these keys would refuse the whole file."""
     if SHARED_HOLDS not in store.status.capabilities and not store.gone:
         for name, flag in _SHARED_FLAGS.items():

@@ -88,7 +88,7 @@ def _in_force(hold: GpuHold) -> AssignmentStatus:
         generation=request.generation,
         source=source_of(name),
         atoms=tuple(str(atom) for atom in map(Atom.parse, shown.devices or request.devices) if atom),
-        state="bound" if shown.phase == "Bound" else "waiting",
+        state="bound" if shown.phase in ("Bound", "Releasing") else "waiting",
         waiting_for=shown.waiting_for,
         env_file=shown.env_file,
         if_busy=request.if_busy,

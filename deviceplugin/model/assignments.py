@@ -85,6 +85,7 @@ class DesiredState(Struct, frozen=True):
     unreadable: dict[str, str] = {}  # files and folders, with the reason
     missing: frozenset[str] = frozenset()  # files and folders; a problem only if an allocation came from one
     unknown: dict[str, str] = {}  # Like `unreadable`, for one GPUHold or all. It raises no alarm.
+    id_clashes: dict[str, str] = {}  # by digest, why a GPUHold is refused its id
     released_by: dict[str, str] = {}  # who is ending a hold, by its id
 
 

@@ -12,10 +12,9 @@ from deviceplugin.model.assignments import Record
 from deviceplugin.model.gpu_node import AgentInfo
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import AssignmentStatus, GpuStatus, Status
-from deviceplugin.model.usage import Use, gpu_uses, is_healthy
+from deviceplugin.model.usage import Health, Use, gpu_uses, health_of
 
 Filter = Literal["unhealthy", "held", "free"]
-Health = Literal["healthy", "unhealthy", "unknown"]
 _HELD = (Use.HELD, Use.CORDONED)
 
 
@@ -118,7 +117,7 @@ def _agent(view: NodeView) -> Literal["ready", "stale", "gone", "garbled", "abse
 def _node(view: NodeView) -> FleetNode:
     status = view.status
     holds = tuple(hold for hold in status.assignments if hold.binding == Owner.HOLD)
-    gpus = tuple(_gpu(gpu, use, holds, status.stale) for gpu, use in zip(status.gpus, gpu_uses(status), strict=True))
+    gpus = tuple(_gpu(gpu, use, holds, status) for gpu, use in zip(status.gpus, gpu_uses(status), strict=True))
     return FleetNode(
         name=view.name,
         agent=_agent(view),
@@ -133,20 +132,19 @@ def _node(view: NodeView) -> FleetNode:
     )
 
 
-def _gpu(gpu: GpuStatus, use: Use, holds: Sequence[AssignmentStatus], stale: bool) -> FleetGpu:
+def _gpu(gpu: GpuStatus, use: Use, holds: Sequence[AssignmentStatus], status: Status) -> FleetGpu:
     """Of a stale status only the bad news counts, and the holds, which outlast their agent."""
-    health: Health = "unknown" if stale else "healthy"
     on_it = (h.id for h in holds if h.state != "refused" and any(a.partition("/")[0] == gpu.id for a in h.atoms))
     return FleetGpu(
         id=gpu.id,
         index=gpu.index,
         name=gpu.name,
         memory_bytes=gpu.memory_bytes,
-        health=health if is_healthy(gpu) else "unhealthy",
+        health=health_of(gpu, status),
         fault=gpu.fault or next((instance.fault for instance in gpu.instances if instance.fault), None),
-        use=Use.UNKNOWN if stale and use not in _HELD else use,
+        use=Use.UNKNOWN if status.stale and use not in _HELD else use,
         holds=tuple(dict.fromkeys([*gpu.holds, *on_it])),
-        pods=None if stale or gpu.pods is None else tuple(pod.name for pod in gpu.pods),
+        pods=None if status.stale or gpu.pods is None else tuple(pod.name for pod in gpu.pods),
     )
 
 

@@ -26,8 +26,9 @@ from deviceplugin.model.status import (
     ReleaseStatus,
     Status,
 )
-from deviceplugin.model.usage import Use, gpu_uses, is_healthy
+from deviceplugin.model.usage import Use, gpu_uses, health_of
 from deviceplugin.parsing.redaction import redacted
+from deviceplugin.parsing.text import escaped
 from deviceplugin.parsing.times import parse_time, time_text
 
 READY = "Ready"
@@ -62,7 +63,7 @@ class NodeGpu(Record, frozen=True, kw_only=True, omit_defaults=True):
     index: str
     name: str | None = None
     memory: int | None = None  # bytes
-    health: Literal["Healthy", "Unhealthy"]
+    health: Literal["Healthy", "Unhealthy", "Unknown"]
     fault: str | None = None
     owners: dict[str, str] = {}  # by unit
     holds: tuple[str, ...] = ()
@@ -153,7 +154,7 @@ def node_status(status: Status, agent: AgentInfo) -> NodeStatus:
         conditions=(Condition(type=READY, status="True", reason="AgentRunning"), _healthy(status)),
         counts=Counts(
             gpus=len(status.gpus),
-            healthy=0 if status.stale else sum(map(is_healthy, status.gpus)),
+            healthy=sum(health_of(gpu, status) == "healthy" for gpu in status.gpus),
             free=uses.count(Use.FREE),
             held=uses.count(Use.HELD) + uses.count(Use.CORDONED),
         ),
@@ -175,9 +176,8 @@ def node_status(status: Status, agent: AgentInfo) -> NodeStatus:
     )
 
 
-def stopped(last: NodeStatus) -> NodeStatus:
+def stopped(last: NodeStatus, reason: str, message: str) -> NodeStatus:
     """What an agent leaves behind. Its holds stay in force, but nobody knows any more what is healthy or free."""
-    reason, message = "AgentStopped", "the agent has stopped"
     conditions = (
         Condition(type=READY, status="False", reason=reason, message=message),
         Condition(type="Healthy", status="Unknown", reason=reason, message=message),
@@ -229,11 +229,13 @@ def _atoms(published: NodeStatus) -> Iterator[str]:
 
 
 def _healthy(status: Status) -> Condition:
-    if unhealthy := [f"{gpu.index} ({gpu.id})" for gpu in status.gpus if not is_healthy(gpu)]:
+    if unhealthy := [f"{gpu.index} ({gpu.id})" for gpu in status.gpus if health_of(gpu, status) == "unhealthy"]:
         message = f"unhealthy GPUs: {', '.join(unhealthy)}"
         return Condition(type="Healthy", status="False", reason="GpuUnhealthy", message=message)
     if status.stale or not status.gpus:
         return Condition(type="Healthy", status="Unknown", reason="GpusUnknown", message="see status.problems")
+    if any(gpu.health_unknown for gpu in status.gpus):
+        return Condition(type="Healthy", status="Unknown", reason="NotChecked", message="no ready plugin checks them")
     return Condition(type="Healthy", status="True", reason="GpusHealthy")
 
 
@@ -248,12 +250,13 @@ def _computing(gpu: GpuStatus) -> bool | None:
 
 
 def _node_gpu(gpu: GpuStatus) -> NodeGpu:
+    without_a_fault: Literal["Unknown", "Healthy"] = "Unknown" if gpu.health_unknown else "Healthy"
     return NodeGpu(
         id=gpu.id,
         index=gpu.index,
         name=gpu.name,
         memory=gpu.memory_bytes,
-        health="Unhealthy" if gpu.fault else "Healthy",
+        health="Unhealthy" if gpu.fault else without_a_fault,
         fault=gpu.fault,
         owners={unit: str(owner) for unit, owner in gpu.owners.items()},
         holds=gpu.holds,
@@ -278,7 +281,8 @@ def _gpu(gpu: NodeGpu) -> GpuStatus:
         index=gpu.index,
         name=gpu.name,
         memory_bytes=gpu.memory,
-        fault=gpu.fault or (None if gpu.health == "Healthy" else _UNNAMED_FAULT),
+        fault=gpu.fault or (_UNNAMED_FAULT if gpu.health == "Unhealthy" else None),
+        health_unknown=gpu.health == "Unknown",
         owners=gpu.owners,
         holds=gpu.holds,
         pods=gpu.pods,
@@ -310,8 +314,8 @@ def _node_hold(hold: AssignmentStatus) -> NodeHold:
         queue=hold.queue,
         cordon=hold.cordon,
         queue_position=hold.queue_position,
-        requested_by=hold.requested_by,
-        request_reason=hold.request_reason,
+        requested_by=escaped(hold.requested_by),
+        request_reason=escaped(hold.request_reason),
         requested_at=_text(hold.requested_at),
         bound_at=_text(hold.bound_at),
         expires_after_seconds=hold.expires_after,

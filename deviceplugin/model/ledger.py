@@ -225,6 +225,7 @@ class Ledger(Record, frozen=True, kw_only=True):
     released: tuple[Released, ...] = ()  # the latest, oldest first
     queue: tuple[Queued, ...] = ()  # in order
     ended: dict[str, Ended] = {}
+    id_clashes: dict[str, str] = {}  # `refusals` goes by id, so a GPUHold whose id is taken is here, by its digest
     warned: dict[str, float] = {}  # by hold, the expiry of which the journal has warned
 
     def __post_init__(self) -> None:

@@ -90,6 +90,7 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     not_offered: str | None = None  # why the kubelet plugin that owns it lists no device of it
     late_processes: tuple[Blocker, ...] = ()  # of holds that have left it, or why that is unknown
     memory_bytes: int | None = None
+    health_unknown: bool = False  # Only a kubelet plugin listens for Xids, and no ready one reports on this GPU.
 
     def shown_owner(self, unit: str) -> str:
         """An excluded GPU stays a kubelet plugin's in the ledger, but no new pod gets it."""

@@ -1,13 +1,16 @@
 """Says of each GPU of a node whether it is healthy, and in one word what it is used for."""
 
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.enums import StrEnum
 from deviceplugin.model.inventory import TEGRA, WSL
+from deviceplugin.model.ledger import EventType
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import GpuStatus, Status
 
+Health = Literal["healthy", "unhealthy", "unknown"]
 UNANSWERED = "Unanswered"  # the reason of the blocker that a reader gives to a GPUHold without a status
 
 
@@ -24,8 +27,11 @@ class Use(StrEnum):
     FREE = "free"  # It is healthy, and nothing has it or waits for it.
 
 
-def is_healthy(gpu: GpuStatus) -> bool:
-    return not (gpu.fault or gpu.missing or any(instance.fault for instance in gpu.instances))
+def health_of(gpu: GpuStatus, status: Status) -> Health:
+    """Of a stale status only the bad news counts."""
+    if gpu.fault or gpu.missing or any(instance.fault for instance in gpu.instances):
+        return "unhealthy"
+    return "unknown" if status.stale or gpu.health_unknown else "healthy"
 
 
 def faults(status: Status) -> Iterator[str]:
@@ -43,6 +49,7 @@ def gpu_uses(status: Status) -> list[Use]:
     cordoned = _gpus(name for hold in holds if hold.cordon for name in hold.atoms)
     held = _gpus(name for hold in holds for name in hold.atoms)
     moving = _gpus(name for release in status.releases for name in release.atoms)
+    safe_mode = any(problem.kind == EventType.KUBERNETES_RELEASES_UNREADABLE for problem in status.problem_details)
 
     def use(gpu: GpuStatus) -> Use:
         if gpu.id in cordoned:
@@ -55,10 +62,10 @@ def gpu_uses(status: Status) -> list[Use]:
             return Use.EXCLUDED
         if gpu.id in moving or gpu.late_processes or any(pid not in gpu.graphics_only for pid in gpu.processes or ()):
             return Use.BUSY
-        if not is_healthy(gpu):
+        if (health := health_of(gpu, status)) == "unhealthy":
             return Use.UNHEALTHY
         unlisted = gpu.processes is None and gpu.id not in (TEGRA, WSL)  # These two never have a process list.
-        if status.stale or gpu.pods is None or unlisted or not gpu.owners:
+        if health == "unknown" or safe_mode or gpu.pods is None or unlisted or not gpu.owners:
             return Use.UNKNOWN
         return Use.FREE
 

@@ -195,7 +195,12 @@ def test_filters_list_the_gpus_that_match_any(cluster):
 @pytest.mark.parametrize(
     ("spoil", "why"),
     [
-        (lambda cluster: cluster.report("a", in_use(), stopped), "the agent has stopped"),
+        (
+            lambda cluster: cluster.report(
+                "a", in_use(), lambda last: stopped(last, "AgentStopped", "the agent has stopped")
+            ),
+            "the agent has stopped",
+        ),
         (lambda cluster: cluster.served[gpu_nodes.PATH]["a"]["status"].pop("conditions"), "no agent has written"),
         (lambda cluster: cluster.served[NODES].clear(), "its Node is deleted"),
         (lambda cluster: cluster.put(NODES, "a"), "its Node is not ready"),

@@ -54,7 +54,7 @@ def test_a_pending_pod_is_told_what_keeps_the_gpus(cluster, explain, published, 
 
 
 def test_the_status_of_an_agent_that_is_gone_is_marked_as_old(cluster, explain, published):
-    publish(cluster, stopped(published))
+    publish(cluster, stopped(published, "AgentStopped", "the agent has stopped"))
     explain("insufficient").assert_broken("allocation", "its agent is gone (the agent has stopped)", "held by debug")
 
 

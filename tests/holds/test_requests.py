@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from deviceplugin.agent.assignments import parse_assignments
 from deviceplugin.agent.client import assignments_text
-from deviceplugin.agent.forecast import foresee
+from deviceplugin.agent.forecast import foresee, keeps_pods_off
 from deviceplugin.errors import GpuplugError
 from deviceplugin.holds import specs
-from deviceplugin.holds.cordons import cordon_id, keeps_pods_off
-from deviceplugin.holds.requests import changed, check_request, signed
+from deviceplugin.holds.cordons import cordon_id
+from deviceplugin.holds.requests import attributed, changed, check_request
 from deviceplugin.kube.client import FullMetadata
 from deviceplugin.kube.holds import GpuHold
 from deviceplugin.model.assignments import Assignment, id_problem
@@ -54,14 +54,14 @@ def test_an_end_that_has_passed_is_refused():
 
 def test_an_older_agent_gets_no_new_key():
     plain = Assignment(id="a", devices=("GPU-0",))
-    assert signed(store_with(), plain, None) == plain
+    assert attributed(store_with(), plain, None) == plain
     with pytest.raises(GpuplugError, match="which --for needs"):
-        signed(store_with(), replace(plain, expires_after=1), None)
+        attributed(store_with(), replace(plain, expires_after=1), None)
 
 
 def test_a_request_reads_back_from_a_file_and_from_an_object():
     request = replace(EARLIER, env={}, expires_after=5400, cordon=True, reason='a: "b" #\n\U0001f600', generation="1")
-    request = signed(store_with(capabilities=(SHARED_HOLDS,)), request, None)
+    request = attributed(store_with(capabilities=(SHARED_HOLDS,)), request, None)
     (from_file,), _ = parse_assignments(assignments_text(request), "f")
     assert from_file.requested_at == pytest.approx(request.requested_at, abs=1e-3)
     from_object = specs.request_of(GpuHold(FullMetadata(name="a"), specs.spec_of(request, "node")))

@@ -27,7 +27,6 @@ from deviceplugin.kube.client import ApiError
 from deviceplugin.model.evidence import known_or
 from deviceplugin.model.gpu_node import AgentInfo
 from deviceplugin.model.objects import is_from_object
-from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Problem, Status
 from deviceplugin.settings.table import Settings
 
@@ -43,7 +42,6 @@ class ClusterLink:
 
     def __init__(self, settings: Settings, api: Api, journal: JournalWriter, wake: Callable[[], None]) -> None:
         client, name = api.client, api.node
-        self._reports: tuple[PluginReport, ...] = ()
         self._workers: tuple[Worker, ...] = ()
         self.node = NodeReconciler(settings, api, wake, self._wake_workers)
         own_node = self.node.own_node
@@ -63,7 +61,6 @@ class ClusterLink:
 
     def reconciled(self, observed: Observation, plan: Plan, status: Status) -> None:
         """Call only after a reconcile that has stored its ledger."""
-        self._reports = observed.reports
         self.node.set_attach_statuses(attach_statuses(observed, plan))
         self.holds.in_use = any(is_from_object(assignment.source) for assignment in status.assignments)
         self._hold_writer.publish(known_or(observed.hold_objects, ()), hold_outcomes(observed, plan, status))
@@ -72,7 +69,7 @@ class ClusterLink:
     def publish(self, status: Status) -> None:
         """Call after every reconcile, also after one that has failed."""
         self._gpu_node.publish(status)
-        self._condition.publish(health_condition(status, self._reports))
+        self._condition.publish(health_condition(status))
 
     def close(self, *, stopping: bool) -> None:
         """Says in the cluster that this agent is gone, unless the API server takes too long."""

@@ -1,14 +1,13 @@
 """Keeps the Node's condition `GpuUnhealthy`, which names each unhealthy GPU or MIG instance."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 from deviceplugin.agent.cluster.conditions import with_transition_times
 from deviceplugin.agent.cluster.worker import Worker
 from deviceplugin.kube.api import GPU_UNHEALTHY, Api, Node
 from deviceplugin.kube.client import timestamp
 from deviceplugin.model.objects import Condition
-from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import Status
 from deviceplugin.parsing.text import one_line
 
@@ -16,8 +15,7 @@ _MIN_INTERVAL_SECONDS = 2
 _MAX_FAULT, _MAX_MESSAGE = 200, 16_000
 
 
-def health_condition(status: Status, reports: Sequence[PluginReport]) -> Condition:
-    """Only a kubelet plugin listens for Xids, so the GPUs count as healthy only while one reports on them all."""
+def health_condition(status: Status) -> Condition:
     if status.stale:
         return _unknown("AgentFailing", "the agent cannot reconcile; see its problems in `gpuplug status`")
     if faults := list(_faults(status)):
@@ -25,8 +23,7 @@ def health_condition(status: Status, reports: Sequence[PluginReport]) -> Conditi
         return Condition(type=GPU_UNHEALTHY, status="True", reason="GpuUnhealthy", message=message)
     if not status.gpus:
         return _unknown("NoGpus", "the agent sees no GPU")
-    checked = {gpu for report in reports if not report.not_ready for gpu in report.gpus}
-    if unchecked := [gpu.index for gpu in status.gpus if gpu.id not in checked]:
+    if unchecked := [gpu.index for gpu in status.gpus if gpu.health_unknown]:
         return _unknown("NotChecked", f"no ready device plugin or DRA driver checks GPU {', '.join(unchecked)}")
     return Condition(type=GPU_UNHEALTHY, status="False", reason="NoFaultFound", message="no GPU has a fault")
 

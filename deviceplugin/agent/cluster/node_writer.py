@@ -134,10 +134,8 @@ class GpuNodeWriter(Worker):
             old = next(iter(self._own.all()[0].values()), None)
             if old is None or old.typed_status().agent != self._agent:
                 return
-            last = stopped(old.typed_status())
-            conditions = tuple(replace(condition, reason=reason, message=message) for condition in last.conditions)
             try:
-                self._save(old, _timed(replace(last, conditions=conditions), old))
+                self._save(old, _timed(stopped(old.typed_status(), reason, message), old))
             except ApiError as error:
                 if error.code != HTTPStatus.CONFLICT:
                     raise

@@ -1,7 +1,7 @@
 """The checks of one assignment, against the host, the stored ledger and what admission has decided before it."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -76,21 +76,30 @@ class Checks:
         atoms = tuple(dict.fromkeys(map(atom, assignment.devices)))
         if inventory is None or not _is_reported(atoms, inventory):
             return Postponed((reasons.NO_DRIVER,))
+        old = self._ledger.allocations.get(assignment.id)
+        # A bound hold would give up its GPUs to queue, so an edit of one is refused instead.
+        may_queue = assignment.may_queue and not (
+            old and old.has_files and old.assignment.identity == assignment.identity
+        )
         if assignment.count:
-            picked = self._pick(assignment, inventory, taken, queue)
+            picked = self._pick(assignment, inventory, taken, queue, may_queue=may_queue)
             if not isinstance(picked, tuple):
                 return picked
             atoms = picked
         new = Allocation(assignment, tuple(map(str, atoms)), visible_names(atoms, inventory) or ())
         others = list(taken.atoms.near(atoms))
         # A binding to a kubelet plugin is not expected to end, so nothing queues behind one.
-        refusing = [other for other in others if not (assignment.may_queue and other.is_hold)]
-        if refusal := _first_refusal(assignment, self._atom_problems(new, refusing)):
+        refusing = [other for other in others if not (may_queue and other.is_hold)]
+        needed_now = [held for held in atoms if not (may_queue and self._may_come_back(held, assignment))]
+        problems = itertools.chain(self._absences(needed_now), self._atom_problems(new, refusing))
+        if refusal := _first_refusal(assignment, problems):
             return refusal
         if ahead := self._ahead_of(new, others, queue):
-            if assignment.may_queue:
+            if may_queue:
                 return _behind(ahead)
             return _refusal(assignment, "overlap", f"hold {ahead.id} is queued for it; queue behind that one")
+        if absence := next(self._absences(atoms), None):
+            return _queued(absence[1])
         busy = self._busy(new) if assignment.if_busy == "refuse" and not (assignment.force or assignment.count) else ()
         refusal = _first_refusal(assignment, (("overlap", f"{why}, and ifBusy is refuse") for why in busy))
         return refusal or self._shortage(assignment, new.limits, taken.reserved) or new
@@ -105,13 +114,13 @@ class Checks:
         return len(gpus) < len(old.atoms) or any(use and use.reason not in reasons.UNREADABLE for use in uses)
 
     def _pick(
-        self, request: Assignment, inventory: Inventory, taken: Taken, queue: Queue
+        self, request: Assignment, inventory: Inventory, taken: Taken, queue: Queue, *, may_queue: bool
     ) -> tuple[Atom, ...] | Refusal | Postponed:
         gpus = picking.candidates(self._ledger, self._observed)
-        if len(gpus) < request.count:
+        if len(gpus) < request.count and not self._was_queued(request):
             whole = "whole GPUs that are not excluded, in MIG mode or the fabric's"
             return _refusal(request, "too-few-idle", f"count is {request.count}, and this node has {len(gpus)} {whole}")
-        if ahead := queue.ahead_of(request, ()):
+        if may_queue and (ahead := queue.ahead_of(request, ())):
             return _behind(ahead)
         found = [(gpu, self._use_of(gpu, request, taken, queue)) for gpu in gpus]
         idle = [gpu.id for gpu, use in found if use is None]
@@ -121,8 +130,8 @@ class Checks:
             picked = picking.pick(idle, earlier.atoms if earlier else (), request.count, inventory.links)
             return tuple(map(Atom, picked))
         shortage = f"count is {request.count}, and {len(idle)} of {len(gpus)} GPUs are idle"
-        if request.queue:
-            return Postponed((Blocker(reasons.QUEUED, f"queued: {shortage}"),), queued=True)
+        if may_queue:
+            return _queued(shortage)
         unknown = [use for _, use in uses if use.reason in reasons.UNREADABLE]
         if len(idle) + len(unknown) >= request.count:
             return Postponed(tuple(dict.fromkeys(unknown)))
@@ -168,17 +177,33 @@ class Checks:
         message = "; ".join(shortages(limits, reserved, host, self._observed.capabilities.memory_reserve))
         return _refusal(assignment, "resources-exhausted", message) if message else None
 
-    def _atom_problems(self, new: Allocation, others: Iterable[Allocation]) -> _Problems:
-        ledger, observed, atoms = self._ledger, self._observed, new.parsed
+    @cached_property
+    def _stored_queue(self) -> dict[str, Assignment]:
+        return {entry.assignment.id: entry.assignment for entry in self._ledger.queue}
+
+    def _was_queued(self, request: Assignment) -> bool:
+        earlier = self._stored_queue.get(request.id)
+        return earlier is not None and (earlier.devices, earlier.count) == (request.devices, request.count)
+
+    def _may_come_back(self, held: Atom, request: Assignment) -> bool:
+        """A GPU can be away for a while, as when the hold ahead gives it to a VM. That must not end the queue."""
+        return self._was_queued(request) or any(any_overlap(h.parsed, [held]) for h in self._ledger.holds_in_use)
+
+    def _absences(self, atoms: Sequence[Atom]) -> _Problems:
+        ledger, observed = self._ledger, self._observed
         on_vfio = {atom(name).gpu: e.owner for name, e in ledger.units.items() if e.pci in observed.pci_on_vfio}
-        prepared = known_or(observed.prepared, ())
-        on_demand = {atom(d.atom).unit: claim.name for claim in prepared for d in claim.owned if d.placement}
         for held in atoms:
             if held.gpu not in on_vfio and visible_names([held], observed.inventory) is None:
                 yield "device-missing", f"this node has no {held}; `gpuplug status` lists what it has"
         for held in atoms:
             if on_vfio.get(held.gpu, Owner.DRA) != Owner.DRA:  # DRA unbinds a claim's GPU from VFIO when its pod ends.
                 yield "overlap", f"{held.gpu} is bound to vfio-pci"
+
+    def _atom_problems(self, new: Allocation, others: Iterable[Allocation]) -> _Problems:
+        ledger, atoms = self._ledger, new.parsed
+        prepared = known_or(self._observed.prepared, ())
+        on_demand = {atom(d.atom).unit: claim.name for claim in prepared for d in claim.owned if d.placement}
+        for held in atoms:
             if held.gpu in ledger.fabric:
                 yield "overlap", f"{held.gpu} is attached by the fabric, for claims alone"
             if held.gi is not None and held.unit in on_demand:
@@ -224,6 +249,10 @@ def _is_reported(atoms: tuple[Atom, ...], inventory: Inventory) -> bool:
     """False while the driver has not said which GPUs this node has now, unless the atoms are there all the same."""
     only_remembered = inventory.warnings and all(gpu.remembered for gpu in inventory.gpus)
     return not only_remembered or bool(visible_names(atoms, inventory))
+
+
+def _queued(why: str) -> Postponed:
+    return Postponed((Blocker(reasons.QUEUED, f"queued: {why}"),), queued=True)
 
 
 def _behind(ahead: Assignment) -> Postponed:

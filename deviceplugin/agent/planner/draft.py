@@ -123,6 +123,15 @@ class Draft:
     def allocations_on(self, unit: Atom) -> list[Allocation]:
         return [allocation for allocation in self.allocations.values() if self.lies_on(allocation, unit)]
 
+    def queued_cordons_on(self, unit: Atom) -> list[Assignment]:
+        """A cordon keeps new pods off even while it queues, as behind a hold of one MIG instance."""
+        cordons = [entry.assignment for entry in self.queue if entry.assignment.cordon]
+        return [cordon for cordon in cordons if self.lies_on(Allocation(cordon, cordon.devices, ()), unit)]
+
+    def wanting(self, unit: Atom) -> list[Assignment]:
+        """The assignments that decide who should own the unit."""
+        return [allocation.assignment for allocation in self.allocations_on(unit)] + self.queued_cordons_on(unit)
+
     def desired_owner(self, unit: Atom) -> Owner:
         return Owner.KUBERNETES if self.is_kept_from_dra(unit) else self._assigned_owner(unit)
 
@@ -139,7 +148,7 @@ class Draft:
         return last_plugin != Owner.DRA and str(unit) not in self._moving_to_dra and unit.gpu not in self.fabric
 
     def _assigned_owner(self, unit: Atom) -> Owner:
-        bindings = {allocation.binding for allocation in self.allocations_on(unit)}
+        bindings = {Owner(assignment.binding) for assignment in self.wanting(unit)}
         if Owner.HOLD in bindings:
             return Owner.HOLD
         if not self.observed.capabilities.kubernetes:
@@ -177,6 +186,7 @@ class Draft:
             refusals=self.refusals,
             queue=self.queue,
             ended=self.ended,
+            id_clashes=self.observed.desired.id_clashes,
             warned=self.warned,
             unassigned=self.unassigned,
             alarms=self.alarms,

@@ -211,6 +211,13 @@ def advance_bindings(draft: Draft, *, holds: bool) -> None:
             draft.emit(EventType.ALLOCATION_BOUND, f"{key} is bound", allocation.assignment, allocation.atoms)
 
 
+def report_queued_cordons(draft: Draft) -> None:
+    """Their blockers tell a command whether the withdrawal is acknowledged."""
+    for release, blockers in (pending for pending in draft.pending if pending[0].source in KUBELET_PLUGINS):
+        for cordon in draft.queued_cordons_on(atom(release.atoms[0])):
+            draft.waiting[cordon.id] = tuple(dict.fromkeys((*draft.waiting[cordon.id], *blockers)))
+
+
 def _binding_blockers(draft: Draft, allocation: Allocation, pending: list[PendingRelease]) -> tuple[Blocker, ...]:
     """What an allocation waits for because its units have not left their old owners."""
     not_ready, force = _units_not_ready(draft, allocation), allocation.assignment.force

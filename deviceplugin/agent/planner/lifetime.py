@@ -56,7 +56,8 @@ def _is_still_asked(ended: Ended, wanted: Assignment) -> bool:
     """Otherwise it is a new request. An edit of the reason, or of another hold in the file, must evict no pod."""
     old = ended.assignment
     is_longer = old.expires_after and (wanted.expires_after is None or wanted.expires_after > old.expires_after)
-    if ended.reason == "expired" and is_longer:
+    # The agent deletes an expired object. It may see an edit of one only long afterwards, when pods have the GPUs.
+    if is_longer and not is_from_object(old.source):
         return False
     same_gpus = (set(old.devices), old.count) == (set(wanted.devices), wanted.count)
     return same_gpus and (old.source, old.requested_at) == (wanted.source, wanted.requested_at)

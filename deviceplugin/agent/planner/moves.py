@@ -22,6 +22,7 @@ from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.claims import MigPartition
 from deviceplugin.model.evidence import Unknown, UsageSnapshot, known_or
 from deviceplugin.model.ledger import Allocation, EventType, Holder, OwnerRecord, Release
+from deviceplugin.model.objects import OBJECTS, is_from_object
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import MPS_RUNNING, Blocker
 
@@ -157,7 +158,8 @@ def _confirm_free(draft: Draft, key: str, usage: UsageSnapshot) -> bool:
 
 def _named_units(draft: Draft) -> list[Atom]:
     allocations = (*draft.allocations.values(), *(terminating.allocation for terminating in draft.terminating))
-    return [held.unit for allocation in allocations for held in allocation.parsed]
+    cordoned = (atom(name) for entry in draft.queue if entry.assignment.cordon for name in entry.assignment.devices)
+    return [held.unit for allocation in allocations for held in allocation.parsed] + [held.unit for held in cordoned]
 
 
 def _waiting_holds(draft: Draft, unit: Atom) -> list[Allocation]:
@@ -169,7 +171,7 @@ def _release_of(draft: Draft, unit: Atom, earlier: Release | None) -> Release:
     source, to = draft.units[unit].owner, draft.desired_owner(unit)
     terminating = (terminating.allocation for terminating in draft.terminating)
     removed = tuple(old for old in terminating if not old.is_hold and draft.lies_on(old, unit))
-    causes = [new.assignment for new in draft.allocations_on(unit) if new.binding != source]
+    causes = [new for new in draft.wanting(unit) if new.binding != source]
     # If no new assignment asks for the unit, the removal of an old one is what moves it.
     causes = causes or [old.assignment for old in removed if old.binding == source]
     if causes and to != source:
@@ -254,8 +256,13 @@ def _evict(draft: Draft, release: Release) -> None:
     observed = draft.observed
     if isinstance(observed.pods, Unknown) or release.if_busy != "evict" or not observed.capabilities.evicts:
         return
-    wanting = (new.assignment for new in draft.allocations_on(atom(release.atoms[0])) if new.binding != release.source)
-    cause = next((assignment for assignment in wanting if assignment.evicts), None)
+    causes = [new for new in draft.wanting(atom(release.atoms[0])) if new.binding != release.source and new.evicts]
+    # While the GPUHolds are unknown, as just after a start, one that asks for an eviction may have been deleted.
+    cause = next(
+        (new for new in causes if not (is_from_object(new.source) and OBJECTS in observed.desired.unknown)), None
+    )
+    if causes and cause is None:
+        return
     for pod in (observed.pods[holder.uid] for holder in release.holders if is_active(holder.uid, observed.pods)):
         if pod.static or pod.grace_ends is not None or pod.name == observed.capabilities.own_pod:
             continue
@@ -272,8 +279,8 @@ def _wait(draft: Draft, key: str, release: Release, blockers: tuple[Blocker, ...
     age, waits = draft.observed.now - release.time, {blocker.reason for blocker in blockers}
     until_stuck = release.time + draft.observed.capabilities.stuck_after - draft.observed.now
     # A cordon, and a move to a kubelet plugin that evicts nobody, are meant to wait for as long as the pods run.
-    holds = _waiting_holds(draft, atom(release.atoms[0]))
-    only_cordons = bool(holds) and all(hold.assignment.waits_by_design for hold in holds)
+    wanting = draft.wanting(atom(release.atoms[0]))
+    only_cordons = bool(wanting) and all(assignment.waits_by_design for assignment in wanting)
     patient = only_cordons or (release.to in KUBELET_PLUGINS and release.if_busy == "wait")
     by_design = patient and waits.issubset(_ENDS_WITH_THE_PODS)
     if until_stuck > 0:

@@ -26,7 +26,7 @@ from deviceplugin.model.objects import (
 from deviceplugin.model.status import AssignmentStatus, Blocker, Status
 from deviceplugin.parsing.times import time_text
 
-_MOST_BLOCKERS = 16
+_MOST_BLOCKERS = 16  # An object has to stay small.
 _ACCEPTED = Condition(type="Accepted", status="True", reason="Accepted")
 _UNDECIDED = Blocker("AgentNotReady", "the agent cannot decide yet; the node's GPUNode lists its problems")
 
@@ -43,15 +43,19 @@ def with_objects(files: DesiredState, objects: tuple[HoldObject, ...] | Unknown,
     assignments = [assignment for assignment in files.assignments if assignment.source not in unreadable]
     owners = {assignment.id: assignment.source for assignment in assignments} | owners
     unknown = {OBJECTS: objects.why} if isinstance(objects, Unknown) else {}
-    released_by = {}
+    clashed = ledger.id_clashes if ledger else {}
+    id_clashes = clashed if isinstance(objects, Unknown) else {}
+    released_by: dict[str, str] = {}
     for found in known_or(objects, ()):
-        source = source_of(found.name)
-        if owners.get(found.name, source) != source:
-            unknown[source] = f"the id {found.name} is already used in {owners[found.name]}; choose another name"
-        elif found.deleting:
-            released_by[found.name] = found.released_by
+        source, owner = source_of(found.name), owners.get(found.name)
+        if found.deleting:
+            released_by |= {found.name: found.released_by} if owner == source else {}
         elif found.assignment is None:
             unknown[source] = found.problem
+        elif (digest := found.assignment.digest) in clashed or owner not in (None, source):
+            # Like any refusal it stands until the object changes, or the end of the other hold could evict pods.
+            message = f"the id {found.name} is already used in {owner}; choose another name"
+            unknown[source] = id_clashes[digest] = clashed.get(digest, message)
         else:
             assignments.append(found.assignment)
     return replace(
@@ -60,6 +64,7 @@ def with_objects(files: DesiredState, objects: tuple[HoldObject, ...] | Unknown,
         unassigned=None if files.main_file in unreadable else files.unassigned,
         unreadable=files.unreadable | unreadable,
         unknown=unknown,
+        id_clashes=id_clashes,
         released_by=released_by | files.released_by,
     )
 
@@ -106,7 +111,7 @@ def _sources_in_use(observed: Observation, ledger: Ledger | None) -> Iterator[st
 
 
 def _admitted(shown: AssignmentStatus, accepted: Condition, *, expiring: bool) -> HoldStatus:
-    waiting_for = _brief(shown.waiting_for)
+    waiting_for = shown.waiting_for[:_MOST_BLOCKERS]
     if shown.state != "bound":
         waits = _not_bound(waiting_for[0].reason if waiting_for else "Binding", summary(waiting_for))
         return HoldStatus(
@@ -134,18 +139,13 @@ def _admitted(shown: AssignmentStatus, accepted: Condition, *, expiring: bool) -
 
 def _releasing(source: str, plan: Plan, cause: str) -> HoldStatus:
     own = [(r, waits) for r, waits in plan.pending if r.allocation and r.allocation.assignment.source == source]
-    waiting_for = _brief(tuple(blocker for _, waits in own for blocker in waits))
+    waiting_for = tuple(blocker for _, waits in own for blocker in waits)[:_MOST_BLOCKERS]
     return HoldStatus(
         phase="Releasing",
         devices=tuple(name for release, _ in own for name in release.atoms),
         waiting_for=waiting_for,
         conditions=(_ACCEPTED, _not_bound(cause.title(), summary(waiting_for))),
     )
-
-
-def _brief(blockers: tuple[Blocker, ...]) -> tuple[Blocker, ...]:
-    """An object has to stay small, and a PID means nothing away from its node."""
-    return tuple(replace(blocker, pids=()) for blocker in blockers[:_MOST_BLOCKERS])
 
 
 def _refusal(reason: str, message: str) -> Condition:

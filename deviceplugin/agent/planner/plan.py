@@ -38,7 +38,7 @@ Then they give units to their new owners, so that a unit which has become free c
 
 The rest move no unit:
 
-12. Report new refusals. Their place decides only the order of the events.
+12. Report new refusals, and what queued cordons wait for. Their place decides only the order of the events.
 13. Report host processes on the units that pods have, by the owners that 10 has settled.
 14. Forget detached fabric GPUs. This deletes entries, so it follows the phases that look entries up.
 15. Leave safe mode, if no pod is on any unit that the draft withholds from the kubelet plugins.
@@ -101,6 +101,7 @@ def plan(observed: Observation) -> Plan:
     holds.advance_bindings(draft, holds=False)  # 11
 
     holds.report_refusals(draft)  # 12
+    holds.report_queued_cordons(draft)
     report_intruders(draft)  # 13
     fabric.forget_detached(draft)  # 14
     leave_safe_mode = observed.safe_mode and moves.can_leave_safe_mode(draft)  # 15

@@ -4,6 +4,7 @@ A queued hold takes no GPU and disturbs no pod. It keeps later requests off the 
 needs many is not overtaken for ever. One that gives a count is ahead of every hold that is queued after it.
 
 A cordon passes the queue, because a GPU that is to be kept from everybody must not go to the next in line.
+Unlike the others, it keeps new pods off its GPUs while it waits.
 """
 
 from collections.abc import Iterable, Iterator

@@ -156,6 +156,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, holds: list[Allocation], observed: Observatio
     if gpu.fault:  # Where no kubelet plugin runs, the agent's own scan is all that is known.
         faults.setdefault(gpu.id, gpu.fault)
     bound = (hold for hold in ledger.allocations.values() if hold.is_hold and hold.has_files)
+    is_checked = any(gpu.id in report.gpus and not report.not_ready for report in observed.reports)
     return GpuStatus(
         id=gpu.id,
         index=gpu.index,
@@ -170,6 +171,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, holds: list[Allocation], observed: Observatio
         graphics_only=tuple(sorted(pids - computing)),
         missing=gpu.missing,
         memory_bytes=gpu.memory_bytes,
+        health_unknown=observed.capabilities.kubernetes and not is_checked,
         excluded=any(gpu.id in report.excluded for report in observed.reports),
         not_offered=next((r.not_offered[gpu.id] for r in observed.reports if gpu.id in r.not_offered), None),
         late_processes=tuple(late_processes([Atom(gpu.id)], ledger.released, holds, observed)),

@@ -86,7 +86,7 @@ def test_the_commands_show_the_agents_answers_and_leave_no_object(cluster, tmp_p
 @pytest.mark.parametrize(
     ("status", "refusal", "error"),
     [
-        (stopped(RUNNING), None, "the agent of node is gone"),
+        (stopped(RUNNING, "AgentStopped", "the agent has stopped"), None, "the agent of node is gone"),
         (RUNNING, None, "the agent of node has not answered"),
         (RUNNING, 403, "ClusterRole gpuplug-operator"),
         (RUNNING, 404, "CustomResourceDefinitions"),

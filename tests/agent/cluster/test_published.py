@@ -14,13 +14,12 @@ from deviceplugin.agent.cluster.node_writer import GpuNodeWriter, publishable
 from deviceplugin.kube.api import Node
 from deviceplugin.kube.gpu_nodes import PATH
 from deviceplugin.model.gpu_node import AgentInfo, node_status
-from deviceplugin.model.report import PluginReport
 from deviceplugin.model.status import AssignmentStatus, GpuStatus, InstanceStatus, Problem, Status
 from deviceplugin.simulation.kubelet import wait_for
 
 GPU = GpuStatus(id="GPU-a", index="0", name="T4", fault=None, owners={}, holds=(), pods=(), processes=())
 STATUS = Status(version=1, gpus=(GPU,), driver_version="1")
-REPORT = PluginReport(version=1, instance="i", not_ready=None, gpus={"GPU-a": "0"})
+UNCHECKED = replace(STATUS, gpus=(replace(GPU, health_unknown=True),))
 AGENT = AgentInfo(version="1", pod="kube-system/old")
 
 
@@ -108,19 +107,20 @@ def test_a_gpu_node_quotes_no_private_file():
 
 
 @pytest.mark.parametrize(
-    ("status", "reports", "expected"),
+    ("status", "unhealthy", "healthy"),
     [
-        (STATUS, [REPORT], "False"),
-        (STATUS, [], "Unknown"),
-        (STATUS, [replace(REPORT, not_ready="starting")], "Unknown"),
-        (STATUS, [replace(REPORT, gpus={})], "Unknown"),
-        (replace(STATUS, stale=True), [REPORT], "Unknown"),
-        (replace(STATUS, gpus=()), [REPORT], "Unknown"),
-        (replace(STATUS, gpus=(replace(GPU, missing=True),)), [], "True"),
+        (STATUS, "False", "True"),
+        (UNCHECKED, "Unknown", "Unknown"),
+        (replace(STATUS, stale=True), "Unknown", "Unknown"),
+        (replace(STATUS, gpus=()), "Unknown", "Unknown"),
+        (replace(STATUS, gpus=(replace(GPU, missing=True, health_unknown=True),)), "True", "False"),
     ],
 )
-def test_unknown_is_never_healthy(status, reports, expected):
-    assert health_condition(status, reports).status == expected
+def test_unknown_is_never_healthy(status, unhealthy, healthy):
+    """The Node's condition and the GPUNode agree."""
+    published = node_status(status, AGENT)
+    assert (health_condition(status).status, published.conditions[1].status) == (unhealthy, healthy)
+    assert published.counts.healthy == (healthy == "True")
 
 
 def test_the_condition_names_each_fault_and_outlasts_a_restart_of_the_plugin():
@@ -129,15 +129,15 @@ def test_the_condition_names_each_fault_and_outlasts_a_restart_of_the_plugin():
         InstanceStatus("GPU-b/gi2/ci0", "", "", ""),
     )
     gpus = replace(GPU, fault="Xid 48"), replace(GPU, id="GPU-b", instances=instances)
-    faulty = next_condition(health_condition(replace(STATUS, gpus=gpus), []), None, "then")
+    faulty = next_condition(health_condition(replace(STATUS, gpus=gpus)), None, "then")
     assert faulty.message == "GPU 0 (GPU-a): Xid 48; MIG instance 1:0 (GPU-b/gi1/ci0): Xid 95"
-    assert next_condition(health_condition(STATUS, []), faulty, "now") is None
-    assert next_condition(health_condition(STATUS, [REPORT]), faulty, "now").status == "False"
+    assert next_condition(health_condition(UNCHECKED), faulty, "now") is None
+    assert next_condition(health_condition(STATUS), faulty, "now").status == "False"
 
 
 def test_the_condition_needs_no_right_and_is_unknown_without_an_agent(server, api):
     writer = NodeConditionWriter(api, lambda: api.own_node.all()[0]["node"], lambda: None)
-    writer.publish(health_condition(STATUS, [REPORT]))
+    writer.publish(health_condition(STATUS))
     writer.run_once()
     assert writer.run_once() > 60 and server.conditions["GpuUnhealthy"]["status"] == "False"
     writer.close("AgentStopped", "the agent has stopped")
@@ -145,6 +145,6 @@ def test_the_condition_needs_no_right_and_is_unknown_without_an_agent(server, ap
 
     server.refuse = lambda method, _target: 403 if method == "PATCH" else None
     refused = NodeConditionWriter(api, lambda: Node("node", {}, {}), lambda: None)
-    refused.publish(health_condition(STATUS, [REPORT]))
+    refused.publish(health_condition(STATUS))
     refused.run_once()
     assert server.requests[-1][0] == "PATCH" and refused.problems == ()

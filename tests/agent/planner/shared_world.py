@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.objects import hold_outcomes, with_objects
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.objects import HoldObject, HoldStatus
-from tests.agent.planner.world import World, clashes
+from deviceplugin.model.objects import HoldObject, HoldStatus, is_from_object
+from tests.agent.planner.world import World, cells, clashes
 
 
 @dataclass
@@ -142,9 +142,17 @@ class SharedWorld(World):
             if key not in had and not new.has_files:
                 self.check_turn(new)
             if (length := self.expired.pop(request, None)) is not None:
-                assert (new.assignment.expires_after or length + 1) > length, f"{key} is back after it expired"
+                is_longer = (new.assignment.expires_after or length + 1) > length
+                assert is_longer and not is_from_object(new.assignment.source), f"{key} is back after it expired"
+        for cordon in (entry.assignment for entry in ledger.queue if entry.assignment.cordon):
+            assert not cells(*cordon.devices) & self.offered(), f"pods can get a GPU of the cordon {cordon.id}"
         queued = [request_of(entry.assignment) for entry in ledger.queue]
         self.arrived = {request: self.arrived.get(request) or next(self.numbers) for request in queued}
+
+    def check_eviction(self, pod):
+        super().check_eviction(pod)
+        asking = [r for r in self.ledger.requests.values() if r.evicts and pod.cell in cells(*r.devices)]
+        assert self.watch != "lost" or not all(is_from_object(r.source) for r in asking), "it may have been deleted"
 
     def check_end(self, old):
         request, ended = request_of(old.assignment), self.ledger.ended.get(old.id)

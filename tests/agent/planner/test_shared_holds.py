@@ -3,12 +3,18 @@
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.agent.forecast import keeps_pods_off
 from deviceplugin.agent.planner import actions
 from deviceplugin.agent.planner.picking import pick
+from deviceplugin.agent.planner.plan import plan
+from deviceplugin.agent.planner.report import report as status_of
+from deviceplugin.model.report import PluginReport
+from deviceplugin.model.usage import gpu_uses
 from tests.agent.planner.shared_world import SharedWorld
-from tests.agent.planner.world import FOLDER, MAIN, A, B, M, binding, hold
+from tests.agent.planner.world import FOLDER, M1, M2, MAIN, A, B, M, binding, hold
 
 HOUR = 3600
+REPORT = PluginReport(version=1, instance="plugin", not_ready=None, gpus={A: "0"})
 
 
 @pytest.fixture
@@ -261,3 +267,88 @@ def test_what_others_do_to_a_hold_is_journaled(world):
     changes = [f"{who} changed expiresAfter in the hold of team-a" for who in ("team-b", "somebody")]
     assert messages(world, "HoldChanged") == changes
     assert messages(world, "HoldEnded") == ["team-b ended the hold of team-a"]
+
+
+def test_an_object_that_was_refused_its_id_stays_refused(world):
+    """Until it is edited. Otherwise the end of the other hold would evict a pod."""
+    world.admit(B)
+    ask(world, hold("x", A))
+    found = create(world, hold("x", B))
+    world.watch = "lost"
+    ask(world)
+    world.watch = "live"
+    world.run(10)
+    assert found.status.phase == "Refused" and not world.evicted
+    world.edit("x", reason="again")
+    world.run(10)
+    assert found.status.phase == "Bound"
+
+
+def test_an_edit_that_is_seen_after_the_expiry_revives_no_object(world):
+    create(world, hold("x", A, expires_after=100))
+    world.watch = "lost"
+    world.edit("x", expires_after=150)
+    world.run(200)
+    world.admit(A)
+    world.watch = "live"
+    world.run(10)
+    assert not world.objects and not world.evicted
+
+
+def test_no_pod_is_evicted_for_an_object_that_may_be_deleted(world):
+    pod = world.admit(A, budget=True)
+    create(world, hold("x", A))
+    world.watch, pod.budget = "lost", False
+    world.run(30)
+    assert not world.evicted
+    world.watch = "live"
+    world.run(10)
+    assert world.evicted == [pod]
+
+
+def test_the_queue_outlasts_a_gpu_that_is_away(world):
+    """As when the hold ahead gives it to a virtual machine, and is released before that has ended."""
+    ask(world, hold("vm", A))
+    world.vfio = frozenset({"0000:0a:00.0"})
+    ask(world, hold("vm", A), hold("next", A, queue=True))
+    ask(world, hold("next", A, queue=True))
+    assert world.status.assignments[0].waiting_for[0].message == f"queued: {A} is bound to vfio-pci"
+    world.vfio = frozenset()
+    world.run(3)
+    assert world.state("next") == ["bound"]
+
+
+def test_a_queued_cordon_keeps_pods_off_the_rest_of_its_gpu(world):
+    """Its pod keeps running. Nor does the GPU return to the pods while the cordon cannot be admitted."""
+    world.admit(M2)
+    cordon = hold("cordon", M, cordon=True, if_busy="wait")
+    ask(world, hold("part", M1))
+    world.plugin = "stale"
+    ask(world, hold("part", M1), cordon)
+    assert not keeps_pods_off(world.status.assignments[1])
+    world.plugin = "live"
+    world.run(400)
+    assert keeps_pods_off(world.status.assignments[1]) and not (world.evicted or world.ledger.alarms)
+    world.journal_full = True
+    ask(world, cordon)
+    assert world.believed == {A, B}
+
+
+def test_an_edit_that_would_have_to_queue_keeps_the_hold(world):
+    ask(world, hold("other", A), hold("x", B))
+    ask(world, hold("other", A), hold("x", A, B, queue=True))
+    assert world.state("x") == ["bound", "overlap"]
+
+
+@pytest.mark.parametrize(
+    ("report", "safe_mode", "use"),
+    [
+        (REPORT, False, "free"),
+        (REPORT, True, "unknown"),
+        (replace(REPORT, not_ready="starting"), False, "unknown"),
+        (replace(REPORT, gpus={}), False, "unknown"),
+    ],
+)
+def test_a_gpu_is_shown_as_free_only_if_all_is_known(world, report, safe_mode, use):
+    observed = replace(world.observe(), reports=(report,), safe_mode=safe_mode)
+    assert gpu_uses(status_of(observed, plan(observed), {}, [], str))[0] == use

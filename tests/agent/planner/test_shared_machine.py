@@ -12,7 +12,9 @@ from tests.agent.planner.world import M1, A, B, M, cells, hold
 LENGTHS = [None, 4, 12, 30]
 requests = st.builds(
     lambda wanted, if_busy, how, length: {"if_busy": if_busy, "expires_after": length} | wanted | how,
-    st.sampled_from([{"devices": d} for d in [(A,), (A, B), (B,), (M1,), (M,)]] + [{"count": 1}, {"count": 2}]),
+    st.sampled_from(
+        [{"devices": d} for d in [(A,), (A, B), (B,), (M1,), (M,), (A, M1)]] + [{"count": 1}, {"count": 2}]
+    ),
     st.sampled_from(["evict", "wait", "evict", "refuse"]),
     st.sampled_from([{"queue": True}, {}, {"queue": True}, {"cordon": True}]),
     st.sampled_from(LENGTHS),

@@ -349,6 +349,9 @@ class World:
 
     def check_eviction(self, pod):
         asking = [a.assignment for a in self.ledger.allocations.values() if a.is_hold and pod.cell in cells(*a.atoms)]
+        asking += [
+            q.assignment for q in self.ledger.queue if q.assignment.cordon and pod.cell in cells(*q.assignment.devices)
+        ]
         assert pod.cell not in self.offered(), f"the bystander {pod} was evicted"
         assert any(a.if_busy == "evict" and not a.count for a in asking) or (
             not asking and self.ledger.unassigned == "none"

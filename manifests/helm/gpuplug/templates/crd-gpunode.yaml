@@ -35,7 +35,7 @@
                   type: object
                   properties:
                     gpus: {type: integer, description: All that are listed.}
-                    healthy: {type: integer, description: Those without a fault.}
+                    healthy: {type: integer, description: Those that are known to have no fault.}
                     free: {type: integer, description: Those that are known to be idle.}
                     held: {type: integer, description: Those that are held or cordoned.}
                 driverVersion: {type: string, description: The version of NVIDIA's driver.}
@@ -51,7 +51,7 @@
                       index: {type: string, description: "Its index, as in nvidia-smi."}
                       name: {type: string, description: Its model.}
                       memory: {type: integer, description: "Its memory, in bytes."}
-                      health: {type: string, enum: [Healthy, Unhealthy], description: Whether it has a fault.}
+                      health: {type: string, enum: [Healthy, Unhealthy, Unknown], description: Whether it has a fault. Unknown while no plugin checks it.}
                       fault: {type: string, description: Why it is unhealthy.}
                       owners:
                         description: The owner of the GPU, or of each of its GPU instances.

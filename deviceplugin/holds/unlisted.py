@@ -3,20 +3,20 @@
 A GPUNode is up to five seconds behind, and no GPUNode ever lists a hold whose agent is gone or whose node is misspelt.
 """
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
+from deviceplugin.errors import GpuplugError
+from deviceplugin.holds import specs
 from deviceplugin.kube import holds
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.gpu_nodes import explained
 from deviceplugin.kube.presence import LIST_SECONDS
-from deviceplugin.model.atoms import Atom
 from deviceplugin.model.fleet import NodeView
-from deviceplugin.model.objects import HoldSpec, source_of
-from deviceplugin.model.owners import Owner
+from deviceplugin.model.objects import source_of
 from deviceplugin.model.status import AssignmentStatus, Blocker, Status
 from deviceplugin.model.usage import UNANSWERED
 
@@ -55,32 +55,7 @@ def _with(view: NodeView, objects: Sequence[holds.GpuHold]) -> NodeView:
 
 def _assignment(hold: holds.GpuHold, *, absent: bool) -> AssignmentStatus:
     """What an agent once said does not count for a node that is no longer there."""
-    try:
-        spec = hold.typed_spec()
-    except msgspec.ValidationError:
-        spec = HoldSpec(node_name="")
-    answer, created = hold.typed_status(), hold.metadata.creation_timestamp
-    shown = AssignmentStatus(
-        id=hold.metadata.name,
-        binding=Owner.HOLD,
-        generation=str(hold.metadata.generation),
-        source=source_of(hold.metadata.name),
-        atoms=tuple(str(parsed) for parsed in map(Atom.parse, answer.devices or spec.devices) if parsed),
-        state="waiting",
-        waiting_for=(_NO_ANSWER,),
-        if_busy=spec.if_busy,
-        count=spec.count,
-        queue=spec.queue,
-        cordon=spec.cordon,
-        requested_by=spec.requested_by,
-        request_reason=spec.reason,
-        requested_at=created.timestamp() if created else None,
-    )
-    if absent or answer.phase is None:
-        return shown
-    if answer.phase == "Refused":
-        why = next((condition for condition in answer.conditions if condition.type == "Accepted"), None)
-        reason, message = (why.reason, why.message) if why else ("unknown", "see the GPUHold's status")
-        return replace(shown, state="refused", reason=reason, message=message, waiting_for=())
-    state = "waiting" if answer.phase == "Waiting" else "bound"
-    return replace(shown, state=state, waiting_for=answer.waiting_for, queue_position=answer.queue_position or None)
+    if not absent and hold.typed_status().phase:
+        with contextlib.suppress(GpuplugError):  # A garbled status spoils no other hold.
+            return specs.answer_of(hold)
+    return replace(specs.answer_of(replace(hold, status={})), waiting_for=(_NO_ANSWER,))

@@ -128,6 +128,17 @@ def test_an_objects_hold_is_released_on_the_node_without_the_api_server(node, pe
     wait_for(lambda: not people.holds, "the agent to delete the object")
 
 
+def test_a_refused_object_does_not_shield_a_files_hold_of_its_name(node, people):
+    refused = {"metadata": {"name": "twin"}, "spec": {"nodeName": "node", "devices": ["GPU-gone"]}}
+    node.kubelet.api.answer("POST", "/apis/gpuplug.dev/v1alpha1/gpuholds", refused)
+    node.assignment("twin", "refused")
+    node.assign({"id": "twin", "devices": [node.gpus[0]]}, path=node.paths.holds / "twin.yaml")
+    node.assignment("twin", "bound")
+    assert "twin is released" in people.run("release", "twin")
+    assert not node.paths.spec("twin").exists()
+    people.run("release", "twin", *REMOTE)
+
+
 def test_other_nodes_and_missing_rights(node, people, monkeypatch):
     """A name is cluster-wide, a gone agent's indexes do not count, and a deleted Node's hold can be removed."""
     api, run = node.kubelet.api, people.run

@@ -26,6 +26,7 @@ from deviceplugin.model.assignments import Assignment, DesiredState
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.ledger import Allocation, Ledger, Queued, Refusal
 from deviceplugin.model.limits import Limits
+from deviceplugin.model.objects import OBJECTS
 from deviceplugin.model.status import Blocker
 
 
@@ -92,7 +93,8 @@ def admit(ledger: Ledger, observed: Observation) -> Admission:
 
 
 def _standing_refusals(ledger: Ledger, desired: DesiredState) -> dict[str, Refusal]:
-    silent = {*unreadable_sources(desired, ledger), *desired.unknown}
+    """A single unknown GPUHold has a reason of its own, which replaces its earlier refusal."""
+    silent = {*unreadable_sources(desired, ledger), *desired.unknown.keys() & {OBJECTS}}
     standing = (key for key, old in ledger.refused.items() if any(_is_under(old.source, path) for path in silent))
     return {key: ledger.refusals[key] for key in standing if key not in ledger.ended}
 

@@ -55,6 +55,7 @@ _PATHS = {
     "serviceaccount": "/api/v1/namespaces/{}/serviceaccounts",
     "resourceclaim": "/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims",
     "resourceslice": "/apis/resource.k8s.io/v1/resourceslices",
+    "customresourcedefinition": "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
     "gpuhold": "/apis/gpuplug.dev/v1alpha1/gpuholds",
     "gpunode": "/apis/gpuplug.dev/v1alpha1/gpunodes",
 }
@@ -304,6 +305,16 @@ class Node:
 
     def apply(self, *objects):
         self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+    def delete(self, *objects):
+        """Of these only pods and CRDs go later. kubectl's own wait would take a third of a second for each object."""
+        self.kubectl("delete", "--wait=false", "-f", "-", stdin="\n".join(map(json.dumps, objects)))
+        for one in objects:
+            if (kind := one["kind"].lower()) in ("pod", "customresourcedefinition"):
+                self.wait_gone(kind, one["metadata"]["name"], one["metadata"].get("namespace", "default"))
+
+    def wait_gone(self, kind, name, namespace="default"):
+        wait_for(f"the {kind} {name} to go", lambda: not self.get(kind, name, namespace))
 
     def audited_kubeconfig(self, rules):
         """The path of a kubeconfig that has only these RBAC rules, and whose requests `audit` returns."""

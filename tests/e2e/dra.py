@@ -117,7 +117,7 @@ class DraHost(Host):
     def uninstall(self):
         refused = [line for one in (self.agent, *self._drivers) for line in one.log.splitlines() if "forbidden" in line]
         self.node.reset()
-        self.node.kubectl("delete", "-f", "-", stdin="\n".join(map(json.dumps, _installed())))
+        self.node.delete(*_installed())
         self.node.kubectl("delete", "resourceslices", "--all")
         self.node.sh(f"rm -rf /var/lib/kubelet/plugins/{DRIVER} /var/lib/kubelet/plugins_registry/{DRIVER}*")
         assert not refused

@@ -94,7 +94,7 @@ class DriverHost:
             self.node.wait_allocatable(0)
 
     def stop_pod(self):
-        """The rest of the manifest stays, since the API server takes seconds over CRDs that go and come."""
+        """The rest of the manifest stays, since kubectl would take ten seconds to see it all go."""
         self.node.kubectl("-n", "kube-system", "delete", "daemonsets", "--all", "--cascade=foreground")
 
     def pod(self):

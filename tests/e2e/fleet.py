@@ -161,9 +161,6 @@ class Fleet:
     def wait_phase(self, name, phase):
         return wait_for(f"{name} to be {phase}", lambda: (status := self.hold(name)).get("phase") == phase and status)
 
-    def wait_gone(self, kind, name):
-        wait_for(f"the {kind} {name} to go", lambda: not self.node.get(kind, name))
-
     def wait_event(self, about, reason):
         return wait_for(reason, lambda: self.node.items("event", f"involvedObject.name={about},reason={reason}"))
 

@@ -163,7 +163,7 @@ class ConfinedHost(Host):
         node = self.node
         node.kubectl("delete", "pods,resourceclaims", "--all")
         node.reset()
-        node.kubectl("delete", "-f", "-", stdin="\n".join(map(json.dumps, self._pods + _rights())))
+        node.delete(*self._pods, *_rights())
         node.kubectl("-n", NAMESPACE, "delete", "leases,configmaps", "--all")
         node.kubectl("delete", "resourceslices", "--all")
         node.kubectl("delete", "node", OTHER)

@@ -11,6 +11,7 @@ HOST = "h100"
 GATES = "DynamicMIG", "PassthroughSupport", "NVMLDeviceHealthCheck", "TimeSlicingSettings", "MPSSupport"
 DRIVER_FLAGS = "--feature-gates", ",".join(f"{gate}=true" for gate in GATES)
 EXCLUSIVE_PROCESS = 3
+PUBLISHED_BY_THE_AGENT = "/apis/gpuplug.dev/", "/api/v1/nodes/node/status"
 
 
 def gpu_of(dra, name):
@@ -49,7 +50,9 @@ def test_fault_taints_every_device_of_the_gpu_and_then_nothing_is_written(dra):
     before = len(dra.node.audit())
     dra.ask("healthy", request(uuid=dra.uuids[1]))
     dra.wait_beat("healthy", 30)  # three scans
-    assert [(verb, uri.rpartition("/")[2]) for verb, uri in dra.node.audit()[before:]] == [("get", "healthy")]
+    # The agent has the same account, and does publish the fault and the new pod.
+    asked = [(verb, uri) for verb, uri in dra.node.audit()[before:] if not uri.startswith(PUBLISHED_BY_THE_AGENT)]
+    assert [(verb, uri.rpartition("/")[2]) for verb, uri in asked] == [("get", "healthy")]
 
     dra.node.gpuplug("reset", 0, "--simulate", HOST)
     assert dra.wait_beat("waits") == [dra.cards()[0].minor]

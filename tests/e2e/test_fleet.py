@@ -124,7 +124,7 @@ def test_a_cordon_leaves_a_pod_running_and_a_drain_evicts_it_and_says_why(fleet)
     wait_for("the GPUNode to show the pod", lambda: fleet.published(SECOND)["gpus"][index].get("pods"))
     drained = operator.gpuplug("drain", *gpu).stdout
     assert "evicts default/tenant" in drained and "is drained" in drained, drained
-    fleet.wait_gone("pod", "tenant")
+    fleet.node.wait_gone("pod", "tenant")
     (event,) = fleet.wait_event("tenant", "EvictedForHold")
     assert all(text in event["message"] for text in ("cordon-second-", operator.name, "fan noise")), event
     assert "fan noise" in fleet.viewer.gpuplug("explain", "tenant", check=False).stdout
@@ -150,11 +150,11 @@ def test_a_count_picks_idle_gpus_and_a_deletion_waits_for_the_workload_before_th
     assert fleet.hold("next")["phase"] == "Waiting"
     assert workload.running and fleet.node.allocatable() == GPUS[FIRST] - 3
     workload.stop()
-    fleet.wait_gone("gpuhold", "debug")
+    fleet.node.wait_gone("gpuhold", "debug")
     colleague.wait("condition=Bound", "gpuhold/next")
 
     assert f"belongs to {colleague.name}" in operator.gpuplug("release", "next", "--node", FIRST).stderr
-    fleet.wait_gone("gpuhold", "next")
+    fleet.node.wait_gone("gpuhold", "next")
     assert "deletionTimestamp" not in fleet.node.get("pod", "bystander")["metadata"]
     fleet.admin.do("DELETE", "/api/v1/namespaces/default/pods/bystander")
 
@@ -401,7 +401,7 @@ def test_a_rollout_ends_no_hold_and_the_new_agent_keeps_its_time(fleet):
     wait_replaced(FIRST)
     assert fleet.hold("timed") == bound
     end = shorten(fleet, "timed", bound)
-    fleet.wait_gone("gpuhold", "timed")
+    fleet.node.wait_gone("gpuhold", "timed")
     assert expiry(fleet, FIRST, "timed")["time"] >= end
     wait_replaced(SECOND)
     fleet.viewer.wait("condition=Ready", "gpunodes", "--all")
@@ -432,7 +432,7 @@ def test_an_outage_and_a_reboot_end_only_the_holds_whose_time_runs_out_and_kill_
     assert workload.running
     workload.stop()
     for hold, name in brief.items():
-        fleet.wait_gone("gpuhold", hold)
+        fleet.node.wait_gone("gpuhold", hold)
         assert expiry(fleet, name, hold)
     wait_for("the late Event", lambda: '"brief"' in str(fleet.wait_event(FIRST, "HoldExpired")))
     assert_undisturbed(fleet, FIRST)
@@ -460,10 +460,10 @@ def test_a_hold_is_warned_before_its_end_and_can_be_lengthened(fleet):
 def test_the_objects_of_a_deleted_node_can_be_removed(fleet):
     fleet.power_off_second()
     fleet.admin.do("DELETE", f"{NODES}/{SECOND}")
-    fleet.wait_gone("gpunode", SECOND)
+    fleet.node.wait_gone("gpunode", SECOND)
     assert STANDING[SECOND] in fleet.viewer.gpuplug("status", "--all-nodes").stdout
     fleet.operator.gpuplug("release", STANDING[SECOND], "--node", SECOND)
-    fleet.wait_gone("gpuhold", STANDING[SECOND])
+    fleet.node.wait_gone("gpuhold", STANDING[SECOND])
 
 
 def test_deleting_the_manifest_ends_no_hold(fleet):
@@ -472,6 +472,6 @@ def test_deleting_the_manifest_ends_no_hold(fleet):
     namespace, pod = fleet.agent_pod(FIRST)
     done = fleet.node.run("kubectl", "delete", "--wait=false", "-f", MANIFESTS / "gpuplug.yaml", check=False)
     assert done.returncode == 1 and "still exists, so its CRD stays" in done.stderr
-    wait_for("the agent to go", lambda: not fleet.node.get("pod", pod, namespace))
+    fleet.node.wait_gone("pod", pod, namespace)
     assert "deletionTimestamp" not in fleet.node.get("gpuhold", STANDING[FIRST])["metadata"]
     assert fleet.env_of(FIRST, STANDING[FIRST])

@@ -367,7 +367,7 @@ def test_a_second_cluster_is_refused_the_same_gpu(lab):
 
 def test_plugin_only_manifest_serves_without_an_account(lab):
     lab.uninstall()
-    lab.kubectl("delete", "--filename", MANIFESTS / "gpuplug.yaml", "--ignore-not-found")
+    lab.kubectl("delete", "--filename", MANIFESTS / "gpuplug.yaml", "--ignore-not-found", "--wait=false")
     lab.kubectl("apply", "--kustomize", MANIFESTS / "plugin-only")
     assert "PASSED" in lab.run_example("simulated-check")
     assert lab.allocatable() == (1, 0)

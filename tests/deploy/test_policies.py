@@ -107,7 +107,7 @@ def test_the_rights_to_pods_are_exactly_those_that_the_doctor_asks_for(evict, im
     assert agent.impersonate_node == driver.impersonate_node == impersonate
 
     monkeypatch.setattr("deviceplugin.kube.api.Client", lambda *_, **__: None)
-    monkeypatch.setattr(Inspector, "_is_allowed", lambda *_: False)
+    monkeypatch.setattr(Inspector, "is_allowed", lambda *_: False)
     asked = Inspector("", "node", as_node=agent.impersonate_node).missing_rights(evicts=not agent.no_eviction)
     granted = [
         f"{verb} {'.'.join(filter(None, rule['resources'] + rule['apiGroups']))}"

@@ -30,6 +30,7 @@ spec:
       additionalPrinterColumns:
         - {name: Node, type: string, jsonPath: .spec.nodeName}
         - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
         - {name: Requested By, type: string, jsonPath: .spec.requestedBy}
         - {name: Expires, type: string, jsonPath: .status.expiresAt} # as a date, a time to come would show as <invalid>
         - {name: Reason, type: string, jsonPath: .spec.reason}
@@ -399,7 +400,7 @@ metadata:
 spec:
   group: gpuplug.dev
   scope: Cluster
-  names: {kind: GPUReport, singular: gpureport, plural: gpureports, categories: [gpuplug]}
+  names: {kind: GPUReport, singular: gpureport, plural: gpureports}
   versions:
     - name: v1alpha1
       served: true
@@ -452,6 +453,10 @@ rules:
   - {apiGroups: [gpuplug.dev], resources: [gpuholds, gpunodes], verbs: [get, list, watch]}
   # To read a node's journal, and to tell whether its agent still runs.
   - {apiGroups: [""], resources: [events, nodes, pods], verbs: [get, list, watch]}
+  # For `explain`, to tell why a pod gets no GPU.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
+    verbs: [get, list]
 ---
 # For people who use `kubectl gpuplug`. It is bound to nobody.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -464,6 +469,10 @@ rules:
   - {apiGroups: [gpuplug.dev], resources: [gpuholds, gpunodes], verbs: [get, list, watch]}
   # To read a node's journal, and to tell whether its agent still runs.
   - {apiGroups: [""], resources: [events, nodes, pods], verbs: [get, list, watch]}
+  # For `explain`, to tell why a pod gets no GPU.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
+    verbs: [get, list]
   # To hold, cordon, drain and release any GPU. A hold can evict any pod that has one.
   - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}
   # To ask for the doctor's result or a support bundle, which has the logs of gpuplug.

@@ -22,10 +22,13 @@ _STATE_FILES = (
     "journal.json",
     "claims.json",
     "shapes.json",
+    "faults.json",
+    "dra-faults.json",
+    "cleared.json",
     "mps.json",
     "config-choice.json",
 )
-_GPU_FILES = ("gpus", "faults", "dra-faults", "exclusions", "cleared")  # their names depend on the hardware
+_GPU_FILES = ("gpus", "exclusions")  # their names depend on the hardware
 _LIVE_FILES = {"offers": "*.json", "plugins": "*.json", "dra": "*.json", "mps": "status.json"}  # by folder
 _JOURNAL = "events.jsonl"
 

@@ -45,6 +45,7 @@ _NAMES = (
 )
 # These can work through the API server, and so on any system.
 _REMOTE = ("hold", "release", "cordon", "drain", "uncordon", "status", "events", "doctor", "explain", "support-bundle")
+KUBECTL_PLUGIN = "kubectl gpuplug"
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
@@ -109,4 +110,4 @@ def _kubectl() -> None:
 
 def kubectl_plugin() -> None:
     """The program `kubectl-gpuplug`, which kubectl runs for `kubectl gpuplug`."""
-    _kubectl(prog_name="kubectl gpuplug", windows_expand_args=False)
+    _kubectl(prog_name=KUBECTL_PLUGIN, windows_expand_args=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 import msgspec
 
-from deviceplugin.cli.remote import connect, remote_options, require_linux
+from deviceplugin.cli.remote import connect, remote_options, require_own_node
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, output_option, with_settings
 from deviceplugin.doctor.finding import Diagnosis
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -49,7 +49,7 @@ def check_place(node: str | None, context: str) -> None:
     if context and not node:
         raise BadInputError("--context is for another node", "name it with --node")
     if not node:
-        require_linux()
+        require_own_node()
 
 
 def diagnose_here(settings: Settings) -> Diagnosis:

@@ -1,4 +1,4 @@
-"""Keeps a command's help to one screen: `--help` has its own options and a few settings, and `--help-all` the rest."""
+"""Keeps help to one screen: `--help` has the options and settings that most need, and `--help-all` the rest."""
 
 import click
 
@@ -21,13 +21,13 @@ _COMMON = {
     "mps": ("config_file", "driver_root", "mps_root"),
     "labels": ("config_file", "node_name", "labels", "labels_file"),
     "helper": ("helper_socket",),
-    "doctor": ("config_file", "driver_root"),
+    "doctor": ("config_file",),
     "generate": ("driver_root", "cdi_hooks", "cdi_max_version"),
     "verify": ("state_dir",),
 }
 
 
-class SettingOption(click.Option):
+class RareOption(click.Option):
     """It is not `hidden`, since click would then not complete it either."""
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
@@ -48,5 +48,5 @@ help_all_option = click.option(
     is_eager=True,
     expose_value=False,
     callback=_show_all,
-    help="Show this message with every setting, and exit.",
+    help="Show every option and setting, and exit.",
 )

@@ -50,7 +50,7 @@ def release(
         return
     _end(store, allocation_id)
     if no_wait:
-        click.echo(f"{allocation_id} is being released; `gpuplug status` shows its progress")
+        click.echo(f"{allocation_id} is being released; {store.status_command} shows its progress")
         return
     has_left = wait_until_released(store, allocation_id, Deadline(timeout))
     rest = "" if has_left else "; this command is part of its workload, so its GPUs move on once that has ended"
@@ -62,7 +62,7 @@ def _end(store: HoldStore, hold_id: str) -> None:
     is_leaving = client.release_blockers(store.status, hold_id) is not None
     is_unknown = store.status.stale and not store.gone
     if not (store.end(hold_id) or is_leaving or is_unknown):
-        raise GpuplugError(f"there is no hold {hold_id}", "`gpuplug status` lists them")
+        raise GpuplugError(f"there is no hold {hold_id}", f"{store.status_command} lists them")
     say_whose(store, earlier, "ending")
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from deviceplugin.cli import KUBECTL_PLUGIN
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.settings.kinds import NAME
 from deviceplugin.settings.resolve import Resolved
@@ -44,8 +45,10 @@ def force_is_local() -> BadInputError:
     return BadInputError(problem, "run the command there")
 
 
-def require_linux() -> None:
+def require_own_node() -> None:
     """For a command that is about to work on this machine."""
+    if click.get_current_context().find_root().info_name == KUBECTL_PLUGIN:
+        raise BadInputError("no node is named", "add --node NAME; `kubectl gpuplug status --all-nodes` lists them")
     if sys.platform != "linux":
         raise GpuplugError("only a Linux machine can be a node", "use --node NAME to reach one through the API server")
 
@@ -57,7 +60,7 @@ def check_target(resolved: Resolved, node: str | None, context: str) -> None:
     if not node and (context or resolved.origins.get("kubeconfig") == "--kubeconfig"):
         raise BadInputError("--context and --kubeconfig are for another node", "name it with --node")
     if not node:
-        require_linux()
+        require_own_node()
 
 
 def open_store(resolved: Resolved, node: str | None, context: str) -> "HoldStore":

@@ -1,6 +1,7 @@
 """The flags with which `hold`, `borrow` and `reset` ask for GPUs."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from deviceplugin.cli.help import RareOption
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, Assignment, text_problem
 from deviceplugin.model.limits import parse_limits
@@ -41,7 +43,7 @@ if_busy_option = click.option(
     type=click.Choice(IF_BUSY),
     default="evict",
     show_default=True,
-    help="What to do about pods on the GPU.",
+    help="If pods have the GPU.",
 )
 reason_option = click.option("--reason", help="Why, for whoever else uses the node.")
 for_option = click.option(
@@ -49,26 +51,25 @@ for_option = click.option(
     "expires_after",
     metavar="DURATION",
     callback=_length,
-    help=f"End the hold this long after it is bound, as in 2h, or {_FOREVER}. Nothing is killed.",
+    help=f"End it this long after the bind, as in 2h, or {_FOREVER}. Nothing is killed.",
 )
 whole_gpus_option = click.option(
     "--gpu", "gpus", multiple=True, required=True, help="The index or UUID of a whole GPU. Repeatable."
 )
+_rare_option = functools.partial(click.option, cls=RareOption)
 _OPTIONS = (
     click.option("--gpu", "gpus", multiple=True, help="An index, a UUID or an atom. Repeatable."),
-    click.option(
-        "--count", metavar="N", type=click.IntRange(1, MAX_COUNT), help="Pick N idle GPUs, and evict nothing."
-    ),
+    click.option("--count", metavar="N", type=click.IntRange(1, MAX_COUNT), help="Pick N idle GPUs; evict nothing."),
     reason_option,
-    click.option("--queue", is_flag=True, help="Wait in line behind other holds, or for idle GPUs."),
+    click.option("--queue", is_flag=True, help="Wait in line behind other holds."),
     if_busy_option,
-    click.option("--env", multiple=True, metavar="NAME=VALUE", help="Add a line to the hold's env file."),
-    click.option("--reservation", default="", help="Passed through to the spec, the env file and events."),
-    click.option("--cpus", metavar="LIST", help="The CPUs that the hold's slice may use, as in 0-7."),
-    click.option("--cpu-millis", metavar="N", help="Its CPU quota; 1000 is one CPU."),
-    click.option("--memory", metavar="SIZE", help="Its memory limit, as in 64Gi."),
-    click.option("--mems", metavar="LIST", help="The NUMA nodes that its memory may come from."),
-    click.option("--hugepages", multiple=True, metavar="SIZE=COUNT", help="Its huge pages, as in 1Gi=8."),
+    _rare_option("--env", multiple=True, metavar="NAME=VALUE", help="On the node: add a line to the hold's env file."),
+    _rare_option("--reservation", default="", help="Passed through to the spec, the env file and events."),
+    _rare_option("--cpus", metavar="LIST", help="The CPUs that the hold's slice may use, as in 0-7."),
+    _rare_option("--cpu-millis", metavar="N", help="Its CPU quota; 1000 is one CPU."),
+    _rare_option("--memory", metavar="SIZE", help="Its memory limit, as in 64Gi."),
+    _rare_option("--mems", metavar="LIST", help="The NUMA nodes that its memory may come from."),
+    _rare_option("--hugepages", multiple=True, metavar="SIZE=COUNT", help="Its huge pages, as in 1Gi=8."),
     timeout_option,
 )
 

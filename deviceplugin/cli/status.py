@@ -15,7 +15,7 @@ from deviceplugin.agent.status_file import await_status
 from deviceplugin.cli.fleet_text import show_fleet
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.node_text import show_node
-from deviceplugin.cli.remote import connect, remote_options, require_linux
+from deviceplugin.cli.remote import connect, remote_options, require_own_node
 from deviceplugin.cli.table import NONE, show, table
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -75,7 +75,7 @@ def status(
     if context and not (node or all_nodes):
         raise BadInputError("--context needs --node or --all-nodes", "add one of them, or leave it out")
     if not (node or all_nodes or fabric):
-        require_linux()
+        require_own_node()
     settings = resolver().settings
     if fabric:
         _show_fabric(settings, output)
@@ -113,13 +113,13 @@ def _show_this_node(settings: Settings, output: str) -> None:
 
 def _show_other_node(api: "Client", node: str, output: str) -> None:
     """The last status of an agent that is gone is shown too, since its holds stay in force."""
-    from deviceplugin.holds.unlisted import with_unlisted_holds
+    from deviceplugin.holds.views import with_hold_objects
     from deviceplugin.kube import gpu_nodes
 
     view = gpu_nodes.read_node(api, node)
     if view.garbled:
         raise gpu_nodes.gone_error(view)
-    (view, *_), unread = with_unlisted_holds(api, [view])
+    (view, *_), unread = with_hold_objects(api, [view])
     warnings = [*_doubts(view), *unread]
     if output == "json":
         problems = [*map(Problem, warnings), *view.status.detailed_problems()]
@@ -137,10 +137,10 @@ def _doubts(view: NodeView) -> Iterator[str]:
 
 
 def _show_all_nodes(api: "Client", filters: Sequence[Filter], output: str) -> None:
-    from deviceplugin.holds.unlisted import with_unlisted_holds
+    from deviceplugin.holds.views import with_hold_objects
     from deviceplugin.kube.gpu_nodes import read_nodes
 
-    views, unread = with_unlisted_holds(api, read_nodes(api))
+    views, unread = with_hold_objects(api, read_nodes(api))
     if output == "json":
         fleet = filtered(fleet_of(views, unread), filters)  # It can be larger than a stored file may be.
         click.echo(msgspec.json.format(msgspec.json.encode(fleet), indent=2))
@@ -150,7 +150,7 @@ def _show_all_nodes(api: "Client", filters: Sequence[Filter], output: str) -> No
 
 def _fresh_status(api: "Client", node: str) -> Status:
     """Asks the agent itself. A GPUNode is seconds behind, and nothing in it shows that its agent can still write."""
-    from deviceplugin.holds.unlisted import with_unlisted_holds
+    from deviceplugin.holds.views import with_hold_objects
     from deviceplugin.kube.gpu_reports import ask_agent
 
     try:
@@ -158,7 +158,7 @@ def _fresh_status(api: "Client", node: str) -> Status:
     except msgspec.MsgspecError as error:
         problem = f"the answer of the agent of {node} cannot be read: {one_line(str(error))}"
         raise GpuplugError(problem, "use the same release of gpuplug as that agent") from error
-    (view, *_), unread = with_unlisted_holds(api, [NodeView(name=node, status=current)])
+    (view, *_), unread = with_hold_objects(api, [NodeView(name=node, status=current)])
     return view.status.with_problems([*current.detailed_problems(), *map(Problem, unread)])
 
 

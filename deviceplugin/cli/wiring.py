@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from deviceplugin.cli.completion import complete_host, complete_value
-from deviceplugin.cli.help import SettingOption, help_all_option
+from deviceplugin.cli.help import RareOption, help_all_option
 from deviceplugin.daemon.process import prepare_process
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.errors import BadInputError
@@ -55,7 +55,7 @@ def with_settings(*groups: Group) -> Callable[[Callable[..., None]], Callable[..
             decorated = click.option(
                 *setting.flags,
                 name,
-                cls=SettingOption,
+                cls=RareOption,
                 multiple=True,
                 metavar=metavar or setting.kind.metavar,
                 help=f"{setting.help}{words} [${setting.variables[0]}{f'; default: {default}' if default else ''}]",

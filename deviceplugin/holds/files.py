@@ -36,6 +36,7 @@ class FileStore:
 
     gone = ""
     poll_seconds = 0.05
+    status_command = "`gpuplug status`"
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
@@ -223,7 +224,7 @@ class FileStore:
 
         request = LiveFile(self._paths.forced / f"{hold_id}.force")
         try:
-            with releasing():
+            with releasing(self):
                 request.write(b"")
                 follow(waiting_for, Deadline(timeout), self.poll_seconds)
         finally:

@@ -10,6 +10,7 @@ from http import HTTPStatus
 import click
 
 from deviceplugin.agent import client as agent_client
+from deviceplugin.agent.cluster.hold_source import hold_object
 from deviceplugin.agent.dry_run_files import EvictionRefusal
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds import specs
@@ -38,6 +39,7 @@ class ObjectStore:
 
     def __init__(self, client: Client, node: str) -> None:
         self._client, self._node = client, node
+        self.status_command = f"`gpuplug status --node {node}`"
         with _explained():
             self._holds = {hold.metadata.name: hold for hold in self._list()}
         published, self.gone = self._read_node()
@@ -85,9 +87,8 @@ class ObjectStore:
         if not self.status.gpus and self.gone:
             raise GpuplugError(self.gone, "`gpuplug status --all-nodes` lists the nodes")
         hold = self._holds.get(request.id) or self._find(request.id)
-        if hold and not specs.has_ended(hold) and specs.request_of(hold) is None:
-            problem = f"this release of gpuplug does not understand the GPUHold {request.id}"
-            raise GpuplugError(problem, "change it with kubectl, or release it")
+        if hold and not specs.has_ended(hold) and (problem := hold_object(hold).problem):
+            raise GpuplugError(f"GPUHold {request.id}: {problem}", "mend it with `kubectl edit`, or release it")
 
     def _find(self, hold_id: str) -> GpuHold | None:
         with _explained():
@@ -190,7 +191,7 @@ class ObjectStore:
             hold = self._latest(written)
         except ApiError as error:
             return _outage(error)
-        if hold is None or hold.metadata.deletion_timestamp or hold.typed_status().phase == "Releasing":
+        if hold is None or specs.is_leaving(hold):
             raise GpuplugError(f"{request.id} was released while it waited")
         if absence := self._absence():
             return absence
@@ -238,7 +239,7 @@ class ObjectStore:
         self._on_latest(self._holds[hold_id], delete)
         if self.gone and self._is_node_deleted():
             self._on_latest(self._holds[hold_id], let_go)
-            click.echo(f"the Node {self._node} is deleted, so {hold_id} is removed without its agent", err=True)
+            click.echo(f"the Node {self._node} does not exist, so {hold_id} is removed without its agent", err=True)
 
     def _is_node_deleted(self) -> bool:
         try:

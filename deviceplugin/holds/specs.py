@@ -60,9 +60,13 @@ def asks_for(hold: GpuHold, request: Assignment, node: str) -> bool:
     return stored is not None and hold.node_name == node and spec_of(stored, node) == spec_of(request, node)
 
 
+def is_leaving(hold: GpuHold) -> bool:
+    return bool(hold.metadata.deletion_timestamp) or hold.typed_status().phase == "Releasing"
+
+
 def has_ended(hold: GpuHold) -> bool:
     """Whether it has no GPUs and will get none. A refusal stands until the object changes, so it counts too."""
-    return bool(hold.metadata.deletion_timestamp) or hold.typed_status().phase in ("Releasing", "Refused")
+    return is_leaving(hold) or hold.typed_status().phase == "Refused"
 
 
 def answer_of(hold: GpuHold) -> AssignmentStatus:
@@ -70,13 +74,13 @@ def answer_of(hold: GpuHold) -> AssignmentStatus:
     refusals = (c for c in hold.typed_status().conditions if c.type == "Accepted" and c.status == "False")
     if refusal := next(refusals, None):
         reason = re.sub(r"\B(?=[A-Z])", "-", refusal.reason).lower()
-        return replace(_in_force(hold), state="refused", reason=reason, message=refusal.message)
-    return _in_force(hold)
+        return replace(in_force(hold), state="refused", reason=reason, message=refusal.message)
+    return in_force(hold)
 
 
-def _in_force(hold: GpuHold) -> AssignmentStatus:
+def in_force(hold: GpuHold) -> AssignmentStatus:
     name, shown = hold.metadata.name, hold.typed_status()
-    request = request_of(hold) or Assignment(id=name, devices=())
+    request = request_of(hold) or Assignment(id=name, devices=(), requested_by=str(hold.spec.get("requestedBy", "")))
     try:
         bound_at = parse_time(shown.bound_at, "boundAt") if shown.bound_at else None
         expires_at = parse_time(shown.expires_at, "expiresAt") if shown.expires_at else None
@@ -108,6 +112,6 @@ def _in_force(hold: GpuHold) -> AssignmentStatus:
 def with_objects(published: Status, holds: Iterable[GpuHold]) -> Status:
     """A GPUNode can be seconds behind, so what it says of GPUHolds is replaced by the objects themselves."""
     from_files = (shown for shown in published.assignments if not is_from_object(shown.source))
-    from_objects = (_in_force(hold) for hold in holds if not has_ended(hold))
+    from_objects = (in_force(hold) for hold in holds if not has_ended(hold))
     ended = tuple(ended for ended in published.ended if not is_from_object(ended.source))
     return replace(published, assignments=(*from_files, *from_objects), ended=ended)

@@ -18,6 +18,7 @@ class HoldStore(Protocol):
     status: Status  # as it was when the command began
     gone: str  # why the node has no agent; its status is then an old one
     poll_seconds: float
+    status_command: str  # for messages
 
     @property
     def user(self) -> str:

@@ -55,7 +55,7 @@ def cause_of(error: Exception | Interrupt) -> str:
 
 
 @contextlib.contextmanager
-def requesting(store: HoldStore, request: Assignment) -> Iterator[None]:
+def requesting(store: HoldStore, request: Assignment, *, is_change: bool) -> Iterator[None]:
     """Stores the request for good, but restores the earlier one if the block fails or is interrupted."""
     with interruptible():
         try:
@@ -67,10 +67,11 @@ def requesting(store: HoldStore, request: Assignment) -> Iterator[None]:
                 is_taken_back = store.take_back(request)
             except (GpuplugError, OSError) as failure:
                 problem = f"{cause}\nThe request may still stand, as it cannot be taken back: {describe(failure)}"
-                raise GpuplugError(problem, "see `gpuplug status`") from error
+                raise GpuplugError(problem, f"see {store.status_command}") from error
             if not is_taken_back:
                 raise
-            raise GpuplugError(f"{cause}\nThe request is taken back.") from error
+            rest = f" {request.id} stays as it was." if is_change else ""
+            raise GpuplugError(f"{cause}\nThe request is taken back.{rest}") from error
 
 
 def is_bound(answer: AssignmentStatus) -> bool:
@@ -105,12 +106,12 @@ def wait_until(
 
 
 @contextlib.contextmanager
-def releasing() -> Iterator[None]:
+def releasing(store: HoldStore) -> Iterator[None]:
     try:
         with interruptible():
             yield
     except InterruptedWaitError as error:
-        raise GpuplugError(f"{error}\nThe release goes on", "`gpuplug status` shows it.") from error
+        raise GpuplugError(f"{error}\nThe release goes on", f"{store.status_command} shows it.") from error
 
 
 def wait_until_released(store: HoldStore, hold_id: str, deadline: Deadline) -> bool:
@@ -123,6 +124,6 @@ def wait_until_released(store: HoldStore, hold_id: str, deadline: Deadline) -> b
         has_left = not any(b.reason == WORKLOAD and store.is_caller(b, hold_id) for b in blockers or ())
         return blockers if has_left else None
 
-    with releasing():
+    with releasing(store):
         follow(waiting_for, deadline, store.poll_seconds)
     return has_left

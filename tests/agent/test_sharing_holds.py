@@ -62,8 +62,11 @@ def test_two_people_share_a_gpu(node, people, where):
     assert "changing lent, which belongs to team-a (fan  noise)" in output and "in 4h\n" in output
     lent = node.assignment("lent", "bound")
     assert (lent.requested_by, lent.if_busy, lent.expires_after) == ("team-a", "wait", 4 * 3600)
+    assert "lent is the hold of team-a; choose another name" in run("hold", "lent", "--count", "1", *where, code=1)
+    people.user = "team-a"
     assert "would end at" in run("hold", "lent", "--gpu", "1", "--dry-run", *where)
     assert "already holds" in run("hold", "lent", "--count", "1", *where, code=1)
+    people.user = "team-b"
 
     ask = "hold", "next", "--gpu", "1", *where
     for dry_run in (["--dry-run"], []):
@@ -146,7 +149,7 @@ def test_other_nodes_and_missing_rights(node, people, monkeypatch):
     api.objects["gpuholds"].put({"metadata": metadata, "spec": {"nodeName": "old", "count": 1}}, create=True)
     for command in (("hold", "left", "--gpu", "0"), ("release", "left")):
         assert "is on the node old, and a hold's name is cluster-wide" in run(*command, *REMOTE, code=1)
-    assert "the Node old is deleted" in run("release", "left", "--node", "old") and not people.holds
+    assert "the Node old does not exist" in run("release", "left", "--node", "old") and not people.holds
 
     with monkeypatch.context() as patched:
         patched.setattr(api, "refuse", lambda method, target: (method, target[-8:]) == ("POST", "gpuholds") and 403)

@@ -9,7 +9,7 @@ from click.shell_completion import BashComplete
 from click.testing import CliRunner
 
 from deviceplugin.cli import main
-from deviceplugin.cli.help import SettingOption
+from deviceplugin.cli.help import RareOption
 
 
 def commands(command=main, path=()):
@@ -33,8 +33,8 @@ def test_help_fits_a_screen_and_help_all_has_every_flag():
         brief = CliRunner().invoke(main, [*path, "--help"], terminal_width=100).output
         assert len(brief.splitlines()) <= 50, path
         options = [option for option in command.params if isinstance(option, click.Option) and not option.hidden]
-        assert all(option.opts[0] in brief for option in options if not isinstance(option, SettingOption)), path
-        if any(isinstance(option, SettingOption) for option in options):
+        assert all(option.opts[0] in brief for option in options if not isinstance(option, RareOption)), path
+        if any(isinstance(option, RareOption) for option in options):
             whole = CliRunner().invoke(main, [*path, "--help-all"]).output
             assert "--log-format" not in brief
             assert all(option.opts[0] in whole for option in options), path

@@ -268,6 +268,15 @@ def test_a_hold_that_no_agent_has_answered_is_shown_and_its_gpu_is_not_free(clus
     assert shown.count("debug") == 1 and "\nforged" not in shown
 
 
+def test_an_object_is_newer_than_its_gpu_node_and_a_refused_edit_shows(cluster):
+    refusal = {"type": "Accepted", "status": "False", "reason": "InvalidAssignment", "message": "cpus is '9-2'"}
+    spec = {"nodeName": "a", "devices": ["GPU-2"], "reason": "edited"}
+    cluster.put(holds.PATH, "debug", spec=spec, status={"phase": "Bound", "conditions": [refusal]})
+    rows = [row for row in cluster.rows("status", "-A") if row[:2] == ["a", "debug"]]
+    assert [(row[2], row[-1]) for row in rows] == [("bound", "edited"), ("refused", "edited")]
+    assert "debug is refused (invalid-assignment): cpus is '9-2'" in cluster.cli("status", "--node", "a").stdout
+
+
 def test_a_node_shows_its_models_queue_cordons_and_ended_holds(cluster):
     asked = (
         hold("fan", 0, cordon=True, if_busy="wait"),

@@ -48,6 +48,7 @@ EXPECTED = {
     "gpuplug hold x --gpu 0": ("use --node NAME", 1),
     "gpuplug doctor": ("--node", 1),
     "gpuplug support-bundle": ("--node", 1),
+    "kubectl-gpuplug doctor": ("no node is named; add --node", 2),
     "gpuplug status": ("--node", 1),
     "kubectl-gpuplug hold x --node node --gpu GPU-0 --timeout 0.01": ("The request is taken back", 1),
     "kubectl-gpuplug cordon --node node --gpu GPU-0 --timeout 0.01": ("The cordon stays requested", 1),

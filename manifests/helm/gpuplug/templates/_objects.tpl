@@ -42,7 +42,7 @@ metadata:
 spec:
   group: gpuplug.dev
   scope: Cluster
-  names: {kind: {{ . }}, singular: {{ lower . }}, plural: {{ lower . }}s, categories: [gpuplug]}
+  names: {kind: {{ . }}, singular: {{ lower . }}, plural: {{ lower . }}s{{ if ne . "GPUReport" }}, categories: [gpuplug]{{ end }}}
   versions:
     - name: v1alpha1
       served: true

@@ -11,6 +11,7 @@
       additionalPrinterColumns:
         - {name: Node, type: string, jsonPath: .spec.nodeName}
         - {name: Phase, type: string, jsonPath: .status.phase}
+        - {name: Accepted, type: string, jsonPath: '.status.conditions[?(@.type=="Accepted")].status'}
         - {name: Requested By, type: string, jsonPath: .spec.requestedBy}
         - {name: Expires, type: string, jsonPath: .status.expiresAt} # as a date, a time to come would show as <invalid>
         - {name: Reason, type: string, jsonPath: .spec.reason}

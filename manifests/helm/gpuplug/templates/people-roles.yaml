@@ -10,6 +10,10 @@ rules:
   - {apiGroups: [gpuplug.dev], resources: [gpuholds, gpunodes], verbs: [get, list, watch]}
   # To read a node's journal, and to tell whether its agent still runs.
   - {apiGroups: [""], resources: [events, nodes, pods], verbs: [get, list, watch]}
+  # For `explain`, to tell why a pod gets no GPU.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
+    verbs: [get, list]
   {{- if eq $role "gpuplug-operator" }}
   # To hold, cordon, drain and release any GPU. A hold can evict any pod that has one.
   - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}

@@ -1,6 +1,6 @@
-"""Adds to the nodes' views the GPUHolds that their GPUNodes do not list.
+"""Brings the nodes' views up to date with the GPUHolds themselves.
 
-A GPUNode is up to five seconds behind, and no GPUNode ever lists a hold whose agent is gone or whose node is misspelt.
+A GPUNode is up to five seconds behind, and never lists a hold that no agent has seen or understood.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _NO_ANSWER = Blocker(UNANSWERED, "no agent has answered this GPUHold")
 _ABSENT = "no agent has reported from a node of this name, so nothing answers its GPUHolds"
 
 
-def with_unlisted_holds(client: Client, views: Sequence[NodeView]) -> tuple[list[NodeView], list[str]]:
+def with_hold_objects(client: Client, views: Sequence[NodeView]) -> tuple[list[NodeView], list[str]]:
     """The same views, and then an `absent` one for each other node that a hold names. Also returns what failed."""
     try:
         found, _ = client.items(holds.PATH, holds.GpuHold, seconds=LIST_SECONDS)
@@ -42,20 +42,23 @@ def with_unlisted_holds(client: Client, views: Sequence[NodeView]) -> tuple[list
 
 def _with(view: NodeView, objects: Sequence[holds.GpuHold]) -> NodeView:
     status = view.status
-    listed = {hold.source for hold in status.assignments} | {hold.source for hold in status.ended}
-    leaving = {release.allocation for release in status.releases}
-    unlisted = [
-        _assignment(hold, absent=view.absent)
-        for hold in objects
-        if source_of(hold.metadata.name) not in listed
-        and not (hold.metadata.deletion_timestamp and hold.metadata.name in leaving)
-    ]
-    return replace(view, status=replace(status, assignments=(*status.assignments, *unlisted))) if unlisted else view
+    listed = {shown.source for shown in status.assignments}
+    objects = [hold for hold in objects if hold.typed_status().phase or source_of(hold.metadata.name) not in listed]
+    sources = {source_of(hold.metadata.name) for hold in objects}
+    # A hold whose object was removed by force stays in force until its agent has seen that.
+    others = [shown for shown in status.assignments if shown.source not in sources]
+    leaving = {release.allocation for release in status.releases} | {ended.id for ended in status.ended}
+    current = [hold for hold in objects if not (specs.is_leaving(hold) and hold.metadata.name in leaving)]
+    shown = [assignment for hold in current for assignment in _assignments(hold, absent=view.absent)]
+    return replace(view, status=replace(status, assignments=(*others, *shown)))
 
 
-def _assignment(hold: holds.GpuHold, *, absent: bool) -> AssignmentStatus:
+def _assignments(hold: holds.GpuHold, *, absent: bool) -> list[AssignmentStatus]:
     """What an agent once said does not count for a node that is no longer there."""
-    if not absent and hold.typed_status().phase:
+    phase = hold.typed_status().phase
+    if phase and not absent:
         with contextlib.suppress(GpuplugError):  # A garbled status spoils no other hold.
-            return specs.answer_of(hold)
-    return replace(specs.answer_of(replace(hold, status={})), waiting_for=(_NO_ANSWER,))
+            answer = specs.answer_of(hold)
+            is_refused_edit = answer.state == "refused" and phase != "Refused"
+            return [specs.in_force(hold), answer] if is_refused_edit else [answer]
+    return [replace(specs.answer_of(replace(hold, status={})), waiting_for=(_NO_ANSWER,))]

@@ -218,7 +218,7 @@ def test_the_pod_publishes_its_node_and_binds_a_gpuhold(lab):
     assert len(gpus) == SIMULATED_GPUS
     lab.apply([gpu_hold("lent", WORKER, devices=[gpus[0]["id"]])])
     lab.kubectl("wait", "--for=condition=Bound", "--timeout=100s", "gpuhold/lent")
-    lab.wait_allocatable(SIMULATED_GPUS - 1, 0)
+    lab.wait_allocatable(SIMULATED_GPUS - 1, SIMULATED_GPUS)
     lab.kubectl("delete", "gpuhold", "lent")
 
 

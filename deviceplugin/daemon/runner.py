@@ -124,9 +124,10 @@ class Runner:
         return self._result
 
     def _record(self, result: Result) -> None:
-        self._result = result
+        """The log comes first, so that whoever sees a probe change finds the reason there."""
         self._notes.log(result.notes)
         self._warnings.log(result.warnings)
+        self._result = result
 
     def _reload_if_due(self) -> None:
         before = self._config.settings

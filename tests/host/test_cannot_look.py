@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import multiprocessing
 import os
 import resource
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -34,7 +36,10 @@ def view(tmp_path):
     files = {"/usr/lib64/libcuda.so.1": b"x", "/lists/l4t.csv": b"lib, /usr/lib64/libcuda.so.1"}
     files |= {f"{device}/vendor": b"0x10de", f"{device}/class": b"0x030200"}
     lay_out(tmp_path, {path: Regular(data) for path, data in files.items()} | {f"{device}/driver": Symlink("vfio-pci")})
-    folder = str(tmp_path)
+    return view_of(str(tmp_path))
+
+
+def view_of(folder):
     return HostView(Settings(host_root=folder, kernel_root=folder, container_driver_root=folder, driver_root="/"))
 
 
@@ -62,11 +67,20 @@ def failing(call, number, ending):
         yield
 
 
-@pytest.mark.parametrize("question", QUESTIONS)
-def test_without_descriptors_there_is_no_answer_and_none_is_remembered(view, question):
-    with pytest.raises(OSError, match="cannot be examined: Too many open files"), no_descriptors():
-        QUESTIONS[question](view)
-    assert QUESTIONS[question](view)
+def ask_without_descriptors_and_again(folder):
+    for name, question in QUESTIONS.items():
+        view = view_of(folder)
+        with pytest.raises(OSError, match="cannot be examined: Too many open files"), no_descriptors():
+            question(view)
+            raise AssertionError(f"{name} has an answer")
+        assert question(view), name
+
+
+@pytest.mark.usefixtures("view")
+def test_without_descriptors_there_is_no_answer_and_none_is_remembered(tmp_path):
+    """In a process of its own, because the limit would also break the threads that other tests have left."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(ask_without_descriptors_and_again, str(tmp_path)).result()
 
 
 @pytest.mark.parametrize("number", [errno.EIO, errno.ENOMEM])

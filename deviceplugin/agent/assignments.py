@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from deviceplugin.errors import BadInputError, describe
 from deviceplugin.host.etc import HostEtc
 from deviceplugin.host.live import read_live
-from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, MAX_TEXT_BYTES, Assignment, DesiredState
+from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, MAX_DEVICES, MAX_TEXT_BYTES, Assignment, DesiredState
 from deviceplugin.model.limits import parse_limits
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.parsing.documents import MAX_BYTES, fields_of, parse_document, refuse_cut_values, text_of, word_of
@@ -24,7 +24,6 @@ from deviceplugin.settings.kinds import BOOLEAN
 from deviceplugin.state.paths import Paths
 
 MAX_ASSIGNMENTS = 1000
-MAX_DEVICES = 256
 MAX_DROP_INS = 2000  # in each folder
 COMMAND_HEADER = b"# Written by `gpuplug hold`. The agent removes this file if the hold expires.\n"
 _TOP_KEYS = ("version", "generation", "unassigned", "assignments")

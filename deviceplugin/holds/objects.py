@@ -10,7 +10,6 @@ from http import HTTPStatus
 import click
 
 from deviceplugin.agent import client as agent_client
-from deviceplugin.agent.cluster.hold_source import hold_object
 from deviceplugin.agent.dry_run_files import EvictionRefusal
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds import specs
@@ -18,7 +17,9 @@ from deviceplugin.holds.requests import check_source, shown_hold
 from deviceplugin.holds.waiting import NO_AGENT, Deadline, follow
 from deviceplugin.kube import gpu_nodes, people
 from deviceplugin.kube.client import MERGE_PATCH, ApiError, Client, PartialObject
+from deviceplugin.kube.hold_specs import hold_object
 from deviceplugin.kube.holds import PATH, GpuHold, delete_hold, find_hold, hold_path, set_finalizers
+from deviceplugin.kube.watch import NodeCollection
 from deviceplugin.model import objects
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.claims import Json
@@ -49,13 +50,8 @@ class ObjectStore:
         self._replaced: dict[str, Assignment | None] = {}  # what each object asked for before this command wrote it
 
     def _list(self) -> list[GpuHold]:
-        try:
-            found, _ = self._client.items(PATH, GpuHold, {"fieldSelector": f"spec.nodeName={self._node}"})
-        except ApiError as error:
-            if error.code != HTTPStatus.BAD_REQUEST:  # Before Kubernetes 1.31, that field cannot be selected.
-                raise
-            found, _ = self._client.items(PATH, GpuHold)
-        return [hold for hold in found if hold.node_name == self._node]
+        found, _ = NodeCollection(self._client, PATH, GpuHold, self._node).all()
+        return list(found.values())
 
     def _read_node(self) -> tuple[Status, str]:
         try:

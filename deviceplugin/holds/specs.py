@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
-from deviceplugin.agent.cluster.hold_source import hold_object
 from deviceplugin.errors import GpuplugError
+from deviceplugin.kube.hold_specs import hold_object
 from deviceplugin.kube.holds import GpuHold
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom

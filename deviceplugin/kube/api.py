@@ -1,11 +1,10 @@
 """Calls about one node: its pods, its Node object, its Events and its agent's rights."""
 
-from urllib.parse import quote
-
 import msgspec
 
 from deviceplugin.kube import events
 from deviceplugin.kube.client import ApiError, Client, FullMetadata, timestamp
+from deviceplugin.kube.eviction import eviction_request
 from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
@@ -125,19 +124,10 @@ class Api:
         return {name: int(amount(text)) for name, text in node.status.allocatable.items()}
 
     def evict(self, pod: Pod, *, dry_run: bool = False) -> bool:
-        """Returns False if the pod was gone already.
-
-        A dry run is refused as the eviction would be, and changes neither the pod nor its budget.
-        """
-        namespace, name = pod.name.split("/")
-        options: dict[str, object] = {"preconditions": {"uid": pod.uid}}  # spares a successor of the same name
-        path = f"api/v1/namespaces/{quote(namespace)}/pods/{quote(name)}/eviction"
-        if dry_run:
-            options["dryRun"] = ["All"]
-            path += "?dryRun=All"  # the client pauses by path, and a refused dry run must not delay an eviction
-        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
+        """Returns False if the pod was gone already."""
+        path, body = eviction_request(pod.name, uid=pod.uid, dry_run=dry_run)
         # A 409 is a failure. It can mean a successor of the same name, but also a conflict on the disruption budget.
-        return self._pod_client.create(path, eviction | {"deleteOptions": options}, done=(404,))
+        return self._pod_client.create(path, body, done=(404,))
 
     def post_event(self, event: Event, *, warning: bool = True) -> None:
         post_node_event(self.client, self.node, event, warning=warning)

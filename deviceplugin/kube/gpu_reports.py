@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.kube.client import ApiError, Client, Metadata
+from deviceplugin.kube.client import MERGE_PATCH, ApiError, Client, Metadata
 from deviceplugin.kube.gpu_nodes import explained, require_agent
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
@@ -40,9 +40,8 @@ def report_path(name: str) -> str:
 def write_status(client: Client, name: str, uid: str, status: ReportStatus) -> None:
     """The UID spares a successor of the same name."""
     body = {"metadata": {"uid": uid}, "status": msgspec.to_builtins(status)}
-    headers = {"Content-Type": "application/merge-patch+json"}
     path = f"{report_path(name)}/status"
-    client.request("PATCH", path, msgspec.Raw, seconds=_TRANSFER_SECONDS, json=body, headers=headers)
+    client.request("PATCH", path, msgspec.Raw, seconds=_TRANSFER_SECONDS, json=body, headers=MERGE_PATCH)
 
 
 def delete_report(client: Client, name: str, uid: str) -> None:

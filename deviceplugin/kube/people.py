@@ -1,9 +1,9 @@
 """What a person's command asks the API server with that person's own rights."""
 
 from http import HTTPStatus
-from urllib.parse import quote
 
 from deviceplugin.kube.client import ApiError, Client
+from deviceplugin.kube.eviction import eviction_request
 from deviceplugin.model.assignments import Record
 
 
@@ -35,11 +35,9 @@ def own_name(client: Client) -> str:
 
 def try_eviction(client: Client, pod: str, seconds: float) -> None:
     """Raises as the eviction of NAMESPACE/NAME would, and changes nothing."""
-    namespace, _, name = pod.partition("/")
-    path = f"api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(name, safe='')}/eviction?dryRun=All"
-    body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name, "namespace": namespace}}
+    path, body = eviction_request(pod, dry_run=True)
     try:
-        client.request("POST", path, object, seconds=seconds, json=body | {"deleteOptions": {"dryRun": ["All"]}})
+        client.request("POST", path, object, seconds=seconds, json=body)
     except ApiError as error:
         if error.code != HTTPStatus.NOT_FOUND:
             raise

@@ -13,6 +13,7 @@ BIND_VARIABLE = "GPUPLUG_BIND_ID"
 MAX_NAME = 255
 MAX_REASON = 512
 MAX_COUNT = 256
+MAX_DEVICES = 256
 MAX_TEXT_BYTES = 32 << 10  # The text also goes into the spec's annotations, of which CDI allows 256 KiB.
 _ID = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _ATOM_NAME = r"GPU-.*|(tegra|all)(-(gi|slot)\d.*)?"

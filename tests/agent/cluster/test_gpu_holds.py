@@ -8,10 +8,11 @@ import msgspec
 import pytest
 
 from deviceplugin.agent.cluster import hold_writer
-from deviceplugin.agent.cluster.hold_source import HoldSource, hold_object, oldest_first
+from deviceplugin.agent.cluster.hold_source import HoldSource, oldest_first
 from deviceplugin.agent.cluster.hold_writer import HoldWriter, stored_status
 from deviceplugin.kube import watch
 from deviceplugin.kube.client import ApiError
+from deviceplugin.kube.hold_specs import hold_object
 from deviceplugin.kube.holds import PATH, GpuHold
 from deviceplugin.kube.watch import NodeCollection
 from deviceplugin.model.evidence import Unknown, known_or

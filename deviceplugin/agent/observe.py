@@ -16,7 +16,7 @@ from deviceplugin.agent.planner.observation import Capabilities, Observation, Ti
 from deviceplugin.agent.pod_lists import PacedPodLists
 from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
 from deviceplugin.agent.privileged.operations import PrivilegedOperations, SliceCache
-from deviceplugin.agent.request_files import read_release_requests, remove_expired_holds
+from deviceplugin.agent.request_files import read_release_requests
 from deviceplugin.cdi.spec import allows
 from deviceplugin.errors import describe
 from deviceplugin.gpu import pci
@@ -165,7 +165,6 @@ class Observer:
 
     def _requested_in_files(self, ledger: Ledger | None) -> DesiredState:
         """`release` says who it is before it removes a hold's file, so that is read second."""
-        remove_expired_holds(self._paths, ledger)
         desired = read_desired_state(self._paths)
         return replace(desired, released_by=read_release_requests(self._paths, ledger))
 

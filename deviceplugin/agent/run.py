@@ -10,7 +10,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deviceplugin.agent.act import Actor
-from deviceplugin.agent.assignments import drop_ins
 from deviceplugin.agent.cluster.link import ClusterLink
 from deviceplugin.agent.dry_runs import DryRuns
 from deviceplugin.agent.events.signing import Signer
@@ -24,6 +23,7 @@ from deviceplugin.agent.planner.report import hold_problems, report
 from deviceplugin.agent.poller import Poller
 from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
+from deviceplugin.agent.request_files import clear_away
 from deviceplugin.agent.status_file import StatusFile, announcement, read_status
 from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.daemon.own_node import store_choice
@@ -35,7 +35,6 @@ from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.host.files import make_folder
-from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.watch import Watch
@@ -185,14 +184,11 @@ class Agent(Reconciler):
         return self._poller.has_changed(self._scanner.latest)
 
     def _observe(self, scan: Scan) -> Observation:
-        """Also clears away dead borrows and answers dry runs, which needs no plan."""
-        for path in drop_ins(self._paths.borrows):
-            if read_live(path) is None:
-                with contextlib.suppress(PermissionError):  # The file of a dead borrow is ignored anyway.
-                    path.unlink(missing_ok=True)
+        """Also clears away spent request files and answers dry runs, which needs no plan."""
         requests = self._cluster.node.attach_requests() if self._cluster else _NO_CLUSTER
         holds = self._cluster.holds.objects if self._cluster else _NO_CLUSTER
         observed = self._observer.observe(scan, self._timers, self._actor.eviction_errors, requests, holds)
+        clear_away(self._paths, observed.ledger)
         if self._dry_runs:
             self._dry_runs.answer(observed.pods)
         self._poller.observed = observed

@@ -39,6 +39,13 @@ class Admission(Struct, frozen=True):
     postponed: dict[str, tuple[Blocker, ...]]  # what the queued and the undecided assignments wait for
 
 
+class _Settled(Struct, frozen=True):
+    """What stands before the new assignments are checked. Each mapping goes by id."""
+
+    allocations: dict[str, Allocation]
+    refusals: dict[str, Refusal]
+
+
 def unreadable_sources(desired: DesiredState, ledger: Ledger) -> dict[str, str]:
     """The assignments files and folders that cannot be read, or that were in use and are missing, with the reason."""
     sources = [request.source for request in ledger.requests.values()]
@@ -49,7 +56,7 @@ def unreadable_sources(desired: DesiredState, ledger: Ledger) -> dict[str, str]:
     return desired.unreadable | {path: f"{path} {advice}" for path in vanished}
 
 
-def unread_sources(desired: DesiredState) -> Callable[[Assignment], bool]:
+def has_silent_source(desired: DesiredState) -> Callable[[Assignment], bool]:
     """A test for whether a stored assignment's source says nothing now, so that its absence means nothing."""
     silent = {*desired.unreadable, *desired.missing, *desired.unknown}
     return lambda assignment: any(_is_under(assignment.source, path) for path in silent)
@@ -60,12 +67,12 @@ def _is_under(source: str, path: str) -> bool:
 
 
 def admit(ledger: Ledger, observed: Observation) -> Admission:
-    checks, is_unread = Checks(ledger, observed), unread_sources(observed.desired)
-    unread = {key for key, old in ledger.requests.items() if is_unread(old)}
-    kept = {key: old for key, old in ledger.allocations.items() if key in unread and key not in ledger.ended}
+    checks, is_silent = Checks(ledger, observed), has_silent_source(observed.desired)
+    silent = {key for key, old in ledger.requests.items() if is_silent(old)}
+    kept = {key: old for key, old in ledger.allocations.items() if key in silent and key not in ledger.ended}
     refusals = _standing_refusals(ledger, observed.desired)
-    wanted = [entry.assignment for entry in ledger.queue if entry.assignment.id in unread]
-    wanted += (assignment for assignment in observed.desired.assignments if assignment.id not in unread)
+    wanted = [entry.assignment for entry in ledger.queue if entry.assignment.id in silent]
+    wanted += (assignment for assignment in observed.desired.assignments if assignment.id not in silent)
     new, in_place = [], []
     for assignment in (a for a in wanted if a.id not in ledger.ended):
         old = ledger.allocations.get(assignment.id)
@@ -87,9 +94,10 @@ def admit(ledger: Ledger, observed: Observation) -> Admission:
         reserved.add(kept[old.id].limits)
 
     new = in_turn(new, ledger)
-    while (admission := _admit_new(new, kept, refusals, checks, ledger, observed.now)) is None:
-        pass
-    return admission
+    result: Admission | _Settled = _Settled(kept, refusals)
+    while isinstance(result, _Settled):
+        result = _admit_new(new, result, checks, ledger, observed.now)
+    return result
 
 
 def _standing_refusals(ledger: Ledger, desired: DesiredState) -> dict[str, Refusal]:
@@ -100,14 +108,10 @@ def _standing_refusals(ledger: Ledger, desired: DesiredState) -> dict[str, Refus
 
 
 def _admit_new(
-    new: list[Assignment],
-    kept: dict[str, Allocation],
-    refusals: dict[str, Refusal],
-    checks: Checks,
-    ledger: Ledger,
-    now: float,
-) -> Admission | None:
-    """Adds the allocations that outlast their edit to `kept` and `refusals`. Returns None if it has to start again."""
+    new: list[Assignment], settled: _Settled, checks: Checks, ledger: Ledger, now: float
+) -> Admission | _Settled:
+    """If the checks have to start again, returns what is settled now, with the allocations that outlast their edit."""
+    kept, refusals = dict(settled.allocations), dict(settled.refusals)
     admitted, refused = dict(kept), dict(refusals)
     taken, newly_taken, queue = Taken(kept.values() if new else ()), Taken(), Queue()
     was_queued = {entry.assignment.id: entry for entry in ledger.queue}
@@ -136,7 +140,7 @@ def _admit_new(
             if isinstance(outcome, Refusal):
                 refusals[key] = outcome
             if newly_taken.could_clash(old):
-                return None
+                return _Settled(kept, refusals)
             taken.add(old)
     in_stored_order = {key: admitted[key] for key in ledger.allocations if key in kept}
     return Admission(in_stored_order | admitted, refused, tuple(queue.entries), postponed)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from deviceplugin.agent.planner.admission import unread_sources
+from deviceplugin.agent.planner.admission import has_silent_source
 from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.ledger import Ended, EventType, TerminatingAllocation
@@ -41,14 +41,14 @@ def follow_ended(draft: Draft) -> None:
     """Forgets the ended holds that their sources no longer ask for, and adds those that were released on the node."""
     desired = draft.observed.desired
     wanted = {assignment.id: assignment for assignment in desired.assignments}
-    is_unread = unread_sources(desired)
+    is_silent = has_silent_source(desired)
     draft.ended = {
         key: ended
         for key, ended in draft.ended.items()
-        if (_is_still_asked(ended, wanted[key]) if key in wanted else is_unread(ended.assignment))
+        if (_is_still_asked(ended, wanted[key]) if key in wanted else is_silent(ended.assignment))
     }
     for key, request in (draft.before.refused | draft.requests()).items():
-        if key in desired.released_by and is_from_object(request.source) and (key in wanted or is_unread(request)):
+        if key in desired.released_by and is_from_object(request.source) and (key in wanted or is_silent(request)):
             draft.ended[key] = Ended(request, draft.observed.now, "released")
 
 

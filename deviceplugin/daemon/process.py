@@ -59,7 +59,7 @@ def _give_large_blocks_back() -> None:
 
 
 def on_thread_failure(last_words: Callable[[], None]) -> None:
-    """Has it called before a failed thread ends the process. It runs on that thread, and has to return soon."""
+    """Registers a function that a failed thread calls before it ends the process. It has to return soon."""
     _last_words.append(last_words)
 
 

@@ -37,7 +37,7 @@ class _Cordon(Struct, frozen=True):
 
 
 def cordon_gpus(store: HoldStore, gpus: Mapping[str, str], reason: str | None, timeout: float | None) -> None:
-    """`gpus` has what to call each GPU, by its ID. It is the same below."""
+    """`gpus` maps each GPU's ID to its name in messages, as it does for a drain and an uncordon."""
     cordons = [_cordon_for(store, gpu_id, name, reason, drain=False) for gpu_id, name in gpus.items()]
     deadline = Deadline(timeout)
     with _requesting(store, cordons):

@@ -27,7 +27,7 @@ T = TypeVar("T")
 MIN_INTERVAL_SECONDS = 5
 _LIST_BYTES = 128 << 10  # for each of four lists, while etcd takes 1.5 MiB in one request
 _LAST_TRIES = 3
-_STATES = ("bound", "waiting", "refused")  # from the most to the least worth its room
+_STATES = ("bound", "waiting", "refused")  # If not all holds fit, they are kept in this order.
 
 
 class _Stored(Record, frozen=True):

@@ -254,14 +254,13 @@ class Observer:
         specs_error = None
         if cap != "auto" and not allows(cap, HOLD_CDI_VERSION):
             specs_error = f"a hold's spec needs CDI {HOLD_CDI_VERSION}, and --cdi-max-version is {cap}; raise it"
-        in_pod = settings.pod_namespace and settings.pod_name
         missing_privileges = self._privileged.missing_privileges()
         return Capabilities(
             kubernetes=not settings.no_kubernetes,
             evicts=not settings.no_eviction,
             missing_privileges=missing_privileges,
             specs_error=specs_error,
-            own_pod=f"{settings.pod_namespace}/{settings.pod_name}" if in_pod else None,
+            own_pod=settings.own_pod,
             stuck_after=settings.stuck_after,
             limits_error=self._slices.systemd.unavailable(),
             memory_reserve=settings.memory_reserve,

@@ -42,7 +42,7 @@ def add_container_logs(contents: Contents, settings: Settings) -> None:
 
 def _own_pods(settings: Settings) -> str:
     """In a pod, those of its DaemonSet, whose names differ in five characters. A rollout leaves two for a while."""
-    if settings.pod_name and settings.pod_namespace:
+    if settings.own_pod:
         return f"{settings.pod_namespace}_{settings.pod_name[:-5]}?????_*"
     return "*_*gpuplug*_*"
 

@@ -16,6 +16,7 @@ from deviceplugin.cli.remote import check_target, connect, remote_options
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.live import read_live
+from deviceplugin.model.assignments import request_details
 from deviceplugin.model.ledger import Event, EventType
 from deviceplugin.parsing.files import open_file
 from deviceplugin.parsing.text import printable
@@ -134,10 +135,7 @@ def _line(event: Event) -> str:
     text += f"{event.reason}: {event.message}" if event.reason else event.message
     if unnamed := [name for name in event.atoms if name not in text]:
         text += f" ({', '.join(unnamed)})"
-    if event.requested_by:
-        text += f"; requested by {event.requested_by}"
-    if event.request_reason:
-        text += f"; reason: {event.request_reason}"
+    text = "; ".join([text, *request_details(event.requested_by, event.request_reason)])
     return printable(f"{_when(event):<19}  {event.type:<19} {text}")
 
 

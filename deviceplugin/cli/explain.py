@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from deviceplugin.cli.remote import connect
+from deviceplugin.cli.remote import connect, context_option
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.parsing.text import printable
@@ -25,7 +25,7 @@ _COLOURS = {"ok": "green", "broken": "red", "waiting": "yellow", "unknown": "blu
 @click.command(short_help="Find out why a pod gets no GPU, from any machine.")
 @click.argument("pod")
 @click.option("-n", "--namespace", metavar="NAME", help="The pod's namespace. Unset: that of the kubeconfig's context.")
-@click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")
+@context_option
 @output_option
 @with_settings("cluster")
 def explain(resolver: Resolver, pod: str, namespace: str | None, context: str, output: str) -> None:

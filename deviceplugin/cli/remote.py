@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from deviceplugin.holds.store import HoldStore
     from deviceplugin.kube.client import Client
 
+context_option = click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")
+
 
 def _node_name(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
     """An empty name is refused, since an unset shell variable must not make the command act on this machine."""
@@ -30,8 +32,7 @@ def _node_name(_context: click.Context, _parameter: click.Parameter, text: str |
 def remote_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command the arguments `node` and `context`. It gets --kubeconfig from the settings of `cluster`."""
     node_help = "Work on this node, through the API server."
-    command = click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")(command)
-    return click.option("--node", metavar="NAME", callback=_node_name, help=node_help)(command)
+    return click.option("--node", metavar="NAME", callback=_node_name, help=node_help)(context_option(command))
 
 
 def connect(settings: Settings, context: str) -> "Client":

@@ -5,7 +5,7 @@ import sys
 import click
 
 from deviceplugin.agent.client import interruptible
-from deviceplugin.cli.remote import connect
+from deviceplugin.cli.remote import connect, context_option
 from deviceplugin.cli.request_flags import timeout_option
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError
@@ -21,7 +21,7 @@ _WAIT_SECONDS = 300
     "--skip-node", "skipped", multiple=True, metavar="NODE", help="Neither check nor clear this node's files."
 )
 @click.option("--this-node", is_flag=True, help="Clear only this host, on which gpuplug must have stopped.")
-@click.option("--context", metavar="NAME", default="", help="The kubeconfig's context to use.")
+@context_option
 @timeout_option
 @with_settings("files", "cluster", "driver", "cdi", "kubelet", "dra")
 def uninstall(

@@ -108,7 +108,7 @@ def _rights(facts: NodeFacts) -> Iterator[Finding]:
         if may_be_agents:
             account = "the agent's account" if facts.in_agent_pod else settings.kubeconfig
             yield from check_object_rights(api, account, evicts=not settings.no_eviction)
-        privileged = set(api.privileged_pods()) - {f"{settings.pod_namespace}/{settings.pod_name}"}
+        privileged = set(api.privileged_pods()) - {settings.own_pod}
     except GpuplugError as error:
         yield unchecked(f"RBAC and privileged pods: {error}", "" if facts.in_agent_pod else _IN_THE_POD)
         return

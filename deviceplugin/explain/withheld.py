@@ -6,6 +6,7 @@ from deviceplugin.explain.core import Node, condition
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import Finding, abridged, broken, listed
 from deviceplugin.kube.api import GPU_UNHEALTHY
+from deviceplugin.model.assignments import request_details
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.fleet import NodeView
 from deviceplugin.model.owners import Owner
@@ -56,8 +57,7 @@ def _hold_text(status: Status, hold: AssignmentStatus) -> str:
         end = f"for {duration_text(hold.expires_after)} from its bind"
     else:
         end = "with no end"
-    labelled = ("requested by", hold.requested_by), ("reason:", hold.request_reason)
-    details = "; ".join(f"{label} {text}" for label, text in labelled if text)
+    details = "; ".join(request_details(hold.requested_by, hold.request_reason))
     return f"{_gpus(status, hold.atoms)} {state} {hold.id} {end}" + (f" ({details})" if details else "")
 
 

@@ -108,11 +108,11 @@ class FileStore:
             files.remove(path)
         return True
 
-    def latest_status(self) -> Status | None:
+    def _latest_status(self) -> Status | None:
         return read_status(self._paths.status)
 
     def answer(self, request: Assignment) -> AssignmentStatus | Sequence[Blocker]:
-        if (status := self.latest_status()) is None:
+        if (status := self._latest_status()) is None:
             return [self._no_agent()]
         if any((ended.id, ended.generation) == (request.id, request.generation) for ended in status.ended):
             raise GpuplugError(f"{request.id} has expired already")
@@ -168,7 +168,7 @@ class FileStore:
         return path
 
     def leaving(self, hold_id: str) -> Sequence[Blocker] | None:
-        if (status := self.latest_status()) is None:
+        if (status := self._latest_status()) is None:
             return [self._no_agent()]
         if status.stale or client.is_assigned(status, hold_id):
             return problems_of(status)
@@ -215,7 +215,7 @@ class FileStore:
         """Lets an ended hold's GPUs move on. `earlier_only` ignores a present hold of that name."""
 
         def waiting_for() -> Sequence[Blocker] | None:
-            if (status := self.latest_status()) is None:
+            if (status := self._latest_status()) is None:
                 return [self._no_agent()]
             is_bound = not earlier_only and client.is_assigned(status, hold_id)
             if status.stale or is_bound or hold_id in status.late_holds:

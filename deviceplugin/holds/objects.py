@@ -27,7 +27,7 @@ from deviceplugin.model.status import AssignmentStatus, Blocker, Status
 from deviceplugin.parsing.text import one_line
 
 _OBJECT_NAME = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*"
-_ATTEMPTS = 5  # Each write of the agent's can cost one.
+_ATTEMPTS = 5  # A write conflicts each time that the agent has updated the object first.
 _AGENT_CHECK_SECONDS = 2
 _LAG_SECONDS = 6  # An agent writes its GPUNode at most once in 5 s.
 _LEAVING_SECONDS = 10  # for the earlier object of a name, as after a timeout
@@ -174,7 +174,7 @@ class ObjectStore:
             self._delete(request.id)
         return True
 
-    def latest_status(self) -> Status | None:
+    def _latest_status(self) -> Status | None:
         with contextlib.suppress(ApiError):
             view = gpu_nodes.read_node(self._client, self._node, check=False)
             return None if view.gone else specs.with_objects(view.status, self._list())
@@ -196,7 +196,7 @@ class ObjectStore:
 
     def _answer_to_file(self, hold_id: str) -> AssignmentStatus | Sequence[Blocker]:
         """For a cordon that was made on the node. It counts only once the GPUNode has had time to show its end."""
-        if (status := self.latest_status()) is None or self._absence():
+        if (status := self._latest_status()) is None or self._absence():
             return self._absence()
         if (shown := shown_hold(status, hold_id)) is None:
             raise GpuplugError(f"{hold_id} has just been released on the node", "try again")
@@ -247,7 +247,7 @@ class ObjectStore:
 
     def leaving(self, hold_id: str) -> Sequence[Blocker] | None:
         if hold_id not in self._holds:  # It came from a file that is gone already.
-            status = self.latest_status()
+            status = self._latest_status()
             return self._absence() if status is None else agent_client.release_blockers(status, hold_id)
         try:
             hold = self._latest(self._holds[hold_id])

@@ -47,9 +47,6 @@ class HoldStore(Protocol):
     def answer(self, request: Assignment) -> AssignmentStatus | Sequence[Blocker]:
         """The agent's answer to the request, or why there is none yet. Raises if the hold has been ended."""
 
-    def latest_status(self) -> Status | None:
-        """None while it is unknown."""
-
     def end(self, hold_id: str) -> bool:
         """Returns whether there was anything to end. Raises for a hold that this store cannot end."""
 

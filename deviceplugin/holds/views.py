@@ -32,7 +32,7 @@ def with_hold_objects(client: Client, views: Sequence[NodeView]) -> tuple[list[N
         return list(views), [f"GPUHolds that no agent has answered are not shown: {explained(error)}"]
     by_node: dict[str, list[holds.GpuHold]] = defaultdict(list)
     for hold in found:
-        by_node[str(hold.spec.get("nodeName"))].append(hold)
+        by_node[str(hold.node_name)].append(hold)
     absent = [
         NodeView(name=name, status=Status(version=1, node=name, stale=True), gone=_ABSENT, absent=True)
         for name in by_node.keys() - {view.name for view in views}

@@ -113,10 +113,8 @@ class Api:
             raise ApiError(problem, error.remedy, code=error.code) from error
 
     def set_node_condition(self, condition: Condition) -> None:
-        """A strategic merge leaves the other conditions alone, whatever the kubelet writes at the same time."""
-        patch = {"status": {"conditions": [msgspec.to_builtins(condition) | {"lastHeartbeatTime": timestamp()}]}}
-        headers = {"Content-Type": "application/strategic-merge-patch+json"}
-        self.client.request("PATCH", f"api/v1/nodes/{self.node}/status", msgspec.Raw, json=patch, headers=headers)
+        fields = msgspec.to_builtins(condition) | {"lastHeartbeatTime": timestamp()}
+        patch_node_condition(self.client, self.node, fields)
 
     def allocatable(self) -> dict[str, int]:
         node = self.client.request("GET", f"api/v1/nodes/{self.node}", _Object)
@@ -170,6 +168,13 @@ class Inspector(Api):
             if pod.get("status", {}).get("phase") not in ("Succeeded", "Failed")
             and any(c.get("securityContext", {}).get("privileged") for c in pod.get("spec", {}).get("containers", ()))
         ]
+
+
+def patch_node_condition(client: Client, node: str, fields: Json) -> None:
+    """A strategic merge leaves the other conditions alone, whatever the kubelet writes at the same time."""
+    patch = {"status": {"conditions": [fields]}}
+    headers = {"Content-Type": "application/strategic-merge-patch+json"}
+    client.request("PATCH", f"api/v1/nodes/{node}/status", msgspec.Raw, json=patch, headers=headers)
 
 
 def post_node_event(client: Client, node: str, event: Event, *, warning: bool) -> None:

@@ -149,3 +149,8 @@ def terms_problem(assignment: Assignment) -> str | None:
     if assignment.count and (assignment.force or assignment.cordon):
         return "count picks idle GPUs, so it cannot go with force or cordon; name the devices"
     return None
+
+
+def request_details(user: str | None, reason: str | None) -> list[str]:
+    """Who asked and why, as far as that is known, for a message about an assignment."""
+    return [f"{label} {text}" for label, text in (("requested by", user), ("reason:", reason)) if text]

@@ -404,6 +404,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.node_name or platform.node().lower()
 
     @property
+    def own_pod(self) -> str | None:
+        """NAMESPACE/NAME, if this process runs in a pod."""
+        return f"{self.pod_namespace}/{self.pod_name}" if self.pod_namespace and self.pod_name else None
+
+    @property
     def plugin_dir(self) -> str:
         socket = self.kubelet_socket or DEFAULTS["kubelet_socket"]
         return posixpath.dirname(socket) or "."

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from http import HTTPStatus
 
 from deviceplugin.kube import holds
-from deviceplugin.kube.api import GPU_UNHEALTHY
+from deviceplugin.kube.api import GPU_UNHEALTHY, patch_node_condition
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.model.claims import Json
 from deviceplugin.model.objects import FINALIZER, GROUP
@@ -18,16 +18,14 @@ _ATTEMPTS, _PAUSE_SECONDS = 10, 0.5
 def hold_obstacles(client: Client, nodes: Collection[str]) -> Iterator[tuple[str, str]]:
     """A node cannot tell of a GPUHold that its agent has not seen yet, and a refused one may still be wanted."""
     for hold in _holds(client):
-        if (node := hold.spec.get("nodeName")) in nodes:
+        if (node := hold.node_name) in nodes:
             state = "is still being released" if hold.metadata.deletion_timestamp else "exists; release it"
             yield str(node), f"the GPUHold {hold.metadata.name} {state}"
 
 
 def remove_condition(client: Client, node: Json) -> None:
     if any(condition["type"] == GPU_UNHEALTHY for condition in node.get("status", {}).get("conditions", ())):
-        patch = {"status": {"conditions": [{"type": GPU_UNHEALTHY, "$patch": "delete"}]}}
-        headers = {"Content-Type": "application/strategic-merge-patch+json"}
-        client.request("PATCH", f"api/v1/nodes/{node['metadata']['name']}/status", Json, json=patch, headers=headers)
+        patch_node_condition(client, node["metadata"]["name"], {"type": GPU_UNHEALTHY, "$patch": "delete"})
 
 
 def remove_shared_objects(client: Client) -> None:

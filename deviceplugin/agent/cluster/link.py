@@ -102,5 +102,4 @@ def _agent_info(settings: Settings) -> AgentInfo:
         version = importlib.metadata.version("gpuplug")
     except importlib.metadata.PackageNotFoundError:  # It runs from a checkout.
         version = ""
-    in_pod = settings.pod_name and settings.pod_namespace
-    return AgentInfo(version=version, pod=f"{settings.pod_namespace}/{settings.pod_name}" if in_pod else "")
+    return AgentInfo(version=version, pod=settings.own_pod or "")

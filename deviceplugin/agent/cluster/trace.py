@@ -20,6 +20,7 @@ from deviceplugin.kube import events
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.events import ClusterEvent
 from deviceplugin.kube.holds import GpuHold
+from deviceplugin.model.assignments import request_details
 from deviceplugin.model.ledger import Event, EventType
 from deviceplugin.model.objects import API_VERSION, source_of
 from deviceplugin.model.owners import Owner
@@ -39,7 +40,7 @@ def node_event(node: str, event: Event) -> ClusterEvent:
     if not event.signature:  # A signed event quotes no file, and has to stay as it was signed.
         event = replace(event, message=redacted(event.message))
     plain = events.on_node(node, event, warning=bool(event.reason) or event.type in _WARNINGS)
-    details = _request(event.requested_by, event.request_reason)
+    details = request_details(event.requested_by, event.request_reason)
     if event.type in (EventType.ALLOCATION_BOUND, EventType.ALLOCATION_RELEASED):
         details.append(f"devices: {', '.join(event.atoms)}")
     message = _with_details(plain.message, details)
@@ -65,7 +66,7 @@ def eviction_event(node: str, eviction: Evict, now: float) -> ClusterEvent:
         reason, why = "EvictedForGpuMove", f"the assignment {cause.id} gives {gpu} to {cause.binding}"
     else:
         reason, why = "EvictedForGpuMove", f"{gpu} changes its owner or its shape"
-    details = _request(cause.requested_by, cause.reason) if cause else []
+    details = request_details(cause.requested_by, cause.reason) if cause else []
     return ClusterEvent(
         name=f"{name[:200]}.gpuplug-{pod.uid}",
         about={"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": pod.uid},
@@ -75,10 +76,6 @@ def eviction_event(node: str, eviction: Evict, now: float) -> ClusterEvent:
         reason=reason,
         message=_with_details(f"evicted, because {why}", details),
     )
-
-
-def _request(user: str | None, reason: str | None) -> list[str]:
-    return [f"{label} {text}" for label, text in (("requested by", user), ("reason:", reason)) if text]
 
 
 def _with_details(message: str, details: list[str]) -> str:

@@ -6,6 +6,7 @@ The pods are the DaemonSet's own, with their tokens, probes and rolling update. 
 import contextlib
 import json
 import os
+import subprocess
 import uuid
 from pathlib import Path
 
@@ -85,6 +86,16 @@ class Person:
         done = self.kubectl("gpuplug", *arguments, **options)
         assert "Traceback" not in done.stderr, done.stderr
         return done
+
+    @contextlib.contextmanager
+    def following(self, log, *arguments):
+        """Runs a command of gpuplug's that never ends by itself."""
+        command = [*self._prefix, "kubectl", "gpuplug", *arguments]
+        with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+            try:
+                yield
+            finally:
+                process.kill()
 
     def json(self, *arguments):
         return json.loads(self.gpuplug(*arguments, "-o", "json").stdout)

@@ -249,6 +249,27 @@ def test_a_hold_that_the_agent_refuses_has_the_reason_and_harms_no_other(fleet):
     assert_undisturbed(fleet)
 
 
+def test_an_object_with_the_id_of_a_nodes_hold_is_refused_even_after_that_has_ended(fleet):
+    fleet.node.gpuplug("hold", "taken", "--gpu", "5")
+    fleet.operator.apply(gpu_hold("taken", devices=[gpu_id(FIRST, 4)]))
+    assert "is already used in" in conditions({"status": fleet.wait_phase("taken", "Refused")})["Accepted"]["message"]
+    fleet.node.gpuplug("release", "taken")
+    fleet.wait_free(FIRST, GPUS[FIRST] - 1)
+    assert fleet.hold("taken")["phase"] == "Refused"
+    assert types(fleet.journal(FIRST, "taken")) == ["AllocationBound", "AllocationReleased"]
+    fleet.operator.kubectl("delete", "gpuhold", "taken")
+
+
+def test_a_garbled_gpunode_has_no_free_gpu_and_hides_no_other_node(fleet):
+    status = fleet.published(FIRST) | {"gpus": [{"id": "what", "index": "0", "health": "Healthy"}]}
+    garbled = {"apiVersion": API_VERSION, "kind": "GPUNode", "metadata": {"name": "odd"}, "status": status}
+    fleet.admin.do("POST", GPU_NODES, garbled)
+    shown = {node["name"]: node for node in fleet.viewer.json("status", "--all-nodes")["nodes"]}
+    fleet.admin.do("DELETE", f"{GPU_NODES}/odd")
+    assert {name: node["agent"] for name, node in shown.items()} == {FIRST: "ready", SECOND: "ready", "odd": "garbled"}
+    assert shown["odd"]["summary"]["free"] == 0
+
+
 # Admission
 
 
@@ -409,7 +430,16 @@ def test_a_rollout_ends_no_hold_and_the_new_agent_keeps_its_time(fleet):
     assert_undisturbed(fleet)
 
 
-def test_an_outage_and_a_reboot_end_only_the_holds_whose_time_runs_out_and_kill_nothing(fleet):
+@pytest.fixture
+def followed_events(fleet, tmp_path):
+    """Returns what `events --follow` has printed of the first node so far."""
+    log = tmp_path / "events.log"
+    with fleet.viewer.following(log, "events", "--node", FIRST, "--follow"):
+        wait_for("the earlier events", lambda: "AllocationBound" in log.read_text())
+        yield log.read_text
+
+
+def test_an_outage_and_a_reboot_end_only_the_holds_whose_time_runs_out_and_kill_nothing(fleet, followed_events):
     """The first node runs through an outage of the API server, and the second is without power meanwhile."""
     operator, standing = fleet.operator, fleet.hold(STANDING[SECOND])
     brief = {"brief": FIRST, "overnight": SECOND}
@@ -435,6 +465,8 @@ def test_an_outage_and_a_reboot_end_only_the_holds_whose_time_runs_out_and_kill_
         fleet.node.wait_gone("gpuhold", hold)
         assert expiry(fleet, name, hold)
     wait_for("the late Event", lambda: '"brief"' in str(fleet.wait_event(FIRST, "HoldExpired")))
+    wait_for("the follower to catch up", lambda: line_with(followed_events(), "HoldExpired", "brief:"))
+    assert "trying again" in followed_events() and followed_events().count("brief: expired") == 1
     assert_undisturbed(fleet, FIRST)
 
     wait_for("the standing hold's files", lambda: fleet.env_of(SECOND, STANDING[SECOND]))

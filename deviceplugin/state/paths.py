@@ -39,6 +39,7 @@ class Paths:
         self.dry_runs = run / "dry-runs"
         self.dry_run_answers = run / "dry-runs.json"
         self.status = run / "status.json"
+        self.stats_socket = run / "stats.sock"  # the agent answers `GET /stats` there, for `top`
         self.env_files = run / "allocations"
         self.specs = self.etc().target(Path(settings.cdi_static_dir))
         self.fallback_specs = Path(settings.cdi_dir)  # for holds' specs, where the static folder is read-only

@@ -1,0 +1,1 @@
+"""What the GPUs are doing, and for which pod or hold."""

@@ -3,13 +3,15 @@
 import re
 import uuid
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+import msgspec
 from msgspec import Struct
 
 from deviceplugin.errors import BadInputError
+from deviceplugin.model.stats import ThrottleReason
 from deviceplugin.simulation import mig
-from deviceplugin.simulation.machine import Card, Incident, Instance, Machine, Process
+from deviceplugin.simulation.machine import Card, Incident, Instance, Machine, Process, Readings
 from deviceplugin.simulation.nvml import is_function, is_gpu_query, unversioned
 
 
@@ -30,8 +32,33 @@ def _setting(field: str, value: object) -> Callable[[object], None]:
 
 def _mend(card: Card) -> None:
     card.condition, card.processes = "ok", []
-    card.remapping_failed = False
+    card.remapping_failed, card.readings = False, Readings()
     card.fabric = "none" if card.fabric == "none" else "ready"
+
+
+def _work(card: Card, pid: str, percent: str, mib: str) -> None:
+    """A process that is new to a GPU with MIG runs in its first instance."""
+    process = next((process for process in card.processes if process.pid == int(pid)), None)
+    if process is None:
+        process = Process(int(pid))
+        if card.mig:
+            process.gi, process.ci = card.mig[0].gi, card.mig[0].ci
+        card.processes.append(process)
+    process.utilization, process.memory_mib, process.stopped_at = int(percent), int(mib), None
+
+
+def _set_reading(card: Card, name: str, text: str) -> None:
+    if name not in Readings.__struct_encode_fields__:
+        raise BadInputError(f"there is no reading {name!r}", f"allowed: {', '.join(Readings.__struct_encode_fields__)}")
+    value: object = text
+    if name == "throttledBy":
+        value = [] if text == "none" else text.split(",")
+    try:
+        card.readings = msgspec.convert(msgspec.to_builtins(card.readings) | {name: value}, Readings, strict=False)
+    except msgspec.ValidationError:
+        reasons = f"none, or some of {','.join(get_args(ThrottleReason))}"
+        allowed = reasons if name == "throttledBy" else "a whole number from 0, and up to 100 for a percentage"
+        raise BadInputError(f"{name} is {text!r}", f"allowed: {allowed}") from None
 
 
 def _support(card: Card, function: str) -> None:
@@ -143,6 +170,8 @@ FAULTS = {
     "hang": Fault(("GPU",), "Calls for the GPU never return", _setting("condition", "hung")),
     "remove": Fault(("GPU",), "The GPU vanishes, and later indexes shift", _setting("condition", "gone")),
     "use": Fault(("GPU", "PID"), "A process gets a compute context", lambda c, p: c.processes.append(Process(int(p)))),
+    "work": Fault(("GPU", "PID", "PERCENT", "MIB"), "A process has that utilization and memory", _work),
+    "reading": Fault(("GPU", "NAME", "VALUE"), "A sensor or counter, such as temperature, says that", _set_reading),
     "stall-fabric": Fault(("GPU",), "The GPU has not joined its NVLink fabric", _setting("fabric", "joining")),
     "fail-remap": Fault(("GPU",), "Remapping a memory row fails", _setting("remapping_failed", True)),
     "mend": Fault(("GPU",), "Undo all of the above", _mend),
@@ -174,6 +203,7 @@ FAULTS = {
 }
 _FORMS = {"GPU": r".+", "FUNCTION": r"nvml\w+", "PID": r"[0-9]{1,9}", "VERSION": r"[0-9]+(\.[0-9]+)+"}
 _FORMS |= {"NUMBER": r"[0-9]{1,3}", "GI": r"[0-9]{1,2}", "COUNT": r"[0-7]", "SECONDS": r"[0-9]{1,3}(\.[0-9]{1,3})?"}
+_FORMS |= {"PERCENT": r"[0-9]{1,2}|100", "MIB": r"[0-9]{1,7}", "NAME": r".+", "VALUE": r".+"}
 _FORMS |= {"CALL": r"nvml\w+|(nvidia|vfio-pci)/(bind|unbind)", "DRIVER": r"[\w-]+"}
 
 

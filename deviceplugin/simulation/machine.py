@@ -9,14 +9,15 @@ import select
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from deviceplugin.errors import BadInputError, describe
 from deviceplugin.host.files import identity, write_if_changed
 from deviceplugin.model.inventory import PCI_ADDRESS
+from deviceplugin.model.stats import ThrottleReason
 from deviceplugin.parsing.documents import MAX_BYTES, parse_document
 from deviceplugin.parsing.files import MAX_STORED_BYTES, read_file
 
@@ -31,9 +32,34 @@ _IN_MOVED_TO = 0x80
 _POLL_SECONDS = 0.1
 _STALL_SECONDS = 0.02
 
+_Percent = Annotated[int, Meta(ge=0, le=100)]
+_Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+
 
 class _Record(Struct, rename="camel", forbid_unknown_fields=True):
     pass
+
+
+class Readings(_Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What a GPU's sensors and counters say. One that is None follows the GPU's processes (`figures.py`)."""
+
+    utilization: _Percent | None = None
+    memory_utilization: _Percent | None = None
+    tensor_active: _Percent | None = None
+    temperature: _Count | None = None  # in degrees Celsius, like the next two
+    memory_temperature: _Count | None = None
+    slowdown_temperature: _Count = 89
+    power_watts: _Count | None = None
+    power_limit_watts: _Count = 400
+    energy_joules: _Count = 5000
+    sm_clock_mhz: _Count | None = None
+    memory_clock_mhz: _Count = 1215
+    throttled_by: tuple[ThrottleReason, ...] = ()
+    pcie_replays: _Count = 0
+    pcie_sent_kib: _Count = 0  # in each second, like the next
+    pcie_received_kib: _Count = 0
+    correctable_remapped_rows: _Count = 0
+    uncorrectable_remapped_rows: _Count = 0
 
 
 class Instance(_Record, kw_only=True):
@@ -47,16 +73,22 @@ class Instance(_Record, kw_only=True):
     compute_slices: int | None = None
     suffix: str = ""
     made: bool = False  # through NVML, so a reset destroys it
+    readings: Readings = Readings()  # only `utilization`, `memory_utilization` and `tensor_active` count
 
 
-class Process(_Record):
+class Process(_Record, omit_defaults=True):
     """A process that uses a GPU."""
 
     pid: int
-    kind: Literal["compute", "graphics", "mps"] = "compute"
+    kind: Literal["compute", "graphics", "mps", "mps-server"] = "compute"
     gi: int | None = None
     ci: int | None = None
     outside: bool = False  # of the caller's PID namespace; it runs until it is taken from this list
+    memory_mib: _Count | None = 400  # None: the driver does not tell, as under WSL
+    utilization: _Percent = 0  # of the SMs of its GPU or GPU instance
+    encoder: _Percent = 0
+    decoder: _Percent = 0
+    stopped_at: float | None = None  # the Unix time at which it stopped that work; None: it still works
 
 
 class Incident(_Record):
@@ -98,6 +130,7 @@ class Card(_Record, kw_only=True):
     condition: Literal["ok", "lost", "hung", "gone"] = "ok"
     unsupported: list[str] = []  # NVML functions that answer NOT_SUPPORTED
     processes: list[Process] = []
+    readings: Readings = Readings()
     hot_plug: int = 0  # which of the host's hot-plugs brought it; 0: it is built in
 
 

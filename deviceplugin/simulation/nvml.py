@@ -13,12 +13,12 @@ import pynvml
 
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.inventory import pci_address
-from deviceplugin.simulation import mig
+from deviceplugin.simulation import figures, mig
 from deviceplugin.simulation.machine import Card, Instance, Machine, Process, SharedState, StateWatch
 
 _NO_INSTANCE = 0xFFFFFFFF
 _MIG_SLOTS = 7
-_IDLE_MIB, _PROCESS_MIB = 1, 400
+_NOT_AVAILABLE = (1 << 64) - 1
 _HIDES_FROM_DRIVER = 545
 _XID, _DOUBLE_BIT_ECC = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError
 _ARCHITECTURES = {(7, 0): 5, (7, 5): 6, (8, 0): 7, (8, 9): 8, (9, 0): 9, (10, 0): 10}  # by the first compute capability
@@ -212,7 +212,12 @@ class SimulatedLibrary:
     def _device_get_memory_info(self, card: Card, instance: Instance | None, memory: Any) -> None:
         memory._obj.total = _supported((instance or card).memory_mib) << 20
         running = [process for process in self._running(card) if instance is None or process.gi == instance.gi]
-        memory._obj.used = (_IDLE_MIB + _PROCESS_MIB * len(running)) << 20
+        total, reserved, used = figures.memory_mib(card, instance, running)
+        memory._obj.free = (total - reserved - used) << 20
+        if hasattr(memory._obj, "reserved"):
+            memory._obj.reserved, memory._obj.used = reserved << 20, used << 20
+        else:  # the first version of the call
+            memory._obj.used = (reserved + used) << 20
 
     def _device_get_cuda_compute_capability(self, card: Card, major: Any, minor: Any) -> None:
         _put(major, card.compute_capability[0])
@@ -396,8 +401,8 @@ class SimulatedLibrary:
             _supported(self._watch).wait(max(end - time.monotonic(), 0))
         raise pynvml.NVMLError_Timeout
 
-    def _processes(self, kind: str, card: Card, count: Any, rows: Any) -> None:
-        running = [process for process in self._running(card) if process.kind == kind]
+    def _processes(self, kinds: tuple[str, ...], card: Card, count: Any, rows: Any) -> None:
+        running = [process for process in self._running(card) if process.kind in kinds]
         if int(self._driver.partition(".")[0]) >= _HIDES_FROM_DRIVER:
             running = [process for process in running if not process.outside]
         room = count._obj.value
@@ -406,12 +411,13 @@ class SimulatedLibrary:
             raise pynvml.NVMLError_InsufficientSize
         for row, process in zip(rows or (), running, strict=False):
             row.pid = process.pid
+            row.usedGpuMemory = _NOT_AVAILABLE if process.memory_mib is None else process.memory_mib << 20
             row.gpuInstanceId = _NO_INSTANCE if process.gi is None else process.gi
             row.computeInstanceId = _NO_INSTANCE if process.ci is None else process.ci
 
-    _device_get_compute_running_processes = partialmethod(_processes, "compute")
-    _device_get_graphics_running_processes = partialmethod(_processes, "graphics")
-    _device_get_mpscompute_running_processes = partialmethod(_processes, "mps")
+    _device_get_compute_running_processes = partialmethod(_processes, ("compute", "mps-server"))
+    _device_get_graphics_running_processes = partialmethod(_processes, ("graphics",))
+    _device_get_mpscompute_running_processes = partialmethod(_processes, ("mps",))
 
 
 def unversioned(symbol: str) -> str:

@@ -24,8 +24,11 @@ from deviceplugin.agent.poller import Poller
 from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.agent.privileged.operations import LocalOperations, SliceCache
 from deviceplugin.agent.request_files import clear_away
+from deviceplugin.agent.stats.routes import StatsSocket, stats_routes
+from deviceplugin.agent.stats.service import StatsService
 from deviceplugin.agent.status_file import StatusFile, announcement, read_status
 from deviceplugin.agent.systemd import SliceManager
+from deviceplugin.daemon.http_server import Routes
 from deviceplugin.daemon.own_node import store_choice
 from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Registry, Result
 from deviceplugin.daemon.singleton import Singleton
@@ -33,6 +36,7 @@ from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan, Scanner
+from deviceplugin.gpu.stats import StatsReader
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.view import HostView
@@ -42,6 +46,7 @@ from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.kubelet.evidence import hidden_processes
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.owners import Owner
+from deviceplugin.model.stats import STATS_ROUTE
 from deviceplugin.model.status import Problem, ProblemKind, Status
 from deviceplugin.settings.table import Settings
 from deviceplugin.sharing.mps_files import mps_status_file
@@ -115,14 +120,23 @@ class Agent(Reconciler):
         self._timers = Timers()
         self._poller = Poller(settings, self._observer)
         self._failing_since: float | None = None
+        interval = settings.idle_sample_interval
+        self._stats = StatsService(StatsReader(discovery.nvml), node, waker.wake, tracks_idle=bool(interval))
+        if interval:
+            self._stats.start_idle_samples(interval)
+        self._stats_socket = StatsSocket(paths.stats_socket, self.routes()[STATS_ROUTE])
 
     def metrics(self) -> Registry:
         from deviceplugin.agent.metrics import agent_registry
 
         return agent_registry(lambda: read_status(self._paths.status) or Status(version=1))
 
+    def routes(self) -> Routes:
+        return stats_routes(self._stats)
+
     def close(self, *, stopping: bool) -> None:
         self._status_file.remove()
+        self._stats_socket.remove()
         if self._cluster:
             self._cluster.close(stopping=stopping)
 
@@ -192,10 +206,12 @@ class Agent(Reconciler):
         if self._dry_runs:
             self._dry_runs.answer(observed.pods)
         self._poller.observed = observed
+        self._stats.observed(scan, observed)
         return observed
 
     def _publish(self, scan: Scan, problems: list[Problem], requeue_after: float) -> Result:
         """Writes the status, and polls for what it waits for."""
+        self._stats_socket.ensure()  # It comes first, so that whoever finds a status finds the socket too.
         if failure := self._status_file.write(self._status):
             problems.append(Problem(failure))
             requeue_after = min(requeue_after, _FIRST_RETRY_SECONDS)

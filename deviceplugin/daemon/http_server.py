@@ -2,11 +2,13 @@
 
 Anybody who reaches the port can open connections and leave them open. So a client gets no thread, and one loop serves
 them all without ever waiting for one. There is a fixed number of them, and a new one pushes an old one out, since
-making it wait would starve the kubelet's probe. What takes time to answer is done on a second thread.
+making it wait would starve the kubelet's probe. What takes time to answer is done on a thread of its
+route, so that a slow route delays no other.
 """
 
 import collections
 import contextlib
+import logging
 import os
 import queue
 import re
@@ -14,13 +16,18 @@ import selectors
 import socket
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import NamedTuple
 
+from deviceplugin.errors import describe
+
+log = logging.getLogger(__name__)
+
 MAX_CLIENTS = 32
+METRICS_TYPE = "text/plain; version=0.0.4"
 _MAX_REQUEST_BYTES = 64 << 10
 _CLIENT_SECONDS = 30  # from the connection to the last byte of the reply
 _ACCEPT_PAUSE_SECONDS = 0.1
@@ -46,6 +53,22 @@ class Reply(NamedTuple):
         return head.encode() + (self.body if with_body else b"")
 
 
+Routes = Mapping[str, Callable[[], Reply]]  # by path
+
+
+@dataclass
+class _SlowRoute:
+    work: queue.SimpleQueue[Future[Reply]] = field(default_factory=queue.SimpleQueue)
+    queued: Future[Reply] | None = None
+
+    def answer_later(self) -> Future[Reply]:
+        """All who ask before the work begins share it, so the queue stays short and no answer is older than asked."""
+        if self.queued is None or self.queued.running() or self.queued.done():
+            self.queued = Future()
+            self.work.put(self.queued)
+        return self.queued
+
+
 @dataclass(eq=False)
 class _Client:
     connection: socket.socket
@@ -60,12 +83,12 @@ class _Client:
 class Server:
     """Answers GET and HEAD on a listening socket, for at most MAX_CLIENTS clients at a time."""
 
-    def __init__(self, listener: socket.socket, answer: Callable[[str], Reply], slow_paths: Collection[str]) -> None:
-        """`answer` takes a path and must not raise. Except for `slow_paths`, it must return at once."""
-        self._listener, self._answer, self._slow_paths = listener, answer, slow_paths
+    def __init__(self, listener: socket.socket, probes: Routes) -> None:
+        """`probes` are called in the server's loop, so they must return at once."""
+        self._listener, self._probes = listener, probes
+        self._new_listeners: collections.deque[socket.socket] = collections.deque()
+        self._routes: dict[str, _SlowRoute] = {}
         self._clients: list[_Client] = []  # oldest first
-        self._work: queue.SimpleQueue[tuple[str, Future[Reply]]] = queue.SimpleQueue()
-        self._queued: dict[str, Future[Reply]] = {}
         self._finished = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._selector = selectors.PollSelector()
         listener.setblocking(False)
@@ -74,13 +97,23 @@ class Server:
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="http", daemon=True).start()
-        threading.Thread(target=self._answer_slow_paths, name="metrics", daemon=True).start()
 
-    def _answer_slow_paths(self) -> None:
+    def add_routes(self, routes: Routes) -> None:
+        """These may take their time, and may be added while the server runs."""
+        for path, answer in routes.items():
+            route = _SlowRoute()
+            threading.Thread(target=self._work_on, args=(route, answer), name="metrics", daemon=True).start()
+            self._routes = {**self._routes, path: route}
+
+    def replace_listener(self, listener: socket.socket) -> None:
+        self._new_listeners.append(listener)
+        os.eventfd_write(self._finished, 1)
+
+    def _work_on(self, route: _SlowRoute, answer: Callable[[], Reply]) -> None:
         while True:
-            path, reply = self._work.get()
+            reply = route.work.get()
             reply.set_running_or_notify_cancel()
-            reply.set_result(self._answer(path))
+            reply.set_result(_guarded(answer))
             os.eventfd_write(self._finished, 1)
 
     def _run(self) -> None:
@@ -92,11 +125,20 @@ class Server:
                     self._serve(key.data)
             if any(key.fd == self._finished for key in ready):
                 self._collect()
+                self._switch_listener()
             # One at a time and last, so that a client whose request has come is never the one to be pushed out.
             if any(key.fileobj is self._listener for key in ready):
                 self._accept()
             while self._clients and self._clients[0].deadline <= time.monotonic():
                 self._close(self._clients[0])
+
+    def _switch_listener(self) -> None:
+        while self._new_listeners:
+            self._selector.unregister(self._listener)
+            self._listener.close()
+            self._listener = self._new_listeners.popleft()
+            self._listener.setblocking(False)
+            self._selector.register(self._listener, selectors.EVENT_READ)
 
     def _accept(self) -> None:
         if len(self._clients) >= MAX_CLIENTS:
@@ -112,7 +154,8 @@ class Server:
                 time.sleep(_ACCEPT_PAUSE_SECONDS)
             return
         connection.setblocking(False)
-        client = _Client(connection, address[0], time.monotonic() + _CLIENT_SECONDS)
+        host = "" if connection.family == socket.AF_UNIX else address[0]
+        client = _Client(connection, host, time.monotonic() + _CLIENT_SECONDS)
         self._clients.append(client)
         self._selector.register(connection, selectors.EVENT_READ, client)
 
@@ -151,19 +194,14 @@ class Server:
         client.wants_body = method != b"HEAD"
         if method not in (b"GET", b"HEAD"):
             self._reply(client, Reply.text(501, "use GET or HEAD"))
-        elif path in self._slow_paths:
+        elif path in self._routes:
             self._selector.unregister(client.connection)
-            client.awaited = self._answer_later(path)
+            client.awaited = self._routes[path].answer_later()
+        elif path in self._probes:
+            self._reply(client, _guarded(self._probes[path]))
         else:
-            self._reply(client, self._answer(path))
-
-    def _answer_later(self, path: str) -> Future[Reply]:
-        """All who ask before the work begins share it, so the queue stays short and no answer is older than asked."""
-        queued = self._queued.get(path)
-        if queued is None or queued.running() or queued.done():
-            queued = self._queued[path] = Future()
-            self._work.put((path, queued))
-        return queued
+            *others, last = *self._probes, *self._routes
+            self._reply(client, Reply.text(404, f"try {', '.join(others)} or {last}" if others else f"try {last}"))
 
     def _collect(self) -> None:
         os.eventfd_read(self._finished)
@@ -188,3 +226,11 @@ class Server:
         with contextlib.suppress(KeyError):  # it is not watched while it awaits its answer
             self._selector.unregister(client.connection)
         client.connection.close()
+
+
+def _guarded(answer: Callable[[], Reply]) -> Reply:
+    try:
+        return answer()
+    except Exception as error:  # a request must not be able to end the process
+        log.debug("cannot answer a request", exc_info=True)
+        return Reply.text(500, describe(error))

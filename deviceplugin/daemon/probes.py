@@ -1,17 +1,14 @@
 """`/healthz`, `/readyz` and `/metrics`."""
 
 import contextlib
-import logging
 import socket
 import time
 from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 
-from deviceplugin.daemon.http_server import Reply, Server
+from deviceplugin.daemon.http_server import METRICS_TYPE, Reply, Server
 from deviceplugin.errors import GpuplugError, describe
-
-log = logging.getLogger(__name__)
 
 _STALLED_SECONDS = 120  # far above the slowest reconcile, in which every source times out
 _BACKLOG = 4096  # these cost us no descriptor, and a probe that finds the queue full loses a second
@@ -19,7 +16,7 @@ _BACKLOG = 4096  # these cost us no descriptor, and a probe that finds the queue
 
 def serve_http(
     address: str, registry: CollectorRegistry, heartbeat: Callable[[], float], not_ready: Callable[[], str | None]
-) -> None:
+) -> Server:
     """`heartbeat` tells when the main loop last turned, on the monotonic clock."""
     ProcessCollector(registry=registry)
 
@@ -32,21 +29,15 @@ def serve_http(
 
     # Without it, a plugin that has lost its driver looks like one on a node that has no GPU.
     Gauge("gpuplug_ready", "1 while /readyz answers 200", registry=registry).set_function(lambda: not unready())
-    probes = {"/healthz": stalled, "/readyz": unready}
+    probes = {"/healthz": lambda: _probe(stalled()), "/readyz": lambda: _probe(unready())}
+    server = Server(_listen(address), probes)
+    server.add_routes({"/metrics": lambda: Reply(200, generate_latest(registry), METRICS_TYPE)})
+    server.start()
+    return server
 
-    def answer(path: str) -> Reply:
-        try:
-            if path == "/metrics":
-                return Reply(200, generate_latest(registry), "text/plain; version=0.0.4")
-            if path not in probes:
-                return Reply.text(404, "try /healthz, /readyz or /metrics")
-            problem = probes[path]()
-        except Exception as error:  # a request must not be able to end the process
-            log.debug("cannot answer %s", path, exc_info=True)
-            return Reply.text(500, describe(error))
-        return Reply.text(503 if problem else 200, problem or "ok")
 
-    Server(_listen(address), answer, slow_paths=["/metrics"]).start()
+def _probe(problem: str | None) -> Reply:
+    return Reply.text(503 if problem else 200, problem or "ok")
 
 
 def _listen(address: str) -> socket.socket:

@@ -16,6 +16,8 @@ from deviceplugin.settings.table import Settings
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+    from deviceplugin.daemon.http_server import Routes
+
 Registry: TypeAlias = "CollectorRegistry"  # Prometheus is slow to import, so it waits until it is needed.
 Folders = Iterable[str | os.PathLike[str]]
 
@@ -46,6 +48,10 @@ class Reconciler(ABC):
     @abstractmethod
     def metrics(self) -> Registry:
         """Called once, before the first reconcile, and only if there is an address to serve metrics on."""
+
+    def routes(self) -> "Routes":
+        """What it serves beside its metrics. Each route is called on a thread of its own."""
+        return {}
 
     @abstractmethod
     def close(self, *, stopping: bool) -> None:

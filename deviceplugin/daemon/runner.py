@@ -22,6 +22,7 @@ from deviceplugin.host.logs import ChangeLog
 from deviceplugin.settings.table import Settings
 
 if TYPE_CHECKING:
+    from deviceplugin.daemon.http_server import Server
     from deviceplugin.daemon.singleton import Singleton
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Runner:
         self._result = STARTING
         self._heartbeat = time.monotonic()
         self._address = address
-        self._metrics: Registry | None = None
+        self._http: tuple[Server, Registry] | None = None
         if singleton and config.settings.stand_by:
             self._stand_by(singleton)
         elif singleton:
@@ -57,19 +58,22 @@ class Runner:
         self._reconciler = build(config, self._waker)
         self._heartbeat = time.monotonic()
         if address:
-            self._serve_probes().register(self._reconciler.metrics())
+            server, registry = self._serve_probes()
+            registry.register(self._reconciler.metrics())
+            server.add_routes(self._reconciler.routes())
         finish_start()
 
-    def _serve_probes(self) -> Registry:
-        """Starts the server unless it runs, and returns what it serves as metrics."""
-        if self._metrics is None:
+    def _serve_probes(self) -> "tuple[Server, Registry]":
+        """Starts the server unless it runs, and returns it with what it serves as metrics."""
+        if self._http is None:
             from prometheus_client import CollectorRegistry  # slow to import, and often not needed
 
             from deviceplugin.daemon.probes import serve_http
 
-            self._metrics = CollectorRegistry()
-            serve_http(self._address, self._metrics, lambda: self._heartbeat, lambda: self._result.not_ready)
-        return self._metrics
+            registry = CollectorRegistry()
+            server = serve_http(self._address, registry, lambda: self._heartbeat, lambda: self._result.not_ready)
+            self._http = server, registry
+        return self._http
 
     def _stand_by(self, singleton: "Singleton") -> None:
         """Returns with the lock, or exits on a stop signal."""

@@ -21,10 +21,22 @@ _REVIEWS = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
 
 class _ClaimName(Record, frozen=True):
+    name: str = ""  # within the pod
     resource_claim_name: str | None = None
 
 
+class _Resources(Record, frozen=True):
+    claims: tuple[_ClaimName, ...] = ()
+
+
+class _Container(Record, frozen=True):
+    name: str = ""
+    resources: _Resources = _Resources()
+
+
 class _Spec(Record, frozen=True):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
     resource_claims: tuple[_ClaimName, ...] = ()
 
 
@@ -75,10 +87,23 @@ def _node(found: _NodeObject) -> Node:
 def _pod(found: _Object) -> Pod:
     meta = found.metadata
     deadline = meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None
-    uid = meta.annotations.get(_MIRROR, meta.uid)
     references = found.spec.resource_claims + found.status.resource_claim_statuses
-    claims = tuple(f"{meta.namespace}/{one.resource_claim_name}" for one in references if one.resource_claim_name)
-    return Pod(uid, f"{meta.namespace}/{meta.name}", found.status.phase, _MIRROR in meta.annotations, deadline, claims)
+    claims = [
+        (one.name, f"{meta.namespace}/{one.resource_claim_name}") for one in references if one.resource_claim_name
+    ]
+    by_name = dict(claims)
+    containers = found.spec.containers + found.spec.init_containers
+    asked = ((one.name, container.name) for container in containers for one in container.resources.claims)
+    return Pod(
+        uid=meta.annotations.get(_MIRROR, meta.uid),
+        name=f"{meta.namespace}/{meta.name}",
+        phase=found.status.phase,
+        static=_MIRROR in meta.annotations,
+        grace_ends=deadline,
+        claims=tuple(claim for _, claim in claims),
+        claim_containers=tuple((by_name[name], container) for name, container in asked if name in by_name),
+        init_containers=tuple(container.name for container in found.spec.init_containers),
+    )
 
 
 class Api:

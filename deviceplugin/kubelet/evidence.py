@@ -35,7 +35,7 @@ def checkpoint_view(plugin_dir: str) -> CheckpointView | Unknown:
         return Unknown(f"{os.path.join(plugin_dir, FILE_NAME)} does not exist; check --kubelet-socket")
     entries, registered = checkpoint.entries or (), checkpoint.registered or {}
     return CheckpointView(
-        tuple(Grant(entry.pod_uid, i) for entry in entries for i in entry.ids if _is_gpu(entry.resource, i)),
+        tuple(Grant(e.pod_uid, i, e.container) for e in entries for i in e.ids if _is_gpu(e.resource, i)),
         frozenset(i for resource, ids in registered.items() for i in ids or () if _is_gpu(resource, i)),
     )
 

@@ -31,6 +31,8 @@ class Grant(Struct, frozen=True):
 
     pod: str  # its UID in the checkpoint; its namespace/name in pod-resources
     device_id: str
+    container: str = ""  # known from the checkpoint only
+    claim: str = ""  # namespace/name, if the device came by one
 
 
 class CheckpointView(Struct, frozen=True):
@@ -56,6 +58,8 @@ class Pod(Struct, frozen=True):
     static: bool = False
     grace_ends: float | None = None  # set once it is being deleted
     claims: tuple[str, ...] = ()  # namespace/name
+    claim_containers: tuple[tuple[str, str], ...] = ()  # each of those claims with a container that asks for it
+    init_containers: tuple[str, ...] = ()
 
     @property
     def ended(self) -> bool:

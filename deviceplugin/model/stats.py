@@ -75,6 +75,7 @@ class GpuSample(Struct, frozen=True, kw_only=True):
 class ProcessStats(Record, frozen=True, kw_only=True, omit_defaults=True):
     pid: int  # 0 for a process outside the agent's PID namespace
     command: str = ""
+    pod: str = ""  # namespace/name, for one of `other_processes` whose pod was not given the GPU
     instance: int | None = None  # the GPU instance
     memory_bytes: int | None = None
     utilization: float | None = None

@@ -46,6 +46,10 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _seconds_or_zero(text: str) -> float:
+    return 0 if float(text.removesuffix("s")) == 0 else _seconds(text)
+
+
 def _device(text: str) -> str:
     if PCI_ADDRESS.fullmatch(text):
         return pci_address(text)
@@ -84,6 +88,7 @@ PATH = Kind("a path", _path, "PATH", may_be_empty=False)
 OPTIONAL_PATH = Kind("a path, or nothing", _path, "PATH")
 HOST_PATH = matching(r"(/[^\x00-\x1f]*)?", "an absolute path on the host", "PATH")
 SECONDS = Kind("seconds, above 0 and up to 86400", _seconds, "SECONDS")
+SECONDS_OR_ZERO = Kind("seconds, from 0 to 86400", _seconds_or_zero, "SECONDS")
 DEVICE = Kind("a GPU's whole UUID, index or PCI address", _device, "GPU")
 NAME = matching(f"({_DNS_NAME})?", "a Kubernetes name", "NAME")
 NAMESPACE = matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name", "NAME")

@@ -140,7 +140,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         "general", "log-format", one_of("text", "json"), "Lines for people, or one JSON object a line.")] = "text"
     metrics_address: Annotated[str, _ours(
         "service", "metrics-address", kinds.ADDRESS,
-        "Where `/healthz`, `/readyz` and `/metrics` are served. Unset: nowhere.")] = ""
+        "Where probes and metrics are served. Unset: nowhere.")] = ""
     # Its own name, because `mps` runs beside the plugin, with the same config file.
     mps_metrics_address: Annotated[str, _ours(
         "mps", "mps-metrics-address", kinds.ADDRESS,
@@ -323,6 +323,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         "List, watch and evict pods as the user `system:node:NAME`, who reaches no other node's.")] = False
     stuck_after: Annotated[float, _ours(
         "agent", "stuck-after", kinds.SECONDS, "When a pending release is reported as stuck.")] = 300
+    idle_sample_interval: Annotated[float, _ours(
+        "agent", "idle-sample-interval", kinds.SECONDS_OR_ZERO,
+        "How often GPUs that have a pod or a hold are asked who works on them. 0: never, so no idle times.")] = 15
     helper_socket: Annotated[str, _ours(
         "helper", "helper-socket", OPTIONAL_PATH,
         "The root helper's socket. Unset: the agent does everything itself.")] = ""

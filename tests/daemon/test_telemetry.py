@@ -88,8 +88,9 @@ def test_probes(busy):
     for endpoint in busy[1:3]:
         assert endpoint.get("/healthz") == endpoint.get("/readyz?verbose") == (200, "ok\n")
         assert endpoint.get("/healthz", "HEAD") == (200, "")
-        assert endpoint.get("/") == (404, "try /healthz, /readyz or /metrics\n")
         assert endpoint.value("ready") == 1
+    assert busy[1].get("/") == (404, "try /healthz, /readyz or /metrics\n")
+    assert busy[2].get("/") == (404, "try /healthz, /readyz, /metrics, /metrics/gpus or /stats\n")
 
 
 def test_plugin_metrics(busy):

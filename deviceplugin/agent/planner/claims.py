@@ -35,7 +35,8 @@ def claims_error(observed: Observation) -> str | None:
 
 
 def claim_grants(observed: Observation) -> list[Grant]:
-    return [Grant(pod, device.atom) for device in _claimed_devices(observed) if device.atom for pod in device.pods]
+    devices = _claimed_devices(observed)
+    return [Grant(pod, device.atom, claim=device.claim) for device in devices if device.atom for pod in device.pods]
 
 
 def used_by_claims(

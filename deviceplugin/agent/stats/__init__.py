@@ -1,1 +1,1 @@
-"""What the GPUs are doing, and for which pod or hold."""
+"""What each GPU, pod and hold is doing. Nothing here takes part in a change of owner."""

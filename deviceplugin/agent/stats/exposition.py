@@ -108,7 +108,7 @@ def _dcgm_samples(stats: NodeStats, gpu: GpuStats) -> Iterator[_Sample]:
             yield metric, labels, None if size is None else size // _MIB
         for field, metric in _DCGM_OF_CARD.items():
             yield metric, labels, getattr(gpu.figures, field)
-        yield _DCGM_XID, f"{labels},{_labels(err_code=gpu.figures.last_xid)}", gpu.figures.last_xid
+        yield _DCGM_XID, _labels(labels, err_code=gpu.figures.last_xid), gpu.figures.last_xid
 
 
 def _dcgm_labels(stats: NodeStats, gpu: GpuStats, instance: InstanceStats | None) -> str:
@@ -142,20 +142,20 @@ def _sole_pod(gpu: GpuStats, instance: int | None) -> HolderStats | None:
 
 
 def _own_samples(node: str, gpu: GpuStats) -> Iterator[_Sample]:
-    card, figures = _labels(node=node, gpu=gpu.id), gpu.figures
+    card, figures = _labels(node=node, gpu=gpu.id, index=gpu.index), gpu.figures
     yield _READABLE, card, gpu.error is None
     yield _TEMPERATURE, card, figures.temperature_celsius
     yield _SLOWDOWN, card, figures.slowdown_temperature_celsius
     yield _POWER, card, figures.power_watts
     for rail, watts in figures.rail_watts.items():
-        yield _RAIL, _labels(node=node, gpu=gpu.id, rail=rail), watts
+        yield _RAIL, _labels(card, rail=rail), watts
     if figures.throttled_by is not None:
         for reason in _THROTTLE_REASONS:
-            yield _THROTTLED, _labels(node=node, gpu=gpu.id, reason=reason), reason in figures.throttled_by
+            yield _THROTTLED, _labels(card, reason=reason), reason in figures.throttled_by
     if not gpu.instances:
         yield from _use_samples(card, figures)
     for instance in gpu.instances:
-        yield from _use_samples(_labels(node=node, gpu=gpu.id, gpu_instance=instance.id), instance.figures)
+        yield from _use_samples(_labels(card, gpu_instance=instance.id), instance.figures)
     for holder in gpu.holders:
         yield from _holder_samples(card, holder)
 
@@ -168,19 +168,19 @@ def _use_samples(labels: str, figures: Figures) -> Iterator[_Sample]:
 
 def _holder_samples(card: str, holder: HolderStats) -> Iterator[_Sample]:
     if holder.kind == "pod":
-        own = _labels(gpu_instance=holder.instance, pod_namespace=holder.namespace, pod_name=holder.name)
+        labels = _labels(card, gpu_instance=holder.instance, pod_namespace=holder.namespace, pod_name=holder.name)
     else:
-        own = _labels(gpu_instance=holder.instance, hold=holder.name)
-    labels = f"{card},{own}"
+        labels = _labels(card, gpu_instance=holder.instance, hold=holder.name)
     memory, utilization, idle = _OF_HOLDER[holder.kind]
     yield memory, labels, holder.memory_bytes
     yield utilization, labels, _ratio(holder.utilization)
     yield idle, labels, holder.idle_seconds
 
 
-def _labels(**labels: str | int | None) -> str:
-    """Without the empty ones, which Prometheus takes for absent."""
-    return ",".join(f'{name}="{_quoted(str(value))}"' for name, value in labels.items() if value not in (None, ""))
+def _labels(*written: str, **labels: str | int | None) -> str:
+    """Adds labels to those that are written already. Prometheus takes an empty one for absent, so it is left out."""
+    added = (f'{name}="{_quoted(str(value))}"' for name, value in labels.items() if value not in (None, ""))
+    return ",".join((*written, *added))
 
 
 def _quoted(text: str) -> str:

@@ -1,4 +1,4 @@
-# Example Prometheus rules: a plain rule file, not a Kubernetes object. See docs/guides/monitoring.md.
+# Prometheus rules: a plain rule file, not a Kubernetes object. See docs/guides/monitoring.md.
 groups:
   - name: gpuplug
     rules:
@@ -54,6 +54,35 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.node }} has a problem. See `gpuplug status`."
+      # The next four need /metrics/gpus.
+      - alert: GpuplugPodIdle
+        expr: max by (node, gpu, gpu_instance, pod_namespace, pod_name) (gpuplug_pod_gpu_idle_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "The pod {{ $labels.pod_namespace }}/{{ $labels.pod_name }} has not used {{ $labels.gpu }} on {{ $labels.node }} for {{ $value | humanizeDuration }}."
+      - alert: GpuplugHoldIdle
+        expr: max by (node, gpu, gpu_instance, hold) (gpuplug_hold_gpu_idle_seconds) > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "The hold {{ $labels.hold }} has not used {{ $labels.gpu }} on {{ $labels.node }} for {{ $value | humanizeDuration }}."
+      # Each model has a limit of its own. The fixed one is for a GPU that does not tell it.
+      - alert: GpuplugGpuHot
+        expr: >-
+          max by (node, gpu) (
+            gpuplug_gpu_temperature_celsius >= gpuplug_gpu_slowdown_temperature_celsius - 3
+            or (gpuplug_gpu_temperature_celsius >= 90 unless gpuplug_gpu_slowdown_temperature_celsius)
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gpu }} on {{ $labels.node }} is at {{ $value }} °C. Check its cooling."
+      # A busy GPU at its power cap is normal. Throttling comes and goes, so most of the time is enough.
+      - alert: GpuplugGpuThrottled
+        expr: max by (node, gpu, reason) (avg_over_time(gpuplug_gpu_throttled{reason!="power-cap"}[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.gpu }} on {{ $labels.node }} is throttled: {{ $labels.reason }}. Check its cooling and power supply."
       - alert: GpuplugFabricGpuStuck
         expr: gpuplug_fabric_gpu_state_age_seconds{state=~"announcing|attaching|arriving|releasing|detaching"} > 300
         labels: {severity: warning}

@@ -5,13 +5,17 @@ import shutil
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
+from prometheus_client.parser import text_string_to_metric_families
 
 from deviceplugin.agent.metrics import agent_registry
+from deviceplugin.agent.stats.exposition import render
 from deviceplugin.daemon.metrics import PluginMetrics
 from deviceplugin.model.report import PluginReport
+from deviceplugin.model.stats import Figures, GpuStats, HolderStats, NodeStats
 from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, ReleaseStatus, Status
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
@@ -35,6 +39,13 @@ def plugin(**fields):
 
 def agent(**fields):
     return agent_registry(lambda: Status(version=1, node="gpu-7", **fields))
+
+
+def gpus(**fields_by_id):
+    """Stands for a registry that has what `/metrics/gpus` says."""
+    stats = tuple(GpuStats(id=name, index="0", **fields) for name, fields in fields_by_id.items())
+    text = render(NodeStats(version=1, node="gpu-7", time=0, gpus=stats)).decode()
+    return SimpleNamespace(collect=lambda: text_string_to_metric_families(text))
 
 
 def scraped(registry, instance, first=0, last=20):
@@ -108,3 +119,48 @@ def test_a_process_that_is_not_ready_is_named_with_or_without_a_node(check):
     down = [{"series": f'gpuplug_ready{{job="gpuplug",instance="{at}"}}', "values": "0x20"} for at in ("pod", "fabric")]
     both = firing("gpu-7", instance="pod", node="gpu-7"), firing("fabric", instance="fabric")
     check([*down, *scraped(plugin(), "pod")], (6, "GpuplugNotReady", *both))
+
+
+def test_only_a_holder_that_is_known_to_be_idle_for_an_hour_has_an_alert(check):
+    def holders(kind):
+        times = {"forgotten": 7200, "pausing": 3500, "working": 0, "unknown": None}
+        fields = {"kind": kind, "namespace": "team-a", "utilization": 0}
+        return {"holders": tuple(HolderStats(name=name, idle_seconds=idle, **fields) for name, idle in times.items())}
+
+    pod = alert(
+        "The pod team-a/forgotten has not used a on gpu-7 for 2h 0m 0s.",
+        node="gpu-7",
+        gpu="a",
+        pod_namespace="team-a",
+        pod_name="forgotten",
+    )
+    hold = alert("The hold forgotten has not used b on gpu-7 for 2h 0m 0s.", node="gpu-7", gpu="b", hold="forgotten")
+    series = scraped(gpus(a=holders("pod"), b=holders("hold"), free={"figures": Figures(utilization=0)}), "pod", last=1)
+    check(series, (1, "GpuplugPodIdle", pod), (1, "GpuplugHoldIdle", hold), (3, "GpuplugPodIdle"))
+
+
+def test_a_gpu_is_hot_near_its_own_limit_or_else_at_a_fixed_one(check):
+    def at(degrees, limit):
+        return {"figures": Figures(temperature_celsius=degrees, slowdown_temperature_celsius=limit)}
+
+    def hot(gpu, degrees):
+        return alert(f"{gpu} on gpu-7 is at {degrees} °C. Check its cooling.", node="gpu-7", gpu=gpu)
+
+    node = gpus(a=at(86, 89), b=at(90, None), warm=at(85, 89), hardy=at(91, 100), mild=at(89, None), mute=at(None, 89))
+    check(scraped(node, "pod"), (9, "GpuplugGpuHot"), (10, "GpuplugGpuHot", hot("a", 86), hot("b", 90)))
+
+
+def test_throttling_has_an_alert_if_it_lasts_and_is_not_the_power_cap(check):
+    def by(*reasons):
+        return {"figures": Figures(throttled_by=reasons)}
+
+    def now_and_then(gpu, values):
+        return {"series": f'gpuplug_gpu_throttled{{node="gpu-7",gpu="{gpu}",reason="thermal"}}', "values": values * 5}
+
+    def firing(gpu):
+        summary = f"{gpu} on gpu-7 is throttled: thermal. Check its cooling and power supply."
+        return alert(summary, node="gpu-7", gpu=gpu, reason="thermal")
+
+    steady = scraped(gpus(a=by("thermal", "power-cap"), capped=by("power-cap"), free=by(), unknown={}), "pod")
+    series = [*steady, now_and_then("mostly", "1 1 1 0 "), now_and_then("seldom", "1 0 0 0 ")]
+    check(series, (9, "GpuplugGpuThrottled"), (15, "GpuplugGpuThrottled", firing("a"), firing("mostly")))

@@ -16,6 +16,7 @@ EVERYTHING = {
     "mps": {"enabled": True},
     "dra": {"extendedResourceName": "nvidia.com/gpu"},
     "fabric": {"enabled": True, "configMap": "mine"},
+    **{name: {"enabled": True} for name in ("podMonitor", "prometheusRule", "grafanaDashboard")},
 }
 
 
@@ -56,6 +57,7 @@ def test_schema_and_values_yaml_have_the_same_keys():
         ({"port": "http"}, "port"),
         ({"hostPaths": {"state": "state"}}, "state"),
         ({"fabric": {"runAsUser": 0}}, "runAsUser"),
+        ({"podMonitor": {"interval": "30"}}, "interval"),
     ],
 )
 def test_unknown_and_mistyped_keys_are_refused(values, name):

@@ -123,6 +123,23 @@ fabric:
     requests:
       cpu: 10m
       memory: 64Mi
+podMonitor:
+  enabled: false # for the Prometheus Operator: every daemon's /metrics, and the agent's /metrics/gpus
+  labels: {} # those that your Prometheus selects PodMonitors by, such as release: kube-prometheus-stack
+  namespace: null # null: that of the pods
+  interval: null # such as 30s. null: Prometheus's own
+  gpuMetrics: true # false: /metrics/gpus is not scraped
+  dcgmMetrics: true # false, beside a real dcgm-exporter: its DCGM_ series are dropped, and the gpuplug_ ones stay
+  honorLabels: true # false: a workload is in exported_pod, exported_namespace and exported_container
+prometheusRule:
+  enabled: false # the alerts
+  labels: {}
+  namespace: null
+grafanaDashboard:
+  enabled: false # a ConfigMap for Grafana's sidecar
+  labels: {} # besides grafana_dashboard: "1", which these can change
+  annotations: {} # such as the one that names a folder
+  namespace: null
 installCRDs: null # also the roles gpuplug-viewer and gpuplug-operator. null: unless another release or kubectl made them
 admissionPolicies: null # confine each token to its own node and gpuplug's own fields. null: from Kubernetes 1.30
 port: 9410 # the plugin's /healthz, /readyz and /metrics

@@ -43,12 +43,20 @@ class Run:
             time.sleep(0.05)
 
     def cpu_milliseconds(self) -> float:
-        """Of all threads, those that have ended too."""
-        return time.clock_gettime(~self.process.pid << 3 | 2) * 1000  # as clock_getcpuclockid(3)
+        return cpu_milliseconds(self.process.pid)
 
     def resident_mib(self) -> float:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+        return resident_mib(self.process.pid)
+
+
+def cpu_milliseconds(pid: int) -> float:
+    """Of all threads, those that have ended too."""
+    return time.clock_gettime(~pid << 3 | 2) * 1000  # as clock_getcpuclockid(3)
+
+
+def resident_mib(pid: int) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import time
 import pytest
 from prometheus_client import CollectorRegistry, Gauge
 
+from deviceplugin.daemon.http_server import Reply
 from deviceplugin.daemon.probes import serve_http
 from deviceplugin.simulation.kubelet import wait_for
 
@@ -19,7 +20,7 @@ class Port:
         self._stack, self.registry = stack, CollectorRegistry()
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.address = probe.getsockname()
-        serve_http(f"127.0.0.1:{self.address[1]}", self.registry, time.monotonic, lambda: None)
+        self.server = serve_http(f"127.0.0.1:{self.address[1]}", self.registry, time.monotonic, lambda: None)
 
     def send(self, data, source="127.0.0.1"):
         client = self._stack.enter_context(socket.create_connection(self.address, 10, (source, 0)))
@@ -92,3 +93,19 @@ def test_a_bad_request_gets_its_code(port, data, code):
 def test_a_metric_that_fails_ends_only_its_scrape(port):
     Gauge("broken", "", registry=port.registry).set_function(lambda: 1 / 0)
     assert [port.get(path) for path in ("/metrics", "/metrics", "/healthz")] == [500, 500, 200]
+
+
+def test_a_route_that_hangs_delays_neither_the_metrics_nor_a_probe(port):
+    asked, may_answer = threading.Event(), threading.Event()
+
+    def hang():
+        asked.set()
+        may_answer.wait()
+        return Reply.text(200, "late")
+
+    port.server.add_routes({"/slow": hang})
+    waiting = port.send(b"GET /slow HTTP/1.1\r\n\r\n")
+    assert asked.wait(20)
+    assert [port.get("/metrics"), port.get("/healthz")] == [200, 200]
+    may_answer.set()
+    assert status_of(waiting) == 200

@@ -103,8 +103,9 @@ class StatsService:
             are_new = any(pids - self._asked_about.get(gpu_id, set()) for gpu_id, pids in unknown.items())
             self._asked_about |= unknown
             if are_new:
+                before = self._latest
                 self._wake()
-                self._changed.wait(_RECONCILE_SECONDS)
+                self._changed.wait_for(lambda: self._latest is not before, _RECONCILE_SECONDS)
 
     def _current_holdings(self) -> Holdings:
         """Worked out on the asker's thread and once for each observation, so that a reconcile pays nothing for it."""

@@ -26,7 +26,7 @@ _STATE = (
 _RUN = (
     *("status.json", "stand-by", "members.json", "dry-runs.json", "nvml.lock", "nvml.close"),
     *("offers", "plugins", "dra", "mps", "allocations", "assignments.d", "forced", "dry-runs", "libraries"),
-    "releases",
+    *("releases", "stats.sock"),
 )
 _FOLDER_SETTINGS = (
     *("state_dir", "run_dir", "config_dir", "cdi_dir", "cdi_static_dir"),

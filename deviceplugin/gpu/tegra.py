@@ -9,12 +9,18 @@ from deviceplugin.parsing.text import output_text
 
 RELEASE_FILE = "/etc/nv_tegra_release"
 GPU_NODES = ("/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvhost-gpu", "/dev/nvidia0")
+THOR_DEVFREQ = "/sys/class/devfreq/gpu-gpc-0"
 _FAMILY_FILE = "/sys/devices/soc0/family"
 _MIG_IS_ON = "MIG is on, and gpuplug serves a Jetson's GPU only whole; turn it off with `nvidia-smi -i 0 -mig 0`"
 
 
 def is_integrated(gpu: Gpu) -> bool:
     return any(part in (gpu.name or "") for part in ("(nvgpu)", "NVIDIA Thor"))
+
+
+def has_server_driver(gpu: Gpu) -> bool:
+    """From Thor on, the integrated GPU has the driver of discrete GPUs, and so NVML lists its processes."""
+    return gpu.uuid is not None and "(nvgpu)" not in (gpu.name or "")
 
 
 def has_jetson_files(view: HostView, csv_dir: str) -> bool:

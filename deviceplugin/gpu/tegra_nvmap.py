@@ -10,10 +10,12 @@ import re
 from msgspec import Struct
 
 from deviceplugin.errors import describe
+from deviceplugin.gpu.tegra import THOR_DEVFREQ
 from deviceplugin.host.processes import read
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import Unknown
 
+NVMAP_NODE = "/dev/nvmap"
 DEBUGFS = "/sys/kernel/debug"
 NVMAP_FOLDER = f"{DEBUGFS}/nvmap/iovmm"
 
@@ -45,8 +47,13 @@ class NoList(Struct, frozen=True):
     why: str
 
 
-def read_nvmap(view: HostView) -> ClientList | NoList | Unknown:
+Clients = ClientList | NoList | Unknown
+
+
+def read_nvmap(view: HostView) -> Clients:
     """The processes that have memory from nvmap. A monitor, gpuplug included, may be a client but has none."""
+    if os.path.exists(view.kernel.local(THOR_DEVFREQ)):
+        return NoList("CUDA takes no memory from nvmap on Thor, and NVML does not list this GPU")
     # A container's own /sys lacks debugfs, which is a separate mount. The mount of the host's root brings it along.
     paths = [root.local(f"{NVMAP_FOLDER}/{name}") for root in (view.kernel, view.host) for name in _LISTS]
     why = f"{NVMAP_FOLDER} does not exist; if the board has nvmap, mount debugfs on {DEBUGFS}"

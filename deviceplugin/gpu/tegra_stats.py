@@ -4,41 +4,40 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from deviceplugin.gpu.tegra_nvmap import ClientList, read_nvmap
+from msgspec.structs import replace
+
+from deviceplugin.gpu.tegra import THOR_DEVFREQ
+from deviceplugin.gpu.tegra_nvmap import ClientList, Clients, read_nvmap
 from deviceplugin.host.view import HostView
 from deviceplugin.model.stats import Figures, GpuSample, ProcessSample
 from deviceplugin.parsing.text import MAX_LABEL, one_line
 
 _GPU_NAMES = ("gpu", "gp10b", "gv11b", "ga10b", "gb10b")  # in the device tree
-_THOR_CLOCK = "gpu-gpc-0"
 _POWERED_DOWN_CELSIUS = -256
 _UNCONNECTED_RAIL = "NC"
 _CHANNELS = 3  # of an INA3221; its driver also has a label for their sum, which is no rail
 
 
-def read_tegra(view: HostView, clients: ClientList | None = None) -> GpuSample:
-    """The integrated GPU's figures. Without `clients` it reads the board's list itself, which takes root."""
-    if clients is None and isinstance(listed := read_nvmap(view), ClientList):
-        clients = listed
+def read_tegra(view: HostView, clients: Clients | None = None) -> GpuSample:
+    """The integrated GPU's figures. Without `clients` it takes nvmap's list as it is, with no client examined."""
     sys = Path(view.kernel.local("/sys"))
-    devfreq = _devfreq(sys)
+    devfreq = _devfreq(sys, thor=Path(view.kernel.local(THOR_DEVFREQ)))
     figures = Figures(
         utilization=_number(devfreq / "device/load", per_unit=10),
         sm_clock_mhz=_number(devfreq / "cur_freq", per_unit=1_000_000),
         temperature_celsius=_temperature(sys),
         rail_watts=dict(sorted([*_hwmon_rails(sys), *_iio_rails(sys)])),
-        memory_used_bytes=clients.total_bytes if clients else None,
-        memory_total_bytes=_board_memory(view) if clients else None,
     )
-    if clients is None:
+    clients = clients or read_nvmap(view)
+    if not isinstance(clients, ClientList):
         return GpuSample(figures=figures)
+    figures = replace(figures, memory_used_bytes=clients.total_bytes, memory_total_bytes=_board_memory(view))
     processes = (ProcessSample(pid=c.pid, compute=c.compute, memory_bytes=c.memory_bytes) for c in clients.clients)
     return GpuSample(figures=figures, processes=tuple(processes))
 
 
-def _devfreq(sys: Path) -> Path:
+def _devfreq(sys: Path, thor: Path) -> Path:
     """The GPU's folder among those of the engines whose clock scales. It need not exist."""
-    thor = sys / "class/devfreq" / _THOR_CLOCK
     if _text(thor / "cur_freq"):  # Thor's GPU has a second folder, for the clock of its video engines.
         return thor
     folders = sorted(sys.glob("class/devfreq/*"))

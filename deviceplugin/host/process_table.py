@@ -24,7 +24,17 @@ from msgspec import Struct
 
 from deviceplugin.errors import describe
 from deviceplugin.host import marks
-from deviceplugin.host.processes import command_in, living_folder, pod_uid, pod_uids, read, require_list, stat_fields
+from deviceplugin.host.processes import (
+    PARENT,
+    STARTED,
+    command_in,
+    living_folder,
+    pod_uid,
+    pod_uids,
+    read,
+    require_list,
+    stat_fields,
+)
 from deviceplugin.model.evidence import Process, ProcessQuery, Unknown
 from deviceplugin.model.limits import slice_owner
 
@@ -33,7 +43,6 @@ Nodes = Mapping[str, Collection[str]]  # each GPU's device nodes
 _MAX_LISTINGS = 5
 _YOUNG_SECONDS = 3
 _TICKS = os.sysconf("SC_CLK_TCK")
-_PARENT, _STARTED = 1, 19  # in `stat_fields`
 
 
 class Member(Struct, frozen=True):
@@ -151,9 +160,9 @@ class ProcessTable:
             stat = stat_fields(f"{self._root}/{pid}")
             if (folder := living_folder(f"{self._root}/{pid}", stat)) is None:
                 return None
-            started = int(stat[_STARTED])
+            started = int(stat[STARTED])
             young = time.clock_gettime(time.CLOCK_BOOTTIME) - started / _TICKS < _YOUNG_SECONDS
-            entry = _Entry(inode, started, int(stat[_PARENT]), young)
+            entry = _Entry(inode, started, int(stat[PARENT]), young)
             cgroup = read(f"{folder}/cgroup")
             pod = pod_uid(cgroup, reading.outer_pods)
             in_slice = slice_owner(cgroup.decode(errors="replace")) if b"gpuplug" in cgroup else None

@@ -11,6 +11,7 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.parsing.text import output_text
 
 CUDA_NODE = "/dev/nvidia-uvm"  # CUDA opens it, and a monitor does not
+PARENT, STARTED = 1, 19  # in `stat_fields`
 
 _POD = re.compile(rb"[/-]pod([0-9A-Za-z_-]{8,})(?=\.slice|/|$)", re.MULTILINE)
 _LAB_PROC = "run/host-proc"
@@ -50,10 +51,25 @@ def is_nested(proc_root: str) -> bool:
 def own_proc(proc_root: str) -> str:
     """The list that numbers processes as we and NVML do. `proc_root` can be that of a namespace around ours."""
     try:
-        numbers = re.search(rb"^NSpid:(.*)", read(f"{proc_root}/self/status"), re.MULTILINE)
+        return "/proc" if len(_pids_of(f"{proc_root}/self")) > 1 else proc_root
     except OSError:
         return proc_root
-    return "/proc" if numbers and len(numbers[1].split()) > 1 else proc_root
+
+
+def own_pid(proc_root: str, pid: int) -> int | None:
+    """Our number for a process that is listed in the /proc of a namespace around ours. None if it is outside ours."""
+    try:
+        own = _pids_of(f"{proc_root}/{pid}")[len(_pids_of(f"{proc_root}/self")) - 1]
+        # A process of another kind node is just as deep, and its number means some other process here.
+        return own if os.readlink(f"{proc_root}/{pid}/ns/pid") == os.readlink(f"/proc/{own}/ns/pid") else None
+    except (OSError, IndexError):
+        return None
+
+
+def _pids_of(folder: str) -> list[int]:
+    """The process's number in each PID namespace, from that of this /proc inwards."""
+    numbers = re.search(rb"^NSpid:(.*)", read(f"{folder}/status"), re.MULTILINE)
+    return [int(number) for number in numbers[1].split()] if numbers else []
 
 
 def widest_proc(proc_root: str, host_folder: str) -> str:
@@ -71,11 +87,11 @@ def openers(proc_root: str, nodes: Collection[str], *, cuda_only: bool = False) 
     """The processes that have one of the nodes open."""
     require_list(proc_root)
     pids = (int(name) for name in os.listdir(proc_root) if name.isdecimal() and name != "1")
-    opened = ((pid, _open_files(f"{proc_root}/{pid}")) for pid in pids)
+    opened = ((pid, open_files(f"{proc_root}/{pid}")) for pid in pids)
     return [pid for pid, files in opened if _has_any(files, nodes) and (not cuda_only or _has_any(files, [CUDA_NODE]))]
 
 
-def _open_files(folder: str) -> list[str]:
+def open_files(folder: str) -> list[str]:
     files = []
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         for descriptor in os.listdir(f"{folder}/fd"):

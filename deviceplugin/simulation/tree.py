@@ -18,6 +18,7 @@ from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import TRIPLET
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation.elf import shared_library
+from deviceplugin.simulation.jetson_sensors import sensor_files
 from deviceplugin.simulation.machine import Card, Machine, SharedState
 
 # Reserved for local use. With NVIDIA's own 195, a simulated node would open a real GPU.
@@ -223,7 +224,11 @@ def _pci_device(machine: Machine, card: Card, pci: str, position: int) -> Tree:
         tree[f"{folder}/vfio-dev/vfio{position}/dev"] = Regular(b"%d:%d\n" % (MAJOR, 900 + position))
         if machine.iommufd:
             tree[f"/dev/vfio/devices/vfio{position}"] = Special(900 + position, 0o600)
-    return tree | {name: Symlink(posixpath.relpath(target, posixpath.dirname(name))) for name, target in links.items()}
+    return tree | _relative_links(links)
+
+
+def _relative_links(targets: dict[str, str]) -> Tree:
+    return {name: Symlink(posixpath.relpath(target, posixpath.dirname(name))) for name, target in targets.items()}
 
 
 def _drm(folder: str, pci: str, minor: int) -> Tree:
@@ -268,8 +273,11 @@ def _jetson(machine: Machine) -> Tree:
     }
     listed = [*devices, "/dev/nvidia0", "/dev/nvidia1", "/dev/nvidiactl", "/dev/dri/renderD*"]
     lines = (f"{'sym' if isinstance(entry, Symlink) else 'lib'}, {name}\n" for name, entry in drivers.items())
+    sensors, links = sensor_files(machine)
     return {
         **_kernel(machine),
+        **{name: Regular(text.encode(), 0o444) for name, text in sensors.items()},
+        **_relative_links(links),
         **devices,
         **drivers,
         "/dev/dri/renderD128": Special(128, 0o660, _VIDEO_GROUP),

@@ -1,5 +1,6 @@
 """The test node as a Jetson, with the plugin in the two-mount pod of docs/guides/jetson.md."""
 
+import contextlib
 import json
 import os
 import re
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import yaml
 
+from deviceplugin.simulation.host import SimulatedHost
+from deviceplugin.simulation.machine import Process
 from tests.e2e.cluster import GPUPLUG, HERE, RESOURCE, run, wait_for
 from tests.e2e.images import ALLOWED, ONE_LIBRARY
 from tests.e2e.toolkit import lay_out_toolkit
@@ -31,6 +34,15 @@ _NVIDIA_HANDLER = """
 runtime_type = "io.containerd.runc.v2"
 options = { BinaryName = "/usr/bin/nvidia-container-runtime" }
 """
+_MACHINES_PROC = "/run/machines-proc"
+# No driver is behind the nodes, so they can be opened only as paths. In /proc that looks the same.
+_CLIENT = """
+import ctypes, os, signal, sys
+for name in sys.argv[1:]:
+    os.open(name, os.O_PATH) if name.startswith("/dev/") else ctypes.CDLL(name)
+print("ready", flush=True)
+signal.pause()
+"""
 
 
 class Board:
@@ -38,7 +50,7 @@ class Board:
         self.node, self._pods = node, 0
         self._original = self._loaded = node.path(CONTAINERD_CONFIG).read_text()
         self._plugin = None
-        root = folder / "root"
+        self.root = root = folder / "root"
         run(GPUPLUG, "simulate", "create", "--simulate", "orin", "--simulate-root", root)
         lay_out_toolkit(root, injects=True)
         if REAL_TOOLKIT:
@@ -57,6 +69,8 @@ class Board:
         self.set_toolkit("")
         self.node.kubectl("delete", "pods", "--all")
         self._load(self._original)
+        if self.node.path(_MACHINES_PROC).exists():
+            self.node.sh(f"umount --lazy {_MACHINES_PROC}; rmdir {_MACHINES_PROC}")
         self.node.run("rm", "-rf", *self._files, "/etc/nvidia-container-runtime", "/kind")
 
     def report(self):
@@ -128,6 +142,42 @@ class Board:
         assert commands, finding
         for command in commands:
             self.node.run(*shlex.split(command))
+
+    def mount_machines_proc(self):
+        """As `make lab` does for a kind node. Returns where the node has it."""
+        mount = "mount", "--mkdir", "--no-mtab", "--types", "proc", "proc", _MACHINES_PROC
+        run("nsenter", f"--mount={self.node.path('/proc/1/ns/mnt')}", *mount)
+        return _MACHINES_PROC
+
+    # nvmap's clients. The board's sysfs and debugfs are under `root`.
+
+    def start_client(self, *, cuda, channel, mib):
+        """A process of the node that has opened and loaded what such a program has."""
+        uses = ["/dev/nvmap", "/dev/nvhost-ctrl-gpu"]
+        if cuda:
+            uses.append("/usr/lib/aarch64-linux-gnu/nvidia/libcuda.so.1")
+        if channel:
+            uses.append(GPU_NODE)
+        token = os.urandom(8).hex()
+        process = self.node.spawn(sys.executable, "-S", "-c", f"{_CLIENT}# {token}", *uses)
+        wait_for("the client", lambda: "ready" in process.log)
+        self._add_client(rf"\A{re.escape(sys.executable)}\0.*{token}", memory_mib=mib)
+        return process
+
+    def add_pod_client(self, uid, *, percent, mib):
+        self._add_client(r"\Ash\0-c", pod=uid, memory_mib=mib, utilization=percent)
+
+    def _add_client(self, command, pod="", **figures):
+        """nvmap numbers a process as the machine does, and not as the node."""
+        found = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                matches = re.search(command, (folder / "cmdline").read_text(errors="replace"), re.DOTALL)
+                if matches and pod in (folder / "cgroup").read_text():
+                    found.append(int(folder.name))
+        (pid,) = found
+        with SimulatedHost("orin", self.root).changing() as machine:
+            machine.gpus[0].processes.append(Process(pid, **figures))
 
     # The two sides
 

@@ -17,7 +17,7 @@ Whether a pod is using it (`in_use`) takes every source, because each one misses
 - `/proc` shows the processes that an ended pod has left. It ties one to the unit only by a remembered holder, or by the
   GPU's device node in its container.
 - NVML lists the processes on the GPU, even of a pod that was never given it. It misses a process that has not opened
-  the GPU yet, and a Jetson and WSL2 have no such list.
+  the GPU yet. On a Jetson before Thor the list is nvmap's, if debugfs is mounted. WSL2 has none.
 - The API server's claims and the DRA driver's checkpoint (`claims.py`) cover pods of DRA. The former misses a claim
   that is deallocated and still prepared, and the latter one that is allocated and not prepared yet.
 
@@ -43,6 +43,7 @@ from deviceplugin.agent.planner.holders import grants_by_uid, is_active, lies_on
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import HIDDEN, Pod, Process, Unknown, UsageSnapshot, known_or
+from deviceplugin.model.inventory import TEGRA
 from deviceplugin.model.ledger import Holder, Ledger
 from deviceplugin.model.owners import Owner, units_of
 from deviceplugin.model.status import MPS_RUNNING, Blocker
@@ -113,7 +114,8 @@ def is_our_mps(process: Process, gpu_id: str, observed: Observation) -> bool:
 
 
 def hidden_process(where: Atom) -> Blocker:
-    remedy = "find it with `nvidia-smi` on the host, and if it is only a desktop, give the agent the host's /proc"
+    tool = "jtop" if where.gpu == TEGRA else "nvidia-smi"
+    remedy = f"find it with `{tool}` on the host, and if it is only a desktop, give the agent the host's /proc"
     return Blocker(reasons.PROCESSES, f"a process outside the agent's PID namespace may be using {where}; {remedy}")
 
 
@@ -174,6 +176,8 @@ def _pod_processes(
         return
     by_pid, pods = {process.pid: process for process in observed.processes}, known_or(observed.pods, {})
     for gpu_process in (p for p in on_gpu if unit in units_of(Atom(unit.gpu, p.gi), units)):
+        if unit.gpu == TEGRA and not gpu_process.compute:
+            continue  # A Jetson's list also has the pods that use only its cameras, video engines or display.
         user = by_pid.get(gpu_process.pid)
         if gpu_process.pid == HIDDEN:
             if gpu_process.compute:  # A desktop must not block, and a pod that only draws is known as a holder.

@@ -14,6 +14,7 @@ from deviceplugin.agent.privileged.hold_files import grant_files
 from deviceplugin.agent.privileged.protocol import Reply, Request
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.scanner import Scan
+from deviceplugin.gpu.tegra_nvmap import Clients, NoList
 from deviceplugin.host.files import identity
 from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Processes, ProcessQuery, Unknown
 from deviceplugin.model.ledger import Allocation
@@ -55,6 +56,12 @@ class HelperClient:
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
         reply = self._ask(protocol.ReadOpeners(gpu_id))
         return _unknown(reply) if reply.openers is None else reply.openers
+
+    def tegra_clients(self, scan: Scan) -> Clients:
+        reply = self._ask(protocol.ReadTegraClients())
+        if reply.request_unknown:
+            return NoList("the helper is of an earlier release; restart it")
+        return reply.tegra_clients or reply.no_tegra_clients or _unknown(reply)
 
     def has_files(self, allocation: Allocation, scan: Scan) -> bool:
         return self._written.get(allocation.id) == self._fingerprint(allocation, scan)

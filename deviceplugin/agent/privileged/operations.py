@@ -13,6 +13,8 @@ from deviceplugin.agent.systemd import SliceManager
 from deviceplugin.errors import describe
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.tegra import GPU_NODES
+from deviceplugin.gpu.tegra_clients import ClientReader
+from deviceplugin.gpu.tegra_nvmap import Clients
 from deviceplugin.host import processes
 from deviceplugin.host.process_table import Nodes
 from deviceplugin.host.view import HostView
@@ -35,6 +37,7 @@ class LocalOperations:
         self._files = HoldFiles(paths)
         self._processes = AllProcesses(settings.proc_root)
         self._processes.load(paths.members)
+        self._tegra_clients = ClientReader(settings.proc_root)
 
     def missing_privileges(self) -> str | None:
         """The missing privileges that keep the agent from making any hold, with the remedy."""
@@ -64,12 +67,16 @@ class LocalOperations:
     def openers(self, scan: Scan, gpu_id: str) -> tuple[int, ...] | Unknown:
         """The CUDA programs that have the GPU's device node open."""
         gpu = scan.inventory.gpu(gpu_id) if scan.inventory else None
-        if gpu is None or gpu.node is None:
+        if gpu is None or (gpu.node is None and gpu.id != TEGRA):
             return Unknown(f"the device node of {gpu_id} is not known")
         try:
-            return tuple(processes.openers(self._settings.proc_root, [gpu.node], cuda_only=True))
+            return tuple(processes.openers(self._settings.proc_root, device_nodes(scan)[gpu.id], cuda_only=True))
         except OSError as error:
-            return Unknown(f"cannot tell who has {gpu.node} open: {describe(error)}")
+            return Unknown(f"cannot tell who has {gpu.node or gpu.id} open: {describe(error)}")
+
+    def tegra_clients(self, scan: Scan) -> Clients:
+        """The processes that have memory on a Jetson's GPU. Any thread may ask."""
+        return self._tegra_clients.read(scan.view)
 
     def has_files(self, allocation: Allocation, scan: Scan) -> bool:
         return self._files.is_current(allocation, scan)

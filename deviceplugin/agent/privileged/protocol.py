@@ -15,6 +15,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from deviceplugin.errors import GpuplugError
+from deviceplugin.gpu.tegra_nvmap import ClientList, NoList
 from deviceplugin.model.evidence import CheckpointView, PodResourcesView, Process, ProcessQuery
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.model.limits import Limits
@@ -66,8 +67,12 @@ class ReadOpeners(_Request, frozen=True, tag="ReadOpeners"):
     gpu: str
 
 
+class ReadTegraClients(_Request, frozen=True, tag="ReadTegraClients"):
+    pass
+
+
 _Change = WriteFiles | RemoveFiles | ApplySlice | RemoveSlice
-_Read = ReadCheckpoint | ReadPodResources | ReadProcesses | ReadOpeners
+_Read = ReadCheckpoint | ReadPodResources | ReadProcesses | ReadOpeners | ReadTegraClients
 Request = _Change | _Read
 
 
@@ -81,6 +86,13 @@ class Reply(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
     foreign_plugins: tuple[str, ...] = msgspec.field(default=(), name="strangers")
     processes: tuple[Process, ...] | None = None
     openers: tuple[int, ...] | None = None
+    tegra_clients: ClientList | None = None
+    no_tegra_clients: NoList | None = None
+
+    @property
+    def request_unknown(self) -> bool:
+        """Whether the helper is of a release without that request. It says so only in its decoder's words."""
+        return (self.error or "").endswith("at `$.do`")
 
 
 class FirstReleaseProcess(msgspec.Struct, frozen=True):

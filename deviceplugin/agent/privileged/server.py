@@ -23,6 +23,7 @@ from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import DriverReplacedError, GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan, Scanner
+from deviceplugin.gpu.tegra_nvmap import ClientList, Clients, NoList
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import try_lock
 from deviceplugin.model.assignments import id_problem, text_problem
@@ -133,6 +134,8 @@ class Helper:
             case protocol.ReadOpeners(gpu=gpu_id):
                 pids = operations.openers(self._scan(), gpu_id)
                 return Reply(error=pids.why) if isinstance(pids, Unknown) else Reply(openers=pids)
+            case protocol.ReadTegraClients():
+                return _clients_reply(operations.tegra_clients(self._scan()))
         return Reply(done=True)
 
     def _scan(self, *, rescan: bool = False) -> Scan:
@@ -163,6 +166,12 @@ class Helper:
         finally:
             self._paths.env_files = self._env_folder
             os.close(folder)
+
+
+def _clients_reply(clients: Clients) -> Reply:
+    if isinstance(clients, ClientList):
+        return Reply(tegra_clients=clients)
+    return Reply(no_tegra_clients=clients) if isinstance(clients, NoList) else Reply(error=clients.why)
 
 
 def _require_ours(folder: Path, status: os.stat_result) -> None:

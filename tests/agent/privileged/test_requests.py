@@ -7,9 +7,12 @@ import struct
 
 import pytest
 
+from deviceplugin.agent.privileged import protocol
 from deviceplugin.agent.privileged.client import HelperClient
 from deviceplugin.gpu.scanner import Scan
+from deviceplugin.gpu.tegra_nvmap import NVMAP_FOLDER, Client, ClientList, NoList
 from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Allocation
 from deviceplugin.simulation.kubelet import wait_for
 from tests.support.agent import Rig, settings_in
@@ -166,3 +169,19 @@ def test_a_folder_that_is_not_its_own(rig):
     assert "can be written by others" in ask(rig, write(rig))["error"]
     folder.chmod(0o755)
     assert ask(rig, REMOVE) == DONE
+
+
+def test_a_jetsons_clients_come_through_the_helper_and_an_older_one_is_a_blind_spot(rig, monkeypatch):
+    client = HelperClient(str(rig.socket), rig.paths)
+    assert "mount debugfs" in client.tegra_clients(None).why and isinstance(client.tegra_clients(None), NoList)
+    pid, path = rig.kubelet.proc.spawn("job"), rig.host.root / NVMAP_FOLDER[1:] / "clients"
+    path.parent.mkdir(parents=True)
+    path.write_text(f"user job {pid} 4K\ntotal 4K\n")
+    assert client.tegra_clients(None) == ClientList((Client(pid=pid, name="job", memory_bytes=4096),), 4096)
+    path.write_text("")
+    assert isinstance(client.tegra_clients(None), Unknown)
+    assert isinstance(HelperClient(f"{rig.socket}.absent", rig.paths).tegra_clients(None), Unknown)
+
+    # This helper answers a request of a later release as an older helper answers ours.
+    monkeypatch.setattr(protocol, "ReadTegraClients", lambda: {"do": "OfALaterRelease"})
+    assert client.tegra_clients(None) == NoList("the helper is of an earlier release; restart it")

@@ -178,7 +178,7 @@ def reasons_not_free(name: str, status: Status) -> Iterator[str]:
 
 def _processes_on(wanted: Atom, gpu: GpuStatus) -> Iterator[str]:
     if gpu.processes is None:
-        if gpu.id not in (TEGRA, WSL):  # These never have a process list, so their owner alone decides.
+        if gpu.id not in (TEGRA, WSL):  # These may have no list. A broken one shows in `late_processes`.
             yield "its processes cannot be listed"
         return
     pids = set(gpu.processes)

@@ -18,6 +18,7 @@ from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import NVML, PROCESSES, WORKLOAD, summary
 from deviceplugin.model.atoms import Atom, any_overlap
 from deviceplugin.model.evidence import HIDDEN, Process, Unknown, known_or
+from deviceplugin.model.inventory import TEGRA
 from deviceplugin.model.ledger import Allocation, EventType, Released
 from deviceplugin.model.owners import KUBELET_PLUGINS, units_of
 from deviceplugin.model.status import Blocker
@@ -116,6 +117,13 @@ def late_processes(
     if former and isinstance(observed.processes, Unknown):
         yield Blocker(PROCESSES, observed.processes.why)
     yield from started_late(former, holds, observed)
+
+
+def unlisted_processes(gpu_id: str, observed: Observation) -> Iterator[Blocker]:
+    """Readers of the status take a Jetson without processes for one that has no list, so a broken list is named."""
+    on_gpu = observed.gpu_processes.get(gpu_id)
+    if gpu_id == TEGRA and isinstance(on_gpu, Unknown):
+        yield Blocker(NVML, on_gpu.why)
 
 
 def started_late(released: list[Released], holds: list[Allocation], observed: Observation) -> Iterator[Blocker]:

@@ -518,6 +518,18 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "gpuplug
 subjects:
   - {kind: ServiceAccount, name: "gpuplug", namespace: "kube-system"}
 ---
+# For people who use `kubectl gpuplug top`, beside gpuplug-viewer. It is bound to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuplug-top
+  labels: {app.kubernetes.io/part-of: gpuplug}
+  annotations: {helm.sh/resource-policy: keep}
+  namespace: "kube-system"
+rules:
+  # To read an agent's figures. RBAC cannot select pods by label, so this reaches every port of every pod in the namespace.
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -73,7 +73,7 @@ class Uninstaller:
             if patch := unlabelling(node):
                 self._client.patch(f"api/v1/nodes/{node['metadata']['name']}", patch)
             remove_condition(self._client, node)
-        remove_shared_objects(self._client)
+        remove_shared_objects(self._client, {one["metadata"]["namespace"] for one in self._daemon_sets})
         for daemon_set in self._daemon_sets:
             self._client.find(_path_of(daemon_set), Json, "DELETE")
 

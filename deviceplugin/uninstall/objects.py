@@ -11,7 +11,7 @@ from deviceplugin.model.claims import Json
 from deviceplugin.model.objects import FINALIZER, GROUP
 
 _CRDS = "apis/apiextensions.k8s.io/v1/customresourcedefinitions"
-_ROLES = "apis/rbac.authorization.k8s.io/v1/clusterroles"
+_RBAC = "apis/rbac.authorization.k8s.io/v1"
 _ATTEMPTS, _PAUSE_SECONDS = 10, 0.5
 
 
@@ -28,7 +28,7 @@ def remove_condition(client: Client, node: Json) -> None:
         patch_node_condition(client, node["metadata"]["name"], {"type": GPU_UNHEALTHY, "$patch": "delete"})
 
 
-def remove_shared_objects(client: Client) -> None:
+def remove_shared_objects(client: Client, namespaces: Collection[str]) -> None:
     """Those that Helm leaves behind. A GPUHold that is still there is of a node that is gone or skipped."""
     for hold in _holds(client):
         path = holds.hold_path(hold.metadata.name)
@@ -37,7 +37,9 @@ def remove_shared_objects(client: Client) -> None:
     for plural in ("gpuholds", "gpunodes", "gpureports"):
         _delete_crd(client, f"{plural}.{GROUP}")
     for role in ("gpuplug-viewer", "gpuplug-operator"):
-        client.find(f"{_ROLES}/{role}", Json, "DELETE")
+        client.find(f"{_RBAC}/clusterroles/{role}", Json, "DELETE")
+    for namespace in namespaces:
+        client.find(f"{_RBAC}/namespaces/{namespace}/roles/gpuplug-top", Json, "DELETE")
 
 
 def _holds(client: Client) -> list[holds.GpuHold]:

@@ -81,8 +81,17 @@ def test_shared_objects_come_with_the_agent_outlive_their_release_and_can_be_lef
         return {name for (_, name), found in annotations.items() if found.get("helm.sh/resource-policy") == "keep"}
 
     crds = {f"{plural}.gpuplug.dev" for plural in ("gpuholds", "gpunodes", "gpureports")}
-    assert kept() == crds | {"gpuplug-viewer", "gpuplug-operator"}
+    assert kept() == crds | {"gpuplug-viewer", "gpuplug-operator", "gpuplug-top"}
     assert kept(installCRDs=False) == kept(agent={"enabled": False}) == set()
+
+
+def test_only_a_role_in_the_agents_namespace_may_reach_pods_and_it_is_bound_to_nobody():
+    objects = render()
+    reaching = {key for key, one in objects.items() if "pods/proxy" in str(one.get("rules"))}
+    assert reaching == {("Role", "gpuplug-top")}
+    (daemon_set,) = (one for one in objects.values() if one["kind"] == "DaemonSet")
+    assert objects["Role", "gpuplug-top"]["metadata"]["namespace"] == daemon_set["metadata"]["namespace"]
+    assert "gpuplug-top" not in {one["roleRef"]["name"] for one in objects.values() if "roleRef" in one}
 
 
 @pytest.mark.parametrize(("version", "selectable"), [("1.29.15", False), ("1.30.0", True)])

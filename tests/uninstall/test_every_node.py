@@ -135,7 +135,7 @@ def test_a_gpuhold_is_an_obstacle_unless_its_node_is_gone_or_skipped():
     held.denials = 2
     held.uninstall("b")
     crds = [f"{plural}.gpuplug.dev" for plural in ("gpuholds", "gpunodes", "gpureports")]
-    assert (held.holds, held.deleted) == ({}, [*crds, "gpuplug-viewer", "gpuplug-operator"])
+    assert (held.holds, held.deleted) == ({}, [*crds, "gpuplug-viewer", "gpuplug-operator", "gpuplug-top"])
 
 
 def test_a_crd_that_may_not_be_deleted_keeps_the_daemon_set_for_another_attempt():

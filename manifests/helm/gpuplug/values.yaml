@@ -140,7 +140,7 @@ grafanaDashboard:
   labels: {} # besides grafana_dashboard: "1", which these can change
   annotations: {} # such as the one that names a folder
   namespace: null
-installCRDs: null # also the roles gpuplug-viewer and gpuplug-operator. null: unless another release or kubectl made them
+installCRDs: null # also the roles gpuplug-viewer, -operator and -top. null: unless another release or kubectl made them
 admissionPolicies: null # confine each token to its own node and gpuplug's own fields. null: from Kubernetes 1.30
 port: 9410 # the plugin's /healthz, /readyz and /metrics
 logLevel: null

@@ -6,6 +6,7 @@
 
 {{/*
 Not empty if this release installs a shared object. Takes the chart's context, and the object's apiVersion, kind and name.
+A Role is looked for in the namespace of the agent's pods.
 Helm would fail on one that another release or kubectl has made. Without a cluster, `lookup` finds nothing.
 */}}
 {{- define "gpuplug.installs" -}}
@@ -14,7 +15,8 @@ Helm would fail on one that another release or kubectl has made. Without a clust
 {{- else if not (kindIs "invalid" $root.Values.installCRDs) }}
   {{- if $root.Values.installCRDs }}true{{ end }}
 {{- else }}
-  {{- $found := lookup (index . 1) (index . 2) "" (index . 3) }}
+  {{- $within := eq (index . 2) "Role" | ternary (include "gpuplug.namespace" $root) "" }}
+  {{- $found := lookup (index . 1) (index . 2) $within (index . 3) }}
   {{- $name := dig "metadata" "annotations" "meta.helm.sh/release-name" "" $found }}
   {{- $namespace := dig "metadata" "annotations" "meta.helm.sh/release-namespace" "" $found }}
   {{- if or (not $found) (and (eq $name $root.Release.Name) (eq $namespace $root.Release.Namespace)) }}true{{ end }}

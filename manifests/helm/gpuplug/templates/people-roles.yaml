@@ -22,3 +22,15 @@ rules:
   {{- end }}
 {{- end }}
 {{- end }}
+{{- if include "gpuplug.installs" (list . "rbac.authorization.k8s.io/v1" "Role" "gpuplug-top") }}
+---
+# For people who use `kubectl gpuplug top`, beside gpuplug-viewer. It is bound to nobody.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gpuplug.sharedMetadata" "gpuplug-top" | nindent 2 }}
+  namespace: {{ include "gpuplug.namespace" . | quote }}
+rules:
+  # To read an agent's figures. RBAC cannot select pods by label, so this reaches every port of every pod in the namespace.
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
+{{- end }}

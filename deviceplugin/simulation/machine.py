@@ -266,7 +266,8 @@ class SharedState:
             raise BadInputError(f"{self.path} is damaged ({error})", f"remove {self.root} to start afresh") from None
 
     def write(self, machine: Machine) -> None:
-        write_if_changed(self.path, msgspec.json.encode(machine))
+        # An earlier release refuses a key that it does not know, so a host without readings must not have that key.
+        write_if_changed(self.path, msgspec.json.encode(machine).replace(b',"readings":{}', b""))
 
     def stall(self, call: str, when: str) -> None:
         while self.read().troubled_calls.get(call) == when and self.path.exists():

@@ -56,8 +56,8 @@ def _set_reading(card: Card, name: str, text: str) -> None:
     try:
         card.readings = msgspec.convert(msgspec.to_builtins(card.readings) | {name: value}, Readings, strict=False)
     except msgspec.ValidationError:
-        reasons = f"none, or some of {','.join(get_args(ThrottleReason))}"
-        allowed = reasons if name == "throttledBy" else "a whole number from 0, and up to 100 for a percentage"
+        forms = {"throttledBy": f"none, or some of {','.join(get_args(ThrottleReason))}", "vgpuLicensed": "true, false"}
+        allowed = forms.get(name, "a whole number from 0, and up to 100 for a percentage")
         raise BadInputError(f"{name} is {text!r}", f"allowed: {allowed}") from None
 
 

@@ -41,7 +41,7 @@ class _Record(Struct, rename="camel", forbid_unknown_fields=True):
 
 
 class Readings(_Record, frozen=True, kw_only=True, omit_defaults=True):
-    """What a GPU's sensors and counters say. One that is None follows the GPU's processes (`figures.py`)."""
+    """What a GPU's sensors and counters say. A figure that is None follows the GPU's processes (`figures.py`)."""
 
     utilization: _Percent | None = None
     memory_utilization: _Percent | None = None
@@ -58,6 +58,8 @@ class Readings(_Record, frozen=True, kw_only=True, omit_defaults=True):
     pcie_replays: _Count = 0
     pcie_sent_kib: _Count = 0  # in each second, like the next
     pcie_received_kib: _Count = 0
+    nvlink_kib: _Count = 0  # so far, in each direction
+    vgpu_licensed: bool | None = None  # None: it is no vGPU
     correctable_remapped_rows: _Count = 0
     uncorrectable_remapped_rows: _Count = 0
 

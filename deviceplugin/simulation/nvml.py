@@ -13,25 +13,17 @@ import pynvml
 
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.inventory import pci_address
-from deviceplugin.simulation import figures, mig
+from deviceplugin.simulation import mig
 from deviceplugin.simulation.machine import Card, Instance, Machine, Process, SharedState, StateWatch
+from deviceplugin.simulation.nvml_figures import FigureFunctions, put, supported
 
 _NO_INSTANCE = 0xFFFFFFFF
 _MIG_SLOTS = 7
+_GPM_OF_A_GPU = ("nvmlGpmQueryDeviceSupport", "nvmlGpmSampleGet", "nvmlGpmMigSampleGet")
 _NOT_AVAILABLE = (1 << 64) - 1
 _HIDES_FROM_DRIVER = 545
 _XID, _DOUBLE_BIT_ECC = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError
 _ARCHITECTURES = {(7, 0): 5, (7, 5): 6, (8, 0): 7, (8, 9): 8, (9, 0): 9, (10, 0): 10}  # by the first compute capability
-
-
-def _supported(value: Any) -> Any:
-    if value is None:
-        raise pynvml.NVMLError_NotSupported
-    return value
-
-
-def _put(reference: Any, value: int) -> None:
-    reference._obj.value = value
 
 
 def _point(pointer: Any, table: list[Any], target: object) -> None:
@@ -48,10 +40,10 @@ def _position(pointer: Any) -> int:
 def _point_each(array: Any, count: Any, table: list[Any], targets: list[Any]) -> None:
     for position, target in enumerate(targets):
         _point(ctypes.c_void_p.from_buffer(array, position * ctypes.sizeof(ctypes.c_void_p)), table, target)
-    _put(count, len(targets))
+    put(count, len(targets))
 
 
-class SimulatedLibrary:
+class SimulatedLibrary(FigureFunctions):
     """Answers NVML's calls from the simulated host's state.
 
     To add a function, add a method with its name in snake case: `nvmlDeviceGetName_v2` is `_device_get_name`. In place
@@ -60,6 +52,7 @@ class SimulatedLibrary:
     """
 
     def __init__(self, state: SharedState, proc_root: str) -> None:
+        super().__init__()
         self._state = state
         self._proc_root = own_proc(proc_root)
         self._driver = state.read().driver  # a loaded library keeps its version
@@ -95,7 +88,7 @@ class SimulatedLibrary:
                     raise pynvml.NVMLError_Uninitialized
                 if not machine.driver_loaded:
                     raise pynvml.NVMLError_DriverNotLoaded
-            if name.startswith("nvmlDevice") and isinstance(arguments[0], ctypes._Pointer):
+            if name.startswith(("nvmlDevice", *_GPM_OF_A_GPU)) and isinstance(arguments[0], ctypes._Pointer):
                 card, instance = self._target(arguments[0], machine)
                 if name in map(unversioned, card.unsupported):
                     raise pynvml.NVMLError_NotSupported
@@ -126,8 +119,14 @@ class SimulatedLibrary:
             yield next(card for card in machine.gpus if card.uuid == uuid)
 
     def _running(self, card: Card) -> list[Process]:
+        return list(filter(self._runs, card.processes))
+
+    def _runs(self, process: Process) -> bool:
         """As in the driver, a process leaves the list when it ends."""
-        return [p for p in card.processes if p.outside or os.path.exists(f"{self._proc_root}/{p.pid}")]
+        return process.outside or os.access(f"{self._proc_root}/{process.pid}", os.F_OK)
+
+    def _shows(self, process: Process) -> bool:
+        return not process.outside or int(self._driver.partition(".")[0]) < _HIDES_FROM_DRIVER
 
     def _working(self, uuid: str, machine: Machine | None = None) -> Card:
         while True:
@@ -175,10 +174,10 @@ class SimulatedLibrary:
         buffer.value = self._driver.encode()
 
     def _system_get_cuda_driver_version(self, version: Any) -> None:
-        _put(version, self._state.read().cuda)
+        put(version, self._state.read().cuda)
 
     def _device_get_count(self, count: Any) -> None:
-        _put(count, len(self._cards()))
+        put(count, len(self._cards()))
 
     def _device_get_handle_by_index(self, index: Any, handle: Any) -> None:
         cards = self._cards()
@@ -194,47 +193,37 @@ class SimulatedLibrary:
         buffer.value = (card.name + profile).encode()
 
     def _device_get_brand(self, card: Card, brand: Any) -> None:
-        _put(brand, pynvml.NVML_BRAND_TESLA if card.name.startswith("Tesla V") else pynvml.NVML_BRAND_NVIDIA)
+        put(brand, pynvml.NVML_BRAND_TESLA if card.name.startswith("Tesla V") else pynvml.NVML_BRAND_NVIDIA)
 
     def _device_get_architecture(self, card: Card, architecture: Any) -> None:
         reached = (number for first, number in _ARCHITECTURES.items() if first <= card.compute_capability)
-        _put(architecture, _supported(max(reached, default=None)))
+        put(architecture, supported(max(reached, default=None)))
 
     def _device_get_addressing_mode(self, card: Card, mode: Any) -> None:
-        mode._obj.value = _supported(1 if card.compute_capability >= (9, 0) else None)  # HMM
+        mode._obj.value = supported(1 if card.compute_capability >= (9, 0) else None)  # HMM
 
     def _device_get_minor_number(self, card: Card, minor: Any) -> None:
-        _put(minor, _supported(card.minor))
+        put(minor, supported(card.minor))
 
     def _device_get_pci_info(self, card: Card, info: Any) -> None:
-        info._obj.busId = "0000" + pci_address(_supported(card.pci)).upper()
-
-    def _device_get_memory_info(self, card: Card, instance: Instance | None, memory: Any) -> None:
-        memory._obj.total = _supported((instance or card).memory_mib) << 20
-        running = [process for process in self._running(card) if instance is None or process.gi == instance.gi]
-        total, reserved, used = figures.memory_mib(card, instance, running)
-        memory._obj.free = (total - reserved - used) << 20
-        if hasattr(memory._obj, "reserved"):
-            memory._obj.reserved, memory._obj.used = reserved << 20, used << 20
-        else:  # the first version of the call
-            memory._obj.used = (reserved + used) << 20
+        info._obj.busId = "0000" + pci_address(supported(card.pci)).upper()
 
     def _device_get_cuda_compute_capability(self, card: Card, major: Any, minor: Any) -> None:
-        _put(major, card.compute_capability[0])
-        _put(minor, card.compute_capability[1])
+        put(major, card.compute_capability[0])
+        put(minor, card.compute_capability[1])
 
     def _device_get_mig_mode(self, card: Card, current: Any, pending: Any) -> None:
         if not mig.is_capable(card):
             raise pynvml.NVMLError_NotSupported
-        _put(current, card.mig is not None)
-        _put(pending, (card.mig is not None) != card.mig_pending)
+        put(current, card.mig is not None)
+        put(pending, (card.mig is not None) != card.mig_pending)
 
     def _device_set_mig_mode(self, card: Card, mode: int, activation: Any) -> None:
         with self._changing(card.uuid) as changed:
-            _put(activation, mig.set_mode(changed, bool(mode), busy=bool(self._running(changed))))
+            put(activation, mig.set_mode(changed, bool(mode), busy=bool(self._running(changed))))
 
     def _device_get_gpu_instance_profile_info_v(self, card: Card, number: int, info: Any) -> None:
-        profile = _supported(mig.PROFILES.get(number) if mig.is_capable(card) and card.memory_mib else None)
+        profile = supported(mig.PROFILES.get(number) if mig.is_capable(card) and card.memory_mib else None)
         result = info._obj
         result.id, result.sliceCount, result.copyEngineCount = profile.id, profile.slices, profile.slices
         result.instanceCount = 1 if profile.suffix else len(profile.starts)
@@ -249,7 +238,7 @@ class SimulatedLibrary:
         profile = mig.profile_by_id(profile_id)
         for place, start in zip(places, profile.starts, strict=False):
             place.start, place.size = start, profile.size
-        _put(count, len(profile.starts))
+        put(count, len(profile.starts))
 
     def _device_get_gpu_instances(self, card: Card, profile_id: int, handles: Any, count: Any) -> None:
         found = [gi for gi, one in mig.gpu_instances(card).items() if mig.profile_of(card, one).id == profile_id]
@@ -302,7 +291,7 @@ class SimulatedLibrary:
             mig.destroy_gpu_instance(changed, instance.gi)
 
     def _device_get_max_mig_device_count(self, _card: Card, count: Any) -> None:
-        _put(count, _MIG_SLOTS)
+        put(count, _MIG_SLOTS)
 
     def _device_get_mig_device_handle_by_index(self, card: Card, index: Any, handle: Any) -> None:
         instances = card.mig or []
@@ -311,14 +300,14 @@ class SimulatedLibrary:
         self._hand_out(handle, card, instances[index.value])
 
     def _device_get_gpu_instance_id(self, _card: Card, instance: Instance | None, number: Any) -> None:
-        _put(number, _supported(instance).gi)
+        put(number, supported(instance).gi)
 
     def _device_get_compute_instance_id(self, _card: Card, instance: Instance | None, number: Any) -> None:
-        _put(number, _supported(instance).ci)
+        put(number, supported(instance).ci)
 
     def _device_get_attributes(self, card: Card, instance: Instance, attributes: Any) -> None:
         result = attributes._obj
-        result.gpuInstanceSliceCount = result.sharedCopyEngineCount = _supported(instance).slices
+        result.gpuInstanceSliceCount = result.sharedCopyEngineCount = supported(instance).slices
         result.computeInstanceSliceCount = instance.compute_slices or instance.slices
         result.memorySizeMB = instance.memory_mib
         result.multiprocessorCount = mig.multiprocessors(card, result.computeInstanceSliceCount)
@@ -326,15 +315,7 @@ class SimulatedLibrary:
         result.sharedDecoderCount, result.sharedJpegCount, result.sharedOfaCount = engines
 
     def _device_get_total_ecc_errors(self, card: Card, _kind: Any, _span: Any, count: Any) -> None:
-        _put(count, card.uncorrected_ecc)
-
-    def _device_get_remapped_rows(self, card: Card, *counts: Any) -> None:
-        _put(counts[3], card.remapping_failed)
-
-    def _device_get_field_values(self, card: Card, _count: Any, fields: Any) -> None:
-        for field in fields._obj:
-            field.nvmlReturn = 0 if field.fieldId == 230 else pynvml.NVML_ERROR_NOT_SUPPORTED
-            field.value.uiVal = card.recovery_action
+        put(count, card.uncorrected_ecc)
 
     def _device_get_gpu_fabric_info_v(self, card: Card, info: Any) -> None:
         info._obj.state = {"none": 0, "joining": 2, "ready": 3, "unprobed": 3}[card.fabric]
@@ -342,7 +323,7 @@ class SimulatedLibrary:
         info._obj.clusterUuid[0], info._obj.cliqueId = 1, 7
 
     def _device_get_compute_mode(self, card: Card, mode: Any) -> None:
-        _put(mode, card.compute_mode)
+        put(mode, card.compute_mode)
 
     def _device_set_compute_mode(self, card: Card, mode: Any) -> None:
         with self._changing(card.uuid) as changed:
@@ -351,21 +332,21 @@ class SimulatedLibrary:
     def _device_get_topology_common_ancestor(self, card: Card, handle: Any, level: Any) -> None:
         other = self._target(handle)[0]
         if card.switch and card.switch == other.switch:
-            _put(level, pynvml.NVML_TOPOLOGY_SINGLE)
+            put(level, pynvml.NVML_TOPOLOGY_SINGLE)
         else:
-            _put(level, pynvml.NVML_TOPOLOGY_NODE if card.numa == other.numa else pynvml.NVML_TOPOLOGY_SYSTEM)
+            put(level, pynvml.NVML_TOPOLOGY_NODE if card.numa == other.numa else pynvml.NVML_TOPOLOGY_SYSTEM)
 
     def _device_get_nv_link_state(self, card: Card, link: int, state: Any) -> None:
         if link >= len(card.nvlinks) + card.nvswitch_links:
             raise pynvml.NVMLError_InvalidArgument
-        _put(state, 1)
+        put(state, 1)
 
     def _device_get_nv_link_remote_device_type(self, card: Card, link: int, kind: Any) -> None:
-        _put(kind, 0 if link < len(card.nvlinks) else pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH)
+        put(kind, 0 if link < len(card.nvlinks) else pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH)
 
     def _device_get_nv_link_remote_pci_info(self, card: Card, link: int, info: Any) -> None:
         far_end = card.nvlinks[link] if link < len(card.nvlinks) else None
-        self._device_get_pci_info(self._state.read().gpus[_supported(far_end)], info)
+        self._device_get_pci_info(self._state.read().gpus[supported(far_end)], info)
 
     def _event_set_create(self, event_set: Any) -> None:
         self._event_set_free(event_set)
@@ -377,7 +358,7 @@ class SimulatedLibrary:
             watch.close()
 
     def _device_get_supported_event_types(self, _card: Card, kinds: Any) -> None:
-        _put(kinds, _XID | _DOUBLE_BIT_ECC)
+        put(kinds, _XID | _DOUBLE_BIT_ECC)
 
     def _device_register_events(self, card: Card, kinds: Any, _event_set: Any) -> None:
         if kinds.value & ~(_XID | _DOUBLE_BIT_ECC):
@@ -398,15 +379,13 @@ class SimulatedLibrary:
                 return
             if any(card.condition == "lost" for card in cards):
                 raise pynvml.NVMLError_GpuIsLost
-            _supported(self._watch).wait(max(end - time.monotonic(), 0))
+            supported(self._watch).wait(max(end - time.monotonic(), 0))
         raise pynvml.NVMLError_Timeout
 
     def _processes(self, kinds: tuple[str, ...], card: Card, count: Any, rows: Any) -> None:
-        running = [process for process in self._running(card) if process.kind in kinds]
-        if int(self._driver.partition(".")[0]) >= _HIDES_FROM_DRIVER:
-            running = [process for process in running if not process.outside]
+        running = [p for p in card.processes if p.kind in kinds and self._shows(p) and self._runs(p)]
         room = count._obj.value
-        _put(count, len(running))
+        put(count, len(running))
         if len(running) > room:
             raise pynvml.NVMLError_InsufficientSize
         for row, process in zip(rows or (), running, strict=False):
@@ -431,7 +410,7 @@ def is_function(symbol: str) -> bool:
 def is_gpu_query(symbol: str) -> bool:
     """Whether the library has this function, and it asks about one GPU."""
     per_gpu = unversioned(symbol) not in ("nvmlDeviceGetCount", "nvmlDeviceGetHandleByIndex")
-    return symbol.startswith("nvmlDeviceGet") and per_gpu and is_function(symbol)
+    return symbol.startswith(("nvmlDeviceGet", *_GPM_OF_A_GPU)) and per_gpu and is_function(symbol)
 
 
 def _method(symbol: str) -> Callable[..., None] | None:

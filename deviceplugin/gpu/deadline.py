@@ -21,6 +21,8 @@ class Call(Generic[T]):
     """A call that runs on a worker thread. An `expired` one stands for a call that has already timed out."""
 
     def __init__(self, seconds: float, *, expired: bool = False) -> None:
+        self.expired = expired
+        self.abandoned = False  # set by a caller, for the call to stop at its next step
         self._seconds = seconds
         self._progress_at = -math.inf if expired else time.monotonic()
         self._end = self._progress_at + seconds
@@ -72,6 +74,12 @@ def note_progress() -> None:
     """Records that the call on this thread, if there is one, does not hang."""
     if call := getattr(_thread, "call", None):
         call.note_progress()
+
+
+def is_abandoned() -> bool:
+    """Whether the call on this thread, if there is one, should take no further step."""
+    call = getattr(_thread, "call", None)
+    return call is not None and call.abandoned
 
 
 class Deadlines:

@@ -6,7 +6,8 @@ NVML has four traits that shape this module.
   probed on its own, so that one that hangs costs only itself (`polling.py`).
 - It finds GPUs only when it starts. So it is restarted when the kernel driver has gained a GPU.
 - A shutdown invalidates every handle. So a *session* lasts from a start to the next shutdown, a handle is used only in
-  the session that gave it, and `close` waits for the queries of other threads.
+  the session that gave it, and `close` waits for the queries of other threads. Those for figures it only stops
+  (`start_aside`).
 - The library cannot be unloaded. So when the driver is replaced, `DriverReplacedError` has the process re-exec.
 
 A *reading* is one `read` of all GPUs, and a *probe* is the part of it that queries one GPU. One thread at a time calls
@@ -26,7 +27,7 @@ from msgspec.structs import replace
 
 from deviceplugin.errors import DriverReplacedError
 from deviceplugin.gpu import pci, queries
-from deviceplugin.gpu.deadline import Call, Deadlines, note_progress
+from deviceplugin.gpu.deadline import Call, Deadlines, is_abandoned, note_progress
 from deviceplugin.gpu.errors import START_FAILURES, NvmlError, translating
 from deviceplugin.gpu.events import EventListener
 from deviceplugin.gpu.polling import Poller
@@ -50,6 +51,8 @@ _INIT_SECONDS = 60  # without persistence mode, the first call wakes every GPU
 _CALL_SECONDS = 5
 _PROCESS_LIST_SECONDS = 12  # of silence; a move needs a fresh list, so it has to outwait a slow driver
 _TURN_SECONDS = 0.1  # then the next GPU is asked too, so that hung GPUs share one deadline
+_ASIDE_SECONDS = 0.25  # for which a shutdown waits for one call into the library that reads a figure
+_CLOSED = "NVML is closed while a GPU is reset or changes its driver"
 _DISPLAY_GPUS = ("DGX Display", "NVIDIA DGX Display")
 
 
@@ -89,6 +92,8 @@ class Nvml:
         self._handles: dict[str, Any] = {}
         self._links: tuple[object, Links] = None, ()
         self._handles_lock = threading.Lock()  # held while a handle is in use, which a shutdown would break
+        self._aside: dict[str, Call[Any]] = {}  # by GPU, the last call of `start_aside` that ran
+        self._aside_lock = threading.Lock()  # never held while anything is waited for
         self._paused = False  # between `close` and the end of the next `read`
         self._last_probed: tuple[HostView | None, dict[str, Gpu]] = None, {}
         self._on_event: Callable[[GpuEvent | None], None] | None = None
@@ -238,10 +243,29 @@ class Nvml:
         with self._handles_lock:
             return self._call(gpu_id, partial(query, self._handle(gpu_id)), seconds)
 
+    def start_aside(self, gpu_id: str, seconds: float, query: Callable[[Any, int], T]) -> Call[T]:
+        """For this package only: starts a query that neither waits for other queries nor makes them wait.
+
+        `query` gets the GPU's handle and the session's number. After a `close`, its next call into NVML fails.
+        """
+        with self._aside_lock:
+            function = partial(query, self._handle(gpu_id), self._poller.session)
+            call = self._deadlines.start((gpu_id, "aside"), seconds, function)
+            if not call.expired:
+                self._aside[gpu_id] = call
+        return call
+
+    def _stop_aside(self) -> None:
+        with self._aside_lock:
+            calls, self._aside = self._aside.values(), {}
+        for call in calls:
+            call.abandoned = True
+        for call in calls:
+            call.wait_while_progressing(_ASIDE_SECONDS)
+
     def _handle(self, gpu_id: str) -> Any:
         if self._paused:  # this must not pass for a lost GPU, which may be hard at work
-            problem = "NVML is closed while a GPU is reset or changes its driver"
-            raise NvmlError(problem, code=pynvml.NVML_ERROR_UNINITIALIZED)
+            raise NvmlError(_CLOSED, code=pynvml.NVML_ERROR_UNINITIALIZED)
         if (handle := self._handles.get(gpu_id)) is None:
             raise NvmlError(f"NVML does not list {gpu_id}", code=pynvml.NVML_ERROR_GPU_IS_LOST)
         return handle
@@ -252,6 +276,7 @@ class Nvml:
             was_open, self._open = self._open, False
             self._handles = {}
             self._paused = True
+        self._stop_aside()
         listener, self._listener = self._listener, None
         self._last_probed = None, {}
         if listener:
@@ -307,6 +332,8 @@ class Nvml:
 
 def _noting_progress(_symbol: str, function: Callable[..., int], *arguments: Any) -> int:
     """Notes each return from the library, which distinguishes a slow probe from a hung one."""
+    if is_abandoned():  # Its handles are of a session that has ended.
+        raise NvmlError(_CLOSED, code=pynvml.NVML_ERROR_UNINITIALIZED)
     status = function(*arguments)
     note_progress()
     return status

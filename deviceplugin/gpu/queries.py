@@ -259,12 +259,25 @@ def _link_ends(handle: Any) -> Counter[str]:
 
 
 def processes(handle: Any) -> tuple[GpuProcess, ...]:
-    """The GPU's processes. Raises unless the compute ones are known; a GPU may rightly have no MPS and no graphics."""
-    found = _processes(handle, "Compute")
+    found = (
+        GpuProcess(
+            row.pid, kind != "Graphics", instance_number(row.gpuInstanceId), instance_number(row.computeInstanceId)
+        )
+        for kind, row in process_rows(handle)
+    )
+    return tuple(dict.fromkeys(found))
+
+
+def process_rows(handle: Any) -> list[tuple[str, Any]]:
+    """The rows of NVML's three lists, each with its list's name.
+
+    Raises unless the compute processes are known; a GPU may rightly have no MPS and no graphics.
+    """
+    found = _process_rows(handle, "Compute")
     for kind in ("MPS", "Graphics"):
         with contextlib.suppress(pynvml.NVMLError_NotSupported):
-            found += _processes(handle, kind)
-    return tuple(dict.fromkeys(found))
+            found += _process_rows(handle, kind)
+    return found
 
 
 def processes_and_hidden(handle: Any) -> tuple[GpuProcess, ...]:
@@ -286,14 +299,10 @@ def _may_be_in_use(handle: Any, *, is_mig: bool) -> bool:
     return memory is None or bool(memory.used > idle)
 
 
-def _processes(handle: Any, kind: str) -> list[GpuProcess]:
+def _process_rows(handle: Any, kind: str) -> list[tuple[str, Any]]:
     query, older_query = _PROCESS_QUERIES[kind]
     try:
         rows = query(handle)
     except pynvml.NVMLError_FunctionNotFound:  # driver 470 has only the second version
         rows = older_query(handle)
-    compute = kind != "Graphics"
-    return [
-        GpuProcess(row.pid, compute, instance_number(row.gpuInstanceId), instance_number(row.computeInstanceId))
-        for row in rows
-    ]
+    return [(kind, row) for row in rows]

@@ -41,6 +41,10 @@ class Figures(Record, frozen=True, kw_only=True, omit_defaults=True):
     memory_clock_mhz: float | None = None
     throttled_by: tuple[str, ...] | None = None  # of ThrottleReason; plain text, so that a later release's still opens
     pcie_replays: int | None = None
+    pcie_sent_bytes_per_second: int | None = None
+    pcie_received_bytes_per_second: int | None = None
+    nvlink_bytes_per_second: int | None = None  # over all links, in both directions
+    vgpu_licensed: bool | None = None  # None unless it is a vGPU
     last_xid: int | None = None
     correctable_remapped_rows: int | None = None
     uncorrectable_remapped_rows: int | None = None

@@ -1,18 +1,25 @@
 """The real driver's NVML and nvidia-modprobe, and the bundle that takes `gpu-check` to a real GPU."""
 
+import ctypes
 import inspect
 import json
 import os
 import re
 import shutil
 import sys
+from unittest import mock
 
 import pynvml
 import pytest
 
+from deviceplugin.gpu import stats
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nodes import NodeMaker
+from deviceplugin.gpu.scanner import Scan
+from deviceplugin.gpu.stats import StatsReader
+from deviceplugin.host.library import InterceptedLibrary
 from deviceplugin.host.view import HostView
+from deviceplugin.model.stats import GpuSample
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.host import SimulatedHost
@@ -44,7 +51,10 @@ LACKING["470"] = LACKING["535"] | {
     "nvmlDeviceGetMPSComputeRunningProcesses_v3",
     "nvmlDeviceGetGpuInstanceProfileInfoV",
     "nvmlGpuInstanceGetComputeInstanceProfileInfoV",
-    "nvmlDeviceGetMemoryInfo_v2",  # asked for only where NVML hides processes, from driver 545
+    "nvmlDeviceGetMemoryInfo_v2",  # the first version has no figure for what the driver reserves
+    "nvmlDeviceGetCurrentClocksEventReasons",  # it has the same under its earlier name
+    *(f"nvmlGpm{name}" for name in ("QueryDeviceSupport", "SampleAlloc", "SampleFree", "SampleGet")),  # from Hopper on
+    *(f"nvmlGpm{name}" for name in ("MigSampleGet", "MetricsGet")),
 }
 
 
@@ -86,6 +96,7 @@ class OlderLibrary:
 def mig_host(tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    monkeypatch.setattr(stats, "DEADLINE_SECONDS", 60)  # for a busy machine
     return SimulatedHost("mig", tmp_path / "host")
 
 
@@ -95,19 +106,44 @@ def test_every_nvml_symbol_that_we_call(version):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_drivers_symbols_are_enough_for_gpus_instances_and_processes(mig_host, version):
+def test_a_drivers_symbols_are_enough_for_gpus_instances_processes_and_figures(mig_host, version):
     with mig_host.changing() as machine:
-        inject(machine, "use", ("1", str(os.getpid())))
+        inject(machine, "work", ("1", str(os.getpid()), "70", "900"))
     symbols, settings = exported(version), mig_host.apply(Settings())
     discovery = Discovery(lambda path: OlderLibrary(mig_host.load_library(path), symbols))
     discovery.nvml.with_attributes = True
     try:
-        split, whole = discovery.scan(HostView(settings), settings).gpus
+        view = HostView(settings)
+        inventory = discovery.scan(view, settings)
+        split, whole = inventory.gpus
         assert [instance.profile for instance in split.instances] == ["3g.20gb", "2g.10gb", "1g.5gb"]
         assert (split.fault, split.warnings, whole.fault, whole.warnings) == (None, (), None, ())
         assert [context.pid for context in discovery.nvml.processes(whole.id)] == [os.getpid()]
+        samples = StatsReader(discovery.nvml).read(Scan(settings=settings, view=view, inventory=inventory))
+        assert samples[split.id].instances[2].memory_total_bytes == 20096 << 20
+        assert (samples[whole.id].figures.utilization, samples[whole.id].figures.throttled_by) == (70, ())
+        assert [(one.memory_bytes, one.utilization) for one in samples[whole.id].processes] == [(900 << 20, 70)]
     finally:
         discovery.nvml.close()
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_real_nvml_refuses_every_figure_and_none_is_made_up(mig_host, version):
+    """The simulated library finds the GPUs, and the real one, which cannot start, is then asked about them."""
+    real, statuses = ctypes.CDLL(library(version, "libnvidia-ml.so.1")), {}
+
+    def call_real(symbol, function, *arguments):
+        statuses[symbol] = function(*arguments)
+        return statuses[symbol]
+
+    settings, discovery = mig_host.apply(Settings()), Discovery(mig_host.load_library)
+    view = HostView(settings)
+    scan = Scan(settings=settings, view=view, inventory=discovery.scan(view, settings))
+    with mock.patch.multiple(pynvml, nvmlLib=InterceptedLibrary(real, call_real), _nvmlGetFunctionPointer_cache={}):
+        samples = StatsReader(discovery.nvml).read(scan)
+    discovery.nvml.close()
+    assert list(samples.values()) == [GpuSample(error="the driver gives no figures")] * 2
+    assert len(statuses) > 15 and set(statuses.values()) == {pynvml.NVML_ERROR_UNINITIALIZED}
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -89,6 +89,10 @@ class Agent(Reconciler):
         self._check_kubelet()
         for folder in (paths.borrows, paths.offers, paths.forced, paths.release_requests):
             make_folder(folder)
+        helper = settings.helper_socket
+        privileged = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
+        stats_reader = StatsReader(discovery.nvml, privileged.tegra_clients)
+        stats_reader.follow_xids()
         self._scanner = Scanner(discovery, settings, waker.wake)
         node = settings.own_node
         api = pod_watch = None
@@ -96,8 +100,6 @@ class Agent(Reconciler):
             advice = "set KUBECONFIG, or on a host without a kubelet use --no-kubernetes"
             api = Api(settings.kubeconfig, node, advice, as_node=settings.impersonate_node)
             pod_watch = Watch(api.checked_pods, api.pods.changes, waker.wake)
-        helper = settings.helper_socket
-        privileged = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
         signer = Signer(paths.node_key, node, HostView(settings).boot_id())
         if not privileged.missing_privileges():
             try:
@@ -121,7 +123,7 @@ class Agent(Reconciler):
         self._poller = Poller(settings, self._observer)
         self._failing_since: float | None = None
         interval = settings.idle_sample_interval
-        self._stats = StatsService(StatsReader(discovery.nvml), node, waker.wake, tracks_idle=bool(interval))
+        self._stats = StatsService(stats_reader, node, waker.wake, tracks_idle=bool(interval))
         if interval:
             self._stats.start_idle_samples(interval)
         self._stats_socket = StatsSocket(paths.stats_socket, self.routes()[STATS_ROUTE])

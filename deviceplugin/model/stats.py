@@ -2,7 +2,7 @@
 
 A figure that cannot be read is None, and never 0. Utilization is in percent of the GPU, or of the MIG GPU instance.
 
-To add a figure, give it a field in `Figures`, read it in `gpu/stats.py`'s sources, have the simulation answer for it,
+To add a figure, give it a field in `Figures`, read it in `gpu/figures.py`, have the simulation answer for it,
 and name its metric in `agent/stats/exposition.py`.
 """
 

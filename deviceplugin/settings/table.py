@@ -323,9 +323,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         "List, watch and evict pods as the user `system:node:NAME`, who reaches no other node's.")] = False
     stuck_after: Annotated[float, _ours(
         "agent", "stuck-after", kinds.SECONDS, "When a pending release is reported as stuck.")] = 300
+    # The driver may keep its samples for only 12 s, so a longer interval can miss work.
     idle_sample_interval: Annotated[float, _ours(
         "agent", "idle-sample-interval", kinds.SECONDS_OR_ZERO,
-        "How often GPUs that have a pod or a hold are asked who works on them. 0: never, so no idle times.")] = 15
+        "How often GPUs that have a pod or a hold are asked who works on them. 0: never, so no idle times.")] = 10
     helper_socket: Annotated[str, _ours(
         "helper", "helper-socket", OPTIONAL_PATH,
         "The root helper's socket. Unset: the agent does everything itself.")] = ""

@@ -21,12 +21,13 @@ class _Metric(Struct, frozen=True):
     name: str
     help: str
     type: Literal["gauge", "counter"] = "gauge"
+    divisor: int | None = None  # from the figure's unit to the metric's, of which only whole ones are counted
 
 
 # A metric, its labels as they are written, and its value if that is known.
 _Sample = tuple[_Metric, str, float | None]
 
-# The tables are keyed by the attribute of `Figures`. A GPU instance has figures of its own for the first two.
+# The tables are keyed by the attribute of `Figures`. A GPU instance has figures of its own for the first.
 _DCGM_OF_DEVICE = {
     "utilization": _Metric("DCGM_FI_DEV_GPU_UTIL", "Percent of the time in which a kernel ran"),
     "memory_utilization": _Metric("DCGM_FI_DEV_MEM_COPY_UTIL", "Percent of the time in which memory was accessed"),
@@ -35,11 +36,11 @@ _DCGM_OF_DEVICE = {
     "engine_active": _Metric("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "How busy the compute engine is, from 0 to 1"),
     "tensor_active": _Metric("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", "How busy the tensor cores are, from 0 to 1"),
     "dram_active": _Metric("DCGM_FI_PROF_DRAM_ACTIVE", "How much of the memory's bandwidth is used, from 0 to 1"),
-}
-_DCGM_MEMORY = {
-    "memory_used_bytes": _Metric("DCGM_FI_DEV_FB_USED", "MiB of GPU memory in use"),
-    "memory_free_bytes": _Metric("DCGM_FI_DEV_FB_FREE", "MiB of GPU memory that can be allocated"),
-    "memory_reserved_bytes": _Metric("DCGM_FI_DEV_FB_RESERVED", "MiB of GPU memory that the driver keeps"),
+    "memory_used_bytes": _Metric("DCGM_FI_DEV_FB_USED", "MiB of GPU memory in use", divisor=_MIB),
+    "memory_free_bytes": _Metric("DCGM_FI_DEV_FB_FREE", "MiB of GPU memory that can be allocated", divisor=_MIB),
+    "memory_reserved_bytes": _Metric(
+        "DCGM_FI_DEV_FB_RESERVED", "MiB of GPU memory that the driver keeps", divisor=_MIB
+    ),
 }
 # Only the whole card has these. dcgm-exporter repeats them for each of its GPU instances.
 _DCGM_OF_CARD = {
@@ -52,6 +53,13 @@ _DCGM_OF_CARD = {
     "sm_clock_mhz": _Metric("DCGM_FI_DEV_SM_CLOCK", "MHz at which the SMs run"),
     "memory_clock_mhz": _Metric("DCGM_FI_DEV_MEM_CLOCK", "MHz at which the memory runs"),
     "pcie_replays": _Metric("DCGM_FI_DEV_PCIE_REPLAY_COUNTER", "PCIe packets that were sent again", "counter"),
+    "pcie_sent_bytes_per_second": _Metric("DCGM_FI_PROF_PCIE_TX_BYTES", "Bytes a second that the GPU sends by PCIe"),
+    "pcie_received_bytes_per_second": _Metric("DCGM_FI_PROF_PCIE_RX_BYTES", "Bytes a second that it gets by PCIe"),
+    # DCGM gives a rate here, although dcgm-exporter declares a counter.
+    "nvlink_bytes_per_second": _Metric(
+        "DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL", "Thousands of KiB a second over all NVLinks", "counter", divisor=1_024_000
+    ),
+    "vgpu_licensed": _Metric("DCGM_FI_DEV_VGPU_LICENSE_STATUS", "1 if the vGPU has its licence"),
     "correctable_remapped_rows": _Metric(
         "DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS", "Memory rows replaced after corrected errors", "counter"
     ),
@@ -62,7 +70,7 @@ _DCGM_OF_CARD = {
 }
 _DCGM_XID = _Metric("DCGM_FI_DEV_XID_ERRORS", "The number of the latest Xid")
 
-_READABLE = _Metric("gpuplug_gpu_readable", "1 if the GPU gave its figures, and 0 if it failed or was too slow")
+_READABLE = _Metric("gpuplug_gpu_readable", "1 if the GPU gave its figures, and else 0")
 _UTILIZATION = _Metric("gpuplug_gpu_utilization_ratio", "Compute use of a GPU or GPU instance, from 0 to 1")
 _MEMORY_USED = _Metric("gpuplug_gpu_memory_used_bytes", "Memory in use on a GPU or GPU instance")
 _MEMORY_TOTAL = _Metric("gpuplug_gpu_memory_total_bytes", "All the memory of a GPU or GPU instance")
@@ -88,7 +96,8 @@ def render(stats: NodeStats) -> bytes:
     for gpu in stats.gpus:
         for metric, labels, value in (*_dcgm_samples(stats, gpu), *_own_samples(stats.node, gpu)):
             if value is not None:
-                families.setdefault(metric, {}).setdefault(labels, value)
+                converted = value // metric.divisor if metric.divisor else value
+                families.setdefault(metric, {}).setdefault(labels, converted)
     lines = []
     for metric, series in families.items():
         lines.append(f"# HELP {metric.name} {metric.help}\n# TYPE {metric.name} {metric.type}\n")
@@ -103,9 +112,6 @@ def _dcgm_samples(stats: NodeStats, gpu: GpuStats) -> Iterator[_Sample]:
         labels = _dcgm_labels(stats, gpu, instance)
         for field, metric in _DCGM_OF_DEVICE.items():
             yield metric, labels, getattr(figures, field)
-        for field, metric in _DCGM_MEMORY.items():
-            size = getattr(figures, field)
-            yield metric, labels, None if size is None else size // _MIB
         for field, metric in _DCGM_OF_CARD.items():
             yield metric, labels, getattr(gpu.figures, field)
         yield _DCGM_XID, _labels(labels, err_code=gpu.figures.last_xid), gpu.figures.last_xid

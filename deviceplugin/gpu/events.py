@@ -29,11 +29,13 @@ def _address(handle: Any) -> int | None:
 class EventListener:
     """Keeps one NVML event set for as long as NVML is open, because events before a registration are lost.
 
-    `on_event` gets None for anything that only a new probe can explain.
+    `on_event` gets None for anything that only a new probe can explain. Unless `at_once`, the events stay in the
+    driver's queue until the next `follow`, which spares an idle process two wake-ups a second.
     """
 
-    def __init__(self, on_event: Callable[[GpuEvent | None], None]) -> None:
-        self._on_event = on_event
+    def __init__(self, on_event: Callable[[GpuEvent | None], None], *, at_once: bool = True) -> None:
+        self._on_event, self._at_once = on_event, at_once
+        self._followed = threading.Event()
         self._set = pynvml.nvmlEventSetCreate()
         self._sources: dict[int | None, str] = {}  # by handle; a lost GPU stays, as its last event says why
         self._registered: set[str] = set()
@@ -61,6 +63,7 @@ class EventListener:
     def follow(self, answering: Collection[str]) -> None:
         """Starts listening. A GPU that is not among `answering` is registered again when it returns."""
         self._registered.intersection_update(answering)
+        self._followed.set()
         if self._thread.ident is None:
             self._thread.start()
 
@@ -71,20 +74,28 @@ class EventListener:
         self._thread.join(_STOP_SECONDS)
 
     def _run(self) -> None:
-        failing = False
+        failing, milliseconds = False, _WAIT_MILLISECONDS if self._at_once else 0
         while not self._stopped.is_set():
             try:
-                self._on_event(self._event(pynvml.nvmlEventSetWait(self._set, _WAIT_MILLISECONDS)))
+                self._on_event(self._event(pynvml.nvmlEventSetWait(self._set, milliseconds)))
                 failing = False
             except pynvml.NVMLError_Timeout:
                 failing = False
+                self._rest(0)
             except pynvml.NVMLError:  # any lost GPU fails the wait at once, for as long as it is lost
                 if not failing:
                     self._on_event(None)
-                self._stopped.wait(_RETRY_SECONDS)
+                self._rest(_RETRY_SECONDS)
                 failing = True
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlEventSetFree(self._set)
+
+    def _rest(self, seconds: float) -> None:
+        if self._at_once:
+            self._stopped.wait(seconds)
+        else:
+            self._followed.wait()
+            self._followed.clear()
 
     def _event(self, data: Any) -> GpuEvent | None:
         source = self._sources.get(_address(data.device))

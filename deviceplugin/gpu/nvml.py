@@ -96,7 +96,7 @@ class Nvml:
         self._aside_lock = threading.Lock()  # never held while anything is waited for
         self._paused = False  # between `close` and the end of the next `read`
         self._last_probed: tuple[HostView | None, dict[str, Gpu]] = None, {}
-        self._on_event: Callable[[GpuEvent | None], None] | None = None
+        self._new_listener: Callable[[], EventListener] | None = None
         self._listener: EventListener | None = None
         self._event_problems = ChangeLog(log)
 
@@ -184,9 +184,9 @@ class Nvml:
         return self._poller.seconds_until_hung()
 
     def _ensure_listener(self) -> None:
-        if self._on_event and self._listener is None:
+        if self._new_listener and self._listener is None:
             try:
-                self._listener = self._call("events", partial(EventListener, self._on_event))
+                self._listener = self._call("events", self._new_listener)
             except NvmlError as error:
                 self._event_problems.log([f"NVML sends no events ({error}), so only probes find faults"])
 
@@ -199,8 +199,9 @@ class Nvml:
                 self._links = state, self._call("links", partial(queries.links, found))
         return self._links[1]
 
-    def listen(self, on_event: Callable[[GpuEvent | None], None]) -> None:
-        self._on_event = on_event
+    def listen(self, on_event: Callable[[GpuEvent | None], None], *, at_once: bool = True) -> None:
+        """Unless `at_once`, an event is reported only after the next reading."""
+        self._new_listener = partial(EventListener, on_event, at_once=at_once)
 
     def processes(self, gpu_id: str) -> Processes:
         return self.ask(gpu_id, queries.processes)

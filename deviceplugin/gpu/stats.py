@@ -52,8 +52,8 @@ class StatsReader:
         self._last_xids: dict[str, int] = {}  # by UUID
 
     def follow_xids(self) -> None:
-        """Listens for Xids from the next scan on. The driver tells of one only when it occurs."""
-        self._nvml.listen(self._note_event)
+        """Collects the Xids after each scan. The driver keeps them only for those who have asked beforehand."""
+        self._nvml.listen(self._note_event, at_once=False)
 
     def _note_event(self, event: GpuEvent | None) -> None:
         if event and event.xid is not None:

@@ -367,7 +367,7 @@ class SimulatedLibrary(FigureFunctions):
 
     def _event_set_wait(self, _event_set: Any, reference: Any, milliseconds: Any) -> None:
         data, end = reference._obj, time.monotonic() + milliseconds.value / 1000
-        while time.monotonic() < end:
+        while True:
             cards = [card for card in self._cards() if card.uuid in self._delivered]
             if card := next((card for card in cards if len(card.incidents) > self._delivered[card.uuid]), None):
                 incident = card.incidents[self._delivered[card.uuid]]
@@ -379,8 +379,9 @@ class SimulatedLibrary(FigureFunctions):
                 return
             if any(card.condition == "lost" for card in cards):
                 raise pynvml.NVMLError_GpuIsLost
-            supported(self._watch).wait(max(end - time.monotonic(), 0))
-        raise pynvml.NVMLError_Timeout
+            if (left := end - time.monotonic()) <= 0:
+                raise pynvml.NVMLError_Timeout
+            supported(self._watch).wait(left)
 
     def _processes(self, kinds: tuple[str, ...], card: Card, count: Any, rows: Any) -> None:
         running = [p for p in card.processes if p.kind in kinds and self._shows(p) and self._runs(p)]

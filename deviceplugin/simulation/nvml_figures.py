@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
 from typing import Any
 
 import pynvml
@@ -108,7 +107,7 @@ class FigureFunctions(ABC):
         put(megahertz, card.readings.memory_clock_mhz if is_memory else self._readings(card).sm_clock_mhz)
 
     def _device_get_current_clocks_event_reasons(self, card: Card, bits: Any) -> None:
-        idle = 0 if self._readings(card).utilization else pynvml.nvmlClocksEventReasonGpuIdle
+        idle = 0 if card.processes else pynvml.nvmlClocksEventReasonGpuIdle
         put(bits, idle + sum({_THROTTLE_BITS[reason] for reason in card.readings.throttled_by}))
 
     _device_get_current_clocks_throttle_reasons = _device_get_current_clocks_event_reasons
@@ -164,21 +163,24 @@ class FigureFunctions(ABC):
             raise pynvml.NVMLError_NotFound
         for row, (pid, engines) in zip(rows, work, strict=False):
             row.pid, row.timeStamp = pid, int(now * 1_000_000)
-            row.smUtil, row.encUtil, row.decUtil = (min(engines[name], 100) for name in ("sm", "encoder", "decoder"))
+            row.smUtil, row.encUtil, row.decUtil = (min(percent, 100) for percent in engines)
         put(count, min(len(work), _SAMPLE_ROWS))
 
-    def _work_after(self, card: Card, since: float) -> dict[int, Counter[str]]:
-        """By PID. Work that has stopped stays in the buffer for a while, even if its process has ended."""
+    def _work_after(self, card: Card, since: float) -> dict[int, tuple[int, int, int]]:
+        """The use of the SMs, the encoder and the decoder, by PID.
+
+        Work that has stopped stays in the buffer for a while, even if its process has ended.
+        """
         server = next((process for process in card.processes if process.kind == "mps-server"), None)
-        work: dict[int, Counter[str]] = {}
+        work: dict[int, tuple[int, int, int]] = {}
         for process in card.processes:
             if not (process.utilization or process.encoder or process.decoder) or not self._shows(process):
                 continue
             has_worked = self._runs(process) if process.stopped_at is None else process.stopped_at > since
             charged = server if process.kind == "mps" else process
             if has_worked and charged:
-                engines = work.setdefault(charged.pid, Counter())
-                engines.update(sm=process.utilization, encoder=process.encoder, decoder=process.decoder)
+                sm, encoder, decoder = work.get(charged.pid, (0, 0, 0))
+                work[charged.pid] = sm + process.utilization, encoder + process.encoder, decoder + process.decoder
         return work
 
     def _gpm_query_device_support(self, card: Card, support: Any) -> None:

@@ -251,6 +251,7 @@ def test_the_last_xid_outlasts_its_gpu(make_bench):
     bench.rescan()
     assert bench.read()[0].figures.last_xid is None
     bench.rig.inject("instance-xid", "0", "31", "3")
+    bench.rescan()
     wait_for(lambda: bench.read()[0].figures.last_xid == 31, "the Xid")
     bench.rig.inject("lose", "0")
     lost, sound = bench.read()

@@ -69,8 +69,10 @@ def read_nvmap(view: HostView) -> Clients:
             return Unknown(f"cannot read {describe(error)}")
         try:
             return parse_clients(read(path))
-        except (OSError, ValueError) as error:
-            return Unknown(f"cannot read the GPU's clients from {path}: {describe(error)}")
+        except OSError as error:
+            return Unknown(f"cannot read {path}: {error.strerror}")
+        except ValueError as error:
+            return Unknown(f"cannot read {path}: {error}")
     return NoList(why)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from deviceplugin.gpu.tegra import THOR_DEVFREQ
-from deviceplugin.gpu.tegra_nvmap import ClientList, Clients, read_nvmap
+from deviceplugin.gpu.tegra_nvmap import ClientList, Clients
 from deviceplugin.host.view import HostView
 from deviceplugin.model.stats import Figures, GpuSample, ProcessSample
 from deviceplugin.parsing.text import MAX_LABEL, one_line
@@ -18,8 +18,8 @@ _UNCONNECTED_RAIL = "NC"
 _CHANNELS = 3  # of an INA3221; its driver also has a label for their sum, which is no rail
 
 
-def read_tegra(view: HostView, clients: Clients | None = None) -> GpuSample:
-    """The integrated GPU's figures. Without `clients` it takes nvmap's list as it is, with no client examined."""
+def read_tegra(view: HostView, clients: Clients) -> GpuSample:
+    """The integrated GPU's figures. It has memory and processes only if the board lists its clients."""
     sys = Path(view.kernel.local("/sys"))
     devfreq = _devfreq(sys, thor=Path(view.kernel.local(THOR_DEVFREQ)))
     figures = Figures(
@@ -28,7 +28,6 @@ def read_tegra(view: HostView, clients: Clients | None = None) -> GpuSample:
         temperature_celsius=_temperature(sys),
         rail_watts=dict(sorted([*_hwmon_rails(sys), *_iio_rails(sys)])),
     )
-    clients = clients or read_nvmap(view)
     if not isinstance(clients, ClientList):
         return GpuSample(figures=figures)
     figures = replace(figures, memory_used_bytes=clients.total_bytes, memory_total_bytes=_board_memory(view))

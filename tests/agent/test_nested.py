@@ -89,3 +89,19 @@ def test_with_the_hosts_proc_a_job_outside_is_seen_and_a_desktop_is_told_from_cu
         rig.cli("hold", "next", "--gpu", "0", "--no-wait")
         wait_for(lambda: "may be using" in str(rig.assignment("next", "waiting").waiting_for), "the CUDA program")
     rig.assignment("next", "bound")
+
+
+def test_only_a_process_of_our_own_namespace_has_a_number_in_it(tmp_path):
+    """The first process of another kind node is number 1 there, just as ours is here."""
+    script = """
+import os, sys
+from deviceplugin.host.processes import own_pid
+outer = sys.argv[1]
+print([own_pid(outer, int(pid)) for pid in (os.readlink(f"{outer}/self"), *sys.argv[2:])])
+"""
+    neighbour = ["unshare", "--pid", "--kill-child", "sh", "-c", "read pid _ </proc/self/stat; echo $pid; read _"]
+    with subprocess.Popen(neighbour, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+        pids = other.stdout.readline().strip(), str(os.getpid())
+        command = ["unshare", "--pid", "--mount", "--kill-child", "sh", "-c", NESTED, "sh", tmp_path]
+        output = subprocess.check_output([*command, sys.executable, "-c", script, tmp_path, *pids], text=True)
+    assert output == "[1, None, None]\n"

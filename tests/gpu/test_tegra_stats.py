@@ -27,12 +27,16 @@ def view_of(root, files, host=None):
     return HostView(Settings(kernel_root=str(root), host_root=str(host or root)))
 
 
+def sample_of(view):
+    return read_tegra(view, read_nvmap(view))
+
+
 def simulated(name, folder):
     host = SimulatedHost(name, folder)
     with host.changing() as machine:
         inject(machine, "work", ("0", "77", "60", "300"))
         inject(machine, "reading", ("0", "smClockMhz", "918"))
-    return read_tegra(HostView(host.apply(Settings())))
+    return sample_of(HostView(host.apply(Settings())))
 
 
 def test_the_simulated_orin_follows_its_state(tmp_path):
@@ -57,7 +61,7 @@ def test_thor_leaves_load_and_processes_to_nvml_even_if_it_has_nvmap(tmp_path):
         figures=Figures(sm_clock_mhz=918, temperature_celsius=54, rail_watts={"VDD_CPU_CV": 2, "VDD_GPU": 20})
     )
     assert simulated("thor-dgpu", tmp_path) == expected
-    assert read_tegra(view_of(tmp_path, {f"{NVMAP_FOLDER}/clients": listing((b"python3", 77, 0))})) == expected
+    assert sample_of(view_of(tmp_path, {f"{NVMAP_FOLDER}/clients": listing((b"python3", 77, 0))})) == expected
 
 
 @pytest.mark.parametrize("name", ["gpu", "gp10b", "gv11b"])
@@ -76,12 +80,12 @@ def test_jetpack_4(tmp_path, name):
         f"{monitor}/rail_name_1": b"POM_5V_GPU\n",
     }
     figures = Figures(utilization=99.7, sm_clock_mhz=76.8, temperature_celsius=-4.5, rail_watts={"POM_5V_IN": 2.15})
-    assert read_tegra(view_of(tmp_path, files)) == GpuSample(figures=figures)
+    assert sample_of(view_of(tmp_path, files)) == GpuSample(figures=figures)
 
 
 @pytest.mark.parametrize("temperature", [b"-256000\n", b"", None])
 def test_a_powered_down_gpu_has_no_temperature(tmp_path, temperature):
-    assert read_tegra(view_of(tmp_path, {f"{ZONE}/type": b"gpu-thermal\n", f"{ZONE}/temp": temperature})) == GpuSample()
+    assert sample_of(view_of(tmp_path, {f"{ZONE}/type": b"gpu-thermal\n", f"{ZONE}/temp": temperature})) == GpuSample()
 
 
 @pytest.mark.parametrize("name", [b"Web Content", b"job 12 34K", b"", b"a 1 1K\n", b"\ntotal 0K\n", b"\xff\xfe"])
@@ -100,7 +104,7 @@ def test_rows_of_one_pid_are_added_and_those_without_memory_or_process_are_left_
 def test_a_list_that_cannot_be_read_is_unknown_and_not_empty(tmp_path, data):
     view = view_of(tmp_path, {f"{NVMAP_FOLDER}/clients": data})
     assert isinstance(read_nvmap(view), Unknown)
-    assert read_tegra(view) == GpuSample()
+    assert sample_of(view) == GpuSample()
 
 
 def test_a_pod_finds_the_list_under_the_hosts_root(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import settings
 
 from deviceplugin.gpu.scanner import Scanner
+from tests.support.forked import ForkServer
 from tests.support.node import Node
 
 # A run started in the background or by nohup ignores these, and so would the commands that the tests signal.
@@ -34,6 +35,18 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """The release's scenes take a minute, so they start first. Otherwise one worker ends long after the others."""
     items.sort(key=lambda item: item.path.parent.name != "release")
+
+
+@pytest.fixture(scope="session")
+def _fork_server():
+    with contextlib.closing(ForkServer()) as server:
+        yield server
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _forked_commands(request, _fork_server):
+    """The tests in daemon/ are about how a process starts and ends, so theirs are new ones."""
+    Node.fork_server = None if request.path.parent.name == "daemon" else _fork_server
 
 
 @pytest.fixture(autouse=True)

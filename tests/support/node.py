@@ -1,5 +1,8 @@
 """The simulated node, with what only tests need: disruption budgets, claims on pods, and a fuller API server."""
 
+import subprocess
+import tempfile
+
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.simulation.cluster import SimulatedCluster, SimulatedPod
 from deviceplugin.simulation.node import SimulatedNode
@@ -33,3 +36,27 @@ class Cluster(SimulatedCluster):
 
 class Node(SimulatedNode):
     cluster_type = Cluster
+    fork_server = None  # Only pytest sets one: the benchmarks and the soak measure real processes.
+
+    def start(self, *arguments, **env):
+        if not self._can_fork(env):
+            return super().start(*arguments, **env)
+        with open(self.folder / f"{arguments[0]}.log", "ab") as log:
+            return self._fork(arguments, env, log, log)
+
+    def run(self, *arguments, **env):
+        if not self._can_fork(env):
+            return super().run(*arguments, **env)
+        with tempfile.TemporaryFile("a+") as stdout, tempfile.TemporaryFile("a+") as stderr:
+            code = self._fork(arguments, env, stdout, stderr).wait(60)
+            stdout.seek(0)
+            stderr.seek(0)
+            return subprocess.CompletedProcess(arguments, code, stdout.read(), stderr.read())
+
+    def _can_fork(self, env):
+        return self.fork_server is not None and self.fork_server.can_start(self.env | env)
+
+    def _fork(self, arguments, env, stdout, stderr):
+        process = self.fork_server.start(arguments, self.env | env, stdout, stderr)
+        self._processes.append(process)
+        return process

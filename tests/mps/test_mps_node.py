@@ -20,6 +20,10 @@ class MpsRig(Rig):
         self.env["CONFIG_FILE"] = str(folder / "config/config.yaml")
         self.share("mps", 3)
 
+    def start_mps(self):
+        """Each scan runs the control program for each GPU, so it scans less often than the other daemons."""
+        return self.start("mps", GPUPLUG_SCAN_INTERVAL="0.7")
+
     def share(self, mode, replicas):
         config = {"sharing": {mode: {"resources": [{"name": "nvidia.com/gpu", "replicas": replicas}]}}}
         write_if_changed(Path(self.env["CONFIG_FILE"]), json.dumps(config).encode())
@@ -57,7 +61,7 @@ def _node():
             machine.gpus[1].compute_mode = PROHIBITED
         rig.kubelet.start()
         rig.start("serve")
-        rig.mps = rig.start("mps")
+        rig.mps = rig.start_mps()
         rig.start_agent()
         yield rig
 
@@ -67,7 +71,7 @@ def node(_node):
     """A shared node with two GPUs of three replicas each, whose compute modes were `EARLIER`."""
     _node.share("mps", 3)
     if _node.mps.poll() is not None:
-        _node.mps = _node.start("mps")
+        _node.mps = _node.start_mps()
     wait_for(lambda: all(_node.commands(gpu) for gpu in _node.gpus), "the daemons")
     _node.serves(_node.gpus)
     yield _node
@@ -148,7 +152,7 @@ def test_crash_and_stop(node):
     node.mps.kill()
     node.mps.wait()
     node.serves([])
-    node.mps = node.start("mps")
+    node.mps = node.start_mps()
     node.serves(node.gpus)
     assert node.is_marked(node.gpus[0])
     node.mps.terminate()
@@ -162,7 +166,7 @@ def test_jetson_with_a_damaged_ledger():
     with MpsRig.temporary("orin") as node:
         node.kubelet.start()
         node.start("serve")
-        node.start("mps")
+        node.start_mps()
         node.serves(["tegra"])
         started = ["started for 0", "set_default_active_thread_percentage 33"]
         assert (node.commands("tegra"), node.modes()) == (started, [DEFAULT])

@@ -4,9 +4,12 @@ import importlib.metadata
 import platform
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
 import click
 from msgspec.structs import replace
@@ -14,11 +17,14 @@ from msgspec.structs import replace
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.vendor import VENDOR_KIND
 from deviceplugin.cli.wiring import Resolver, load, loader_for, with_settings
-from deviceplugin.doctor.gpu_check.smi import compare
+from deviceplugin.doctor.gpu_check.figures import compare_figures
+from deviceplugin.doctor.gpu_check.smi import compare, read_report
 from deviceplugin.doctor.gpu_check.trial import triton_problem, try_device
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.programs import run_program
+from deviceplugin.gpu.scanner import Scan
+from deviceplugin.gpu.stats import DEADLINE_SECONDS, StatsReader
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
@@ -40,6 +46,7 @@ class _Notes(NamedTuple):
     trials: str = ""
 
 
+_PATIENCE_SECONDS = 60  # A slow driver is worth a report too.
 _SIMULATED = _Notes(", simulated", "\nA simulated host's libcuda has no functions, so expect each trial to fail.\n")
 
 
@@ -52,7 +59,7 @@ _SIMULATED = _Notes(", simulated", "\nA simulated host's libcuda has no function
 )
 @with_settings("driver", "cdi", "files")
 def gpu_check(resolver: Resolver, no_isolation: bool, record: Path | None) -> None:
-    """Compare gpuplug's inventory with nvidia-smi, and run a CUDA kernel with each device's CDI files alone.
+    """Compare gpuplug's GPUs and figures with nvidia-smi's, and run a CUDA kernel with each device's CDI files alone.
 
     It changes nothing, and needs no root. The report is Markdown, to be pasted into a bug.
 
@@ -93,6 +100,8 @@ def _lines(view: HostView, discovery: Discovery, settings: Settings, notes: _Not
     yield from (_Line(f"- FAILED: {gpu.id}: {gpu.fault}", failed=True) for gpu in inventory.gpus if gpu.fault)
     # A Jetson may have no nvidia-smi.
     yield from _section("Inventory", _inventory(inventory, view), optional=inventory.platform != "nvml")
+    scan = Scan(settings=settings, view=view, inventory=inventory)
+    yield from _section("Figures", _figures(scan, inventory, StatsReader(discovery.nvml, seconds=_PATIENCE_SECONDS)))
     yield from _section("CUDA with the spec's files alone", _trials(inventory, view, settings, notes, isolate))
 
 
@@ -107,13 +116,44 @@ def _section(title: str, lines: Iterator[_Line], *, optional: bool = False) -> I
 def _inventory(inventory: Inventory, view: HostView) -> Iterator[_Line]:
     if inventory.platform == "wsl":
         raise GpuplugError("WSL2 has one device for all its GPUs")
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = compare(inventory, lambda *words: run_program(view, scratch, ["nvidia-smi", *words], {}, seconds=60))
+    rows = compare(inventory, partial(_smi, view))
     yield _Line("| Of | Field | gpuplug | nvidia-smi |\n|---|---|---|---|")
     for row in rows:
         agreement = "does not tell" if row.theirs is None else "the same"
         theirs = f"DIFFERS: {row.theirs}" if row.differs else agreement
         yield _Line(f"| {row.subject} | {row.field} | {row.ours or '-'} | {theirs} |", failed=row.differs)
+
+
+def _figures(scan: Scan, inventory: Inventory, reader: StatsReader) -> Iterator[_Line]:
+    def report() -> Element:
+        try:
+            return read_report(partial(_smi, scan.view))
+        except GpuplugError:  # The section before says why, and our figures are still worth showing.
+            return Element("nvidia_smi_log")
+
+    began = time.monotonic()
+    samples = reader.read(scan)
+    seconds = time.monotonic() - began
+    yield _Line(f"The first reading took {seconds:.2f} s; the agent waits {DEADLINE_SECONDS} s for a GPU.\n")
+    errors = [(gpu.index, error) for gpu in inventory.gpus if (error := samples[gpu.id].error)]
+    yield from (_Line(f"GPU {index} has no figures: {error}\n") for index, error in errors)
+    if rows := compare_figures(inventory, partial(reader.read, scan), report):
+        yield _Line("| Of | Figure | gpuplug | nvidia-smi |\n|---|---|---|---|")
+    for row in rows:
+        ours = _amount(row.ours, row.figure.unit) if row.ours else "-"
+        theirs = "does not tell" if row.theirs is None else _amount([row.theirs], row.figure.unit)
+        verdict = f"DIFFERS: {theirs}" if row.differs else theirs
+        yield _Line(f"| {row.subject} | {row.figure.title} | {ours} | {verdict} |", failed=row.differs)
+
+
+def _amount(values: Iterable[float], unit: str) -> str:
+    numbers = dict.fromkeys(f"{round(value, 1):.10g}" for value in sorted(values))
+    return f"{' to '.join(numbers)} {unit}".strip()
+
+
+def _smi(view: HostView, *words: str) -> str:
+    with tempfile.TemporaryDirectory() as scratch:
+        return run_program(view, scratch, ["nvidia-smi", *words], {}, seconds=_PATIENCE_SECONDS)
 
 
 def _trials(inventory: Inventory, view: HostView, settings: Settings, notes: _Notes, isolate: bool) -> Iterator[_Line]:

@@ -40,9 +40,15 @@ _Query = Callable[[Gpu, Any, int], GpuSample]
 class StatsReader:
     """Reads the GPUs side by side and on a deadline. It holds no lock that a scan or a reconcile waits for."""
 
-    def __init__(self, nvml: Nvml, tegra_clients: Callable[[Scan], Clients] | None = None) -> None:
-        """`tegra_clients` lists the clients of a Jetson's GPU, for a process that may not read that list itself."""
+    def __init__(
+        self, nvml: Nvml, tegra_clients: Callable[[Scan], Clients] | None = None, *, seconds: float | None = None
+    ) -> None:
+        """`tegra_clients` lists the clients of a Jetson's GPU, for a process that may not read that list itself.
+
+        `seconds` replaces the usual deadline.
+        """
         self._nvml = nvml
+        self._own_seconds = seconds
         self._tegra_clients = tegra_clients or _own_tegra_clients
         self._reading = threading.Lock()  # Without it, a GPU that is answering another thread would seem to hang.
         self._deadlines = Deadlines()
@@ -50,6 +56,10 @@ class StatsReader:
         self._rates: dict[str, Rates] = defaultdict(Rates)
         self._activity_rates: dict[str, Rates] = defaultdict(Rates)
         self._last_xids: dict[str, int] = {}  # by UUID
+
+    @property
+    def _seconds(self) -> float:
+        return self._own_seconds or DEADLINE_SECONDS
 
     def follow_xids(self) -> None:
         """Collects the Xids after each scan. The driver keeps them only for those who have asked beforehand."""
@@ -100,28 +110,28 @@ class StatsReader:
             return [self._start_wsl(scan, query)]
         if gpu.fault:
             raise GpuplugError(gpu.fault)
-        return [self._nvml.start_aside(gpu.id, DEADLINE_SECONDS, partial(query, gpu))]
+        return [self._nvml.start_aside(gpu.id, self._seconds, partial(query, gpu))]
 
     def _start_tegra(self, scan: Scan, gpu: Gpu, query: _Query) -> list[Call[GpuSample]]:
-        files = self._deadlines.start(TEGRA, DEADLINE_SECONDS, lambda: read_tegra(scan.view, self._tegra_clients(scan)))
+        files = self._deadlines.start(TEGRA, self._seconds, lambda: read_tegra(scan.view, self._tegra_clients(scan)))
         if gpu.uuid is None or not tegra.has_server_driver(gpu):
             return [files]
         try:
-            return [files, self._nvml.start_aside(gpu.uuid, DEADLINE_SECONDS, partial(query, gpu))]
+            return [files, self._nvml.start_aside(gpu.uuid, self._seconds, partial(query, gpu))]
         except GpuplugError:  # NVML is closed, or has lost the GPU
             return [files]
 
     def _start_wsl(self, scan: Scan, query: _Query) -> Call[GpuSample]:
         """No scan opens NVML under WSL, so that is done here. Its process lists are not those of this kernel."""
         with translating():
-            gpus = self._deadlines.call(WSL, DEADLINE_SECONDS, partial(self._nvml.read, scan.view)).gpus
+            gpus = self._deadlines.call(WSL, self._seconds, partial(self._nvml.read, scan.view)).gpus
         if len(gpus) != 1:
             raise GpuplugError(f"WSL2 has one device for all its GPUs, and NVML lists {len(gpus)}")
 
         def without_processes(handle: Any, session: int) -> GpuSample:
             return replace(query(gpus[0], handle, session), processes=None)
 
-        return self._nvml.start_aside(gpus[0].id, DEADLINE_SECONDS, without_processes)
+        return self._nvml.start_aside(gpus[0].id, self._seconds, without_processes)
 
     def _all_figures(self, gpu: Gpu, handle: Any, session: int) -> GpuSample:
         rates = self._rates[gpu.id]
@@ -151,7 +161,7 @@ class StatsReader:
         rates = self._activity_rates[gpu.id]
         rates.follow((session, gpu.instances))
         # In an average from long before `since`, the work after it would vanish.
-        max_age = time.time() - since + DEADLINE_SECONDS
+        max_age = time.time() - since + self._seconds
         instances = rates.gpm(handle, {instance.gi for instance in gpu.instances}, max_age)
         return GpuSample(instances={gi: one for gi, one in instances.items() if gi is not None}, processes=processes)
 

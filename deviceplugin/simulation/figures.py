@@ -1,18 +1,33 @@
 """How the figures of a simulated GPU follow from its processes."""
 
+import os
+
 from msgspec.structs import replace
 
 from deviceplugin.simulation.machine import Card, Instance, Process, Readings
 
 _IDLE_MIB = 1
 _RESERVED_MIB = 512
+_HIDES_FROM_DRIVER = 545
+
+
+def runs(process: Process, proc_root: str) -> bool:
+    """As in the driver, a process leaves the list when it ends."""
+    return process.outside or os.access(f"{proc_root}/{process.pid}", os.F_OK)
+
+
+def is_listed(process: Process, driver: str) -> bool:
+    """A newer driver hides the processes of other PID namespaces."""
+    return not process.outside or int(driver.partition(".")[0]) < _HIDES_FROM_DRIVER
 
 
 def memory_mib(card: Card, instance: Instance | None, running: list[Process]) -> tuple[int, int, int]:
     """The total, what the driver reserves of it, and what is used. An instance's reserve is outside its total."""
     total = (instance or card).memory_mib or 0
     reserved = 0 if instance else min(_RESERVED_MIB, total // 8)
-    used = _IDLE_MIB + sum(process.memory_mib or 0 for process in running)
+    used = _IDLE_MIB + sum(
+        process.memory_mib or 0 for process in running if instance is None or process.gi == instance.gi
+    )
     return total, reserved, min(used, total - reserved)
 
 

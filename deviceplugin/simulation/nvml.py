@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -14,14 +13,13 @@ import pynvml
 from deviceplugin.host.processes import own_proc
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation import mig
-from deviceplugin.simulation.machine import Card, Instance, Machine, Process, SharedState, StateWatch
+from deviceplugin.simulation.machine import Card, Instance, Machine, SharedState, StateWatch
 from deviceplugin.simulation.nvml_figures import FigureFunctions, put, supported
 
 _NO_INSTANCE = 0xFFFFFFFF
 _MIG_SLOTS = 7
 _GPM_OF_A_GPU = ("nvmlGpmQueryDeviceSupport", "nvmlGpmSampleGet", "nvmlGpmMigSampleGet")
 _NOT_AVAILABLE = (1 << 64) - 1
-_HIDES_FROM_DRIVER = 545
 _XID, _DOUBLE_BIT_ECC = pynvml.nvmlEventTypeXidCriticalError, pynvml.nvmlEventTypeDoubleBitEccError
 _ARCHITECTURES = {(7, 0): 5, (7, 5): 6, (8, 0): 7, (8, 9): 8, (9, 0): 9, (10, 0): 10}  # by the first compute capability
 
@@ -52,10 +50,8 @@ class SimulatedLibrary(FigureFunctions):
     """
 
     def __init__(self, state: SharedState, proc_root: str) -> None:
-        super().__init__()
+        super().__init__(own_proc(proc_root), state.read().driver)
         self._state = state
-        self._proc_root = own_proc(proc_root)
-        self._driver = state.read().driver  # a loaded library keeps its version
         self._users = 0
         self._delivered: dict[str, int] = {}  # for each GPU with events registered, how many of its incidents are past
         self._watch: StateWatch | None = None
@@ -117,16 +113,6 @@ class SimulatedLibrary(FigureFunctions):
 
         with changing(self._state) as machine:
             yield next(card for card in machine.gpus if card.uuid == uuid)
-
-    def _running(self, card: Card) -> list[Process]:
-        return list(filter(self._runs, card.processes))
-
-    def _runs(self, process: Process) -> bool:
-        """As in the driver, a process leaves the list when it ends."""
-        return process.outside or os.access(f"{self._proc_root}/{process.pid}", os.F_OK)
-
-    def _shows(self, process: Process) -> bool:
-        return not process.outside or int(self._driver.partition(".")[0]) < _HIDES_FROM_DRIVER
 
     def _working(self, uuid: str, machine: Machine | None = None) -> Card:
         while True:

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import time
-from abc import ABC, abstractmethod
 from typing import Any
 
 import pynvml
@@ -41,21 +40,23 @@ class _GpmSample(Struct, frozen=True):
     time: float
 
 
-class FigureFunctions(ABC):
+class FigureFunctions:
     """A part of `SimulatedLibrary`."""
 
-    def __init__(self) -> None:
+    def __init__(self, proc_root: str, driver: str) -> None:
+        self._proc_root = proc_root
+        self._driver = driver  # a loaded library keeps its version
         self._gpm_samples: dict[int | None, _GpmSample | None] = {}  # by address
         self._gpm_addresses = itertools.count(1)
 
-    @abstractmethod
-    def _running(self, card: Card) -> list[Process]: ...
+    def _running(self, card: Card) -> list[Process]:
+        return list(filter(self._runs, card.processes))
 
-    @abstractmethod
-    def _runs(self, process: Process) -> bool: ...
+    def _runs(self, process: Process) -> bool:
+        return figures.runs(process, self._proc_root)
 
-    @abstractmethod
-    def _shows(self, process: Process) -> bool: ...
+    def _shows(self, process: Process) -> bool:
+        return figures.is_listed(process, self._driver)
 
     def _readings(self, card: Card) -> Any:
         """The card's `Readings`, of which none is None. The NVML of an Orin has none."""
@@ -68,8 +69,7 @@ class FigureFunctions(ABC):
 
     def _device_get_memory_info(self, card: Card, instance: Instance | None, memory: Any) -> None:
         memory._obj.total = supported((instance or card).memory_mib) << 20
-        running = [process for process in self._running(card) if instance is None or process.gi == instance.gi]
-        total, reserved, used = figures.memory_mib(card, instance, running)
+        total, reserved, used = figures.memory_mib(card, instance, self._running(card))
         memory._obj.free = (total - reserved - used) << 20
         if hasattr(memory._obj, "reserved"):
             memory._obj.reserved, memory._obj.used = reserved << 20, used << 20

@@ -12,7 +12,7 @@ from unittest import mock
 import pynvml
 import pytest
 
-from deviceplugin.gpu import stats
+from deviceplugin.doctor.gpu_check.figures import FIGURES
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.nodes import NodeMaker
 from deviceplugin.gpu.scanner import Scan
@@ -96,7 +96,6 @@ class OlderLibrary:
 def mig_host(tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(stats, "DEADLINE_SECONDS", 60)  # for a busy machine
     return SimulatedHost("mig", tmp_path / "host")
 
 
@@ -119,7 +118,7 @@ def test_a_drivers_symbols_are_enough_for_gpus_instances_processes_and_figures(m
         assert [instance.profile for instance in split.instances] == ["3g.20gb", "2g.10gb", "1g.5gb"]
         assert (split.fault, split.warnings, whole.fault, whole.warnings) == (None, (), None, ())
         assert [context.pid for context in discovery.nvml.processes(whole.id)] == [os.getpid()]
-        samples = StatsReader(discovery.nvml).read(Scan(settings=settings, view=view, inventory=inventory))
+        samples = StatsReader(discovery.nvml, seconds=60).read(Scan(settings=settings, view=view, inventory=inventory))
         assert samples[split.id].instances[2].memory_total_bytes == 20096 << 20
         assert (samples[whole.id].figures.utilization, samples[whole.id].figures.throttled_by) == (70, ())
         assert [(one.memory_bytes, one.utilization) for one in samples[whole.id].processes] == [(900 << 20, 70)]
@@ -140,10 +139,22 @@ def test_the_real_nvml_refuses_every_figure_and_none_is_made_up(mig_host, versio
     view = HostView(settings)
     scan = Scan(settings=settings, view=view, inventory=discovery.scan(view, settings))
     with mock.patch.multiple(pynvml, nvmlLib=InterceptedLibrary(real, call_real), _nvmlGetFunctionPointer_cache={}):
-        samples = StatsReader(discovery.nvml).read(scan)
+        samples = StatsReader(discovery.nvml, seconds=60).read(scan)
     discovery.nvml.close()
     assert list(samples.values()) == [GpuSample(error="the driver gives no figures")] * 2
     assert len(statuses) > 15 and set(statuses.values()) == {pynvml.NVML_ERROR_UNINITIALIZED}
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_real_nvidia_smi_has_each_figure_where_gpu_check_looks(version):
+    """The program holds the DTD of its report, which it prints only with a GPU."""
+    (program,) = driver_root(version).glob("usr/lib/nvidia/*/nvidia-smi")
+    elements = re.findall(r"<!ELEMENT +(\w+)\s+([^>]*)>", program.read_bytes().decode("latin-1"))
+    paths = {f"{parent}/{child}" for parent, children in elements for child in re.findall(r"\w+", children)}
+    reachable = {path for path in paths if f"gpu/{path.partition('/')[0]}" in paths}
+    lacking = [figure.field for figure in FIGURES if reachable.isdisjoint(figure.paths)]
+    assert lacking == (["memory_reserved_bytes"] if version == "470" else [])
+    assert {"process_info/used_memory", "mig_device/gpu_instance_id", "mig_device/fb_memory_usage"} <= paths
 
 
 @pytest.mark.parametrize("version", VERSIONS)

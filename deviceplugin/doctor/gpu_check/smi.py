@@ -26,12 +26,16 @@ class Comparison(Struct, frozen=True):
         return self.theirs is not None and self.ours != self.theirs
 
 
-def compare(inventory: Inventory, smi: Callable[..., str]) -> list[Comparison]:
+def read_report(smi: Callable[..., str]) -> ElementTree.Element:
     report = smi("-q", "-x")
     try:
-        root = ElementTree.fromstring(report[max(report.find("<?xml"), 0) :])  # warnings can come first
+        return ElementTree.fromstring(report[max(report.find("<?xml"), 0) :])  # warnings can come first
     except ElementTree.ParseError as error:
         raise GpuplugError(f"`nvidia-smi -q -x` does not print XML: {error}") from None
+
+
+def compare(inventory: Inventory, smi: Callable[..., str]) -> list[Comparison]:
+    root = read_report(smi)
     theirs = {_text(gpu, "uuid"): gpu for gpu in root.findall("gpu")}
     ours = {gpu.uuid: gpu for gpu in inventory.gpus if gpu.uuid}
     found = [

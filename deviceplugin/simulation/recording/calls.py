@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -16,12 +17,31 @@ from deviceplugin.simulation.recording.format import NvmlCall
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
+class _Questions(threading.local):
+    """What tells a call from others of its function. That is its arguments, but for those that differ in each run."""
+
+    sampled: tuple[str, ...] = ()  # the GPU or GPU instance of this thread's last GPM sample
+
+    def of(self, symbol: str, arguments: tuple[Any, ...]) -> tuple[str, ...]:
+        encoded = tuple(map(_encode, arguments))
+        match symbol:
+            case "nvmlDeviceGetProcessUtilization" | "nvmlGpmSampleFree":  # The last is a time, or an address.
+                return encoded[:-1]
+            case "nvmlGpmSampleGet" | "nvmlGpmMigSampleGet":
+                self.sampled = encoded[:-1]
+                return self.sampled
+            case "nvmlGpmMetricsGet":  # It has only the addresses of two samples, of which one has just been taken.
+                return self.sampled
+        return encoded
+
+
 class Recorder:
     """Notes each call to the real library and its results, with the GPUs' UUIDs replaced."""
 
     def __init__(self) -> None:
         self._calls: dict[tuple[str, tuple[str, ...]], NvmlCall] = {}
         self._replacements: dict[str, uuid.UUID] = {}
+        self._questions = _Questions()
 
     @property
     def calls(self) -> tuple[NvmlCall, ...]:
@@ -32,17 +52,17 @@ class Recorder:
 
     def _call(self, symbol: str, function: Callable[..., int], *arguments: Any) -> int:
         """Of equal calls, the first is kept. One that never returns stays in the recording as a time-out."""
-        before = tuple(map(_encode, arguments))
-        key, start = (symbol, before), time.monotonic()
+        before, question = tuple(map(_encode, arguments)), self._questions.of(symbol, arguments)
+        key, start = (symbol, question), time.monotonic()
         first = key not in self._calls
         if first:
-            self._calls[key] = NvmlCall(symbol, before, pynvml.NVML_ERROR_TIMEOUT, 600_000)
+            self._calls[key] = NvmlCall(symbol, question, pynvml.NVML_ERROR_TIMEOUT, 600_000)
         status = function(*arguments)
         if first:
             milliseconds = round((time.monotonic() - start) * 1000, 2)
             changed = (n for n, argument in enumerate(arguments) if _encode(argument) != before[n])
             written = {n: self._without_uuids(_memory(arguments[n])) for n in changed}
-            self._calls[key] = NvmlCall(symbol, before, status, milliseconds, written)
+            self._calls[key] = NvmlCall(symbol, question, status, milliseconds, written)
         return status
 
     def _without_uuids(self, memory: Any) -> str:
@@ -61,6 +81,7 @@ class ReplayedLibrary:
 
     def __init__(self, calls: Iterable[NvmlCall]) -> None:
         self._calls = {(call.function, call.arguments): call for call in calls}
+        self._questions = _Questions()
 
     def __getattr__(self, symbol: str) -> Callable[..., Any]:
         if symbol == "nvmlErrorString":
@@ -70,7 +91,7 @@ class ReplayedLibrary:
         return partial(self._call, symbol)
 
     def _call(self, symbol: str, *arguments: Any) -> int:
-        call = self._calls.get((symbol, tuple(map(_encode, arguments))))
+        call = self._calls.get((symbol, self._questions.of(symbol, arguments)))
         if call is None:
             return int(pynvml.NVML_ERROR_NOT_SUPPORTED)
         time.sleep(call.milliseconds / 1000)

@@ -1,12 +1,15 @@
 """Recording the files that gpuplug looks at, and laying them out again."""
 
+import contextlib
 import glob
 import os
 import posixpath
 import stat
 
+from csvdiscovery import CannotLookError
 from deviceplugin.gpu import pci
-from deviceplugin.gpu.tegra import RELEASE_FILE
+from deviceplugin.gpu.tegra import RELEASE_FILE, has_jetson_files
+from deviceplugin.gpu.tegra_nvmap import NVMAP_FOLDER, ClientList, read_nvmap
 from deviceplugin.host import view as host_view
 from deviceplugin.host.layouts import LINKER_CACHES
 from deviceplugin.host.library import NVML_LIBRARY, cached_paths
@@ -27,6 +30,13 @@ _KERNEL_FILES = (
     "/sys/devices/soc0/family",
     "/sys/module/firmware_class/parameters/path",
 )
+_JETSON_SENSORS = (
+    *(f"/sys/class/devfreq/*/{name}" for name in ("cur_freq", "device/load", "device/of_node/name")),
+    *(f"/sys/devices/virtual/thermal/thermal_zone*/{name}" for name in ("type", "temp")),
+    *(f"/sys/class/hwmon/hwmon*/{name}" for name in ("name", "in?_label", "in?_input", "curr?_input")),
+    *(f"/sys/bus/i2c/drivers/ina3221x/*/iio:device*/{name}" for name in ("rail_name_?", "in_power?_input")),
+)
+_MEMINFO = "/proc/meminfo"
 _PCI_FILES = ("vendor", "device", "class", "numa_node", "sriov_numvfs", "driver", "iommu_group", "drm/*")
 
 
@@ -41,6 +51,8 @@ def capture(view: host_view.HostView, settings: Settings) -> dict[str, Entry]:
         patterns.append(f"{pci.DRIVERS}/{pci.NVIDIA}/{address}")
     kernel = host_view.Tree(view.kernel.folder, "/")
     texts = {path: view.kernel_text(path) for pattern in patterns for path in kernel.glob(pattern)}
+    if has_jetson_files(view, settings.csv_dir):
+        texts |= _jetson_sensors(view, kernel) | _jetson_memory(view)
     # The banner names the user and the host that built the module.
     texts[_MODULE_VERSION] = f"NVRM version: NVIDIA UNIX Kernel Module  {view.module_version()}  Release Build"
 
@@ -48,6 +60,25 @@ def capture(view: host_view.HostView, settings: Settings) -> dict[str, Entry]:
     found |= {path: entry for path, entry in _entries(view.dev, {}).items() if f"{path}/".startswith("/dev/")}
     found |= _entries(kernel, {kernel.resolve(path): f"{text}\n" for path, text in texts.items()})
     return dict(sorted(found.items()))
+
+
+def _jetson_sensors(view: host_view.HostView, kernel: host_view.Tree) -> dict[str, str]:
+    texts = {}
+    for pattern in _JETSON_SENSORS:
+        for path in kernel.glob(pattern):
+            with contextlib.suppress(CannotLookError):  # A sensor fails while its part of the chip is powered down.
+                texts[path] = view.kernel_text(path)
+    return texts
+
+
+def _jetson_memory(view: host_view.HostView) -> dict[str, str]:
+    """Only the totals, because nvmap's rows have the names of processes."""
+    clients = read_nvmap(view)
+    if not isinstance(clients, ClientList):
+        return {}
+    board = view.kernel_text(_MEMINFO).partition("\n")[0]
+    lists = {f"{NVMAP_FOLDER}/{name}": f"total {clients.total_bytes >> 10}K" for name in ("clients", "maps")}
+    return lists | {_MEMINFO: board}
 
 
 def _driver_texts(driver: host_view.Tree, settings: Settings) -> dict[str | None, str]:

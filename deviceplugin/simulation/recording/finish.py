@@ -9,11 +9,15 @@ from deviceplugin.cdi.sources import class_requirements, find_requirements
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import queries
 from deviceplugin.gpu.discovery import Discovery
+from deviceplugin.gpu.scanner import Scan
+from deviceplugin.gpu.stats import StatsReader
 from deviceplugin.host.view import HostView
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.recording.calls import Recorder
 from deviceplugin.simulation.recording.files import capture
 from deviceplugin.simulation.recording.format import Recording
+
+_FIGURES_SECONDS = 60
 
 
 def finish_recording(recorder: Recorder, view: HostView, discovery: Discovery, settings: Settings) -> bytes:
@@ -26,6 +30,9 @@ def finish_recording(recorder: Recorder, view: HostView, discovery: Discovery, s
         if inventory.toolkit:
             toolkit = ".".join(map(str, inventory.toolkit.version or ["unknown"]))
         discovery.nvml.processes_of_each((gpu.id for gpu in inventory.gpus), queries.processes_and_hidden)
+        StatsReader(discovery.nvml, seconds=_FIGURES_SECONDS).read(
+            Scan(settings=settings, view=view, inventory=inventory)
+        )
         for name in inventory.classes:
             class_requirements(view, name)
         find_requirements(view, inventory, replace(settings, cdi_source="discover"))

@@ -1,14 +1,20 @@
 """`gpuplug gpu-check`, on simulated hosts with a stand-in for libcuda."""
 
+import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+from deviceplugin.doctor.gpu_check.figures import compare_figures
 from deviceplugin.doctor.gpu_check.smi import compare
 from deviceplugin.model.inventory import Gpu, Inventory, MigInstance
+from deviceplugin.model.stats import Figures, GpuSample
 from deviceplugin.simulation.elf import shared_library
+from deviceplugin.simulation.faults import inject
 
 
 def with_cuda(node, compiler):
@@ -47,8 +53,15 @@ def test_a_file_that_the_spec_lacks_fails_with_and_without_isolation(make_node):
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "**Every check passed.**")
 
 
-def test_a_simulated_host_says_why_its_trials_fail(make_node):
-    done = make_node("t4").run("gpu-check")
+def test_a_simulated_host_has_figures_and_says_why_its_trials_fail(make_node):
+    node = make_node("t4")
+    with node.host.changing() as machine:
+        inject(machine, "work", ("0", str(os.getpid()), "50", "700"))
+        inject(machine, "unsupport", ("0", "nvmlDeviceGetPowerUsage"))
+    done = node.run("gpu-check")
+    assert "| GPU 0 | utilization | 50 % | 50 % |" in done.stdout
+    assert "| GPU 0 | memory of processes | 700 MiB | 700 MiB |" in done.stdout
+    assert re.findall(".*DIFFERS.*", done.stdout) == ["| GPU 0 | power | - | DIFFERS: 200 W |"]
     assert (done.returncode, "expect each trial to fail" in done.stdout) == (1, True)
 
 
@@ -82,3 +95,39 @@ def test_differences_from_nvidia_smi_are_found():
     )
     differences = {row.field: row.theirs for row in rows if row.differs}
     assert differences == {"GPUs": "GPU-a GPU-b", "minor": "2", "MIG instances": "1g.5gb MIG-1"}
+
+
+def test_a_figure_may_move_but_not_stay_wrong():
+    report = """<nvidia_smi_log><gpu><uuid>GPU-a</uuid>
+      <utilization><gpu_util>{} %</gpu_util><memory_util>50 %</memory_util>
+        <encoder_util>N/A</encoder_util></utilization>
+      <temperature><gpu_temp>42 C</gpu_temp><memory_temp>50 C</memory_temp></temperature>
+      <power_readings><power_draw>25.58 W</power_draw></power_readings>
+      <mig_devices><mig_device><gpu_instance_id>7</gpu_instance_id>
+        <fb_memory_usage><used>900 MiB</used></fb_memory_usage></mig_device></mig_devices>
+    </gpu></nvidia_smi_log>"""
+    reports = (ElementTree.fromstring(report.format(percent)) for percent in (100, 5, 100))
+    moving = iter([10, 90] * 3)
+
+    def read():
+        figures = Figures(
+            utilization=0,
+            memory_utilization=next(moving),
+            encoder_utilization=3,
+            temperature_celsius=40,
+            memory_temperature_celsius=40,
+            power_watts=25580,
+        )
+        return {"GPU-a": GpuSample(figures=figures, instances={7: Figures(memory_used_bytes=12 << 20)})}
+
+    gpu = Gpu(id="GPU-a", index="0", uuid="GPU-a", instances=(MigInstance(uuid="MIG-1", index="0:0", gi=7, ci=0),))
+    rows = compare_figures(Inventory(platform="nvml", gpus=(gpu,)), read, lambda: next(reports))
+    assert [(row.figure.title, row.theirs, row.differs) for row in rows] == [
+        ("utilization", 5, False),
+        ("memory utilization", 50, False),
+        ("encoder", None, False),
+        ("temperature", 42, False),
+        ("memory temperature", 50, True),
+        ("power", 25.58, True),
+        ("memory used", 900, True),
+    ]

@@ -1,6 +1,7 @@
 """`gpu-check --record`, and `--simulate` with its file."""
 
 import json
+import os
 import re
 import time
 from unittest import mock
@@ -12,6 +13,8 @@ from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.spec import encode
 from deviceplugin.errors import BadInputError
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
+from deviceplugin.gpu.scanner import Scan
+from deviceplugin.gpu.stats import StatsReader
 from deviceplugin.host.view import HostView
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.faults import inject
@@ -65,6 +68,46 @@ def test_replay_gives_the_same_inventory_and_spec(tmp_path, name):
         for card in machine.gpus:
             card.fabric = "ready"
     assert shown(record(host, tmp_path / "replayed.json")) == shown(host)
+
+
+def figures(host):
+    settings = settings_of(host)
+    view = HostView(settings)
+    with new_process():
+        discovery = Discovery(host.load_library)
+        scan = Scan(settings=settings, view=view, inventory=discovery.scan(view, settings))
+        return list(StatsReader(discovery.nvml, seconds=60).read(scan).values())
+
+
+def test_figures_are_replayed(tmp_path):
+    """Also those whose calls have a time or an address among their arguments, and a Jetson's from its files."""
+    server, jetson = SimulatedHost("h100", tmp_path / "server"), SimulatedHost("orin", tmp_path / "jetson")
+    with server.changing() as machine:
+        inject(machine, "split", ("2", "2"))
+        for position in range(3):
+            inject(machine, "work", (str(position), str(os.getpid()), f"{position + 1}0", "500"))
+    replayed = figures(record(server, tmp_path / "server-replayed.json"))
+    assert replayed == figures(server)
+    assert [sample.figures.engine_active for sample in replayed] == [0.1, 0.2, None, 0]
+    assert (replayed[1].processes[0].utilization, replayed[2].instances[7].engine_active) == (20, 0.3)
+
+    with jetson.changing() as machine:
+        inject(machine, "work", ("0", str(os.getpid()), "40", "500"))
+    sensor = jetson.root / "sys/devices/virtual/thermal/thermal_zone0/temp"
+    sensor.unlink()
+    sensor.mkdir()  # It cannot be read, like one that is powered down.
+    (sample,) = figures(record(jetson, tmp_path / "jetson-replayed.json"))
+    assert sample.figures == figures(jetson)[0].figures
+    assert (sample.figures.utilization, sample.figures.memory_used_bytes) == (40, 500 << 20)
+    assert "python3" not in (tmp_path / "jetson-replayed.json").read_text()
+
+
+def test_a_recording_from_before_the_figures_gives_what_it_has(tmp_path):
+    host = SimulatedHost("t4", tmp_path / "real")
+    with mock.patch.object(StatsReader, "read"):
+        replayed = record(host, tmp_path / "replayed.json")
+    (sample,) = figures(replayed)
+    assert (sample.figures.memory_used_bytes, sample.figures.utilization, sample.error) == (1 << 20, None, None)
 
 
 def test_errors_and_timings_are_replayed(tmp_path, monkeypatch):

@@ -333,7 +333,7 @@ class Nvml:
 
 def _noting_progress(_symbol: str, function: Callable[..., int], *arguments: Any) -> int:
     """Notes each return from the library, which distinguishes a slow probe from a hung one."""
-    if is_abandoned():  # Its handles are of a session that has ended.
+    if is_abandoned():  # Its handles may be of a session that has ended.
         raise NvmlError(_CLOSED, code=pynvml.NVML_ERROR_UNINITIALIZED)
     status = function(*arguments)
     note_progress()

@@ -1,7 +1,8 @@
 """Reading what the GPUs are doing, from NVML or from a Jetson's files.
 
 Each GPU's queries run on a worker thread, and all GPUs share one deadline. A GPU that misses it gets an error in place
-of its figures. Until its queries have returned it is not asked again, so it costs neither more threads nor more time.
+of its figures. Until the call that hangs has returned it is not asked again, so it costs neither more threads nor
+more time.
 """
 
 import threading
@@ -175,6 +176,7 @@ def _outcome(call: Call[GpuSample]) -> GpuSample:
         with translating():
             return call.result()
     except (GpuplugError, OSError) as error:
+        call.abandoned = True  # A slow driver is spared the queries whose answers nobody would read.
         return GpuSample(error=describe(error))
 
 
@@ -192,7 +194,7 @@ def _joined(samples: Sequence[GpuSample]) -> GpuSample:
 
 def _merged(parts: Sequence[Figures]) -> Figures:
     """Each figure from the first part that has it."""
-    found = {}
+    found: dict[str, Any] = {}
     for part in reversed(parts):
         known = zip(Figures.__struct_fields__, astuple(part), _NO_FIGURES, strict=True)
         found |= {name: value for name, value, unknown in known if value != unknown}

@@ -40,7 +40,7 @@ class _Record(Struct, rename="camel", forbid_unknown_fields=True):
     pass
 
 
-class Readings(_Record, frozen=True, kw_only=True, omit_defaults=True):
+class Readings(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True):
     """What a GPU's sensors and counters say. A figure that is None follows the GPU's processes (`figures.py`)."""
 
     utilization: _Percent | None = None

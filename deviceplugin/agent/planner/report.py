@@ -12,7 +12,7 @@ from deviceplugin.agent.planner.fabric import attach_statuses
 from deviceplugin.agent.planner.holders import grants_by_uid, is_active
 from deviceplugin.agent.planner.observation import Capabilities, Observation
 from deviceplugin.agent.planner.versions import dra_unavailable, kubelet_problems
-from deviceplugin.agent.planner.workload import late_processes, started_late
+from deviceplugin.agent.planner.workload import late_processes, started_late, unlisted_processes
 from deviceplugin.model import status
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom, atom_of
@@ -174,7 +174,10 @@ def _gpu(gpu: Gpu, ledger: Ledger, holds: list[Allocation], observed: Observatio
         health_unknown=observed.capabilities.kubernetes and not is_checked,
         excluded=any(gpu.id in report.excluded for report in observed.reports),
         not_offered=next((r.not_offered[gpu.id] for r in observed.reports if gpu.id in r.not_offered), None),
-        late_processes=tuple(late_processes([Atom(gpu.id)], ledger.released, holds, observed)),
+        late_processes=(
+            *late_processes([Atom(gpu.id)], ledger.released, holds, observed),
+            *unlisted_processes(gpu.id, observed),
+        ),
     )
 
 

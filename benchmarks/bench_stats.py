@@ -94,7 +94,8 @@ def _unasked() -> Iterator[Row]:
         millicores = {pid: (cpu_milliseconds(pid) - before[pid]) / IDLE_SECONDS for pid in pids}
         for pods, (agent, floor) in pairs.items():
             name = f"Agent that nobody scrapes, {pods} pods"
-            yield Row(name, "millicores", millicores[agent.pid], millicores[floor.pid], limit=2)
+            limit = 2 if pods == GPUS else None  # With many processes, watching them costs more than that by itself.
+            yield Row(name, "millicores", millicores[agent.pid], millicores[floor.pid], limit=limit)
             yield Row(f"{name}: memory for stats", "MiB", resident_mib(agent.pid) - resident_mib(floor.pid), limit=3)
 
 

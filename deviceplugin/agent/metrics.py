@@ -1,6 +1,5 @@
 """The agent's metrics, worked out from its status when they are scraped."""
 
-import platform
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,17 +13,17 @@ from deviceplugin.model.owners import units_of
 from deviceplugin.model.status import GpuStatus, Status
 
 
-def agent_registry(status: Callable[[], Status]) -> CollectorRegistry:
+def agent_registry(node: str, status: Callable[[], Status]) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(Gauges(lambda: _agent_gauges(status())))
+    registry.register(Gauges(lambda: _agent_gauges(node, status())))
     return registry
 
 
-def _agent_gauges(status: Status) -> Iterator[Metric]:
+def _agent_gauges(node: str, status: Status) -> Iterator[Metric]:
     faults = [(gpu.id, gpu.fault) for gpu in status.gpus if gpu.fault]
     faults += [(part.atom, part.fault) for gpu in status.gpus for part in gpu.instances if part.fault]
     excluded = [gpu.id for gpu in status.gpus if gpu.excluded]
-    yield from shared_gauges(status.node or platform.node().lower(), faults, excluded)
+    yield from shared_gauges(node, faults, excluded)
     units = {
         (unit, gpu.index, gpu.shown_owner(unit), _health(gpu, unit)): 1.0
         for gpu in status.gpus

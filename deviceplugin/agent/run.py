@@ -131,7 +131,7 @@ class Agent(Reconciler):
     def metrics(self) -> Registry:
         from deviceplugin.agent.metrics import agent_registry
 
-        return agent_registry(lambda: read_status(self._paths.status) or Status(version=1))
+        return agent_registry(self._settings.own_node, lambda: read_status(self._paths.status) or Status(version=1))
 
     def routes(self) -> Routes:
         return stats_routes(self._stats)

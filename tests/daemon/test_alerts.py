@@ -38,7 +38,7 @@ def plugin(**fields):
 
 
 def agent(**fields):
-    return agent_registry(lambda: Status(version=1, node="gpu-7", **fields))
+    return agent_registry("gpu-7", lambda: Status(version=1, **fields))
 
 
 def gpus(**fields_by_id):

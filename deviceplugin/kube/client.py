@@ -39,6 +39,10 @@ class ApiError(GpuplugError):
         self.name = name  # of the object that the server's Status is about
 
 
+class NoAnswerError(ApiError):
+    """The API server has taken a request, and its answer has not come in time."""
+
+
 class _StatusDetails(Record, frozen=True):
     name: str = ""
 
@@ -115,12 +119,35 @@ class Client:
                 response = self._http(method, path).request(method, path, **options)
             if response.status_code < 300:
                 return msgspec.json.decode(response.content, type=reply)
+            raise self._failure(method, path, response, response.content)
+
+    def download(self, path: str, limit: int, seconds: float) -> bytes:
+        """For what the API server passes on from a pod, which could be endless, slow, or huge once unpacked."""
+        end, body = time.monotonic() + seconds, bytearray()
+        timeout, headers = httpx2.Timeout(REQUEST_SECONDS, read=seconds), {"Accept-Encoding": "identity"}
+        late = NoAnswerError(f"there is no whole answer after {seconds} s")
+        with _translated():
             try:
-                status = msgspec.json.decode(response.content, type=_Status)
-            except (ValueError, msgspec.MsgspecError):
-                status = _Status(response.text[:200])
+                with self._http("GET", path).stream("GET", path, headers=headers, timeout=timeout) as response:
+                    for chunk in response.iter_raw():
+                        body += chunk
+                        if len(body) > limit:
+                            raise ApiError(f"the answer is longer than {limit:,} bytes", "see the log of that pod")
+                        if time.monotonic() > end:
+                            raise late
+            except httpx2.ReadTimeout as error:
+                raise late from error
+            if response.status_code != HTTPStatus.OK:
+                raise self._failure("GET", path, response, bytes(body))
+        return bytes(body)
+
+    def _failure(self, method: str, path: str, response: httpx2.Response, body: bytes) -> ApiError:
+        try:
+            status = msgspec.json.decode(body, type=_Status)
+        except (ValueError, msgspec.MsgspecError):
+            status = _Status(body.decode(errors="replace")[:200])
         message = f"the API server answers {response.status_code}: {status.message}"
-        raise self._refusal(method, path, response, message, status.details.name if status.details else "")
+        return self._refusal(method, path, response, message, status.details.name if status.details else "")
 
     def _http(self, method: str, path: str) -> httpx2.Client:
         """Repeats the server's refusal until its Retry-After is over, however often a caller tries."""

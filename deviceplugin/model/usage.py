@@ -64,7 +64,7 @@ def gpu_uses(status: Status) -> list[Use]:
             return Use.BUSY
         if (health := health_of(gpu, status)) == "unhealthy":
             return Use.UNHEALTHY
-        unlisted = gpu.processes is None and gpu.id not in (TEGRA, WSL)  # These two never have a process list.
+        unlisted = gpu.processes is None and gpu.id not in (TEGRA, WSL)  # These may have no list.
         if health == "unknown" or safe_mode or gpu.pods is None or unlisted or not gpu.owners:
             return Use.UNKNOWN
         return Use.FREE

@@ -25,6 +25,7 @@ _NAMES = (
     "drain",
     "uncordon",
     "status",
+    "top",
     "events",
     "doctor",
     "explain",
@@ -44,7 +45,19 @@ _NAMES = (
     "uninstall",
 )
 # These can work through the API server, and so on any system.
-_REMOTE = ("hold", "release", "cordon", "drain", "uncordon", "status", "events", "doctor", "explain", "support-bundle")
+_REMOTE = (
+    "hold",
+    "release",
+    "cordon",
+    "drain",
+    "uncordon",
+    "status",
+    "top",
+    "events",
+    "doctor",
+    "explain",
+    "support-bundle",
+)
 KUBECTL_PLUGIN = "kubectl gpuplug"
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 

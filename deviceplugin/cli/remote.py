@@ -64,6 +64,13 @@ def check_target(resolved: Resolved, node: str | None, context: str) -> None:
         require_own_node()
 
 
+def check_nodes_or_all(resolved: Resolved, node: str | None, all_nodes: bool, context: str) -> None:
+    if node and all_nodes:
+        raise BadInputError("--node cannot go with --all-nodes", "leave one of them out")
+    if not all_nodes:
+        check_target(resolved, node, context)
+
+
 def open_store(resolved: Resolved, node: str | None, context: str) -> "HoldStore":
     """The holds of `node`, or else of this machine."""
     check_target(resolved, node, context)

@@ -132,5 +132,5 @@ def _no_gpu_node(client: Client, name: str) -> ApiError:
             problem = f"there is no node {name}"
     else:
         problem = f"no agent has reported from the node {name}"
-        remedy = "check that gpuplug's pod runs there, and run `gpuplug doctor` in it"
+        remedy = "check that gpuplug's pod runs there and is of this release, and run `gpuplug doctor` in it"
     return ApiError(problem, remedy, code=HTTPStatus.NOT_FOUND)

@@ -77,7 +77,7 @@ class Fleet(Record, frozen=True, kw_only=True):
 
 
 def fleet_of(views: Sequence[NodeView], problems: Sequence[str] = ()) -> Fleet:
-    nodes = tuple(_node(view) for view in sorted(views, key=lambda view: _in_counting_order(view.name)))
+    nodes = tuple(_node(view) for view in sorted(views, key=lambda view: in_counting_order(view.name)))
     summary = _tally([gpu for node in nodes for gpu in node.gpus])
     return Fleet(version=1, summary=summary, nodes=nodes, problems=tuple(problems))
 
@@ -99,7 +99,7 @@ def _matches(gpu: FleetGpu, filters: Collection[Filter]) -> bool:
     return any(found[name] for name in filters)
 
 
-def _in_counting_order(name: str) -> list[str | int]:
+def in_counting_order(name: str) -> list[str | int]:
     """So that gpu-2 comes before gpu-10."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]+)", name))]
 

@@ -55,6 +55,8 @@ EXPECTED = {
     "kubectl-gpuplug uncordon --node node --gpu GPU-0": ("is uncordoned", 0),
     "kubectl-gpuplug release x --node node": ("there is no hold x", 1),
     "kubectl-gpuplug status --all-nodes": ("1 GPU", 0),
+    "gpuplug top": ("--node", 1),
+    "kubectl-gpuplug top --all-nodes": ("is gone", 1),
     "kubectl-gpuplug events --node node": ("no recent events", 0),
     "kubectl-gpuplug doctor --node node": ("is gone", 1),
     "kubectl-gpuplug support-bundle --node node": ("is gone", 1),

@@ -97,6 +97,26 @@ def test_a_viewer_cannot_hold_and_nobody_gets_a_shell(fleet):
     assert fleet.operator.requests.send("PATCH", f"{HOLDS}/{STANDING[FIRST]}/status", forged).status_code == 403
 
 
+def test_top_takes_a_role_of_its_own_and_then_shows_every_node(fleet):
+    fleet.fault(SECOND, "reading", 0, "temperature", 77)
+    refused = fleet.viewer.gpuplug("top", "--all-nodes", check=False)
+    assert refused.returncode == 1 and refused.stderr.startswith(f"gpuplug: {FIRST}, {SECOND}: you may not reach")
+    fleet.node.sh(refused.stderr.partition("with: ")[2])
+    namespace, pod = fleet.agent_pod(FIRST)
+    proxy = f"/api/v1/namespaces/{namespace}/pods/{pod}/proxy/healthz"
+    wait_for("the binding to count", lambda: fleet.viewer.requests.send("GET", proxy).is_success)
+    assert fleet.viewer.requests.send("POST", proxy).status_code == 403
+    assert fleet.operator.requests.send("GET", proxy).status_code == 403
+
+    nodes = fleet.viewer.json("top", "--all-nodes")["nodes"]
+    assert {node["node"]: len(node["gpus"]) for node in nodes} == GPUS
+    assert [node["gpus"][0]["figures"]["temperatureCelsius"] for node in nodes] == [30, 77]
+    holders = [(one["name"], one["requestedBy"]) for node in nodes for one in node["gpus"][0]["holders"]]
+    assert holders == [(hold, fleet.operator.name) for hold in STANDING.values()]
+    shown = fleet.viewer.gpuplug("top", "--node", SECOND).stdout
+    assert line_with(shown, "0", "T4", "0%", "77C") and line_with(shown, "hold", STANDING[SECOND]), shown
+
+
 def test_the_doctor_and_a_support_bundle_come_without_a_shell(fleet):
     done = fleet.operator.gpuplug("doctor", "--node", SECOND, "-o", "json", check=False)
     assert json.loads(done.stdout)["steps"] and done.returncode == 0, done.stdout + done.stderr

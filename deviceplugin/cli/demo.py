@@ -16,6 +16,7 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.host.view import HostView
 from deviceplugin.model.ledger import EventType
 from deviceplugin.settings.table import Settings
+from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.node import SimulatedNode
 
@@ -54,6 +55,7 @@ class _Demo:
             "Registration": self._registration,
             "A pod asks for nvidia.com/gpu: 1": self._allocation,
             "The kubelet restarts": self._restart,
+            "The pod works on its GPU": self._usage,
             "A job on the host borrows the pod's GPU": self._hand_over,
             "A hold expires": self._expiry,
         }
@@ -101,8 +103,16 @@ class _Demo:
         self._node.kubelet.plugin()
         self._print(f"The plugin registered again after {(time.monotonic() - started) * 1000:.0f} ms.")
 
-    def _hand_over(self) -> None:
+    def _usage(self) -> None:
+        (pod,) = self._node.kubelet.pods.values()
+        gpu = pod.ids[0] if pod.ids[0].startswith("GPU-") else "0"  # A Jetson's has no UUID.
+        with self._node.host.changing() as machine:
+            if machine.gpus:  # WSL shows none.
+                inject(machine, "work", (gpu, str(pod.pid), "85", "3072"))
         self._node.start_agent()
+        self._run("top")
+
+    def _hand_over(self) -> None:
         plugin = self._node.kubelet.plugin()
         count = len(plugin.healthy)
         self._run("borrow", "--gpu", self._node.status().gpus[0].index, "--", "printenv", "CUDA_VISIBLE_DEVICES")

@@ -172,7 +172,7 @@ def test_demo(make_node, host, shown):
     result = make_node("wsl").run("demo", "--simulate", host)
     assert result.returncode == 0, result.stderr
     parts = "Discovery", "registered nvidia.com/gpu", "NVIDIA_VISIBLE_DEVICES=", shown, "libcuda.so.1", "again"
-    for part in (*parts, "HoldExpired"):
+    for part in (*parts, " 85% ", "HoldExpired"):
         assert part in result.stdout
 
 

@@ -35,7 +35,7 @@ _LEFT_OUT = {Detail.PROCESSES: "", Detail.HOLDERS: "processes", Detail.GPUS: "po
 class Canvas(Struct, frozen=True, kw_only=True):
     width: int
     encoding: str = "utf-8"
-    is_pipe: bool = False  # Then the bars are ASCII and no name is cut, so a long one makes the table wider.
+    is_pipe: bool = False  # Then the bars are ASCII and no name is cut, so a long one makes its own row longer.
 
     def safe(self, text: str) -> str:
         """With whatever could drive the terminal, or is not in its encoding, spelled as in Python."""
@@ -117,7 +117,7 @@ def _layout(rows: Sequence[Row], canvas: Canvas) -> _Layout:
     if spare() - bar * len(_WITH_BARS) < _SHORTEST_LABEL:
         bar, wanted = 0, wanted + shortest_bar
     room = max(spare() - bar * len(_WITH_BARS), len("GPU"))
-    return _Layout(label=wanted if canvas.is_pipe else min(room, wanted), bar=bar, columns=columns)
+    return _Layout(label=min(room, wanted), bar=bar, columns=columns)
 
 
 def _label_size(row: Row, canvas: Canvas) -> int:
@@ -139,6 +139,8 @@ def _line(row: Row, layout: _Layout, canvas: Canvas) -> Line:
 
 
 def _label(row: Row, size: int, canvas: Canvas) -> Line:
+    if canvas.is_pipe:
+        size = max(size, _label_size(row, canvas))
     indent = (_INDENT * row.indent)[:size]
     label = indent + _cut_middle(canvas.safe(row.label), size - len(indent))
     room = size - cell_len(label)

@@ -110,7 +110,8 @@ def _no_right(namespace: str, user: str) -> GpuplugError:
 
 def _explained(error: ApiError, port: int) -> GpuplugError:
     if isinstance(error, NoAnswerError):
-        return GpuplugError(f"port {port} of the agent's pod gave no answer in {_ANSWER_SECONDS} s", _OPEN_THE_WAY)
+        problem = f"port {port} of the agent's pod gave no answer in {_ANSWER_SECONDS} s"
+        return GpuplugError(problem, f"unless the node is stalled, {_OPEN_THE_WAY}")
     if error.code == HTTPStatus.NOT_FOUND:  # The API server's own answer names the pod, and an agent's does not.
         too_old = GpuplugError("the agent is of an earlier release, which serves no figures", "upgrade gpuplug there")
         return _pod_is_gone() if error.name else too_old

@@ -134,7 +134,8 @@ def test_a_wide_terminal_gets_more_and_a_narrow_one_keeps_the_figures():
 def test_a_long_name_keeps_its_end_in_a_terminal_and_is_whole_in_a_pipe():
     name = "a-very-long-name-" * 5 + "x2x9z"
     assert "x2x9z" in drawn(node(gpu(0, pod(name))))[3] and name not in drawn(node(gpu(0, pod(name))))[3]
-    assert name in drawn(node(gpu(0, pod(name))), is_pipe=True)[3]
+    *others, own = drawn(node(gpu(0, pod(name))), is_pipe=True)
+    assert name in own and max(map(len, others)) <= 80
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])

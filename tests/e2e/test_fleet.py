@@ -108,7 +108,11 @@ def test_top_takes_a_role_of_its_own_and_then_shows_every_node(fleet):
     assert fleet.viewer.requests.send("POST", proxy).status_code == 403
     assert fleet.operator.requests.send("GET", proxy).status_code == 403
 
-    nodes = fleet.viewer.json("top", "--all-nodes")["nodes"]
+    def read_whole():  # On a busy machine, a GPU's first reading can miss its deadline.
+        found = fleet.viewer.json("top", "--all-nodes")["nodes"]
+        return not any("error" in gpu for node in found for gpu in node["gpus"]) and found
+
+    nodes = wait_for("every GPU's figures", read_whole)
     assert {node["node"]: len(node["gpus"]) for node in nodes} == GPUS
     assert [node["gpus"][0]["figures"]["temperatureCelsius"] for node in nodes] == [30, 77]
     holders = [(one["name"], one["requestedBy"]) for node in nodes for one in node["gpus"][0]["holders"]]

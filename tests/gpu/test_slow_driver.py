@@ -159,7 +159,7 @@ def test_slow_gpu_after_nvml_is_opened_again(rig, monkeypatch):
 
 
 def test_slow_process_lists_add_up_to_no_time_out(rig, clock, monkeypatch):
-    processes = queries._processes
+    processes = queries._process_rows
 
     def slowly(*arguments):
         clock.now += 10
@@ -167,6 +167,6 @@ def test_slow_process_lists_add_up_to_no_time_out(rig, clock, monkeypatch):
         time.sleep(0.15)  # longer than the first, short wait
         return found
 
-    monkeypatch.setattr(queries, "_processes", slowly)
+    monkeypatch.setattr(queries, "_process_rows", slowly)
     uuid = rig.card(0).uuid
     assert rig.discovery.nvml.processes_of_each([uuid]) == {uuid: ()}

@@ -257,7 +257,11 @@ def test_the_last_xid_outlasts_its_gpu(make_bench):
     lost, sound = bench.read()
     assert (lost.figures, "NVML error 15" in lost.error) == (Figures(last_xid=31), True)
     assert (sound.error, sound.figures.last_xid) == (None, None)
+
+    # One that no scan has collected is not lost when NVML closes.
+    bench.rig.inject("xid", "1", "119")
     bench.nvml.close()
+    wait_for(lambda: bench.read()[1].figures.last_xid == 119, "the Xid")
 
 
 def test_a_hung_gpu_costs_its_own_rows_and_one_thread(make_bench, monkeypatch):

@@ -136,3 +136,22 @@ def test_only_requests_about_pods_are_made_as_the_node_even_after_a_new_token(se
         ("renewed", None),
         *[("renewed", user)] * 4,
     ]
+
+
+def test_a_watch_of_pods_reads_their_containers_and_the_empty_pod_of_a_bookmark(server):
+    server.client()
+    pods = Inspector(str(server.kubeconfig), "gpu-1").pods
+    spec = {
+        "initContainers": [{"name": "setup", "resources": {}}],
+        "containers": [{"name": "model", "resources": {"claims": [{"name": "gpu"}]}}, {"name": "proxy"}],
+        "resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": "one-gpu"}],
+    }
+    status = {"resourceClaimStatuses": [{"name": "gpu", "resourceClaimName": "job-gpu-x7"}]}
+    metadata = {"namespace": "ml", "name": "job"}
+    server.answer(200, {"type": "ADDED", "object": {"metadata": metadata, "spec": spec, "status": status}})
+    ((_, pod, _),) = pods.changes("7")
+    assert (pod.claim_containers, pod.init_containers) == ((("ml/job-gpu-x7", "model"),), ("setup",))
+
+    empty = {"metadata": {"resourceVersion": "9"}, "spec": {"containers": None}, "status": {}}
+    server.answer(200, {"type": "BOOKMARK", "object": empty})
+    assert [(change, version) for change, _, version in pods.changes("8")] == [("BOOKMARK", "9")]

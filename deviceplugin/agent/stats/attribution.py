@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.agent.stats.holdings import Holding, HoldingKey, Holdings
 from deviceplugin.model.evidence import HIDDEN, Process
@@ -37,9 +38,9 @@ class _Device(Struct, frozen=True, kw_only=True):
     """What the holders of one GPU or GPU instance have in common."""
 
     figures: Figures
-    lists_processes: bool
+    lists_processes: bool  # An empty list does not count while the device is busy.
     has_one_user: bool
-    unidentified: list[ProcessSample]  # Each may be any holder's.
+    unidentified: list[ProcessSample]  # Each may be any holder's. One that only draws is here only while it works.
     mps_servers: list[ProcessSample]
     lists_mps_clients: bool
 
@@ -58,7 +59,8 @@ def divide(gpu_id: str, sample: GpuSample, holdings: Holdings) -> Shares:
             own[owner.key].append(process)
         else:
             others.append(process)
-    devices = {gi: _device(gi, sample, holders, others, holdings) for gi in by_instance}
+    whole = sample if sample.processes is None else replace(sample, processes=tuple(processes))
+    devices = {gi: _device(gi, whole, holders, others, holdings) for gi in by_instance}
     return Shares(tuple(_share(one, own[one.key], devices[one.unit.gi]) for one in holders), tuple(others))
 
 
@@ -79,9 +81,15 @@ def _owner(sample: ProcessSample, holders: dict[str, Holding], holdings: Holding
     if len(holders) != 1 or not holdings.complete or not sample.compute:
         return None
     (only,) = holders.values()
-    # A job may be started on a held GPU without the hold's marks. On a pod's GPU, a host process is an intruder.
-    is_holds_job = process and only.hold and not (process.pod_uid or process.is_mps)
-    return only if process is None or is_holds_job else None
+    return only if _may_belong(process, [only]) else None
+
+
+def _may_belong(process: Process | None, holders: list[Holding]) -> bool:
+    """Whether a process that nothing ties to one of these holders may still be theirs. None is one that is not known.
+
+    A job may be started on a held GPU without the hold's marks. On a pod's GPU, a host process is an intruder.
+    """
+    return process is None or (not (process.pod_uid or process.is_mps) and any(one.hold for one in holders))
 
 
 def _marked_owner(process: Process, holders: dict[str, Holding]) -> Holding | None:
@@ -96,14 +104,18 @@ def _device(
     gi: int | None, sample: GpuSample, holders: list[Holding], others: list[ProcessSample], holdings: Holdings
 ) -> _Device:
     known = holdings.processes
-    others = [process for process in others if process.compute and gi in (None, process.gi)]
-    servers = [process for process in others if process.pid in known and known[process.pid].is_mps]
+    others = [process for process in others if gi in (None, process.gi)]
+    computing = [process for process in others if process.compute]
+    servers = [process for process in computing if process.pid in known and known[process.pid].is_mps]
+    drawing = [process for process in others if process.active and not process.compute and process.pid not in known]
     sharing = [holding for holding in holders if gi is None or holding.unit.gi in (None, gi)]
+    figures = sample.figures if gi is None else sample.instances.get(gi, Figures())
+    has_processes = any(gi in (None, process.gi) for process in sample.processes or ())
     return _Device(
-        figures=sample.figures if gi is None else sample.instances.get(gi, Figures()),
-        lists_processes=sample.processes is not None,
-        has_one_user=holdings.complete and len(sharing) == 1 and others == servers,
-        unidentified=[process for process in others if process.pid not in known],
+        figures=figures,
+        lists_processes=has_processes or (sample.processes is not None and not _is_busy(figures)),
+        has_one_user=holdings.complete and len(sharing) == 1 and computing == servers,
+        unidentified=[*(process for process in computing if _may_belong(known.get(process.pid), sharing)), *drawing],
         mps_servers=servers,
         lists_mps_clients=any(process.mps_client for process in sample.processes or ()),
     )

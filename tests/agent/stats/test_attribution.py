@@ -37,9 +37,29 @@ def test_pods_that_share_a_gpu_get_the_sums_of_their_own_processes():
 
 def test_holds_that_share_a_gpu_by_slots_are_told_apart_by_their_marks():
     holds = [hold("x", f"{GPU}/slot0"), hold("y", f"{GPU}/slot1")]
-    observed = observation(holds=holds, processes=[in_hold(1, "x"), in_hold(2, "y"), on_host(3)])
+    observed = observation(holds=holds, processes=[in_hold(1, "x"), in_hold(2, "y"), in_pod(3, "other")])
     found = shares(observed, (works(1, 10, 60), works(2, 20, 0), works(3, 5, 30)))
     assert found == {"x": (10, 60, True), "y": (20, 0, False)}
+
+
+def test_no_hold_is_idle_beside_an_unmarked_job_that_may_be_its_own():
+    shared = observation(holds=[hold("x", f"{GPU}/slot0"), hold("y", f"{GPU}/slot1")], processes=[on_host(1)])
+    assert shares(shared, (works(1, 10, 60),)) == dict.fromkeys("xy", (None, None, None))
+    unsure = observation(holds=[hold("x")], processes=[on_host(1)], checkpoint=Unknown("damaged"))
+    assert shares(unsure, (works(1, 10, 60),)) == {"x": (None, None, None)}
+
+
+def test_a_pod_is_not_idle_while_a_process_of_nobody_known_draws():
+    assert shares(observation(ONE), (works(4711, 10, 80, compute=False),)) == {"a": (999, 90, True)}
+    assert shares(observation(ONE), (works(4711, 10, 0, compute=False),), QUIET) == {"a": (0, 0, False)}
+
+
+def test_a_busy_device_that_lists_no_process_has_no_idle_holder():
+    assert shares(observation(ONE), ()) == {"a": (999, 90, True)}
+    assert shares(observation(TWO), ()) == dict.fromkeys("ab", (None, None, None))
+    assert shares(observation(TWO), (), QUIET) == dict.fromkeys("ab", (0, 0, False))
+    instances = {1: Figures(engine_active=0.5)}
+    assert shares(observation({"a": "MIG-1"}), (works(2, 5, None, gi=2),), instances=instances)["a"] == (None, 50, True)
 
 
 def test_an_unmarked_job_is_its_gpus_holds_but_a_desktop_is_not():

@@ -6,8 +6,8 @@ NVML has four traits that shape this module.
   probed on its own, so that one that hangs costs only itself (`polling.py`).
 - It finds GPUs only when it starts. So it is restarted when the kernel driver has gained a GPU.
 - A shutdown invalidates every handle. So a *session* lasts from a start to the next shutdown, a handle is used only in
-  the session that gave it, and `close` waits for the queries of other threads. Those for figures it only stops
-  (`start_aside`).
+  the session that gave it, and `close` waits for the queries of other threads. Those for figures
+  (`start_aside`) it stops after the call that they are in.
 - The library cannot be unloaded. So when the driver is replaced, `DriverReplacedError` has the process re-exec.
 
 A *reading* is one `read` of all GPUs, and a *probe* is the part of it that queries one GPU. One thread at a time calls
@@ -51,7 +51,7 @@ _INIT_SECONDS = 60  # without persistence mode, the first call wakes every GPU
 _CALL_SECONDS = 5
 _PROCESS_LIST_SECONDS = 12  # of silence; a move needs a fresh list, so it has to outwait a slow driver
 _TURN_SECONDS = 0.1  # then the next GPU is asked too, so that hung GPUs share one deadline
-_ASIDE_SECONDS = 0.25  # for which a shutdown waits for one call into the library that reads a figure
+_ASIDE_SECONDS = _CALL_SECONDS  # for which a shutdown waits for one call into the library that reads a figure
 _CLOSED = "NVML is closed while a GPU is reset or changes its driver"
 _DISPLAY_GPUS = ("DGX Display", "NVIDIA DGX Display")
 
@@ -256,13 +256,12 @@ class Nvml:
                 self._aside[gpu_id] = call
         return call
 
-    def _stop_aside(self) -> None:
+    def _stop_aside(self) -> Iterable[Call[Any]]:
         with self._aside_lock:
             calls, self._aside = self._aside.values(), {}
         for call in calls:
             call.abandoned = True
-        for call in calls:
-            call.wait_while_progressing(_ASIDE_SECONDS)
+        return calls
 
     def _handle(self, gpu_id: str) -> Any:
         if self._paused:  # this must not pass for a lost GPU, which may be hard at work
@@ -277,13 +276,15 @@ class Nvml:
             was_open, self._open = self._open, False
             self._handles = {}
             self._paused = True
-        self._stop_aside()
+        stopped = self._stop_aside()
         listener, self._listener = self._listener, None
         self._last_probed = None, {}
         if listener:
             listener.stop()
         if was_open:
             self._poller.end_session(_CALL_SECONDS)
+            for call in stopped:  # Their time has run during the waits above, so a reset is not kept waiting twice.
+                call.wait_while_progressing(_ASIDE_SECONDS)
             self._poller.forget("system")  # the count may change
             with contextlib.suppress(NvmlError):  # the driver may be gone already
                 self._call("shutdown", pynvml.nvmlShutdown)

@@ -9,7 +9,7 @@ import pynvml
 import pytest
 from msgspec.structs import asdict
 
-from deviceplugin.gpu import stats
+from deviceplugin.gpu import nvml, stats
 from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.stats import StatsReader
@@ -283,7 +283,27 @@ def test_a_hung_gpu_costs_its_own_rows_and_one_thread(make_bench, monkeypatch):
     wait_for(lambda: bench.read()[0].error is None, "its figures")
 
 
-def test_a_reading_holds_up_nothing_and_uses_no_handle_after_a_shutdown(make_bench):
+def test_a_shutdown_waits_for_the_call_that_a_reading_is_in(make_bench, monkeypatch):
+    def slow(function, *arguments):
+        wait_for(lambda: stats_call.abandoned, "the shutdown to begin")
+        order.append("answer")
+        return function(*arguments)
+
+    monkeypatch.setattr(nvml, "_ASIDE_SECONDS", PATIENT)
+    bench, order = make_bench(), []
+    bench.answers = {"nvmlDeviceGetPowerUsage": slow, "nvmlShutdown": lambda call: order.append("shutdown") or call()}
+    started = threading.Event()
+    stats_call = bench.nvml.start_aside(
+        bench.ids[0], PATIENT, lambda handle, _: started.wait() and pynvml.nvmlDeviceGetPowerUsage(handle)
+    )
+    started.set()
+    wait_for(lambda: bench.calls["nvmlDeviceGetPowerUsage"], "the slow call")
+    bench.nvml.close()
+    assert order == ["answer", "shutdown"]
+
+
+def test_a_reading_holds_up_nothing_and_uses_no_handle_after_a_shutdown(make_bench, monkeypatch):
+    monkeypatch.setattr(nvml, "_ASIDE_SECONDS", 0)
     bench, samples, resumed = make_bench(), [], threading.Event()
     bench.answers["nvmlDeviceGetTemperature"] = lambda *_: 0 if resumed.wait(PATIENT) else pynvml.NVML_ERROR_TIMEOUT
     reading = threading.Thread(target=lambda: samples.extend(bench.read()))

@@ -203,12 +203,15 @@ class Agent(Reconciler):
         """Also clears away spent request files and answers dry runs, which needs no plan."""
         requests = self._cluster.node.attach_requests() if self._cluster else _NO_CLUSTER
         holds = self._cluster.holds.objects if self._cluster else _NO_CLUSTER
-        observed = self._observer.observe(scan, self._timers, self._actor.eviction_errors, requests, holds)
+        observed = None
+        try:
+            observed = self._observer.observe(scan, self._timers, self._actor.eviction_errors, requests, holds)
+        finally:
+            self._stats.observed(scan, observed)
         clear_away(self._paths, observed.ledger)
         if self._dry_runs:
             self._dry_runs.answer(observed.pods)
         self._poller.observed = observed
-        self._stats.observed(scan, observed)
         return observed
 
     def _publish(self, scan: Scan, problems: list[Problem], requeue_after: float) -> Result:

@@ -45,7 +45,7 @@ class StatsSocket:
 
     def ensure(self) -> None:
         """Listens again if the socket has been removed. A failure costs only `top`, so it is logged and no more."""
-        if self._server and self._path.exists():
+        if self._server and os.path.exists(self._path):
             return
         try:
             listener = self._listen()

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _SHARED_SECONDS = 1
 _RECONCILE_SECONDS = 0.5
+_UNKNOWN_HOLDINGS = Holdings(pods_unknown=True)
 
 
 class StatsService:
@@ -32,12 +33,13 @@ class StatsService:
         self._reading = threading.Lock()
         self._shared: tuple[float, NodeStats | None] = -math.inf, None
         self._changed = threading.Condition()  # guards the fields below, and is never held during a reading
-        self._latest: tuple[Scan, Observation] | None = None
-        self._holdings: tuple[Observation | None, Holdings] = None, Holdings()
+        self._latest: tuple[Scan, Observation | None] | None = None
+        self._holdings: tuple[Observation | None, Holdings] = None, _UNKNOWN_HOLDINGS
         self._asked_about: dict[str, set[int]] = {}  # the PIDs of each GPU for which a reconcile was asked for
         self._idle = IdleTimes() if tracks_idle else None
 
-    def observed(self, scan: Scan, observation: Observation) -> None:
+    def observed(self, scan: Scan, observation: Observation | None) -> None:
+        """None if the reconcile could not observe. The holders that it saw before may have left by now."""
         with self._changed:
             self._latest = scan, observation
             self._changed.notify_all()
@@ -69,7 +71,7 @@ class StatsService:
             time.sleep(interval)
             began = time.time()
             try:
-                self.sample_idle(since)
+                self.sample_idle(min(since, began - interval))  # The clock may have been set back.
             except Exception as error:  # A dead thread would leave the last idle times in force for ever.
                 log.debug("the idle sample failed", exc_info=True)
                 problems.log([f"idle times are unknown: {error!r}"])
@@ -111,7 +113,7 @@ class StatsService:
         """Worked out on the asker's thread and once for each observation, so that a reconcile pays nothing for it."""
         observation = self._latest[1] if self._latest else None
         made_from, holdings = self._holdings
-        if observation and observation is not made_from:
-            holdings = holdings_of(observation)
+        if observation is not made_from:
+            holdings = holdings_of(observation) if observation else _UNKNOWN_HOLDINGS
             self._holdings = observation, holdings
         return holdings

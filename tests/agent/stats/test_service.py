@@ -116,6 +116,24 @@ def test_an_outage_of_the_api_server_hides_a_pod_and_keeps_its_clock(bench):
     assert bench.idle_after(0) == [32]
 
 
+def test_holders_that_cannot_be_observed_are_unknown_and_not_idle(bench):
+    bench.idle_after(0, 0)
+    bench.next_observation = None
+    bench.observe(None)
+    assert (bench.idle_after(0), bench.gpu().pods_unknown) == ([], True)
+    bench.observe(POD)
+    assert bench.idle_after(0) == [0]
+
+
+def test_a_sample_looks_back_over_its_whole_interval_after_the_clock_is_set_back(bench):
+    clock, asked = iter([5000, 5011, 1021]), []
+    service.time.time, service.time.sleep = clock.__next__, lambda _: None
+    bench.service.sample_idle = asked.append
+    with pytest.raises(StopIteration):
+        bench.service._sample_for_ever(10)
+    assert asked == [5000, 1011]
+
+
 def test_without_samples_there_is_no_idle_time():
     off = Bench(tracks_idle=False)
     off.percent = 50

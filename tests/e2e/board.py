@@ -67,7 +67,7 @@ class Board:
 
     def remove(self):
         self.set_toolkit("")
-        self.node.kubectl("delete", "pods", "--all")
+        self.node.delete_pods()
         self._load(self._original)
         if self.node.path(_MACHINES_PROC).exists():
             self.node.sh(f"umount --lazy {_MACHINES_PROC}; rmdir {_MACHINES_PROC}")
@@ -111,7 +111,7 @@ class Board:
         if self._plugin == (strategy, cdi_mount):
             return
         self._plugin = strategy, cdi_mount
-        self.node.kubectl("delete", "pod", "plugin", "--ignore-not-found")
+        self.node.delete_pods(fieldSelector="metadata.name=plugin")
         self.node.sh(f"rm -f {CDI_FOLDER}/*")
         spec = yaml.safe_load(
             re.search(r"```yaml\n(.*?)```", (TOP / "docs/guides/jetson.md").read_text(), re.DOTALL)[1]
@@ -128,7 +128,7 @@ class Board:
         # With runc, the doctor can be run even while NVIDIA's runtime starts nothing.
         spec |= {"runtimeClassName": "runc", "automountServiceAccountToken": False, "terminationGracePeriodSeconds": 5}
         self.node.wait_allocatable(0)
-        self.node.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "plugin"}, "spec": spec})
+        self.node.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "plugin"}, "spec": spec})
         self.node.wait_running("plugin")
         offered = wait_for("the plugin's offer", lambda: re.search(r"offering (\d) x", self.plugin_log()))
         self.node.wait_allocatable(int(offered[1]))

@@ -2,21 +2,20 @@
 
 import contextlib
 import fcntl
-import http.client
 import json
 import os
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from signal import SIGCONT
-from urllib.parse import urlencode
 
 import pytest
+
+from tests.e2e import api
 
 HERE = Path(__file__).resolve().parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpuplug"
@@ -52,6 +51,7 @@ _PATHS = {
     "node": "/api/v1/nodes",
     "pod": "/api/v1/namespaces/{}/pods",
     "event": "/api/v1/namespaces/{}/events",
+    "poddisruptionbudget": "/apis/policy/v1/namespaces/{}/poddisruptionbudgets",
     "serviceaccount": "/api/v1/namespaces/{}/serviceaccounts",
     "resourceclaim": "/apis/resource.k8s.io/v1/namespaces/{}/resourceclaims",
     "resourceslice": "/apis/resource.k8s.io/v1/resourceslices",
@@ -62,7 +62,7 @@ _PATHS = {
 PATIENCE = 120  # seconds; only a failing test waits this long
 
 
-def wait_for(what, look, timeout=PATIENCE, pause=0.1):
+def wait_for(what, look, timeout=PATIENCE, pause=0.05):
     """Returns the first true value of `look()`."""
     deadline = time.monotonic() + timeout
     while not (value := look()):
@@ -190,7 +190,7 @@ class Node:
             process.kill()
             process.log_path.with_suffix(".pid").unlink()
         self._processes.clear()
-        self.kubectl("delete", "pods", "--all")
+        self.delete_pods()
         self.sh("rm -rf /etc/gpuplug /run/gpuplug /var/lib/gpuplug /etc/cdi/* /run/cdi/*")
         self.wait_allocatable(0)
 
@@ -289,19 +289,18 @@ class Node:
         return self._read(f"{_PATHS[kind].format(namespace)}/{name}")
 
     def items(self, kind, fields):
-        return self._read(f"{_PATHS[kind].format('default')}?{urlencode({'fieldSelector': fields})}")["items"]
+        return self._read(_PATHS[kind].format("default"), fieldSelector=fields)["items"]
 
-    def _read(self, path):
-        """Without kubectl: starting it for each poll takes a core from the cluster."""
-        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(PATIENCE)
-            connection.sock.connect(str(self._state / "api.sock"))
-            connection.request("GET", path)
-            response = connection.getresponse()
-            body = response.read()
-        assert response.status in (200, 404), f"{path}: {response.status} {body}"
-        return json.loads(body) if response.status == 200 else None
+    def _read(self, path, **query):
+        return self._request("GET", path, **query)
+
+    def _request(self, method, path, body=None, **query):
+        return api.request(self._state / "api.sock", method, path, body, **query)
+
+    def create(self, manifest):
+        """Returns the new object."""
+        path = _PATHS[manifest["kind"].lower()].format("default")
+        return self._request("POST", path, manifest, fieldValidation="Strict")
 
     def apply(self, *objects):
         self.kubectl("apply", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
@@ -362,7 +361,7 @@ class Node:
                 "automountServiceAccountToken": False,
             },
         }
-        self.kubectl("create", "-f", "-", stdin=json.dumps(pod))
+        self.create(pod)
 
     def wait_running(self, name, namespace="default"):
         def running():
@@ -384,7 +383,20 @@ class Node:
         return self.wait_running(name)
 
     def delete_pod(self, name):
-        self.kubectl("delete", "pod", name)
+        assert self.delete_pods(fieldSelector=f"metadata.name={name}"), f"there is no pod {name}"
+
+    def delete_pods(self, namespace="default", **selectors):
+        """Returns their UIDs once they have gone. With the namespace None, it looks in all."""
+        path = _PATHS["pod"].format(namespace) if namespace else "/api/v1/pods"
+
+        def found():
+            return {pod["metadata"]["uid"]: pod["metadata"] for pod in self._read(path, **selectors)["items"]}
+
+        doomed = found()
+        for metadata in doomed.values():
+            self._request("DELETE", f"{_PATHS['pod'].format(metadata['namespace'])}/{metadata['name']}")
+        wait_for("the deleted pods to go", lambda: doomed.keys().isdisjoint(found()))
+        return set(doomed)
 
     def exec(self, pod, *command, **options):
         return self.kubectl("exec", pod, "--", *command, **options)

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from tests.e2e import images
-from tests.e2e.cluster import CLUSTERS, PLAIN, Node
+from tests.e2e.cluster import CLUSTERS, OLD, PLAIN, Node
 from tests.e2e.dra import EXAMPLE_IMAGE, DraHost
 from tests.e2e.lab import Lab
 
@@ -12,14 +12,22 @@ from tests.e2e.lab import Lab
 class Clusters:
     """At most one cluster at a time, kept for as long as tests ask for the same one."""
 
-    def __init__(self):
-        self._name = self._cluster = None
+    def __init__(self, *, lab_comes):
+        self._name = self._cluster = self._next_lab = None
+        self._lab_comes = lab_comes
 
     def node(self, name):
+        if name == OLD and self._lab_comes:  # its tests mostly wait, which leaves a core for the lab's images
+            self._lab_comes, self._next_lab = False, Lab()
+            self._next_lab.get_ready()
         return self._only(name, lambda: Node(*CLUSTERS[name]))
 
     def lab(self):
-        return self._only("kind", Lab)
+        return self._only("kind", self._take_lab)
+
+    def _take_lab(self):
+        lab, self._next_lab = self._next_lab, None
+        return lab or Lab()
 
     def _only(self, name, make):
         if self._cluster is None or self._name != name:
@@ -36,6 +44,11 @@ class Clusters:
         cluster, self._cluster = self._cluster, None
         if cluster:
             cluster.down()
+
+    def close_all(self):
+        self.close()
+        if self._next_lab:
+            self._next_lab.down()
 
 
 def cluster_of(item):
@@ -71,14 +84,14 @@ def pytest_runtest_makereport(item, call):
 
 
 @pytest.fixture(scope="session")
-def clusters():
+def clusters(request):
     if os.geteuid():
         pytest.fail("the end-to-end tests make namespaces and device nodes: run them as root", pytrace=False)
     # A cluster has a session of its own, and would outlive a run that a time limit ends.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    clusters = Clusters()
+    clusters = Clusters(lab_comes="kind" in map(cluster_of, request.session.items))
     yield clusters
-    clusters.close()
+    clusters.close_all()
     signal.signal(signal.SIGTERM, previous)
 
 
@@ -131,7 +144,8 @@ def lab(clusters):
     """The kind cluster. Nodes keep what earlier tests gave them, so tests go from the least set-up to the most."""
     lab = clusters.lab()
     yield lab
-    lab.kubectl("delete", "pods", "--all")
+    if lab.pods():
+        lab.kubectl("delete", "pods", "--all")
 
 
 @pytest.fixture(scope="session")

@@ -105,8 +105,8 @@ class DraHost(Host):
             self._wait_registered()
             self.retry_now("--all")
         # Pods first: 1.34 never frees an extended resource's claim that is deleted before its pod.
-        for kinds in ("pods", "resourceclaims,resourceclaimtemplates"):
-            self.node.kubectl("delete", kinds, "--all", "--all-namespaces")
+        self.node.delete_pods(namespace=None)
+        self.node.kubectl("delete", "resourceclaims,resourceclaimtemplates", "--all", "--all-namespaces")
         self.node.sh(f"rm -f /etc/gpuplug/assignments.yaml /etc/gpuplug/assignments.d/* {WITNESS}/*")
         # A shared claim outlasts its Unprepare until the API server shows that all its pods have ended.
         assert all(record["unprepared"] and len(record["pods"]) > 1 for record in self.prepared().values())

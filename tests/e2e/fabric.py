@@ -28,7 +28,7 @@ class FabricHost(DraHost):
 
     def __init__(self, node, folder, gpus):
         self._folder, self.controllers = folder, []
-        env = {"GPUPLUG_FABRIC": "true", "DEVICE_LIST_STRATEGY": "cdi-cri"}
+        env = {"GPUPLUG_FABRIC": "true", "DEVICE_LIST_STRATEGY": "cdi-cri", "GPUPLUG_SCAN_INTERVAL": 1}
         super().__init__(node, HERE / "hosts/pair.yaml", env=env)
         self.second = SecondNode(node, folder / SECOND)
         env |= {"GPUPLUG_SIMULATE": "empty", "GPUPLUG_SIMULATE_ROOT": folder / "empty"}
@@ -67,7 +67,7 @@ class FabricHost(DraHost):
     def uninstall(self):
         assert self.second.is_whole(), self.report()
         logs = [*self.second.logs(), *(one.log for one in self.controllers)]
-        self.node.kubectl("delete", "pods", "--all")
+        self.node.delete_pods()
         self.second.down()
         self.node.kubectl("delete", "node", SECOND)
         super().uninstall()

@@ -116,7 +116,7 @@ class Host:
 
     def create(self, manifest):
         """Returns the UID."""
-        return self.node.kubectl("create", "-f", "-", "-o", "jsonpath={.metadata.uid}", stdin=json.dumps(manifest))
+        return self.node.create(manifest)["metadata"]["uid"]
 
     def run_pod(self, name, gpus=1, **spec):
         """Returns the GPUs that it sees."""

@@ -3,12 +3,15 @@
 import json
 import os
 import shutil
+import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import yaml
 
 from csvdiscovery import DEFAULT_FOLDER
+from tests.e2e import api
 from tests.e2e.cluster import CACHE, GPUPLUG, HERE, PATIENCE, RESOURCE, SLEEP, installing, run, wait_for
 
 TOP = HERE.parents[1]
@@ -29,7 +32,9 @@ _KIND_CONFIG = {
     "nodes": [{"role": "control-plane"}, {"role": "worker"}],
     "containerdConfigPatches": ['[plugins."io.containerd.grpc.v1.cri"]\n  enable_cdi = false'],
     # By default each change of what a node offers shows up to 10 s late.
-    "kubeadmConfigPatches": ["kind: KubeletConfiguration\nnodeStatusUpdateFrequency: 2s"],
+    "kubeadmConfigPatches": [
+        "kind: KubeletConfiguration\nnodeStatusUpdateFrequency: 500ms\nnodeStatusReportFrequency: 10s"
+    ],
 }
 
 
@@ -58,20 +63,47 @@ class Lab:
     def __init__(self):
         self.folder = Path(tempfile.mkdtemp(prefix="gp-kind-"))
         self._state = self.folder / "engine"
+        self._head_start = self._proxy = None
         self.first_run = ""
 
-    def up(self):
+    def get_ready(self):
+        """Does in the background what needs no cluster: it starts the engine, and builds what `make lab` will."""
+
+        def work():
+            self._start_engine()
+            self.run("docker", "build", "--tag", IMAGE, TOP, timeout=900)
+            if shutil.which("nvcc"):
+                self.run("make", "-C", TOP / "examples/cuda-check", "image", timeout=900)
+
+        threads = ThreadPoolExecutor(1)
+        self._head_start = threads.submit(work)
+        threads.shutdown(wait=False)
+
+    def _start_engine(self):
         install_kind()
         run(KIND, "up", CACHE, self._state, timeout=3 * PATIENCE)
         self._become_a_jetson()
+
+    def up(self):
+        if self._head_start:
+            self._head_start.result()
+        else:
+            self._start_engine()
         config = self.folder / "kind.yaml"
         config.write_text(json.dumps(_KIND_CONFIG))
         self.first_run = self.make_lab(f"SIMULATE={SIMULATED_HOST}", f"KIND_CONFIG={config}").stdout
         self.kubectl("taint", "node", CONTROL_PLANE, "node-role.kubernetes.io/control-plane-")
+        proxy = [KIND, "exec", self._state, "kubectl", "proxy", "--unix-socket", self.folder / "api.sock"]
+        self._proxy = subprocess.Popen(proxy, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+        assert "Starting to serve" in self._proxy.stdout.readline()
 
     def down(self):
+        if self._head_start:
+            self._head_start.exception()  # waits for its end
         if (self._state / "unshare.pid").exists():
             run(KIND, "down", self._state)
+        if self._proxy:
+            self._proxy.communicate()
         shutil.rmtree(self.folder)
 
     def _become_a_jetson(self):
@@ -120,6 +152,16 @@ class Lab:
     def get(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "--ignore-not-found", "-o", "json") or "null")
 
+    def _read(self, path, **query):
+        return api.request(self.folder / "api.sock", "GET", path, **query)
+
+    def pods(self, namespace="default", **selectors):
+        return self._read(f"/api/v1/namespaces/{namespace}/pods", **selectors)["items"]
+
+    def pod(self, name):
+        """The object, or None."""
+        return self._read(f"/api/v1/namespaces/default/pods/{name}")
+
     def containerd_starts(self):
         return [self.on(node, "systemctl", "show", "--property=InvocationID", "containerd") for node in NODES]
 
@@ -144,7 +186,7 @@ class Lab:
         return {pod["spec"]["nodeName"]: pod for pod in self._plugins() if "nodeName" in pod["spec"]}
 
     def _plugins(self):
-        return (self.get("-n", "kube-system", "pods", "-l", "app.kubernetes.io/name") or {}).get("items", ())
+        return self.pods("kube-system", labelSelector="app.kubernetes.io/name")
 
     def in_plugin_pod(self, node, *command, **options):
         name = self.plugin_pods()[node]["metadata"]["name"]
@@ -155,7 +197,8 @@ class Lab:
         return self.kubectl("-n", "kube-system", "logs", name, "--all-containers")
 
     def allocatable(self):
-        return tuple(int(node["status"]["allocatable"].get(RESOURCE, 0)) for node in self.get("nodes", *NODES)["items"])
+        nodes = (self._read(f"/api/v1/nodes/{name}") for name in NODES)
+        return tuple(int(node["status"]["allocatable"].get(RESOURCE, 0)) for node in nodes)
 
     def wait_allocatable(self, worker, control_plane=None):
         def reached():
@@ -176,7 +219,7 @@ class Lab:
 
     def wait_phase(self, name, phase):
         def reached():
-            pod = self.get("pod", name)
+            pod = self.pod(name)
             now = pod["status"]["phase"]
             assert now in (phase, "Pending", "Running"), f"{name} is {now}: {self.kubectl('logs', name, check=False)}"
             return now == phase and pod

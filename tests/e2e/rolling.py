@@ -56,7 +56,7 @@ def gpu_pods_without_pause(lab):
     outcomes = Counter()
 
     def statuses():
-        return [pod["status"] for pod in (lab.get("pods", "-l", "job-name=churn") or {}).get("items", ())]
+        return [pod["status"] for pod in lab.pods(labelSelector="job-name=churn")]
 
     try:
         wait_for("the first pod", lambda: any(status["phase"] == "Succeeded" for status in statuses()))

@@ -54,7 +54,11 @@ def test_each_boundary(dra):
     dra.spec_path(uid).unlink()
     dra.quit("init")
     node.kubectl("delete", "pod", "stuck", "--wait=false")
-    wait_for("the runtime to fail", lambda: "CreateContainerError" in json.dumps(node.get("pod", "no-spec")))
+
+    def has_failed():
+        return "CreateContainerError" in json.dumps(node.get("pod", "no-spec"))
+
+    wait_for("the runtime to fail", lambda: has_failed() or dra.retry_now("no-spec"), pause=0.5)
     assert_broken(dra, "no-spec", "injection", uid)
 
     node.kubectl("delete", "resourceslices", "--all")  # as the kubelet does, half a minute after the driver has gone

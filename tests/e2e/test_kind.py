@@ -143,19 +143,19 @@ def test_hold_by_kubectl_exec_evicts_and_leaves_an_env_file_on_the_host(lab):
     lab.kubectl("-n", "kube-system", "set", "env", "daemonset/gpuplug", "GPUPLUG_STUCK_AFTER=1")
     before = lab.start_sleeper("tenant", SIMULATED_GPUS)
     lab.wait_rolled_out()
-    assert lab.get("pod", "tenant")["status"]["containerStatuses"] == before["status"]["containerStatuses"]
+    assert lab.pod("tenant")["status"]["containerStatuses"] == before["status"]["containerStatuses"]
     hold = "gpuplug", "hold", "train", "--gpu", "1", "--timeout", "60"
     budget = "poddisruptionbudget", "all"
     lab.kubectl("label", "pod", "tenant", "kept=yes")
     lab.kubectl("create", *budget, "--selector", "kept=yes", "--min-available", "1")
     lab.in_plugin_pod(WORKER, *hold, "--no-wait")
     wait_for("a warning on the node", lambda: lab.get("events", "--field-selector", "reason=KubernetesReleaseStuck"))
-    assert "deletionTimestamp" not in lab.get("pod", "tenant")["metadata"]
+    assert "deletionTimestamp" not in lab.pod("tenant")["metadata"]
 
     lab.kubectl("delete", *budget)
     lab.in_plugin_pod(WORKER, *hold)
 
-    wait_for("the evicted pod to go", lambda: lab.get("pod", "tenant") is None)
+    wait_for("the evicted pod to go", lambda: lab.pod("tenant") is None)
     assert "CUDA_VISIBLE_DEVICES=GPU-" in lab.on(WORKER, "cat", "/run/gpuplug/allocations/train.env")
     assert json.loads(lab.on(WORKER, "cat", "/etc/cdi/gpuplug-train.json"))["kind"] == "gpuplug.dev/gpu"
     lab.wait_allocatable(SIMULATED_GPUS - 1)
@@ -208,7 +208,7 @@ def test_borrow_works_on_the_node(lab):
     borrow = "/opt/gpuplug/bin/gpuplug", "borrow", "--gpu", "2", "--timeout", "60", "--"
     assert lab.on(WORKER, *borrow, "printenv", "CUDA_VISIBLE_DEVICES").startswith("GPU-")
 
-    wait_for("the evicted pod to go", lambda: lab.get("pod", "tenant") is None)
+    wait_for("the evicted pod to go", lambda: lab.pod("tenant") is None)
     lab.start_sleeper("successor", SIMULATED_GPUS)
 
 
@@ -296,7 +296,7 @@ def test_chart_follows_a_node_label_and_its_config_file(lab, tmp_path):
 
     lab.kubectl("label", "node", WORKER, "gpu-plugin=none", "--overwrite")
     lab.wait_allocatable(0, 0)
-    assert lab.get("pod", "tenant")["status"]["containerStatuses"] == before["status"]["containerStatuses"]
+    assert lab.pod("tenant")["status"]["containerStatuses"] == before["status"]["containerStatuses"]
     lab.run(*helm, "uninstall", "chart")
 
 

@@ -326,7 +326,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     # The driver may keep its samples for only 12 s, so a longer interval can miss work.
     idle_sample_interval: Annotated[float, _ours(
         "agent", "idle-sample-interval", kinds.SECONDS_OR_ZERO,
-        "How often GPUs that have a pod or a hold are asked who works on them. 0: never, so no idle times.")] = 10
+        "How often to sample which pods and holds use their GPUs. Above 12 can miss work. 0: no idle times.")] = 10
     helper_socket: Annotated[str, _ours(
         "helper", "helper-socket", OPTIONAL_PATH,
         "The root helper's socket. Unset: the agent does everything itself.")] = ""

@@ -12,17 +12,21 @@ from typing import get_args
 
 import pytest
 import yaml
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
+from deviceplugin.agent.stats.exposition import render
 from deviceplugin.daemon.metrics import PluginMetrics
 from deviceplugin.daemon.probes import serve_http
 from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.metrics import fabric_registry
 from deviceplugin.fabric.types import Attachment, FabricReport, Phase
 from deviceplugin.model.report import PluginReport
+from deviceplugin.model.stats import NodeStats
 from deviceplugin.simulation.faults import inject
 from deviceplugin.simulation.kubelet import wait_for
+from tests.agent.stats.test_exposition import GPU, HOLD, POD
 from tests.support.node import Node
 
 REPOSITORY = Path(__file__).parents[2]
@@ -117,7 +121,9 @@ def test_agent_metrics(busy):
 
 
 def served_families(busy):
-    """Of the plugin, the agent, a plugin with an unhealthy GPU, and a fabric controller with one GPU in each phase."""
+    """Of the plugin and the agent, a plugin with an unhealthy GPU, a fabric controller with one GPU in each phase, and
+    a GPU that has every figure, a pod and a hold.
+    """
     records = tuple(
         Attachment(
             version=1, pool="pool", device="device", gpu="0", uuid="GPU-a", node="node", token="", phase=phase, since=0
@@ -126,7 +132,9 @@ def served_families(busy):
     )
     registry = fabric_registry(lambda: FabricReport(leads=True, records=records))
     faulty = PluginMetrics(lambda: PluginReport(version=1, instance="plugin", faults={"GPU-a": "Xid 79"})).registry
-    return [*busy[1].families(), *busy[2].families(), *registry.collect(), *faulty.collect()]
+    stats = NodeStats(version=1, node="node", time=0, gpus=(replace(GPU, holders=(POD, HOLD)),))
+    of_gpus = text_string_to_metric_families(render(stats).decode())
+    return [*busy[1].families(), *busy[2].families(), *registry.collect(), *faulty.collect(), *of_gpus]
 
 
 def test_alerts_name_what_is_served(busy):
@@ -150,9 +158,11 @@ def test_manual_lists_metrics_and_alerts(busy):
     manual = (REPOSITORY / "docs/guides/monitoring.md").read_text()
     families = [f for f in served_families(busy) if re.match("gpuplug_(?!.*_created$)", f.name)]
     served = {f.name + "_total" * (f.type == "counter") for f in families}
-    assert set(re.findall(r"^\| `(gpuplug_\w+)`", manual, re.MULTILINE)) == served
+    first_cells = " ".join(re.findall(r"^\| (`gpuplug_.*?) \|", manual, re.MULTILINE))
+    assert set(re.findall(r"`(\w+)`", first_cells)) == served
     alerts = re.findall(r"alert: (\w+)", (REPOSITORY / "manifests/alerts.yaml").read_text())
-    assert re.findall(r"^\| `(Gpuplug\w+)`", manual, re.MULTILINE) == alerts
+    first_cells = " ".join(re.findall(r"^\| (`Gpuplug.*?) \|", manual, re.MULTILINE))
+    assert re.findall(r"`(\w+)`", first_cells) == alerts
 
 
 def test_logs_are_json_and_quiet(busy):

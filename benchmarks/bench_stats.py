@@ -15,7 +15,7 @@ from benchmarks.row import Row
 from benchmarks.run import cpu_milliseconds, resident_mib
 from deviceplugin.simulation.kubelet import wait_for
 from deviceplugin.simulation.machine import Process
-from deviceplugin.simulation.node import SimulatedNode
+from tests.support.node import Node
 
 GPUS = 8
 PODS = 100
@@ -32,7 +32,7 @@ class _Agent:
 
     def __init__(self, stack: contextlib.ExitStack, pods: int, command: tuple[str, ...] = AGENT, **env: str) -> None:
         self._pods = pods
-        node = stack.enter_context(SimulatedNode.temporary("a100"))
+        node = stack.enter_context(Node.temporary("a100"))  # Its API server has the CRDs, as the manifests' has.
         del node.env["GPUPLUG_SCAN_INTERVAL"]
         _fill(node, pods)
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -55,7 +55,7 @@ class _Agent:
         return used
 
 
-def _fill(node: SimulatedNode, pods: int) -> None:
+def _fill(node: Node, pods: int) -> None:
     config = node.folder / "config.json"
     sharing = {"timeSlicing": {"resources": [{"name": "nvidia.com/gpu", "replicas": max(2, pods // GPUS + 1)}]}}
     config.write_text(json.dumps({"version": "v1", "sharing": sharing}))

@@ -123,7 +123,7 @@ def _device(
 
 def _share(holding: Holding, own: list[ProcessSample], device: _Device) -> Share:
     # The processes that may work for this holder without being its own. Before Volta, no MPS client is listed.
-    uses_mps = not device.lists_mps_clients or any(process.mps_client for process in own)
+    uses_mps = not device.lists_mps_clients or any(process.mps_client for process in (*own, *device.unidentified))
     proxies = [*device.unidentified, *(device.mps_servers if uses_mps else ())]
     memory = utilization = active = None
     if device.lists_processes:

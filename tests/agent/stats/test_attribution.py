@@ -115,6 +115,11 @@ def test_mps_clients_that_the_driver_does_not_list_are_not_idle():
     assert found == dict.fromkeys("ab", (None, None, None))
 
 
+def test_an_mps_client_of_nobody_known_may_work_for_any_holder():
+    found = shares(observation(TWO, processes=[MPS_SERVER]), (works(9, 0, 90), works(1, 10, 0, mps_client=True)))
+    assert found == dict.fromkeys("ab", (None, None, None))
+
+
 def test_under_mig_a_holder_gets_its_own_instances_figure_if_there_is_one():
     observed = observation({"a": "MIG-1"}, [hold("x", f"{GPU}/gi2")], [in_pod(1, "a"), in_hold(2, "x")])
     processes = (works(1, 10, None, gi=1), works(2, 20, None, gi=2))

@@ -21,6 +21,7 @@ from deviceplugin.model.status import AssignmentStatus, Blocker, GpuStatus, Rele
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 
 RULES = Path(__file__).parents[2] / "manifests/alerts.yaml"
+DASHBOARD = RULES.parent / "helm/gpuplug/files/dashboard.json"
 HELD = GpuStatus(
     id="GPU-a",
     index="0",
@@ -61,16 +62,20 @@ def alert(summary, severity="warning", **labels):
     return {"exp_labels": {"severity": severity, **labels}, "exp_annotations": {"summary": summary}}
 
 
+def promtool(folder, series, **cases):
+    test = {"interval": "1m", "input_series": list(series), **cases}
+    (folder / "test.json").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
+    command = ["promtool", "test", "rules", folder / "test.json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 @pytest.fixture
 def check(tmp_path):
     def run(series, *expected):
         """Each of `expected` has a minute, an alert's name, and all that fire under that name."""
         cases = [{"eval_time": f"{at}m", "alertname": name, "exp_alerts": alerts} for at, name, *alerts in expected]
-        test = {"interval": "1m", "input_series": list(series), "alert_rule_test": cases}
-        (tmp_path / "test.json").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
-        command = ["promtool", "test", "rules", tmp_path / "test.json"]
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stdout + done.stderr
+        promtool(tmp_path, series, alert_rule_test=cases)
 
     return run
 
@@ -119,6 +124,15 @@ def test_a_process_that_is_not_ready_is_named_with_or_without_a_node(check):
     down = [{"series": f'gpuplug_ready{{job="gpuplug",instance="{at}"}}', "values": "0x20"} for at in ("pod", "fabric")]
     both = firing("gpu-7", instance="pod", node="gpu-7"), firing("fabric", instance="fabric")
     check([*down, *scraped(plugin(), "pod")], (6, "GpuplugNotReady", *both))
+
+
+@pytest.mark.parametrize(("node", "count"), [(".+", 2), ("gpu-8", 1)])
+def test_the_dashboard_counts_a_process_that_is_not_ready_with_or_without_a_node(tmp_path, node, count):
+    (panel,) = (one for one in json.loads(DASHBOARD.read_text())["panels"] if one["title"] == "Daemons not ready")
+    down = [{"series": f'gpuplug_ready{{job="gpuplug",instance="{at}"}}', "values": "0x20"} for at in ("pod", "mps")]
+    query = panel["targets"][0]["expr"].replace("$node", node)
+    case = {"expr": query, "eval_time": "1m", "exp_samples": [{"labels": "{}", "value": count}]}
+    promtool(tmp_path, [*down, *scraped(plugin(), "pod")], promql_expr_test=[case])
 
 
 def test_only_a_holder_that_is_known_to_be_idle_for_an_hour_has_an_alert(check):

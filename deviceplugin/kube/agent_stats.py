@@ -24,6 +24,7 @@ _ANSWER_SECONDS = 8
 _ON_THE_NODE = "run `gpuplug top` on the node"
 _OPEN_THE_WAY = f"let the control plane reach that port through firewalls and NetworkPolicies, or {_ON_THE_NODE}"
 _DIAL_ERROR = "error trying to reach service"  # the API server's words
+_NO_ROLE = f'role.rbac.authorization.k8s.io "{_ROLE}" not found'  # its words to a user who is bound to it
 
 
 class _Port(Record, frozen=True):
@@ -62,8 +63,9 @@ class AgentStats:
         try:
             answer = self._client.download(f"{path}:{port}/proxy{STATS_ROUTE}", MAX_ANSWER_BYTES, _ANSWER_SECONDS)
         except ApiError as error:
-            is_denied = error.code == HTTPStatus.FORBIDDEN
-            raise (_no_right(namespace, self._user) if is_denied else _explained(error, port)) from error
+            if error.code != HTTPStatus.FORBIDDEN:
+                raise _explained(error, port) from error
+            raise (_no_role(namespace) if _NO_ROLE in error.problem else _no_right(namespace, self._user)) from error
         return for_display(replace(decode_stats(answer), node=view.name), view.status)
 
     @functools.cached_property
@@ -106,6 +108,13 @@ def _no_right(namespace: str, user: str) -> GpuplugError:
     command = f"kubectl -n {namespace} create rolebinding {binding} --role {_ROLE} --user {shlex.quote(user)}"
     problem = f"you may not reach the pods in {namespace} (pods/proxy)"
     return GpuplugError(problem, f"an admin can open all of them to you with: {command}")
+
+
+def _no_role(namespace: str) -> GpuplugError:
+    """A release with installCRDs=false makes none, and kubectl binds a missing Role without a word."""
+    command = f"kubectl -n {namespace} create role {_ROLE} --verb get --resource pods/proxy"
+    problem = f"you are bound to the Role {_ROLE}, which {namespace} does not have"
+    return GpuplugError(problem, f"an admin can make it with: {command}")
 
 
 def _explained(error: ApiError, port: int) -> GpuplugError:

@@ -275,6 +275,11 @@ def test_an_empty_list_says_what_it_may_lack(cluster, answer, doubt, code):
     ("answer", "where", "cause"),
     [
         ((403, {"message": "no"}), {}, "kubectl -n system create rolebinding gpuplug-top-user --role gpuplug-top"),
+        (
+            (403, {"message": 'RBAC: role.rbac.authorization.k8s.io "gpuplug-top" not found'}),
+            {},
+            "kubectl -n system create role gpuplug-top --verb get --resource pods/proxy",
+        ),
         ((404, {}), {}, "of an earlier release"),
         ((404, {"message": "gone", "details": {"name": "b"}}), {}, "pod no longer exists"),
         ((503, {"message": "error trying to reach service: dial: no route"}), {}, "9411 of the agent's pod (no route)"),

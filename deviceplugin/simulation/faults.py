@@ -205,6 +205,7 @@ _FORMS = {"GPU": r".+", "FUNCTION": r"nvml\w+", "PID": r"[0-9]{1,9}", "VERSION":
 _FORMS |= {"NUMBER": r"[0-9]{1,3}", "GI": r"[0-9]{1,2}", "COUNT": r"[0-7]", "SECONDS": r"[0-9]{1,3}(\.[0-9]{1,3})?"}
 _FORMS |= {"PERCENT": r"[0-9]{1,2}|100", "MIB": r"[0-9]{1,7}", "NAME": r".+", "VALUE": r".+"}
 _FORMS |= {"CALL": r"nvml\w+|(nvidia|vfio-pci)/(bind|unbind)", "DRIVER": r"[\w-]+"}
+_HINTS = {"CALL": "an NVML function or a file such as nvidia/unbind", "PERCENT": "a whole number from 0 to 100"}
 
 
 def inject(machine: Machine, name: str, arguments: tuple[str, ...]) -> None:
@@ -212,8 +213,8 @@ def inject(machine: Machine, name: str, arguments: tuple[str, ...]) -> None:
     if len(arguments) != len(fault.parameters) or not all(
         re.fullmatch(_FORMS[parameter], text) for parameter, text in zip(fault.parameters, arguments, strict=True)
     ):
-        call = ", where CALL is an NVML function or a file such as nvidia/unbind" if "CALL" in fault.parameters else ""
-        raise BadInputError(f"wrong arguments for {name}", f"write `{fault.usage(name)}`{call}")
+        hints = "".join(f", where {key} is {_HINTS[key]}" for key in fault.parameters if key in _HINTS)
+        raise BadInputError(f"wrong arguments for {name}", f"write `{fault.usage(name)}`{hints}")
     if fault.parameters[:1] != ("GPU",):
         fault.apply(machine, *arguments)
         return

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
@@ -51,6 +52,9 @@ class _Layout(Struct, frozen=True, kw_only=True):
     bar: int  # with the space after it; 0 for no bars
     columns: dict[str, int]
 
+    def room_for(self, row: Row) -> int:
+        return self.label if row.bars else self.label + self.bar
+
 
 def whole_table(top: Top, canvas: Canvas) -> list[Line]:
     rows = [row for node in top.nodes for row in node_rows(node)]
@@ -81,12 +85,22 @@ def _table(rows: Sequence[Row], canvas: Canvas, *, cut_notes: bool) -> Iterator[
         header = Row(label="GPU", style="bold", cells={name: name for name in layout.columns})
         yield [_segment(part.text, "bold") for part in _line(header, layout, canvas)]
     for row in rows:
-        if row.cells:
-            line = _line(row, layout, canvas)
-            yield line if canvas.is_pipe else Segment.adjust_line_length(line, canvas.width, pad=False)
+        if row.cells and canvas.is_pipe:
+            yield from _uncut_lines(row, layout, canvas)
+        elif row.cells:
+            yield Segment.adjust_line_length(_line(row, layout, canvas), canvas.width, pad=False)
         else:
             text = _INDENT * row.indent + canvas.safe(row.label)
             yield [_segment(_cut_end(text, canvas.width) if cut_notes else text, row.style)]
+
+
+def _uncut_lines(row: Row, layout: _Layout, canvas: Canvas) -> Iterator[Line]:
+    """An aside that would push the figures out of their columns gets a line of its own."""
+    if row.aside and _label_size(row, canvas) > layout.room_for(row):
+        yield _line(replace(row, aside=""), layout, canvas)
+        yield [_segment(_INDENT * (row.indent + 1) + canvas.safe(row.aside), "dim")]
+    else:
+        yield _line(row, layout, canvas)
 
 
 def _notes(notes: Sequence[str], canvas: Canvas, style: str) -> Iterator[Line]:
@@ -125,7 +139,7 @@ def _label_size(row: Row, canvas: Canvas) -> int:
 
 
 def _line(row: Row, layout: _Layout, canvas: Canvas) -> Line:
-    line = _label(row, layout.label if row.bars else layout.label + layout.bar, canvas)
+    line = _label(row, layout.room_for(row), canvas)
     for name, size in layout.columns.items():
         line.append(Segment(" " * _GAP))
         if layout.bar and name in row.bars:

@@ -132,4 +132,4 @@ class NodeStats(Record, frozen=True, kw_only=True):
     driver_version: str | None = None
     gpus: tuple[GpuStats, ...] = ()
     tracks_idle: bool = False  # false if no agent runs, or its idle samples are switched off
-    problem: str | None = None  # why there are no GPUs
+    problem: str | None = None  # why `gpus` may lack some or all

@@ -36,6 +36,8 @@ from deviceplugin.model.status import AssignmentStatus, Status
 from deviceplugin.model.top import MAX_ANSWER_BYTES, Failure, Top, for_display
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.apiserver import SimulatedApi
+from deviceplugin.simulation.faults import inject
+from deviceplugin.simulation.host import SimulatedHost
 
 GIB = 1 << 30
 PODS = "/api/v1/namespaces/system/pods"
@@ -136,6 +138,12 @@ def test_a_long_name_keeps_its_end_in_a_terminal_and_is_whole_in_a_pipe():
     assert "x2x9z" in drawn(node(gpu(0, pod(name))))[3] and name not in drawn(node(gpu(0, pod(name))))[3]
     *others, own = drawn(node(gpu(0, pod(name))), is_pipe=True)
     assert name in own and max(map(len, others)) <= 80
+
+
+def test_a_claim_that_does_not_fit_beside_its_pod_gets_its_own_line_in_a_pipe():
+    claim = "own-gpu-1-with-a-long-name-gpu-njvpf"
+    *_, plain, claimed, below = drawn(node(gpu(0, pod("a"), pod("own-gpu-1", claims=(claim,)))), is_pipe=True)
+    assert len(claimed) == len(plain) <= 80 and below == f"    claim {claim}"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
@@ -382,6 +390,13 @@ def test_without_an_agent_the_driver_is_read_and_no_idle_time_is_claimed(run_dir
     shown = run(*machine).stdout
     assert "0 Tesla T4" in shown and " 0% " in shown and "no agent runs here" in shown
     assert "idle time is not tracked" in run(*machine, "--idle-for", "1s", code=1).stdout
+
+
+def test_a_gpu_that_was_lost_before_it_was_ever_seen_is_named(run_dir):
+    with SimulatedHost("pcie", run_dir / "host").changing() as machine:
+        inject(machine, "lose", ("1",))
+    options = "--simulate", "pcie", "--simulate-root", run_dir / "host", "--run-dir", run_dir, "--state-dir", run_dir
+    assert "GPU 1 cannot be read: GPU is lost" in run(*options).stdout
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,8 @@ def node_stats(
 ) -> NodeStats:
     """`samples` and `shares` go by GPU. `idle` is None where no idle samples are taken."""
     gpus = scan.inventory.gpus if scan.inventory else ()
+    # A GPU that has never answered is in no list, and shows only in these.
+    unreadable = "; ".join(scan.inventory.warnings) if scan.inventory else ""
     return NodeStats(
         version=1,
         node=node,
@@ -30,7 +32,7 @@ def node_stats(
         driver_version=scan.inventory.driver_version if scan.inventory else None,
         gpus=tuple(_gpu(gpu, samples[gpu.id], shares[gpu.id], holdings, idle or IdleTimes()) for gpu in gpus),
         tracks_idle=idle is not None,
-        problem=scan.problem,
+        problem=scan.problem or unreadable or None,
     )
 
 

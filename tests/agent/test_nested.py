@@ -44,6 +44,12 @@ def run_outside(rig, gpu, *kinds):
         machine.gpus[gpu].processes = [Process(4242, kind, outside=True) for kind in kinds]
 
 
+def assert_release_waits(rig, blocker):
+    rig.cli("release", "job", "--no-wait")
+    wait_for(lambda: blocker in rig.cli("status").stdout, "the blocker")
+    assert blocker in rig.cli("release", "job", "--timeout", "0.5", code=1).stderr
+
+
 @pytest.mark.parametrize("driver", ["570.124.06", "535.230.02"])
 def test_a_hidden_process_keeps_its_gpu_and_an_idle_gpu_changes_hands(nested, driver):
     rig = nested(host_proc=False, driver=driver)
@@ -51,8 +57,7 @@ def test_a_hidden_process_keeps_its_gpu_and_an_idle_gpu_changes_hands(nested, dr
     assert "the agent cannot see processes outside" in rig.run("doctor").stdout
     rig.cli("hold", "job", "--gpu", "0")
     run_outside(rig, 0, "compute")
-    output = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr
-    assert "a process outside the agent's PID namespace may be using" in output
+    assert_release_waits(rig, "a process outside the agent's PID namespace may be using")
     rig.cli("hold", "idle", "--gpu", "1")
     rig.cli("release", "idle")
     rig.fault("lose", "0")
@@ -77,10 +82,9 @@ def test_with_the_hosts_proc_a_job_outside_is_seen_and_a_desktop_is_told_from_cu
     rig.cli("hold", "job", "--gpu", "0")
     with subprocess.Popen(["sleep", "60"], env=rig.variables("job")) as job:
         try:
-            output = rig.cli("release", "job", "--timeout", "0.7", code=1).stderr
+            assert_release_waits(rig, f"host process {job.pid} (sleep) of hold job still runs")
         finally:
             job.kill()
-    assert f"host process {job.pid} (sleep) of hold job still runs" in output
     rig.settle()
 
     (tmp_path / "dev").mkdir()

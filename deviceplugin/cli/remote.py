@@ -64,11 +64,10 @@ def check_target(resolved: Resolved, node: str | None, context: str) -> None:
         require_own_node()
 
 
-def check_nodes_or_all(resolved: Resolved, node: str | None, all_nodes: bool, context: str) -> None:
-    if node and all_nodes:
-        raise BadInputError("--node cannot go with --all-nodes", "leave one of them out")
-    if not all_nodes:
-        check_target(resolved, node, context)
+def refuse_together(flags: dict[str, bool]) -> None:
+    """`flags` says of each flag whether it was given."""
+    if len(given := [flag for flag in flags if flags[flag]]) > 1:
+        raise BadInputError(f"{given[0]} cannot go with {given[1]}", "leave one of them out")
 
 
 def open_store(resolved: Resolved, node: str | None, context: str) -> "HoldStore":

@@ -15,7 +15,7 @@ from deviceplugin.agent.status_file import await_status
 from deviceplugin.cli.fleet_text import show_fleet
 from deviceplugin.cli.naming import find_atoms
 from deviceplugin.cli.node_text import show_node
-from deviceplugin.cli.remote import connect, remote_options, require_own_node
+from deviceplugin.cli.remote import connect, refuse_together, remote_options, require_own_node
 from deviceplugin.cli.table import NONE, show, table
 from deviceplugin.cli.wiring import Resolver, output_option, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
@@ -68,8 +68,8 @@ def status(
     """
     asked: dict[Filter, bool] = {"unhealthy": unhealthy, "held": held, "free": free}
     filters = [name for name in asked if asked[name]]
-    _refuse_together({"--node": node is not None, "--all-nodes": all_nodes, "--fabric": fabric})
-    _refuse_together({"--check-free": check_free is not None, "--all-nodes": all_nodes})
+    refuse_together({"--node": node is not None, "--all-nodes": all_nodes, "--fabric": fabric})
+    refuse_together({"--check-free": check_free is not None, "--all-nodes": all_nodes})
     if filters and not all_nodes:
         raise BadInputError(f"--{filters[0]} filters the fleet's GPUs", "add --all-nodes")
     if context and not (node or all_nodes):
@@ -89,11 +89,6 @@ def status(
         _check_free(check_free, client.require_agent(Paths(settings)))
     else:
         _show_this_node(settings, output)
-
-
-def _refuse_together(flags: dict[str, bool]) -> None:
-    if len(given := [flag for flag in flags if flags[flag]]) > 1:
-        raise BadInputError(f"{given[0]} cannot go with {given[1]}", "leave one of them out")
 
 
 def _show_this_node(settings: Settings, output: str) -> None:

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from deviceplugin.cli import top_screen
-from deviceplugin.cli.remote import check_nodes_or_all, connect, remote_options
+from deviceplugin.cli.remote import check_target, connect, refuse_together, remote_options
 from deviceplugin.cli.table import show, table
 from deviceplugin.cli.top_layout import whole_table
 from deviceplugin.cli.top_rows import failure_lines, idle_rows
@@ -58,7 +58,9 @@ def top(
       gpuplug top --node gpu-7 -o json
       gpuplug top --all-nodes --idle-for 1h
     """
-    check_nodes_or_all(resolver(), node, all_nodes, context)
+    refuse_together({"--node": node is not None, "--all-nodes": all_nodes})
+    if not all_nodes:
+        check_target(resolver(), node, context)
     read = _other_nodes(resolver().settings, node, context) if node or all_nodes else _this_node(load(resolver))
     is_live = not once and idle_for is None and output == "text" and top_screen.can_go_live()
     found = read(_LIVE_DEADLINE_SECONDS if is_live and all_nodes else _DEADLINE_SECONDS)

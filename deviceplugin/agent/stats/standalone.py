@@ -10,6 +10,7 @@ from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.stats import StatsReader
+from deviceplugin.gpu.tegra_clients import ClientReader
 from deviceplugin.host.process_table import ProcessTable
 from deviceplugin.host.processes import own_proc
 from deviceplugin.host.view import HostView
@@ -20,7 +21,9 @@ from deviceplugin.settings.table import Settings
 
 def reader(settings: Settings, discovery: Discovery) -> Callable[[], NodeStats]:
     """Each call of the result reads once, or raises GpuplugError. NVML stays open in between, unless a reset asks."""
-    gate, gpus = NvmlGate(settings.run_dir), StatsReader(discovery.nvml)
+    gate = NvmlGate(settings.run_dir)
+    tegra_clients = ClientReader(settings.proc_root)  # It is kept, since it remembers which clients use CUDA.
+    gpus = StatsReader(discovery.nvml, lambda scan: tegra_clients.read(scan.view))
     table = ProcessTable(own_proc(settings.proc_root), with_marks=False)
 
     def read() -> NodeStats:

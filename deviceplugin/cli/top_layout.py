@@ -95,7 +95,7 @@ def _table(rows: Sequence[Row], canvas: Canvas, *, cut_notes: bool) -> Iterator[
 
 
 def _uncut_lines(row: Row, layout: _Layout, canvas: Canvas) -> Iterator[Line]:
-    """An aside that would push the figures out of their columns gets a line of its own."""
+    """The text after a name, such as its claim, gets its own line if it would push the figures out of line."""
     if row.aside and _label_size(row, canvas) > layout.room_for(row):
         yield _line(replace(row, aside=""), layout, canvas)
         yield [_segment(_INDENT * (row.indent + 1) + canvas.safe(row.aside), "dim")]

@@ -87,7 +87,7 @@ class EventListener:
                     self._on_event(None)
                 self._rest(_RETRY_SECONDS)
                 failing = True
-        with contextlib.suppress(pynvml.NVMLError):  # The time-out of an empty queue ends this.
+        with contextlib.suppress(pynvml.NVMLError):  # The loop ends when the empty queue times out.
             while not self._at_once:  # The Xid that has led to a reset may still be waiting.
                 self._on_event(self._event(pynvml.nvmlEventSetWait(self._set, 0)))
         with contextlib.suppress(pynvml.NVMLError):

@@ -6,8 +6,8 @@ NVML has four traits that shape this module.
   probed on its own, so that one that hangs costs only itself (`polling.py`).
 - It finds GPUs only when it starts. So it is restarted when the kernel driver has gained a GPU.
 - A shutdown invalidates every handle. So a *session* lasts from a start to the next shutdown, a handle is used only in
-  the session that gave it, and `close` waits for the queries of other threads. Those for figures
-  (`start_aside`) it stops after the call that they are in.
+  the session that gave it, and `close` waits for the queries of other threads. A query for figures
+  (`start_aside`) is not waited out: it is stopped after its current call into the library.
 - The library cannot be unloaded. So when the driver is replaced, `DriverReplacedError` has the process re-exec.
 
 A *reading* is one `read` of all GPUs, and a *probe* is the part of it that queries one GPU. One thread at a time calls

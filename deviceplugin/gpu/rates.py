@@ -1,7 +1,7 @@
-"""The figures that are the difference between two samples: GPM's, which GPUs have from Hopper on, and NVLink's.
+"""The figures that are the difference between two samples: NVLink's traffic, and those of GPM.
 
-Each is an average since the last reading. GPM is the only figure for compute use under MIG, so where it has no earlier
-sample that will do, two are taken a moment apart.
+GPM is NVML's GPU performance monitoring, which GPUs have from Hopper on. Each figure is an average since the last
+reading. GPM has the only figure for compute use under MIG, so without a recent sample, two are taken a moment apart.
 """
 
 import math

@@ -323,7 +323,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         "List, watch and evict pods as the user `system:node:NAME`, who reaches no other node's.")] = False
     stuck_after: Annotated[float, _ours(
         "agent", "stuck-after", kinds.SECONDS, "When a pending release is reported as stuck.")] = 300
-    # The driver may keep its samples for only 12 s, so a longer interval can miss work.
+    # The driver may keep its samples for only 12 s.
     idle_sample_interval: Annotated[float, _ours(
         "agent", "idle-sample-interval", kinds.SECONDS_OR_ZERO,
         "How often to sample which pods and holds use their GPUs. Above 12 can miss work. 0: no idle times.")] = 10

@@ -120,7 +120,7 @@ def late_processes(
 
 
 def unlisted_processes(gpu_id: str, observed: Observation) -> Iterator[Blocker]:
-    """Readers of the status take a Jetson without processes for one that has no list, so a broken list is named."""
+    """In the status, a Jetson's unreadable process list looks like an absent one, so it is named as a blocker."""
     on_gpu = observed.gpu_processes.get(gpu_id)
     if gpu_id == TEGRA and isinstance(on_gpu, Unknown):
         yield Blocker(NVML, on_gpu.why)

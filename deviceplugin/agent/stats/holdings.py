@@ -19,7 +19,7 @@ class Holding(Struct, frozen=True):
     """One pod or hold on one GPU or GPU instance."""
 
     unit: Atom
-    id: str  # a pod's UID, or a hold's id with its bind, so that a successor of the same name is somebody else
+    id: str  # a pod's UID, or a hold's id with its bind, so that a later one of that name starts a new idle time
     shown: HolderStats | None  # without figures; None for a pod while its name is unknown
     hold: Allocation | None = None
 
@@ -82,10 +82,12 @@ def _shown_pod(pod: Pod, unit: Atom, grants: list[Grant]) -> HolderStats:
 
 
 def _of_holds(observed: Observation) -> Iterator[Holding]:
-    """A cordon is left out, since it is meant to be idle. A hold that is terminating gives way to one of its id."""
+    """A cordon is left out, since it is meant to be idle. So is a terminating hold whose id a new hold has there."""
     seen = set()
     for hold in observed.ledger.holds_in_use if observed.ledger else ():
-        for unit in () if hold.assignment.cordon else (held.unit for held in hold.parsed):
+        if hold.assignment.cordon:
+            continue
+        for unit in (held.unit for held in hold.parsed):
             if (unit, hold.id) not in seen:
                 seen.add((unit, hold.id))
                 shown = HolderStats(kind="hold", name=hold.id, instance=unit.gi)

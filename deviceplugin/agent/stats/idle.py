@@ -23,9 +23,11 @@ class IdleTimes(Struct, frozen=True):
         since: dict[HoldingKey, float | None] = {}
         for share in shares:
             key = share.holding.key
-            if share.active is not None:
+            if share.active:
+                since[key] = None
+            elif share.active is False:
                 earlier = self.since.get(key)
-                since[key] = None if share.active else now if earlier is None else earlier
+                since[key] = now if earlier is None else earlier
         return IdleTimes(now, since)
 
     def after_reading(self, shares: Iterable[Share]) -> "IdleTimes":

@@ -35,7 +35,7 @@ class StatsService:
         self._changed = threading.Condition()  # guards the fields below, and is never held during a reading
         self._latest: tuple[Scan, Observation | None] | None = None
         self._holdings: tuple[Observation | None, Holdings] = None, _UNKNOWN_HOLDINGS
-        self._asked_about: dict[str, set[int]] = {}  # the PIDs of each GPU for which a reconcile was asked for
+        self._asked_about: dict[str, set[int]] = {}  # by GPU, the unknown PIDs that have already caused a reconcile
         self._idle = IdleTimes() if tracks_idle else None
 
     def observed(self, scan: Scan, observation: Observation | None) -> None:
@@ -82,7 +82,7 @@ class StatsService:
             since = began
 
     def sample_idle(self, since: float) -> None:
-        """Asks only the GPUs that have holders who has worked after the Unix time `since`."""
+        """Finds out which holders have worked after the Unix time `since`. A GPU without a holder is not asked."""
         if self._latest is None:
             return
         held = self._current_holdings().by_gpu.keys()

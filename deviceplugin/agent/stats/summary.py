@@ -23,7 +23,7 @@ def node_stats(
 ) -> NodeStats:
     """`samples` and `shares` go by GPU. `idle` is None where no idle samples are taken."""
     gpus = scan.inventory.gpus if scan.inventory else ()
-    # A GPU that has never answered is in no list, and shows only in these.
+    # A GPU that has never answered is missing from `gpus`, and only the inventory's warnings name it.
     unreadable = "; ".join(scan.inventory.warnings) if scan.inventory else ""
     return NodeStats(
         version=1,

@@ -1,17 +1,27 @@
-"""`as_user.py UID COMMAND...` runs gpuplug as that user. It imports first, since Python may be closed to others."""
+"""`as_user.py UID COMMAND...` runs gpuplug as that user.
 
-import importlib
+Python and the checkout may lie below a folder that is closed to that user, such as /root. So this opens the folders of
+their modules while it is root, and imports through those descriptors. The user gains no other access.
+"""
+
 import os
+import runpy
 import sys
+from pathlib import Path
 
-from deviceplugin.cli import main
+CHECKOUT = Path(__file__).parents[3]
 
-for name in ("cli.agent", "agent.run", "daemon.runner", "simulation.host", "simulation.slices", "simulation.tree"):
-    importlib.import_module(f"deviceplugin.{name}")
-for name in ("encodings.idna", "encodings.utf_8_sig", "fractions", "pynvml"):
-    importlib.import_module(name)
+
+def opened(folders):
+    return [f"/proc/self/fd/{os.open(folder, os.O_PATH)}" for folder in folders if os.path.isdir(folder)]
+
+
+sys.path = opened([CHECKOUT, *sys.path])
+for package in [module for module in sys.modules.values() if hasattr(module, "__path__")]:
+    package.__path__ = opened(package.__path__)
+
 uid = int(sys.argv.pop(1))
 os.setgroups([])
 os.setgid(uid)
 os.setuid(uid)
-main()
+runpy.run_module("deviceplugin", run_name="__main__")

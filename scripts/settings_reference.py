@@ -17,6 +17,7 @@ TITLES = {
     "devices": "Device plugin and DRA",
     "cluster": "API server",
     "dra": "DRA",
+    "mig": "MIG layouts",
     "mps": "MPS",
     "fabric": "Fabric controller",
     "records": "Fabric controller and `status`",

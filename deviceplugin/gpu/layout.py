@@ -56,7 +56,7 @@ def _profile(handle: Any, info: Any, memory_bytes: int | None) -> MigProfile:
         name = queries.profile_name(info.sliceCount, info.sliceCount, info.memorySizeMB, memory_bytes, info.name)
     counts = ((capacity, getattr(info, field)) for capacity, field in _COUNTS.items())
     placements = tuple(Placement(info.id, place.start, place.size) for place in places)
-    return MigProfile(info.id, name, (("memory", info.memorySizeMB << 20), *counts), placements)
+    return MigProfile(info.id, name, (("memory", info.memorySizeMB << 20), *counts), placements, info.instanceCount)
 
 
 def partitions(handle: Any) -> tuple[Partition, ...]:

@@ -139,7 +139,7 @@ class Nvml:
     def _probe_all(self, view: HostView, count: int) -> tuple[list[_Probe], dict[str, NvmlError]]:
         known = self._last_probed[1] if self._last_probed[0] is view else {}
         if self.with_attributes and self._attribute_reader is None:
-            from deviceplugin.gpu.attributes import AttributeReader  # only DRA needs it
+            from deviceplugin.gpu.attributes import AttributeReader  # only DRA and MIG layouts need it
 
             self._attribute_reader = AttributeReader()
         # A probe can outlast this reading, so it keeps the session, the listener and the reader that it began with.

@@ -17,7 +17,7 @@ CHANGED_BY = f"{GROUP}/changed-by"
 CHANGED_GENERATION = f"{GROUP}/changed-generation"  # the one that CHANGED_BY made; a later edit may be anybody's
 RELEASED_BY = f"{GROUP}/released-by"
 
-Phase = Literal["Waiting", "Bound", "Refused", "Releasing"]
+Phase = Literal["Waiting", "Bound", "Refused", "Releasing", "Succeeded", "Failed"]
 
 
 def source_of(name: str) -> str:
@@ -50,6 +50,7 @@ class HoldSpec(Record, frozen=True, kw_only=True, omit_defaults=True):
     requested_by: str = ""
     reservation: str = ""
     limits: dict[str, str | int | dict[str, str | int]] = {}  # as in an assignments file
+    action: str = ""
 
 
 class HoldStatus(Record, frozen=True, kw_only=True, omit_defaults=True):

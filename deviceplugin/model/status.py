@@ -14,6 +14,8 @@ from deviceplugin.model.owners import Owner
 MPS_RUNNING = "MpsRunning"
 EXCLUDED = "excluded"
 SHARED_HOLDS = "holds.shared"  # the capability of an agent that knows requesters, expiry, counts, cordons and the queue
+MAINTENANCE_HOLDS = "holds.maintenance"  # that of an agent that knows a hold's action
+RESETS = "holds.reset"  # that of an agent that can reset a GPU itself
 
 
 class Blocker(Record, frozen=True):
@@ -91,6 +93,7 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     late_processes: tuple[Blocker, ...] = ()  # of holds that have left it, or why that is unknown
     memory_bytes: int | None = None
     health_unknown: bool = False  # Only a kubelet plugin listens for Xids, and no ready one reports on this GPU.
+    resets_with: tuple[str, ...] = ()  # the NVLink peers without which it cannot be reset
 
     def shown_owner(self, unit: str) -> str:
         """An excluded GPU stays a kubelet plugin's in the ledger, but no new pod gets it."""
@@ -121,6 +124,7 @@ class AssignmentStatus(Record, frozen=True, kw_only=True):
     bound_at: float | None = None
     expires_after: int | None = None
     expires_at: float | None = None
+    action: str = ""
 
 
 class EndedStatus(Record, frozen=True, kw_only=True):
@@ -150,6 +154,14 @@ class FabricStatus(Record, frozen=True):
     waiting_for: str = ""
 
 
+class MigStatus(Record, frozen=True):
+    """How far the node is with the MIG config that its label names."""
+
+    config: str
+    state: str
+    message: str = ""  # what it waits for, or why it has failed
+
+
 class Status(Record, frozen=True, kw_only=True):
     version: Literal[1]
     gpus: tuple[GpuStatus, ...] = ()
@@ -167,6 +179,7 @@ class Status(Record, frozen=True, kw_only=True):
     evicts: bool = True  # false under --no-eviction
     ended: tuple[EndedStatus, ...] = ()
     driver_version: str | None = None
+    mig: MigStatus | None = None
 
     def with_problems(self, problems: Sequence[Problem]) -> "Status":
         return replace(self, problems=tuple(p.message for p in problems), problem_details=tuple(problems))

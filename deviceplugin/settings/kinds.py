@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from deviceplugin.model.inventory import PCI_ADDRESS, TEGRA, pci_address
 from deviceplugin.parsing.documents import BOOLEANS, match_key
-from deviceplugin.parsing.quantities import parse_size
+from deviceplugin.parsing.quantities import parse_size, whole_number
 
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
+_MAX_COUNT = 1000
 _BOOLEANS = BOOLEANS | {"y": True, "n": False}  # YAML 1.1 has these too, and so has NVIDIA's config file
 
 
@@ -50,6 +51,12 @@ def _seconds_or_zero(text: str) -> float:
     return 0 if float(text.removesuffix("s")) == 0 else _seconds(text)
 
 
+def _count(text: str) -> int:
+    if not 0 < (count := whole_number(text) or 0) <= _MAX_COUNT:
+        raise ValueError(text)
+    return count
+
+
 def _device(text: str) -> str:
     if PCI_ADDRESS.fullmatch(text):
         return pci_address(text)
@@ -83,6 +90,7 @@ def list_of(kind: Kind, *, may_be_empty: bool = True) -> Kind:
 
 
 SIZE = Kind("bytes, or a size like 2Gi", parse_size, "SIZE")
+COUNT = Kind(f"a whole number from 1 to {_MAX_COUNT}", _count, "N")
 BOOLEAN = Kind("true, false", _boolean, "BOOL", words=("true", "false"))
 PATH = Kind("a path", _path, "PATH", may_be_empty=False)
 OPTIONAL_PATH = Kind("a path, or nothing", _path, "PATH")

@@ -41,6 +41,7 @@ Group = Literal[
     "node",
     "cluster",
     "agent",
+    "mig",
     "labels",
     "dra",
     "fabric",
@@ -55,6 +56,7 @@ _SHARED_BY = {
     "devices": {"plugin", "dra"},
     "node": {"plugin", "cluster", "agent", "labels", "dra", "fabric"},
     "cluster": {"agent", "labels", "dra", "fabric"},
+    "mig": {"agent"},
     "labels": {"agent"},
     "records": {"fabric"},
     "upgrades": {"agent", "dra", "mps"},
@@ -340,6 +342,23 @@ class Settings(Struct, frozen=True, kw_only=True):
         "agent", "events-token-file", OPTIONAL_PATH, "A file with the bearer token for that endpoint.")] = ""
     events_ca_file: Annotated[str, _ours(
         "agent", "events-ca-file", OPTIONAL_PATH, "The CA of that endpoint. Unset: the system's.")] = ""
+    mig_manager: Annotated[bool, _ours(
+        "agent", "mig-manager", BOOLEAN,
+        "Make the MIG layout that the label `nvidia.com/mig.config` names. Leave it off beside NVIDIA's MIG manager.",
+        )] = False
+    mig_if_busy: Annotated[str, _ours(
+        "agent", "mig-if-busy", one_of("wait", "evict"), "What a new MIG layout does about the pods in its way.",
+        )] = "wait"
+    auto_repair: Annotated[bool, _ours(
+        "agent", "auto-repair", BOOLEAN, "Drain and reset a GPU whose fault needs a reset.")] = False
+    auto_repair_limit: Annotated[int, _ours(
+        "agent", "auto-repair-limit", kinds.COUNT, "The most repairs of one GPU in 24 hours.")] = 2
+    auto_repair_max_faulty: Annotated[int, _ours(
+        "agent", "auto-repair-max-faulty", kinds.COUNT,
+        "If more of the node's GPUs than this need a reset at once, none is repaired.")] = 2
+    mig_config_file: Annotated[str, _ours(
+        "mig", "mig-config-file", OPTIONAL_PATH,
+        "Named MIG layouts, in mig-parted's format. Unset: only the built-in names.")] = ""
     labels: Annotated[str, _ours(
         "labels", "labels", one_of("node", "file", "none"),
         "Where GPU labels go: onto the Node, into Node Feature Discovery's file, or nowhere.")] = "node"

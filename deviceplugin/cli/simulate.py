@@ -69,8 +69,9 @@ def fault(resolver: Resolver, fault: str, arguments: tuple[str, ...]) -> None:
     Example:
       gpuplug simulate fault lose 3 --simulate a100
     """
-    with _host(resolver).changing() as machine:
-        inject(machine, fault, arguments)
+    host = _host(resolver)
+    with host.changing() as machine:
+        inject(machine, fault, arguments, host.state)
 
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.stats import ThrottleReason
-from deviceplugin.simulation import mig
-from deviceplugin.simulation.machine import Card, Incident, Instance, Machine, Process, Readings
+from deviceplugin.simulation.driver import remove_module, reset
+from deviceplugin.simulation.machine import Card, Incident, Instance, Machine, Process, Readings, SharedState
 from deviceplugin.simulation.nvml import is_function, is_gpu_query, unversioned
 
 
@@ -21,6 +21,7 @@ class Fault(Struct, frozen=True):
     parameters: tuple[str, ...]
     help: str
     apply: Callable[..., Any]  # takes the GPU if that is the first parameter, else the machine
+    needs_state: bool = False  # it also takes the SharedState, to see who has the driver open
 
     def usage(self, name: str) -> str:
         return " ".join((name, *self.parameters))
@@ -32,7 +33,8 @@ def _setting(field: str, value: object) -> Callable[[object], None]:
 
 def _mend(card: Card) -> None:
     card.condition, card.processes = "ok", []
-    card.remapping_failed, card.readings = False, Readings()
+    card.remapping_failed = card.keeps_failing = False
+    card.readings = Readings()
     card.fabric = "none" if card.fabric == "none" else "ready"
 
 
@@ -74,12 +76,6 @@ def _unsupport(card: Card, function: str) -> None:
 
 def _upgrade(machine: Machine, version: str) -> None:
     machine.module, machine.driver = machine.module or machine.driver, version
-
-
-def reset(card: Card, *, reboot: bool = False) -> None:
-    card.uncorrected_ecc = card.recovery_action = card.compute_mode = card.time_slice = 0
-    card.wedged = False
-    mig.reset(card, reboot=reboot)
 
 
 def _reboot(machine: Machine) -> None:
@@ -161,6 +157,12 @@ def _persist(machine: Machine) -> None:
         card.persistent = True
 
 
+def _stop_persistenced(machine: Machine) -> None:
+    machine.persistenced = False
+    for card in machine.gpus:
+        card.persistent = False
+
+
 def _load(machine: Machine) -> None:
     machine.driver_loaded, machine.module = True, None
 
@@ -174,6 +176,7 @@ FAULTS = {
     "reading": Fault(("GPU", "NAME", "VALUE"), "A sensor or counter, such as temperature, says that", _set_reading),
     "stall-fabric": Fault(("GPU",), "The GPU has not joined its NVLink fabric", _setting("fabric", "joining")),
     "fail-remap": Fault(("GPU",), "Remapping a memory row fails", _setting("remapping_failed", True)),
+    "keep-failing": Fault(("GPU",), "Each reset leaves the GPU asking for another", _setting("keeps_failing", True)),
     "mend": Fault(("GPU",), "Undo all of the above", _mend),
     "xid": Fault(("GPU", "NUMBER"), "The GPU reports an Xid", _xid),
     "instance-xid": Fault(("GPU", "NUMBER", "GI"), "One GPU instance reports an Xid", _xid),
@@ -195,6 +198,12 @@ FAULTS = {
     "resume": Fault(("CALL",), "The call works again, and those that wait go on", lambda m, c: _trouble(m, c, None)),
     "bind": Fault(("GPU", "DRIVER"), "The GPU has that kernel driver, or `none`", _bind),
     "persist": Fault((), "nvidia-persistenced runs, and keeps every GPU open", _persist),
+    "stop-persistenced": Fault((), "nvidia-persistenced ends", _stop_persistenced),
+    "stop-fabric-manager": Fault((), "Fabric Manager ends", _setting("fabric_manager", False)),
+    "start-fabric-manager": Fault((), "Fabric Manager runs, if there is an NVSwitch", _setting("fabric_manager", True)),
+    "pass-through": Fault((), "The host is a virtual machine, and cannot reset", _setting("passed_through", True)),
+    "bare-metal": Fault((), "The host is no virtual machine", _setting("passed_through", False)),
+    "rmmod": Fault((), "Unload the kernel module, or fail if it is in use", remove_module, needs_state=True),
     "unload": Fault((), "The kernel module is not loaded", _setting("driver_loaded", False)),
     "upgrade": Fault(("VERSION",), "New libraries; the old module stays loaded", _upgrade),
     "load": Fault((), "The installed driver's module is loaded", _load),
@@ -204,17 +213,24 @@ FAULTS = {
 _FORMS = {"GPU": r".+", "FUNCTION": r"nvml\w+", "PID": r"[0-9]{1,9}", "VERSION": r"[0-9]+(\.[0-9]+)+"}
 _FORMS |= {"NUMBER": r"[0-9]{1,3}", "GI": r"[0-9]{1,2}", "COUNT": r"[0-7]", "SECONDS": r"[0-9]{1,3}(\.[0-9]{1,3})?"}
 _FORMS |= {"PERCENT": r"[0-9]{1,2}|100", "MIB": r"[0-9]{1,7}", "NAME": r".+", "VALUE": r".+"}
-_FORMS |= {"CALL": r"nvml\w+|(nvidia|vfio-pci)/(bind|unbind)", "DRIVER": r"[\w-]+"}
-_HINTS = {"CALL": "an NVML function or a file such as nvidia/unbind", "PERCENT": "a whole number from 0 to 100"}
+_FORMS |= {"CALL": r"nvml\w+|(nvidia|vfio-pci)/(bind|unbind)|nvidia-smi/reset", "DRIVER": r"[\w-]+"}
+_HINTS = {
+    "CALL": "an NVML function or a file such as nvidia/unbind, or nvidia-smi/reset",
+    "PERCENT": "a whole number from 0 to 100",
+}
 
 
-def inject(machine: Machine, name: str, arguments: tuple[str, ...]) -> None:
+def inject(machine: Machine, name: str, arguments: tuple[str, ...], state: SharedState | None = None) -> None:
     fault = FAULTS[name]
     if len(arguments) != len(fault.parameters) or not all(
         re.fullmatch(_FORMS[parameter], text) for parameter, text in zip(fault.parameters, arguments, strict=True)
     ):
         hints = "".join(f", where {key} is {_HINTS[key]}" for key in fault.parameters if key in _HINTS)
         raise BadInputError(f"wrong arguments for {name}", f"write `{fault.usage(name)}`{hints}")
+    if fault.needs_state:
+        assert state is not None, f"{name} needs the host's SharedState"
+        fault.apply(machine, state, *arguments)
+        return
     if fault.parameters[:1] != ("GPU",):
         fault.apply(machine, *arguments)
         return

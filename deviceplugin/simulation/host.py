@@ -91,6 +91,7 @@ class SimulatedHost:
             from deviceplugin.simulation.recording.calls import ReplayedLibrary
 
             return ReplayedLibrary(recording.calls)
+        self.state.note_proc_root(proc_root)
         return SimulatedLibrary(self.state, proc_root)
 
     def _write_to_kernel(self, path: str, text: str) -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import re
 import select
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -128,6 +129,7 @@ class Card(_Record, kw_only=True):
     remapping_failed: bool = False
     recovery_action: int = 0
     wedged: bool = False  # answers RESET_REQUIRED
+    keeps_failing: bool = False  # each reset leaves it asking for another
     incidents: list[Incident] = []  # only ever appended to
     condition: Literal["ok", "lost", "hung", "gone"] = "ok"
     unsupported: list[str] = []  # NVML functions that answer NOT_SUPPORTED
@@ -156,6 +158,9 @@ class Machine(_Record, kw_only=True):
     iommufd: bool = True
     vfio: bool = True  # the module vfio_pci is loaded
     persistenced: bool = False
+    fabric_manager: bool = True  # it runs, if a GPU has links to an NVSwitch
+    passed_through: bool = False  # the host is a virtual machine that has its GPUs by PCI pass-through
+    profiles_need_mig: bool = False  # the driver reports a GPU's MIG profiles only in MIG mode
     troubled_calls: dict[str, Literal["before", "after"] | int] = {}  # when each stalls, or its error code
     slow_calls: dict[str, float] = {}  # how many seconds each takes
     mig_held_by_clients: bool = False  # no instance can be destroyed while another process has NVML open
@@ -163,6 +168,46 @@ class Machine(_Record, kw_only=True):
     extra_nodes: list[str] = []
     gpus: list[Card] = []
     recorded: bool = False  # then only the description counts, and the recording answers
+
+    @property
+    def runs_fabric_manager(self) -> bool:
+        return self.fabric_manager and any(card.nvswitch_links for card in self.gpus)
+
+
+# The first release refuses a key that it does not know, and counts on those that it does know. Never add to these.
+_FIRST_RELEASE_FIELDS: dict[type[Struct], str] = {
+    Instance: "uuid gi slices memory_mib ci compute_slices suffix made",
+    Card: "uuid name minor pci numa memory_mib compute_capability mig bare_mig mig_pending bound_to driver_override "
+    "virtual_functions persistent time_slice nvswitch_links nvlinks switch fabric compute_mode uncorrected_ecc "
+    "remapping_failed recovery_action wedged incidents condition unsupported processes hot_plug",
+    Machine: "description platform version driver module cuda driver_loaded boots hot_plugs systemd memory_gib "
+    "gigantic_pages uvm iommu iommufd vfio persistenced troubled_calls toolkit extra_nodes gpus",
+}
+
+
+@functools.cache
+def _later_defaults(kind: type[Struct]) -> dict[str, object]:
+    """The default of each field that has come since the first release."""
+    first = _FIRST_RELEASE_FIELDS[kind].split()
+    later = (field for field in msgspec.structs.fields(kind) if field.name not in first)
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default for field in later
+    }
+
+
+def _as_stored(value: Any) -> object:
+    """The value for the state file, in which a later field appears only where it differs from its default."""
+    if isinstance(value, list):
+        return [_as_stored(item) for item in value]
+    if type(value) not in _FIRST_RELEASE_FIELDS:
+        return value
+    kind: type = type(value)
+    defaults = _later_defaults(kind)
+    return {
+        key: _as_stored(getattr(value, name))
+        for name, key in zip(value.__struct_fields__, value.__struct_encode_fields__, strict=True)
+        if name not in defaults or getattr(value, name) != defaults[name]
+    }
 
 
 def host_names() -> list[str]:
@@ -268,8 +313,7 @@ class SharedState:
             raise BadInputError(f"{self.path} is damaged ({error})", f"remove {self.root} to start afresh") from None
 
     def write(self, machine: Machine) -> None:
-        # An earlier release refuses a key that it does not know, so a host without readings must not have that key.
-        write_if_changed(self.path, msgspec.json.encode(machine).replace(b',"readings":{}', b""))
+        write_if_changed(self.path, msgspec.json.encode(_as_stored(machine)))
 
     def stall(self, call: str, when: str) -> None:
         while self.read().troubled_calls.get(call) == when and self.path.exists():
@@ -297,6 +341,18 @@ class SharedState:
             except BlockingIOError:
                 return True
         return False
+
+    def note_proc_root(self, folder: str) -> None:
+        """Tells the stand-ins, which have no settings, of a simulated /proc. In a real one, `self` is a link."""
+        if os.path.isdir(f"{folder}/self") and not os.path.islink(f"{folder}/self"):
+            with contextlib.suppress(OSError):
+                write_if_changed(self.root / ".proc", os.fsencode(folder))
+
+    def proc_root(self) -> str:
+        try:
+            return os.fsdecode((self.root / ".proc").read_bytes())
+        except FileNotFoundError:
+            return "/proc"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

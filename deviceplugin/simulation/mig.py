@@ -9,9 +9,6 @@ from msgspec.structs import replace
 
 from deviceplugin.simulation.machine import Card, Instance
 
-_MEMORY_SLICES = 8
-_RESERVED_MIB = {1: 256, 2: 256, 4: 384, 8: 640}  # by size
-
 
 class Profile(Struct, frozen=True):
     """A GPU instance profile, with the memory slices at which it can start."""
@@ -23,8 +20,16 @@ class Profile(Struct, frozen=True):
     suffix: str = ""
 
 
-# By the number with which NVML is asked for them.
-PROFILES = {
+class _Model(Struct, frozen=True):
+    """How one kind of GPU can be split."""
+
+    profiles: dict[int, Profile]  # by the number with which NVML is asked for them
+    reserved_mib: dict[int, int]  # what an instance lacks of its share of the memory, by its size
+    multiprocessors: int  # in each slice
+    memory_slices: int = 8
+
+
+_SEVEN_SLICES = {
     0: Profile(19, 1, 1, tuple(range(7))),
     1: Profile(14, 2, 2, (0, 2, 4)),
     2: Profile(9, 3, 4, (0, 4)),
@@ -33,6 +38,17 @@ PROFILES = {
     7: Profile(20, 1, 1, tuple(range(7)), "+me"),
     9: Profile(15, 1, 2, (0, 2, 4, 6)),
 }
+_FOUR_SLICES = {
+    0: Profile(14, 1, 1, (0, 1, 2, 3)),
+    1: Profile(5, 2, 2, (0, 2)),
+    3: Profile(0, 4, 4, (0,)),
+    7: Profile(21, 1, 1, (0, 1, 2, 3), "+me"),
+    8: Profile(6, 2, 2, (0, 2), "+me"),
+}
+_A30 = _Model(_FOUR_SLICES, {1: 192, 2: 320, 4: 576}, multiprocessors=14, memory_slices=4)
+_A100 = _Model(_SEVEN_SLICES, {1: 256, 2: 256, 4: 384, 8: 640}, multiprocessors=14)
+_H100 = replace(_A100, multiprocessors=16)
+_B200 = _Model(_SEVEN_SLICES, {1: 512, 2: 768, 4: 1024, 8: 1536}, multiprocessors=18)
 COMPUTE_SLICES = (1, 2, 3, 4, 7)  # by compute instance profile
 
 
@@ -44,28 +60,56 @@ def _is_ampere(card: Card) -> bool:
     return card.compute_capability < (9, 0)
 
 
+def _model(card: Card) -> _Model:
+    if _is_ampere(card):
+        return _A30 if card.name.endswith(" A30") else _A100
+    return _H100 if card.compute_capability < (10, 0) else _B200
+
+
+def profiles(card: Card) -> dict[int, Profile]:
+    return _model(card).profiles
+
+
+def has_compute_profile(card: Card, instance: Instance, number: int) -> bool:
+    """A compute instance can be as wide as a GPU instance of this GPU can, up to its own GPU instance."""
+    widths = {profile.slices for profile in profiles(card).values() if profile.slices <= instance.slices}
+    return number < len(COMPUTE_SLICES) and COMPUTE_SLICES[number] in widths
+
+
+def _gigabytes(card: Card) -> int:
+    return math.ceil((card.memory_mib or 0) / 1024)
+
+
 def memory_mib(card: Card, profile: Profile) -> int:
-    return math.ceil((card.memory_mib or 0) / 1024) * 1024 * profile.size // 8 - _RESERVED_MIB[profile.size]
+    model = _model(card)
+    return _gigabytes(card) * 1024 * profile.size // model.memory_slices - model.reserved_mib[profile.size]
 
 
-def name(slices: int, memory_mib: int, suffix: str) -> str:
-    return f"{slices}g.{math.ceil(memory_mib / 1024)}gb{suffix}"
+def name(card: Card, slices: int, memory_mib: int, suffix: str) -> str:
+    """The name has the instance's share of the GPU's memory, which is a little more than it can use."""
+    gigabytes = memory_mib / 1024
+    if card.memory_mib:
+        gigabytes = math.ceil(8 * memory_mib / card.memory_mib) * _gigabytes(card) / 8
+    return f"{slices}g.{math.ceil(gigabytes)}gb{suffix}"
 
 
 def multiprocessors(card: Card, slices: int) -> int:
-    return slices * (14 if _is_ampere(card) else 16)
+    return slices * _model(card).multiprocessors
 
 
 def engines(card: Card, profile: Profile) -> tuple[int, int, int]:
     """Decoders, JPEG engines and optical flow accelerators."""
-    media = int(profile.suffix == "+me" or profile.size == _MEMORY_SLICES)
-    if not _is_ampere(card):
-        return profile.slices, profile.slices, media
-    return {1: media, 2: 1, 4: 2, 8: 5}[profile.size], media, media
+    model = _model(card)
+    media = int(profile.suffix == "+me" or profile.size == model.memory_slices)
+    if model is _A30:
+        return profile.slices, media, media
+    if model is _A100:
+        return {1: media, 2: 1, 4: 2, 8: 5}[profile.size], media, media
+    return profile.slices, profile.slices, media
 
 
-def profile_by_id(profile_id: int) -> Profile:
-    for profile in PROFILES.values():
+def profile_by_id(card: Card, profile_id: int) -> Profile:
+    for profile in profiles(card).values():
         if profile.id == profile_id:
             return profile
     raise pynvml.NVMLError_InvalidArgument
@@ -76,17 +120,17 @@ def profile_of(card: Card, instance: Instance) -> Profile:
         memory = abs(memory_mib(card, profile) - instance.memory_mib)
         return abs(profile.slices - instance.slices), profile.suffix != instance.suffix, memory
 
-    return min(PROFILES.values(), key=distance)
+    return min(profiles(card).values(), key=distance)
 
 
-def _first_gi(size: int) -> int:
+def _first_gi(card: Card, size: int) -> int:
     """IDs follow the placement, level by level: 0 is the whole GPU, 1 and 2 its halves, 7 and up its eighths."""
-    return _MEMORY_SLICES // size - 1
+    return _model(card).memory_slices // size - 1
 
 
 def memory_slices(card: Card, instance: Instance) -> range:
     size = profile_of(card, instance).size
-    start = (instance.gi - _first_gi(size)) * size % _MEMORY_SLICES
+    start = (instance.gi - _first_gi(card, size)) * size % _model(card).memory_slices
     return range(start, start + size)
 
 
@@ -102,8 +146,8 @@ def gpu_instance(card: Card, gi: int) -> Instance:
     return instance
 
 
-def set_mode(card: Card, on: bool, *, busy: bool) -> int:
-    """Returns the activation status."""
+def set_mode(card: Card, on: bool, *, busy: bool, kept_open: bool) -> int:
+    """Returns the activation status. `kept_open` is whether nvidia-persistenced has the GPU open."""
     if not is_capable(card):
         raise pynvml.NVMLError_NotSupported
     if on == (card.mig is not None):
@@ -113,7 +157,7 @@ def set_mode(card: Card, on: bool, *, busy: bool) -> int:
         raise pynvml.NVMLError_InUse
     if _is_ampere(card):
         card.mig_pending = True
-        return int(pynvml.NVML_ERROR_RESET_REQUIRED)
+        return int(pynvml.NVML_ERROR_IN_USE if kept_open else pynvml.NVML_ERROR_RESET_REQUIRED)
     card.mig = [] if on else None
     return 0
 
@@ -122,7 +166,7 @@ def create_gpu_instance(card: Card, profile: Profile, start: int, size: int) -> 
     others = gpu_instances(card)
     if start not in profile.starts or size != profile.size:
         raise pynvml.NVMLError_InvalidArgument
-    gi = _first_gi(size) + start // size
+    gi = _first_gi(card, size) + start // size
     taken = {number for other in others.values() for number in memory_slices(card, other)}
     media_taken = profile.suffix and any(other.suffix == profile.suffix for other in others.values())
     if gi in others or media_taken or taken.intersection(range(start, start + size)):
@@ -160,13 +204,20 @@ def destroy_gpu_instance(card: Card, gi: int) -> None:
     card.bare_mig.remove(instance)
 
 
-def reset(card: Card, *, reboot: bool) -> None:
+def forget_instances(card: Card) -> None:
     """The host file's instances stay, as on a host that makes them again at each start."""
     card.bare_mig = []
     if card.mig is not None:
         card.mig = [instance for instance in card.mig if not instance.made]
+
+
+def apply_pending_mode(card: Card) -> None:
     if card.mig_pending:
         card.mig = [] if card.mig is None else None
         card.mig_pending = False
-    if reboot and not card.mig and not _is_ampere(card):  # only Ampere stores the mode
+
+
+def forget_mode(card: Card) -> None:
+    """Only Ampere stores the mode. Later GPUs lose it with the kernel module."""
+    if not card.mig and not _is_ampere(card):
         card.mig = None

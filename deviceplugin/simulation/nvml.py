@@ -175,7 +175,7 @@ class SimulatedLibrary(FigureFunctions):
         buffer.value = (instance or card).uuid.encode()
 
     def _device_get_name(self, card: Card, instance: Instance | None, buffer: Any, _size: Any) -> None:
-        profile = f" MIG {mig.name(instance.slices, instance.memory_mib, instance.suffix)}" if instance else ""
+        profile = f" MIG {mig.name(card, instance.slices, instance.memory_mib, instance.suffix)}" if instance else ""
         buffer.value = (card.name + profile).encode()
 
     def _device_get_brand(self, card: Card, brand: Any) -> None:
@@ -187,6 +187,14 @@ class SimulatedLibrary(FigureFunctions):
 
     def _device_get_addressing_mode(self, card: Card, mode: Any) -> None:
         mode._obj.value = supported(1 if card.compute_capability >= (9, 0) else None)  # HMM
+
+    def _device_get_virtualization_mode(self, card: Card, mode: Any) -> None:
+        if card.readings.vgpu_licensed is not None:
+            put(mode, pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
+        elif self._state.read().passed_through:
+            put(mode, pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH)
+        else:
+            put(mode, pynvml.NVML_GPU_VIRTUALIZATION_MODE_NONE)
 
     def _device_get_minor_number(self, card: Card, minor: Any) -> None:
         put(minor, supported(card.minor))
@@ -206,22 +214,25 @@ class SimulatedLibrary(FigureFunctions):
 
     def _device_set_mig_mode(self, card: Card, mode: int, activation: Any) -> None:
         with self._changing(card.uuid) as changed:
-            put(activation, mig.set_mode(changed, bool(mode), busy=bool(self._running(changed))))
+            kept_open = changed.persistent and self._state.read().persistenced
+            put(activation, mig.set_mode(changed, bool(mode), busy=bool(self._running(changed)), kept_open=kept_open))
 
     def _device_get_gpu_instance_profile_info_v(self, card: Card, number: int, info: Any) -> None:
-        profile = supported(mig.PROFILES.get(number) if mig.is_capable(card) and card.memory_mib else None)
+        if card.mig is None and self._state.read().profiles_need_mig:
+            raise pynvml.NVMLError_NotSupported
+        profile = supported(mig.profiles(card).get(number) if mig.is_capable(card) and card.memory_mib else None)
         result = info._obj
         result.id, result.sliceCount, result.copyEngineCount = profile.id, profile.slices, profile.slices
         result.instanceCount = 1 if profile.suffix else len(profile.starts)
         result.multiprocessorCount = mig.multiprocessors(card, profile.slices)
         result.decoderCount, result.jpegCount, result.ofaCount = mig.engines(card, profile)
         result.memorySizeMB = mig.memory_mib(card, profile)
-        result.name = f"MIG {mig.name(profile.slices, result.memorySizeMB, profile.suffix)}"
+        result.name = f"MIG {mig.name(card, profile.slices, result.memorySizeMB, profile.suffix)}"
 
     def _device_get_gpu_instance_possible_placements(
-        self, _card: Card, profile_id: int, places: Any, count: Any
+        self, card: Card, profile_id: int, places: Any, count: Any
     ) -> None:
-        profile = mig.profile_by_id(profile_id)
+        profile = mig.profile_by_id(card, profile_id)
         for place, start in zip(places, profile.starts, strict=False):
             place.start, place.size = start, profile.size
         put(count, len(profile.starts))
@@ -234,8 +245,9 @@ class SimulatedLibrary(FigureFunctions):
         _point(handle._obj, self._gpu_instances, (card.uuid, mig.gpu_instance(card, gi).gi))
 
     def _device_create_gpu_instance_with_placement(self, card: Card, profile_id: int, place: Any, handle: Any) -> None:
+        profile = mig.profile_by_id(card, profile_id)
         with self._changing(card.uuid) as changed:
-            gi = mig.create_gpu_instance(changed, mig.profile_by_id(profile_id), place._obj.start, place._obj.size)
+            gi = mig.create_gpu_instance(changed, profile, place._obj.start, place._obj.size)
         _point(handle._obj, self._gpu_instances, (card.uuid, gi))
 
     def _gpu_instance_get_info(self, card: Card, instance: Instance, info: Any) -> None:
@@ -246,7 +258,7 @@ class SimulatedLibrary(FigureFunctions):
     def _gpu_instance_get_compute_instance_profile_info_v(
         self, card: Card, instance: Instance, number: int, _engines: int, info: Any
     ) -> None:
-        if number >= len(mig.COMPUTE_SLICES) or mig.COMPUTE_SLICES[number] > instance.slices:
+        if not mig.has_compute_profile(card, instance, number):
             raise pynvml.NVMLError_NotSupported
         info._obj.id, info._obj.sliceCount = number, mig.COMPUTE_SLICES[number]
         info._obj.multiprocessorCount = mig.multiprocessors(card, info._obj.sliceCount)

@@ -141,9 +141,6 @@ class FigureFunctions:
             else:
                 field.nvmlReturn = pynvml.NVML_ERROR_NOT_SUPPORTED
 
-    def _device_get_virtualization_mode(self, card: Card, mode: Any) -> None:
-        put(mode, 0 if card.readings.vgpu_licensed is None else pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU)
-
     def _device_get_grid_licensable_features(self, card: Card, features: Any) -> None:
         if card.readings.vgpu_licensed is not None:
             features._obj.isGridLicenseSupported = features._obj.licensableFeaturesCount = 1

@@ -9,42 +9,17 @@ import re
 import sys
 from pathlib import Path
 
+from deviceplugin.simulation.mps import note_daemon
+
 _MEMORY_LIMIT = r"set_default_device_pinned_mem_limit (\S+) ([1-9]\d*)M"
 _THREAD_LIMIT = r"set_default_active_thread_percentage ([1-9]\d?|100)"
 _MPS_DEVICES = 16  # the real daemon keeps a limit for a small ordinal, whether or not it has that device
-_SMI_COMMAND = r"--gpu-reset -i \S+|compute-policy -i \S+ --set-timeslice [0-3]|-i \S+ -pm [01]"
 
 
 def _smi(root: Path, arguments: list[str]) -> str | None:
-    """Returns the error message, if it fails."""
-    from deviceplugin.model.inventory import pci_address
-    from deviceplugin.simulation.faults import reset
-    from deviceplugin.simulation.machine import SharedState
-    from deviceplugin.simulation.tree import changing
+    from deviceplugin.simulation.smi_commands import run
 
-    if arguments in (["-L"], ["-q", "-x"]):
-        from deviceplugin.simulation.smi import listing, report
-
-        print((listing if arguments == ["-L"] else report)(SharedState(root).read()))
-        return None
-    if not re.fullmatch(_SMI_COMMAND, " ".join(arguments)):
-        return f"the simulation does not know {arguments}"
-    state, name = SharedState(root), arguments[arguments.index("-i") + 1]
-    with changing(state) as machine:
-        card = next((card for card in machine.gpus if name in (card.uuid, card.pci and pci_address(card.pci))), None)
-        if card is None or card.condition != "ok" or card.bound_to != "nvidia":
-            return "Unable to determine the device handle"
-        if "-pm" in arguments:
-            card.persistent = arguments[-1] == "1"
-        elif "--set-timeslice" in arguments:
-            if card.mig is not None:
-                return "Failed to set timeslice policy: Not Supported"
-            card.time_slice = int(arguments[-1])
-        elif state.nvml_is_open():
-            return "GPU is in use by another client"
-        else:
-            reset(card)
-    return None
+    return run(root, arguments)
 
 
 def _device_names(root: Path) -> set[str]:
@@ -83,6 +58,7 @@ def _mps_control(root: Path, arguments: list[str]) -> str | None:
         if not _device_names(root).issuperset(visible.split(",")):
             return f"CUDA_VISIBLE_DEVICES={visible} names a device that the host lacks"
         daemon.write_text(f"started for {visible}{' multi-user' if '-M' in arguments else ''}\n")
+        note_daemon(root, pipe)
         return None
     if arguments:
         return f"the simulation does not know {arguments}"

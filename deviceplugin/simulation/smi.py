@@ -17,7 +17,7 @@ def listing(machine: Machine) -> str:
         lines.append(f"GPU {index}: {card.name} (UUID: {card.uuid})")
         for number, instance in enumerate(card.mig or ()):
             part = f"{instance.compute_slices}c." if instance.compute_slices not in (None, instance.slices) else ""
-            profile = part + mig.name(instance.slices, instance.memory_mib, instance.suffix)
+            profile = part + mig.name(card, instance.slices, instance.memory_mib, instance.suffix)
             lines.append(f"  MIG {profile:<11} Device {number:2}: (UUID: {instance.uuid})")
     return "\n".join(lines)
 

@@ -27,6 +27,18 @@ _VIDEO_GROUP = 44
 _FIRST_HOT_PLUG_PLACE = 32
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
 _DEVICE_IDS = {(7, 0): 0x1DB8, (7, 5): 0x1EB8, (8, 0): 0x20B0, (8, 9): 0x26B9, (9, 0): 0x2330}  # by compute capability
+_PCI_IDS = {  # the device and its subsystem, by the GPU's name
+    "Tesla V100-SXM3-32GB": (0x1DB8, 0x12AB),
+    "Tesla T4": (0x1EB8, 0x12A2),
+    "NVIDIA A100-SXM4-40GB": (0x20B0, 0x134F),
+    "NVIDIA A100-PCIE-40GB": (0x20F1, 0x145F),
+    "NVIDIA A100 80GB PCIe": (0x20B5, 0x1533),
+    "NVIDIA A30": (0x20B7, 0x1532),
+    "NVIDIA L40S": (0x26B9, 0x1851),
+    "NVIDIA H100 80GB HBM3": (0x2330, 0x16C1),
+    "NVIDIA H100 PCIe": (0x2331, 0x1626),
+    "NVIDIA B200": (0x2901, 0x1999),
+}
 _TEGRA_LIBRARIES = "/usr/lib/aarch64-linux-gnu/nvidia"
 _WSL_STORE = "/usr/lib/wsl/drivers/nv_dispi.inf_amd64_5f1c9a2e77b0d3c4"
 
@@ -165,6 +177,8 @@ def _kernel(machine: Machine) -> Tree:
     tree["/proc/devices"] = Regular(b"Character devices:\n%3d nvidia-caps\n" % MAJOR)
     if machine.persistenced:
         tree["/run/nvidia-persistenced/socket"] = Regular(b"")
+    if machine.runs_fabric_manager:
+        tree["/run/nvidia-fabricmanager/nv-fabricmanager.pid"] = Regular(b"900\n")
     tree |= _vfio(machine)
     capabilities = []
     for position, card in enumerate(machine.gpus):
@@ -202,11 +216,14 @@ def _vfio(machine: Machine) -> Tree:
 def _pci_device(machine: Machine, card: Card, pci: str, position: int) -> Tree:
     first = next((other for other in machine.gpus if card.switch and other.switch == card.switch and other.pci), card)
     folder = f"/sys/devices/pci{pci_address(first.pci or pci).rpartition(':')[0]}/{pci}"
+    device, subsystem = _PCI_IDS.get(card.name, (_DEVICE_IDS.get(card.compute_capability, 0x2000), 0))
     values = {
         "numa_node": card.numa,
         "class": "0x030200",
         "vendor": "0x10de",
-        "device": f"{_DEVICE_IDS.get(card.compute_capability, 0x2000):#06x}",
+        "device": f"{device:#06x}",
+        "subsystem_vendor": "0x10de",
+        "subsystem_device": f"{subsystem:#06x}",
         "driver_override": card.driver_override or "(null)",
         "sriov_numvfs": card.virtual_functions,
     }

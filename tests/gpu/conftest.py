@@ -21,7 +21,7 @@ class Rig:
 
     def inject(self, name, *arguments):
         with self.host.changing() as machine:
-            inject(machine, name, arguments)
+            inject(machine, name, arguments, self.host.state)
 
     def view(self):
         return HostView(self.settings)

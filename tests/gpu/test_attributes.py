@@ -31,6 +31,7 @@ def test_plain_gpu(make_rig):
         addressing_mode=None,
         pcie_root="pci0000:17",
         pci_device_id="0x26b9",
+        pci_subsystem=0x185110DE,
         bus_index=0,
     )
 

@@ -6,7 +6,7 @@ import pytest
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import mig
 from deviceplugin.model.attributes import Partition, Placement
-from deviceplugin.simulation.faults import reset
+from deviceplugin.simulation.driver import reset
 from deviceplugin.simulation.tree import MAJOR
 
 UPPER_HALF = Placement(9, 4, 4)

@@ -38,6 +38,7 @@ _JETSON_SENSORS = (
 )
 _MEMINFO = "/proc/meminfo"
 _PCI_FILES = ("vendor", "device", "class", "numa_node", "sriov_numvfs", "driver", "iommu_group", "drm/*")
+_PCI_SUBSYSTEM_FILES = ("subsystem_vendor", "subsystem_device")
 
 
 def capture(view: host_view.HostView, settings: Settings) -> dict[str, Entry]:
@@ -47,7 +48,7 @@ def capture(view: host_view.HostView, settings: Settings) -> dict[str, Entry]:
     view.dev.resolve("/dev/iommu")
     patterns = list(_KERNEL_FILES)
     for address in pci.gpus_on_bus(view):
-        patterns += [f"{pci.DEVICES}/{address}/{name}" for name in _PCI_FILES]
+        patterns += [f"{pci.DEVICES}/{address}/{name}" for name in (*_PCI_FILES, *_PCI_SUBSYSTEM_FILES)]
         patterns.append(f"{pci.DRIVERS}/{pci.NVIDIA}/{address}")
     kernel = host_view.Tree(view.kernel.folder, "/")
     texts = {path: view.kernel_text(path) for pattern in patterns for path in kernel.glob(pattern)}

@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-_RESERVED = ("/simulation.json", "/host.yaml", "/.lock", "/.nvml")  # the simulation's own, in the same folder
+# The simulation's own files, in the same folder.
+_RESERVED = ("/simulation.json", "/host.yaml", "/.lock", "/.nvml", "/.mps", "/.proc")
 
 
 class _Record(Struct, frozen=True, rename="camel", forbid_unknown_fields=True, omit_defaults=True):

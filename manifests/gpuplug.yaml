@@ -35,6 +35,7 @@ spec:
         - {name: Expires, type: string, jsonPath: .status.expiresAt} # as a date, a time to come would show as <invalid>
         - {name: Reason, type: string, jsonPath: .spec.reason}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Action, type: string, priority: 1, jsonPath: .spec.action}
         - {name: Devices, type: string, priority: 1, jsonPath: .status.devices}
         - {name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Bound")].message'}
       schema:
@@ -61,6 +62,10 @@ spec:
               x-kubernetes-validations:
                 - rule: has(self.devices) != has(self.count)
                   message: set exactly one of devices, to name GPUs, and count, to have idle ones picked
+                - rule: "!has(self.action) || has(self.devices) && self.devices.all(id, !id.contains('/'))"
+                  message: an action is for whole GPUs; name them in devices, without count, MIG instances or slots
+                - rule: "!has(self.action) || !(has(self.cordon) && self.cordon || has(self.expiresAfter) || has(self.limits))"
+                  message: a hold with an action ends by itself, and runs no workload; remove cordon, expiresAfter and limits
                 - rule: "has(self.nodeName) ? has(oldSelf.nodeName) && self.nodeName == oldSelf.nodeName : !has(oldSelf.nodeName)"
                   message: nodeName is immutable; delete this GPUHold, and create another
                 - rule: "has(self.devices) ? has(oldSelf.devices) && self.devices == oldSelf.devices : !has(oldSelf.devices)"
@@ -69,6 +74,8 @@ spec:
                   message: count is immutable; delete this GPUHold, and create another
                 - rule: "has(self.requestedBy) ? has(oldSelf.requestedBy) && self.requestedBy == oldSelf.requestedBy : !has(oldSelf.requestedBy)"
                   message: requestedBy is immutable; delete this GPUHold, and create another
+                - rule: "has(self.action) ? has(oldSelf.action) && self.action == oldSelf.action : !has(oldSelf.action)"
+                  message: action is immutable; delete this GPUHold, and create another
               properties:
                 nodeName:
                   description: The node that has the GPUs. Immutable.
@@ -96,6 +103,12 @@ spec:
                   type: integer
                   minimum: 1
                   maximum: 256
+                action:
+                  description: >-
+                    What the agent does to the GPUs once they are free. It then gives them back, and the phase becomes
+                    Succeeded or Failed. Immutable.
+                  type: string
+                  enum: [Reset]
                 ifBusy:
                   description: What to do about pods that have the GPUs.
                   type: string
@@ -149,7 +162,10 @@ spec:
               description: The answer of the node's agent. It is absent until an agent has seen the hold.
               type: object
               properties:
-                phase: {type: string, enum: [Waiting, Bound, Refused, Releasing], description: Where the hold stands.}
+                phase:
+                  description: Where the hold stands. Only one with an action ends as Succeeded or Failed.
+                  type: string
+                  enum: [Waiting, Bound, Refused, Releasing, Succeeded, Failed]
                 observedGeneration: {type: integer, description: The generation that this answers.}
                 devices: {type: array, items: {type: string}, description: The devices that it has or waits for.}
                 boundAt: {type: string, description: When it was bound.}
@@ -167,7 +183,7 @@ spec:
                       pids: {type: array, items: {type: integer}, description: The processes that must end.}
                 envFile: {type: string, description: The file on the node that has the workload's variables.}
                 conditions:
-                  description: Accepted, Bound and, for a bound hold that has an end, Expiring.
+                  description: Accepted and Bound; Expiring for a bound hold that has an end; Complete once an action has ended.
                   type: array
                   x-kubernetes-list-type: map
                   x-kubernetes-list-map-keys: [type]
@@ -288,6 +304,7 @@ spec:
                       missing: {type: boolean, description: It is listed only because it was here before.}
                       excluded: {type: boolean, description: The settings keep it from pods.}
                       notOffered: {type: string, description: Why the kubelet is offered no device of it.}
+                      resetsWith: {type: array, items: {type: string}, description: The NVLink peers without which it cannot be reset.}
                       lateProcesses:
                         description: The processes of holds that have left it.
                         type: array
@@ -307,7 +324,7 @@ spec:
                       id: {type: string, description: Its name.}
                       binding: {type: string, description: "Who gets the devices: hold, kubernetes or dra."}
                       generation: {type: string, description: The generation of its source.}
-                      source: {type: string, description: "A file on the node, or gpuhold/NAME."}
+                      source: {type: string, description: "A file on the node, gpuhold/NAME, or agent."}
                       devices: {type: array, items: {type: string}, description: The devices that it has or asks for.}
                       state: {type: string, enum: [waiting, bound, refused], description: Where it stands.}
                       reason: {type: string, description: "Why it was refused, for programs."}
@@ -335,6 +352,7 @@ spec:
                       boundAt: {type: string, description: When it was bound.}
                       expiresAfterSeconds: {type: integer, description: How long it lasts from the bind.}
                       expiresAt: {type: string, description: When it will be released.}
+                      action: {type: string, description: "The maintenance that it is for: Reset, Repartition or Maintain."}
                 releases:
                   description: The devices that are on their way from one owner to another.
                   type: array
@@ -379,6 +397,13 @@ spec:
                       device: {type: string, description: Its name in that pool.}
                       state: {type: string, description: How far its attach or detach is.}
                       waitingFor: {type: string, description: What that waits for.}
+                mig:
+                  description: How far the node is with the MIG config that its label nvidia.com/mig.config names.
+                  type: object
+                  properties:
+                    config: {type: string, description: The config's name.}
+                    state: {type: string, description: "As in nvidia.com/mig.config.state: pending, success, failed or rebooting."}
+                    message: {type: string, description: "What it waits for, or why it has failed."}
                 problems:
                   description: What is wrong with the agent or its node.
                   type: array
@@ -473,7 +498,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list]
-  # To hold, cordon, drain and release any GPU. A hold can evict any pod that has one.
+  # To hold, cordon, drain, reset and release any GPU. A hold can evict any pod that has one.
   - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}
   # To ask for the doctor's result or a support bundle, which has the logs of gpuplug.
   - {apiGroups: [gpuplug.dev], resources: [gpureports], verbs: [get, list, watch, create, delete]}
@@ -981,9 +1006,12 @@ spec:
           "^nvidia[.]com/gpu[.](machine|mode|clique|family|compute[.](major|minor))$",
           "^nvidia[.]com/cuda[.](driver|runtime)(-version)?[.](major|minor|rev|revision|full)$",
           "^nvidia[.]com/(mig[.]capable|mig[.]strategy|mps[.]capable|vgpu[.]present|gfd[.]timestamp)$",
+          "^nvidia[.]com/mig[.]config[.]state$",
         ].exists(own, key.matches(own)))
     - name: foreignAnnotations
-      expression: variables.annotations.filter(key, !(key in ["gpuplug.dev/labels", "gpuplug.dev/fabric-echo"]))
+      expression: >-
+        variables.annotations.filter(key,
+          !(key in ["gpuplug.dev/labels", "gpuplug.dev/fabric-echo", "gpuplug.dev/mig-state"]))
   validations:
     - expression: variables.node != ""
       reason: Forbidden

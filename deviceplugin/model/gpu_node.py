@@ -21,6 +21,7 @@ from deviceplugin.model.status import (
     FabricStatus,
     GpuStatus,
     InstanceStatus,
+    MigStatus,
     PodStatus,
     Problem,
     ReleaseStatus,
@@ -28,7 +29,7 @@ from deviceplugin.model.status import (
 )
 from deviceplugin.model.usage import Use, gpu_uses, health_of
 from deviceplugin.parsing.redaction import redacted
-from deviceplugin.parsing.text import escaped
+from deviceplugin.parsing.text import MAX_LABEL, escaped, one_line
 from deviceplugin.parsing.times import parse_time, time_text
 
 READY = "Ready"
@@ -76,6 +77,7 @@ class NodeGpu(Record, frozen=True, kw_only=True, omit_defaults=True):
     excluded: bool = False
     not_offered: str | None = None
     late_processes: tuple[Blocker, ...] = ()
+    resets_with: tuple[str, ...] = ()
 
 
 class NodeHold(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -103,6 +105,7 @@ class NodeHold(Record, frozen=True, kw_only=True, omit_defaults=True):
     bound_at: str = ""
     expires_after_seconds: int | None = None
     expires_at: str = ""
+    action: str = ""
 
 
 class NodeRelease(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -122,6 +125,12 @@ class NodeEndedHold(Record, frozen=True, kw_only=True, omit_defaults=True):
     reason: Literal["expired", "released"]
 
 
+class NodeMig(Record, frozen=True, kw_only=True, omit_defaults=True):
+    config: str
+    state: str
+    message: str = ""
+
+
 class NodeStatus(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Empty fields are left out, so it must be written whole, and not as a merge patch."""
 
@@ -137,6 +146,7 @@ class NodeStatus(Record, frozen=True, kw_only=True, omit_defaults=True):
     ended_holds: tuple[NodeEndedHold, ...] = ()
     late_holds: tuple[str, ...] = ()
     fabric: tuple[FabricStatus, ...] = ()
+    mig: NodeMig | None = None
     problems: tuple[Problem, ...] = ()
     blind_spots: tuple[str, ...] = ()
     stale: bool = False
@@ -170,6 +180,7 @@ def node_status(status: Status, agent: AgentInfo) -> NodeStatus:
         ),
         late_holds=status.late_holds,
         fabric=status.fabric,
+        mig=_node_mig(status.mig) if status.mig else None,
         problems=tuple(replace(one, message=redacted(one.message)) for one in status.detailed_problems()),
         blind_spots=status.blind_spots,
         stale=status.stale,
@@ -212,6 +223,7 @@ def agent_status(node: str, published: NodeStatus) -> Status:
         ),
         late_holds=published.late_holds,
         fabric=published.fabric,
+        mig=MigStatus(published.mig.config, published.mig.state, published.mig.message) if published.mig else None,
         blind_spots=published.blind_spots,
         stale=published.stale,
     ).with_problems(published.problems)
@@ -222,6 +234,7 @@ def _atoms(published: NodeStatus) -> Iterator[str]:
     for gpu in published.gpus:
         yield gpu.id
         yield from gpu.owners
+        yield from gpu.resets_with
         yield from (instance.atom for instance in gpu.instances)
         yield from (name for pod in gpu.pods or () for name in pod.atoms)
     yield from (name for hold in published.holds if hold.state != "refused" for name in hold.devices)
@@ -271,6 +284,7 @@ def _node_gpu(gpu: GpuStatus) -> NodeGpu:
         excluded=gpu.excluded,
         not_offered=gpu.not_offered,
         late_processes=_steady(gpu.late_processes),
+        resets_with=gpu.resets_with,
     )
 
 
@@ -293,6 +307,7 @@ def _gpu(gpu: NodeGpu) -> GpuStatus:
         excluded=gpu.excluded,
         not_offered=gpu.not_offered,
         late_processes=gpu.late_processes,
+        resets_with=gpu.resets_with,
     )
 
 
@@ -320,6 +335,7 @@ def _node_hold(hold: AssignmentStatus) -> NodeHold:
         bound_at=_text(hold.bound_at),
         expires_after_seconds=hold.expires_after,
         expires_at=_text(hold.expires_at),
+        action=str(hold.action),
     )
 
 
@@ -347,6 +363,7 @@ def _assignment(hold: NodeHold) -> AssignmentStatus:
         bound_at=_seconds(hold.bound_at, "boundAt"),
         expires_after=hold.expires_after_seconds,
         expires_at=_seconds(hold.expires_at, "expiresAt"),
+        action=hold.action,
     )
 
 
@@ -359,6 +376,11 @@ def _node_release(release: ReleaseStatus) -> NodeRelease:
         waiting_for=_steady(release.waiting_for),
         hold=release.allocation,
     )
+
+
+def _node_mig(mig: MigStatus) -> NodeMig:
+    """The name comes from a label, and the message can quote a config file or a program."""
+    return NodeMig(config=one_line(mig.config, MAX_LABEL), state=mig.state, message=one_line(redacted(mig.message)))
 
 
 def _text(seconds: float | None) -> str:

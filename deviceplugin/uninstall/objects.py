@@ -16,9 +16,12 @@ _ATTEMPTS, _PAUSE_SECONDS = 10, 0.5
 
 
 def hold_obstacles(client: Client, nodes: Collection[str]) -> Iterator[tuple[str, str]]:
-    """A node cannot tell of a GPUHold that its agent has not seen yet, and a refused one may still be wanted."""
+    """A node cannot tell of a GPUHold that its agent has not seen yet, and a refused one may still be wanted.
+
+    One whose action has ended is only a record.
+    """
     for hold in _holds(client):
-        if (node := hold.node_name) in nodes:
+        if (node := hold.node_name) in nodes and hold.typed_status().phase not in ("Succeeded", "Failed"):
             state = "is still being released" if hold.metadata.deletion_timestamp else "exists; release it"
             yield str(node), f"the GPUHold {hold.metadata.name} {state}"
 
@@ -29,7 +32,7 @@ def remove_condition(client: Client, node: Json) -> None:
 
 
 def remove_shared_objects(client: Client, namespaces: Collection[str]) -> None:
-    """Those that Helm leaves behind. A GPUHold that is still there is of a node that is gone or skipped."""
+    """Those that Helm leaves behind. A GPUHold that is still there is over, or its node is gone or skipped."""
     for hold in _holds(client):
         path = holds.hold_path(hold.metadata.name)
         client.patch(path, {"metadata": {"finalizers": [one for one in hold.metadata.finalizers if one != FINALIZER]}})

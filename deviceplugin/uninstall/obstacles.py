@@ -23,6 +23,7 @@ from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import reports_folder
 from deviceplugin.uninstall.leftovers import claim_specs, plugin_specs
 
+_AGENT = "agent"  # the source of a hold for a MIG layout, a repair or a new driver
 _NEEDS_US = "has a GPU, and needs gpuplug's CDI spec or MPS daemon; delete it"
 
 
@@ -55,11 +56,15 @@ def _holds(settings: Settings) -> Iterator[str]:
     desired = read_desired_state(paths)
     states = {a.id: "asked for" for a in desired.assignments if a.binding == Owner.HOLD}
     states |= {key: "bound" for key, allocation in HoldFiles(paths).described().items() if allocation.is_hold}
+    agents_own = set()
     if ledger:
         states |= {key: allocation.state for key, allocation in ledger.allocations.items() if allocation.is_hold}
+        agents_own = {key for key, allocation in ledger.allocations.items() if allocation.assignment.source == _AGENT}
         yield from (f"{old.allocation.id} is still being released" for old in ledger.terminating)
         yield from (f"the fabric has attached {gpu}; wait until it is detached" for gpu in ledger.fabric)
-    yield from (f"the hold {key} is {state}; release it" for key, state in states.items())
+    for key, state in states.items():
+        remedy = "it is the agent's own, so let the agent finish that work" if key in agents_own else "release it"
+        yield f"the hold {key} is {state}; {remedy}"
     yield from (f"cannot tell whether a hold is asked for: {why}" for why in desired.unreadable.values())
 
 

@@ -170,6 +170,8 @@ def test_config_file_is_chosen_as_in_nvidias_chart(config, config_map, key, tmp_
         ({}, {"get", "list", "watch"}, "none"),
         ({"config": {"map": {"a": "", "b": ""}}}, {"get", "list", "watch"}, "none"),
         ({"gfd": {"enabled": True}}, {"get", "list", "watch", "patch"}, "node"),
+        ({"migManager": {"enabled": True}}, {"get", "list", "watch", "patch"}, "none"),
+        ({"autoRepair": {"enabled": True}}, {"get", "list", "watch"}, "none"),
     ],
 )
 def test_rights_on_nodes_follow_the_features(values, verbs, labels):

@@ -12,8 +12,10 @@ from deviceplugin.daemon.label_writer import LabelWriter
 from deviceplugin.gpu.queries import _MIG_ATTRIBUTES
 from deviceplugin.kube.api import Node
 from deviceplugin.model.attach import STATUS_ANNOTATION
+from deviceplugin.model.mig import STATE_LABEL
 from deviceplugin.plugin.policy import labels as labels_module
 from deviceplugin.settings.table import Settings
+from deviceplugin.uninstall.cluster import MIG_STATE_ANNOTATION
 from tests.deploy.test_policies import POLICY, pytestmark, render  # noqa: F401
 from tests.plugin.labels.test_label_values import A100, labelled, split
 
@@ -64,8 +66,9 @@ def test_the_policy_allows_every_label_and_annotation_that_the_agent_writes(allo
     patches = []
     LabelWriter(Settings()).to_node(every_label(), Node("uid", {}, {}), patches.append)
     (patch,) = patches
-    assert [key for key in patch["labels"] if not any(re.search(own, key) for own in allowed["foreignLabels"])] == []
-    assert {*patch["annotations"], STATUS_ANNOTATION} == set(allowed["foreignAnnotations"])
+    written = [*patch["labels"], STATE_LABEL]
+    assert [key for key in written if not any(re.search(own, key) for own in allowed["foreignLabels"])] == []
+    assert {*patch["annotations"], STATUS_ANNOTATION, MIG_STATE_ANNOTATION} == set(allowed["foreignAnnotations"])
 
 
 @pytest.mark.parametrize(
@@ -76,7 +79,7 @@ def test_the_policy_allows_every_label_and_annotation_that_the_agent_writes(allo
         "nvidia.com/gpu.deploy.device-plugin",
         "nvidia.com/gpu.workload.config",
         "nvidia.com/mig.config",
-        "nvidia.com/mig.config.state",
+        "nvidia.com/mig.config.state.more",
         "nvidia.com/vgpu.config",
         "nvidia.com/gpu-driver-upgrade-state",
     ],

@@ -16,6 +16,8 @@ EVERYTHING = {
     "mps": {"enabled": True},
     "dra": {"extendedResourceName": "nvidia.com/gpu"},
     "fabric": {"enabled": True, "configMap": "mine"},
+    "migManager": {"enabled": True, "configMap": "mine"},
+    "autoRepair": {"enabled": True},
     **{name: {"enabled": True} for name in ("podMonitor", "prometheusRule", "grafanaDashboard")},
 }
 
@@ -58,6 +60,9 @@ def test_schema_and_values_yaml_have_the_same_keys():
         ({"hostPaths": {"state": "state"}}, "state"),
         ({"fabric": {"runAsUser": 0}}, "runAsUser"),
         ({"podMonitor": {"interval": "30"}}, "interval"),
+        ({"migManager": {"ifBusy": "refuse"}}, "ifBusy"),
+        ({"autoRepair": {"limit": 0}}, "limit"),
+        ({"autoRepair": {"maxFaulty": "1001"}}, "maxFaulty"),
     ],
 )
 def test_unknown_and_mistyped_keys_are_refused(values, name):

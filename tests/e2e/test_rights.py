@@ -7,6 +7,9 @@ import pytest
 
 from deviceplugin.fabric.records import FABRIC_LABELS
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION
+from deviceplugin.model.mig import STATE_LABEL
+from deviceplugin.model.objects import API_VERSION
+from deviceplugin.uninstall.cluster import MIG_STATE_ANNOTATION
 from tests.e2e.cluster import GATED, wait_for
 from tests.e2e.dra import DRIVER, claim, claimant, request
 from tests.e2e.rights import NODE, NODES, OTHER, TOKEN, Caller, ConfinedHost
@@ -16,6 +19,7 @@ pytestmark = pytest.mark.cluster(GATED)
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
 CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
 EVENTS = "/api/v1/namespaces/default/events"
+HOLDS = f"/apis/{API_VERSION}/gpuholds"
 COUNT = "nvidia.com/gpu.count"
 BEYOND_METADATA = [
     {"spec": {"unschedulable": True}},
@@ -134,6 +138,12 @@ class TestANodesToken:
     def test_a_foreign_label_is_denied(self, host, key, value):
         assert f"the label {key} " in host.as_agent.denial("PATCH", f"{NODES}/{NODE}", labelled(key, value))
 
+    def test_the_state_of_its_mig_layout_is_allowed(self, host):
+        for state, config in ("pending", "all-1g.5gb"), (None, None):
+            metadata = {"labels": {STATE_LABEL: state}, "annotations": {MIG_STATE_ANNOTATION: config}}
+            stored = host.as_agent.do("PATCH", f"{NODES}/{NODE}", {"metadata": metadata})["metadata"]
+            assert stored["labels"].get(STATE_LABEL) == state
+
     def test_removing_every_label_is_denied(self, host):
         assert "the label " in host.as_agent.denial("PATCH", f"{NODES}/{NODE}", {"metadata": {"labels": None}})
 
@@ -220,6 +230,43 @@ class TestTheControllersToken:
             assert "fabric devices" in host.as_controller.denial("PATCH", path, {"status": status})
         # A write of the status leaves the claim's metadata as it is.
         assert "labels" not in host.as_controller.do("PATCH", path, labelled("any"))["metadata"]
+
+
+class TestAGpuHoldWithAnAction:
+    """Its node is the one without an agent, so nothing is reset."""
+
+    @staticmethod
+    def reset(**changes):
+        spec = {"nodeName": OTHER, "devices": ["GPU-0", "GPU-1"], "action": "Reset"} | changes
+        return {"apiVersion": API_VERSION, "kind": "GPUHold", "metadata": {"name": "reset-1"}, "spec": spec}
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"action": "Repartition"}, "supported values"),
+            ({"devices": ["GPU-0", "GPU-1/gi1/ci0"]}, "for whole GPUs"),
+            ({"devices": ["GPU-0/slot1"]}, "for whole GPUs"),
+            ({"devices": None, "count": 1}, "for whole GPUs"),
+            ({"cordon": True}, "remove cordon"),
+            ({"expiresAfter": "1h"}, "remove cordon"),
+            ({"limits": {"memory": "1Gi"}}, "remove cordon"),
+        ],
+        ids=str,
+    )
+    def test_what_does_not_fit_it_is_invalid(self, host, changes, message):
+        response = host.as_admin.send("POST", f"{HOLDS}?dryRun=All", self.reset(**changes))
+        assert response.status_code == 422 and message in response.text, response.text
+
+    @pytest.mark.parametrize(("first", "then"), [("Reset", None), (None, "Reset")])
+    def test_it_is_immutable_and_the_object_can_complete(self, host, first, then):
+        path = f"{HOLDS}/reset-1"
+        assert host.as_admin.do("POST", HOLDS, self.reset(action=first, cordon=False))["spec"].get("action") == first
+        try:
+            assert "action is immutable" in host.as_admin.send("PATCH", path, {"spec": {"action": then}}).text
+            for phase in ("Succeeded", "Failed"):
+                host.as_admin.do("PATCH", f"{path}/status", {"status": {"phase": phase}})
+        finally:
+            host.as_admin.do("DELETE", path)
 
 
 def each_write(host, caller, body):

@@ -168,3 +168,21 @@ def test_only_listed_labels_of_nvidias_domain_are_removed():
     patch = {"labels": {"nvidia.com/gpu.count": None}, "annotations": {"gpuplug.dev/labels": None}}
     assert unlabelling({"metadata": {"annotations": annotations}}) == {"metadata": patch}
     assert unlabelling({"metadata": {"labels": {"nvidia.com/gpu.count": "1"}}}) is None
+
+
+def test_the_mig_state_goes_only_where_gpuplug_wrote_it():
+    labels = {"nvidia.com/mig.config": "mine", "nvidia.com/mig.config.state": "success"}
+    patch = {"labels": {"nvidia.com/mig.config.state": None}, "annotations": {"gpuplug.dev/mig-state": None}}
+    ours = {"labels": labels, "annotations": {"gpuplug.dev/mig-state": "mine"}}
+    assert unlabelling({"metadata": ours}) == {"metadata": patch}
+    nvidias = unlabelling({"metadata": {"labels": labels, "annotations": LABELLED}})
+    assert list(nvidias["metadata"]["labels"]) == ["nvidia.com/gpu.count"]
+
+
+@pytest.mark.parametrize("phase", ["Succeeded", "Failed"])
+def test_the_record_of_a_reset_is_no_obstacle_and_goes_too(phase):
+    idle = Cluster()
+    idle.add_hold("reset-1", "a")
+    idle.holds["reset-1"]["status"] = {"phase": phase}
+    idle.uninstall()
+    assert idle.holds == {}

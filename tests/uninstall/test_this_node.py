@@ -168,3 +168,16 @@ def test_a_running_daemon_is_waited_for(host, name):
     before, result = files_of(host), uninstall(host)
     assert (result.exit_code, files_of(host)) == (STILL_RUNNING, before)
     live.remove()
+
+
+def test_nobody_is_told_to_release_a_hold_of_the_agents_own(host):
+    ledger = json.loads(stored_by_version_1("agent/formats/owners.json"))
+    ledger["allocations"]["train"]["assignment"]["source"] = "agent"
+    write(host, {f"{STATE}/owners.json": json.dumps(ledger)})
+    result = uninstall(host)
+    assert result.exit_code == 1 and "the hold train is bound; it is the agent's own" in result.stderr
+
+
+def test_the_files_of_maintenance_go(host):
+    write(host, {f"{STATE}/{name}": "" for name in ("persistence.json", "maintenance.lock", "nvml.bell")})
+    assert uninstall(host).exit_code == 0 and not (host / STATE).exists()

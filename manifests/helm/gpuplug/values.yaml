@@ -90,6 +90,15 @@ agent:
     requests:
       cpu: 10m
       memory: 64Mi
+migManager:
+  enabled: false # the agent makes the layout that the label nvidia.com/mig.config names; never beside NVIDIA's MIG manager
+  ifBusy: null # wait or evict: what a new layout does about the pods in its way. null: wait
+  config: null # mig-parted's file, as text or a map, from which the chart makes a ConfigMap, or
+  configMap: "" # an existing one with the key config.yaml. With neither, there are only the built-in names
+autoRepair:
+  enabled: false # the agent drains and resets a GPU whose fault needs a reset
+  limit: null # the most repairs of one GPU in 24 hours. null: 2
+  maxFaulty: null # if more of a node's GPUs than this need a reset at once, none is repaired. null: 2
 dra:
   enabled: false # the DRA driver gpu.nvidia.com and its DeviceClasses; needs Kubernetes 1.34
   unassigned: dra # who gets the GPUs that no assignment names: dra, kubernetes (the device plugin) or none

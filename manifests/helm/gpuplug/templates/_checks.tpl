@@ -107,6 +107,7 @@ real cluster, and one that knows DRA's API assumes at least 1.34, unless it was 
 {{- end }}
 {{- include "gpuplug.checkImage" . }}
 {{- include "gpuplug.checkConfig" . }}
+{{- include "gpuplug.checkMaintenance" . }}
 {{- end }}
 
 {{/* One line for each value that renders, but may not do what the user expects. */}}

@@ -78,6 +78,12 @@ dev: /dev
 - {name: cdi, mountPath: {{ include "gpuplug.hostPath" (list . "cdi") }}}
 {{- include "gpuplug.etcMounts" (list . true) }}
 - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+{{- if include "gpuplug.managesMig" . }}
+- {name: dev, mountPath: /dev}
+{{- end }}
+{{- if include "gpuplug.migConfigMap" . }}
+- {name: mig-config, mountPath: /mig-config, readOnly: true}
+{{- end }}
 {{- end }}
 
 {{- define "gpuplug.draMounts" }}
@@ -115,6 +121,8 @@ dev: /dev
 # To bind a GPU to vfio-pci, and back.
 - name: sys
   hostPath: {path: {{ include "gpuplug.hostPath" (list . "sys") }}, type: Directory}
+{{- end }}
+{{- if or (include "gpuplug.dra" .) (include "gpuplug.managesMig" .) }}
 # The nodes of MIG instances and VFIO groups, which appear after the container has started.
 - name: dev
   hostPath: {path: {{ include "gpuplug.hostPath" (list . "dev") }}, type: Directory}
@@ -166,6 +174,11 @@ dev: /dev
 {{- with include "gpuplug.configMap" . }}
 - name: configs
   configMap: {name: {{ quote . }}}
+{{- end }}
+{{- with include "gpuplug.migConfigMap" . }}
+# The MIG layouts. It is optional, because a missing ConfigMap would keep the device plugin from starting too.
+- name: mig-config
+  configMap: {name: {{ quote . }}, optional: true}
 {{- end }}
 {{- end }}
 

@@ -16,6 +16,7 @@
         - {name: Expires, type: string, jsonPath: .status.expiresAt} # as a date, a time to come would show as <invalid>
         - {name: Reason, type: string, jsonPath: .spec.reason}
         - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Action, type: string, priority: 1, jsonPath: .spec.action}
         - {name: Devices, type: string, priority: 1, jsonPath: .status.devices}
         - {name: Message, type: string, priority: 1, jsonPath: '.status.conditions[?(@.type=="Bound")].message'}
       schema:
@@ -42,7 +43,11 @@
               x-kubernetes-validations:
                 - rule: has(self.devices) != has(self.count)
                   message: set exactly one of devices, to name GPUs, and count, to have idle ones picked
-                {{- range list "nodeName" "devices" "count" "requestedBy" }}
+                - rule: "!has(self.action) || has(self.devices) && self.devices.all(id, !id.contains('/'))"
+                  message: an action is for whole GPUs; name them in devices, without count, MIG instances or slots
+                - rule: "!has(self.action) || !(has(self.cordon) && self.cordon || has(self.expiresAfter) || has(self.limits))"
+                  message: a hold with an action ends by itself, and runs no workload; remove cordon, expiresAfter and limits
+                {{- range list "nodeName" "devices" "count" "requestedBy" "action" }}
                 - rule: "has(self.{{ . }}) ? has(oldSelf.{{ . }}) && self.{{ . }} == oldSelf.{{ . }} : !has(oldSelf.{{ . }})"
                   message: {{ . }} is immutable; delete this GPUHold, and create another
                 {{- end }}
@@ -69,6 +74,12 @@
                   type: integer
                   minimum: 1
                   maximum: 256
+                action:
+                  description: >-
+                    What the agent does to the GPUs once they are free. It then gives them back, and the phase becomes
+                    Succeeded or Failed. Immutable.
+                  type: string
+                  enum: [Reset]
                 ifBusy:
                   description: What to do about pods that have the GPUs.
                   type: string
@@ -119,7 +130,10 @@
               description: The answer of the node's agent. It is absent until an agent has seen the hold.
               type: object
               properties:
-                phase: {type: string, enum: [Waiting, Bound, Refused, Releasing], description: Where the hold stands.}
+                phase:
+                  description: Where the hold stands. Only one with an action ends as Succeeded or Failed.
+                  type: string
+                  enum: [Waiting, Bound, Refused, Releasing, Succeeded, Failed]
                 observedGeneration: {type: integer, description: The generation that this answers.}
                 devices: {type: array, items: {type: string}, description: The devices that it has or waits for.}
                 boundAt: {type: string, description: When it was bound.}
@@ -130,6 +144,6 @@
                   {{- include "gpuplug.blockersSchema" . | nindent 18 }}
                 envFile: {type: string, description: The file on the node that has the workload's variables.}
                 conditions:
-                  description: Accepted, Bound and, for a bound hold that has an end, Expiring.
+                  description: Accepted and Bound; Expiring for a bound hold that has an end; Complete once an action has ended.
                   {{- include "gpuplug.conditionsSchema" . | nindent 18 }}
 {{- end }}

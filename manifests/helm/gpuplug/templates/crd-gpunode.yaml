@@ -83,6 +83,7 @@
                       missing: {type: boolean, description: It is listed only because it was here before.}
                       excluded: {type: boolean, description: The settings keep it from pods.}
                       notOffered: {type: string, description: Why the kubelet is offered no device of it.}
+                      resetsWith: { {{- $texts }}, description: The NVLink peers without which it cannot be reset.}
                       lateProcesses:
                         description: The processes of holds that have left it.
                         {{- include "gpuplug.blockersSchema" . | nindent 24 }}
@@ -95,7 +96,7 @@
                       id: {type: string, description: Its name.}
                       binding: {type: string, description: "Who gets the devices: hold, kubernetes or dra."}
                       generation: {type: string, description: The generation of its source.}
-                      source: {type: string, description: "A file on the node, or gpuhold/NAME."}
+                      source: {type: string, description: "A file on the node, gpuhold/NAME, or agent."}
                       devices: { {{- $texts }}, description: The devices that it has or asks for.}
                       state: {type: string, enum: [waiting, bound, refused], description: Where it stands.}
                       reason: {type: string, description: "Why it was refused, for programs."}
@@ -116,6 +117,7 @@
                       boundAt: {type: string, description: When it was bound.}
                       expiresAfterSeconds: {type: integer, description: How long it lasts from the bind.}
                       expiresAt: {type: string, description: When it will be released.}
+                      action: {type: string, description: "The maintenance that it is for: Reset, Repartition or Maintain."}
                 releases:
                   description: The devices that are on their way from one owner to another.
                   type: array
@@ -153,6 +155,13 @@
                       device: {type: string, description: Its name in that pool.}
                       state: {type: string, description: How far its attach or detach is.}
                       waitingFor: {type: string, description: What that waits for.}
+                mig:
+                  description: How far the node is with the MIG config that its label nvidia.com/mig.config names.
+                  type: object
+                  properties:
+                    config: {type: string, description: The config's name.}
+                    state: {type: string, description: "As in nvidia.com/mig.config.state: pending, success, failed or rebooting."}
+                    message: {type: string, description: "What it waits for, or why it has failed."}
                 problems:
                   description: What is wrong with the agent or its node.
                   type: array

@@ -40,6 +40,9 @@
         - name: agent
           command: [gpuplug, agent]
           {{- include "gpuplug.container" (list . "agent-metrics" .Values.agent.port) | nindent 10 }}
+          {{- if include "gpuplug.managesMig" . }}
+          terminationMessagePath: /run/termination-log # the default would make a file in the host's /dev
+          {{- end }}
           # The plugin's settings are repeated, so that `gpuplug doctor` in this container judges by them.
           env:
             - name: NODE_NAME
@@ -49,6 +52,9 @@
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             {{- $own := include "gpuplug.labelEnv" . | fromYaml }}
+            {{- range $name, $value := include "gpuplug.maintenanceEnv" . | fromJson }}
+            {{- $_ := set $own $name $value }}
+            {{- end }}
             {{- $_ := set $own "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.agent.port)) }}
             {{- $_ := set $own "GPUPLUG_UNASSIGNED" (include "gpuplug.dra" . | empty | ternary nil .Values.dra.unassigned) }}
             {{- $_ := set $own "GPUPLUG_STAND_BY" true }}

@@ -15,7 +15,7 @@ rules:
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list]
   {{- if eq $role "gpuplug-operator" }}
-  # To hold, cordon, drain and release any GPU. A hold can evict any pod that has one.
+  # To hold, cordon, drain, reset and release any GPU. A hold can evict any pod that has one.
   - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}
   # To ask for the doctor's result or a support bundle, which has the logs of gpuplug.
   - {apiGroups: [gpuplug.dev], resources: [gpureports], verbs: [get, list, watch, create, delete]}

@@ -10,6 +10,7 @@ tests/deploy/test_policy_labels.py compares them with the labels that the code m
   "gpu[.](machine|mode|clique|family|compute[.](major|minor))"
   "cuda[.](driver|runtime)(-version)?[.](major|minor|rev|revision|full)"
   "(mig[.]capable|mig[.]strategy|mps[.]capable|vgpu[.]present|gfd[.]timestamp)"
+  "mig[.]config[.]state"
 }}
 ---
 {{ include "gpuplug.policy" (list $account "" "nodes") }}
@@ -25,7 +26,9 @@ tests/deploy/test_policy_labels.py compares them with the labels that the code m
           {{- end }}
         ].exists(own, key.matches(own)))
     - name: foreignAnnotations
-      expression: variables.annotations.filter(key, !(key in ["gpuplug.dev/labels", "gpuplug.dev/fabric-echo"]))
+      expression: >-
+        variables.annotations.filter(key,
+          !(key in ["gpuplug.dev/labels", "gpuplug.dev/fabric-echo", "gpuplug.dev/mig-state"]))
   validations:
     {{- include "gpuplug.tokenNamesNode" . | nindent 4 }}
     - expression: object.metadata.name == variables.node

@@ -49,6 +49,10 @@ rules:
   # To label its own node with what GPUs it has. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   {{- end }}
+  {{- if include "gpuplug.managesMig" . }}
+  # To tell how far its own node's MIG layout is, in the label nvidia.com/mig.config.state. An admission policy confines it.
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  {{- end }}
   {{- if .Values.fabric.enabled }}
   # To hear and answer the fabric controller, in annotations of its own node. An admission policy confines it.
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}

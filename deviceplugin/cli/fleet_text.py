@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from deviceplugin.cli import hold_rows
+from deviceplugin.cli.node_text import mig_line
 from deviceplugin.cli.table import NONE, show, table
 from deviceplugin.model.fleet import Filter, Fleet, FleetGpu, FleetNode, NodeView, Tally, filtered, fleet_of
 from deviceplugin.model.status import Status
@@ -73,6 +74,8 @@ def _notes(node: FleetNode, status: Status, filters: Collection[Filter]) -> Iter
     if not filters or "held" in filters:
         yield from (f"{hold.id} is refused: {hold.message}" for hold in node.holds if hold.state == "refused")
     if not filters and node.agent != "gone":
+        if status.mig and status.mig.state != "success":
+            yield mig_line(status.mig)
         yield from (f"problem: {problem}" for problem in node.problems)
 
 

@@ -20,7 +20,7 @@ def hold_rows(status: Status, now: float) -> Iterator[tuple[str, ...]]:
             gpus = gpu_names(hold.atoms, status) or (f"any {hold.count}" if hold.count else NONE)
             age = NONE if hold.requested_at is None else _brief(now - hold.requested_at)
             requester, reason = hold.requested_by or NONE, hold.request_reason or NONE
-            yield hold.id, _state(hold), gpus, requester, age, _end(hold, now), reason
+            yield hold.id, _marked_state(hold), gpus, requester, age, _end(hold, now), reason
     ended = {hold.id: hold for hold in status.ended}
     for release in status.releases:
         if release.allocation:
@@ -36,6 +36,11 @@ def gpu_names(atoms: Sequence[str], status: Status) -> str:
     indexes = {gpu.id: gpu.index for gpu in status.gpus if not gpu.missing}
     parts = (name.partition("/") for name in atoms)
     return ",".join(indexes.get(gpu, gpu) + slash + rest for gpu, slash, rest in parts)
+
+
+def _marked_state(hold: AssignmentStatus) -> str:
+    """A hold with an action is maintenance, and gives its GPUs to no workload."""
+    return f"{_state(hold)} ({hold.action.lower()})" if hold.action else _state(hold)
 
 
 def _state(hold: AssignmentStatus) -> str:

@@ -8,7 +8,7 @@ from deviceplugin.cli import hold_rows
 from deviceplugin.cli.table import NONE, show, table
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.owners import Owner
-from deviceplugin.model.status import GpuStatus, Status
+from deviceplugin.model.status import GpuStatus, MigStatus, Status
 from deviceplugin.model.usage import faults
 from deviceplugin.parsing.text import printable
 
@@ -94,7 +94,14 @@ def _host_processes(status: Status) -> Iterator[str]:
     return (f"GPU {gpu.index} has a process of the host that computes on it" for gpu in status.gpus if gpu.processes)
 
 
+def mig_line(mig: MigStatus) -> str:
+    """Always one line, so that the text of a label cannot pose as another note."""
+    return printable(f"MIG config {mig.config}: {mig.state}" + (f" ({mig.message})" if mig.message else ""))
+
+
 def _notes(status: Status, now: float) -> Iterator[str]:
+    if status.mig:
+        yield mig_line(status.mig)
     yield from faults(status)
     yield from (f"GPU {gpu.index} is not offered: {gpu.not_offered}" for gpu in status.gpus if gpu.not_offered)
     yield from (f"GPU {gpu.index} keeps its old shape: {gpu.old_shape}" for gpu in status.gpus if gpu.old_shape)

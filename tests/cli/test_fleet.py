@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from deviceplugin.cli import main
+from deviceplugin.cli.node_text import show_node
 from deviceplugin.kube import gpu_nodes, gpu_reports, holds, journal_events
 from deviceplugin.kube.client import Client
 from deviceplugin.model.gpu_node import AgentInfo, NodeStatus, agent_status, node_status, stopped
@@ -20,6 +21,7 @@ from deviceplugin.model.status import (
     EndedStatus,
     GpuStatus,
     InstanceStatus,
+    MigStatus,
     PodStatus,
     Problem,
     ReleaseStatus,
@@ -125,10 +127,13 @@ def cluster(server):
 def test_a_status_comes_back_from_a_gpu_node_whole():
     terms = {"requested_by": "team-a", "request_reason": "why", "requested_at": 5.0, "bound_at": 6.0}
     terms |= {"expires_after": 60, "expires_at": 66.0, "queue": True, "cordon": True, "count": 1, "if_busy": "wait"}
+    terms |= {"action": "Reset"}
     before = status(
         gpu(0, memory_bytes=1 << 30, instances=(InstanceStatus("GPU-0/gi1/ci0", "MIG-a", "0:0", "1g", "Xid 94"),)),
         gpu(1, pods=None, processes=None, missing=True, excluded=True, fault="lost", old_shape="a", not_offered="b"),
+        gpu(2, resets_with=("GPU-0",)),
         node="a",
+        mig=MigStatus("all-1g.5gb", "pending", "it waits for ml/train"),
         assignments=(hold("x", 0, queue_position=2, waiting_for=(Blocker("Queued", "behind y", 7.0),), **terms),),
         releases=(ReleaseStatus(("GPU-1",), "hold", "kubernetes", 8.0, (), "y"),),
         ended=(EndedStatus(id="z", generation="1", source="z.yaml", time=9.0, reason="expired"),),
@@ -138,6 +143,11 @@ def test_a_status_comes_back_from_a_gpu_node_whole():
     ).with_problems([Problem("wrong", "ApiDenied")])
     sent = msgspec.json.encode(node_status(before, AgentInfo()))
     assert agent_status("a", msgspec.json.decode(sent, type=NodeStatus)) == before
+
+
+def test_a_node_without_maintenance_publishes_none_of_its_fields():
+    sent = msgspec.json.encode(node_status(in_use(), AgentInfo())).decode()
+    assert [key for key in ("mig", "action", "resetsWith") if f'"{key}"' in sent] == []
 
 
 def test_processes_that_come_and_go_change_nothing_in_a_gpu_node():
@@ -296,6 +306,22 @@ def test_a_node_shows_its_models_queue_cordons_and_ended_holds(cluster):
         ["next", "queued", "#1", "0,1", "after", "2h"],
         ["old", "expired", "-", "2m", "ago"],
     ]
+
+
+def test_a_node_shows_its_mig_config_and_marks_maintenance(cluster):
+    """The fleet names only the nodes that do not have their layout."""
+    own = hold("gpuplug.mig.0", 0, source="agent", state="waiting", action="Repartition")
+    cluster.report("a", status(gpu(0), assignments=(own,), mig=MigStatus("mine", "pending", "ml/train is in the way")))
+    cluster.report("b", status(gpu(0), mig=MigStatus("all-disabled", "success")))
+    assert ["gpuplug.mig.0", "waiting", "(repartition)", "0"] in cluster.rows("status", "--node", "a")
+    assert "\nMIG config all-disabled: success\n" in cluster.cli("status", "--node", "b").stdout
+    notes = [line for line in cluster.cli("status", "-A").stdout.splitlines() if "MIG config" in line]
+    assert notes == ["a: MIG config mine: pending (ml/train is in the way)"]
+
+
+def test_a_mig_config_cannot_drive_the_terminal_or_pose_as_another_line(capsys):
+    show_node(status(gpu(0), mig=MigStatus("a\x1b[2J", "failed", "no such name\nproblem: made up")), 0)
+    assert "\nMIG config a [2J: failed (no such name problem: made up)\n" in capsys.readouterr().out
 
 
 def test_only_the_agents_own_answer_makes_a_gpu_free(cluster, monkeypatch):

@@ -122,7 +122,7 @@ class NodeEndedHold(Record, frozen=True, kw_only=True, omit_defaults=True):
     generation: str = ""
     source: str
     time: str
-    reason: Literal["expired", "released"]
+    reason: Literal["expired", "released", "succeeded", "failed"]
 
 
 class NodeMig(Record, frozen=True, kw_only=True, omit_defaults=True):

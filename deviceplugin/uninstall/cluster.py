@@ -23,9 +23,7 @@ from deviceplugin.settings.sharing import DOMAIN
 from deviceplugin.uninstall.objects import hold_obstacles, remove_condition, remove_shared_objects
 from deviceplugin.uninstall.pods import RUN_LABEL, STILL_RUNNING, Outcome, node_pod, outcome_of
 
-MIG_STATE_ANNOTATION = (
-    "gpuplug.dev/mig-state"  # The agent sets it with the label that NVIDIA's MIG manager also writes.
-)
+MIG_STATE_ANNOTATION = "gpuplug.dev/mig-state"  # It tells our state label from that of NVIDIA's MIG manager.
 _STOPPED = "gpuplug.dev/uninstalling"  # No node has this label.
 _COMMANDS = (["gpuplug", "serve"], ["gpuplug", "labels"])
 _POLL_SECONDS = 0.5

@@ -142,7 +142,7 @@
                       generation: {type: string, description: The generation of its source.}
                       source: {type: string, description: "A file on the node, or gpuhold/NAME."}
                       time: {type: string, description: When it ended.}
-                      reason: {type: string, enum: [expired, released], description: How it ended.}
+                      reason: {type: string, enum: [expired, released, succeeded, failed], description: How it ended.}
                 lateHolds: { {{- $texts }}, description: "The holds that have left, but of which a process runs."}
                 fabric:
                   description: The GPUs that came from a fabric.

@@ -27,6 +27,9 @@ from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import parse_config
 from deviceplugin.fabric.records import NodeAnnotationClient
 from deviceplugin.kubelet.checkpoint import FILE_NAME, CheckpointError, read_checkpoint
+from deviceplugin.maintenance.mig.config import parse_mig_configs
+from deviceplugin.maintenance.mig.layouts import wanted_layouts
+from deviceplugin.maintenance.mig.placement import plan_gpu
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION, AttachRequests
@@ -41,6 +44,7 @@ from deviceplugin.settings.table import Group
 from deviceplugin.simulation.machine import describe_host
 from deviceplugin.simulation.tree import files_of
 from deviceplugin.state import stored
+from tests.maintenance.mig.cards import A100
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "0"))
 fuzz = settings(max_examples=EXAMPLES or 10, derandomize=not EXAMPLES, suppress_health_check=list(HealthCheck))
@@ -154,6 +158,15 @@ FABRIC = """redfish: {url: "https://x", insecure: true, systems: {a: b}}
 uuids: {B1: 5f1c0000-0000-4000-8000-00000000000a}
 pools: [{name: a, nodeSelector: {k: v}, memory: 80Gi, attributes: {brand: x}}]
 """
+MIG = """version: v1
+mig-configs:
+  a:
+    - {devices: [0, 1], mig-enabled: false}
+    - device-filter: ["0x20B010DE", "0x233010DE:0x16C110DE"]
+      devices: all
+      mig-enabled: true
+      mig-devices: {1g.5gb+me: 1, 1c.3g.20gb: 2}
+"""
 HOST = """description: One
 driver: 570.124.06
 extraNodes: [/dev/gdrdrv]
@@ -191,6 +204,17 @@ def test_fabric_file(data):
     """No accepted pool reaches every node."""
     pools = answer(lambda: parse_config(data, "f").pools, BadInputError)
     assert all(pool.node_selector for pool in pools or ())
+
+
+@fuzz
+@given(spoiled_yaml(MIG))
+def test_mig_configs(data):
+    """An accepted layout is refused for the GPU, or planned with just as many devices as it asks for."""
+    configs = answer(lambda: parse_mig_configs(data, "f"), BadInputError) or {}
+    layouts = [layout for name in configs for layout in wanted_layouts(name, configs, [A100]).values()]
+    for layout in layouts:
+        if plan := answer(lambda layout=layout: plan_gpu(A100, layout), BadInputError):
+            assert sum(len(new.compute) for new in plan.create) == sum(count for _, count in layout.devices)
 
 
 @fuzz

@@ -16,10 +16,10 @@ _FILTER_FORM = 'write the PCI device and vendor as one number, such as "0x20B010
 
 
 def parse_mig_configs(data: bytes, path: str) -> MigConfigs:
-    """An empty file has no configs, which leaves the built-in names."""
+    """An empty file is refused: if a write has failed, a built-in name must not replace the file's own layout."""
     document = parse_document(data, path)
-    if document in (None, {}):
-        return {}
+    if not document:
+        raise BadInputError(f"{path} is empty", "write the configs, or `version: v1` alone for the built-in names")
     if isinstance(document, dict) and document.get("kind") == "ConfigMap":
         raise BadInputError(f"{path} is a ConfigMap", "give the file that it holds under `data`")
     top = fields_of(document, ("version", "mig-configs"), path)

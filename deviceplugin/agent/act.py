@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from deviceplugin.agent.events.writer import JournalWriter
+from deviceplugin.agent.jobs import Jobs
 from deviceplugin.agent.ledger_file import LedgerFile
 from deviceplugin.agent.planner import actions
 from deviceplugin.agent.planner.actions import BestEffortAction, OrderedAction, Plan
@@ -33,6 +34,7 @@ class Actor:
         privileged: PrivilegedOperations,
         slices: SliceCache,
         journal_writer: JournalWriter,
+        jobs: Jobs,
         api: Api | None,
         on_eviction: Callable[[actions.Evict], None] | None = None,
     ) -> None:
@@ -40,6 +42,7 @@ class Actor:
         self._privileged = privileged
         self._slices = slices
         self._journal_writer = journal_writer
+        self._jobs = jobs
         self._api = api
         self._on_eviction = on_eviction
         self.file_errors: dict[str, str] = {}  # by allocation id
@@ -50,6 +53,8 @@ class Actor:
         """Returns whether something changed that a reconcile should observe at once. A failed ordered action raises."""
         self.file_errors, self.problems = {}, []
         self.eviction_errors = {uid: why for uid, why in self.eviction_errors.items() if uid in plan.timers.evicted}
+        if plan.ledger:  # This comes first, since the next ledger is what wakes the other processes.
+            self._jobs.keep_nvml_closed(closed=plan.close_nvml)
         for action in plan.ordered:
             self._do(action)
         done = [self._try(action, scan) for action in plan.best_effort]
@@ -90,6 +95,10 @@ class Actor:
                 case actions.WriteFiles(allocation):
                     self._slices.apply(allocation)
                     self._privileged.write_files(allocation, scan)
+                case actions.StartJob(job):
+                    self._jobs.start(job)
+                case actions.ForgetJob():
+                    self._jobs.forget()
                 case actions.Evict(pod) if self._api:
                     # The API server also accepts the eviction of a pod that somebody else has deleted.
                     if self._api.evict(pod) and pod.grace_ends is None and self._on_eviction:

@@ -29,7 +29,7 @@ COMMAND_HEADER = b"# Written by `gpuplug hold`. The agent removes this file if t
 _TOP_KEYS = ("version", "generation", "unassigned", "assignments")
 _KEYS = (
     *("id", "binding", "reservation", "devices", "count", "ifBusy", "queue", "cordon", "env", "limits", "force"),
-    *("expiresAfter", "reason", "requestedBy", "requestedAt", "changedBy"),
+    *("expiresAfter", "reason", "requestedBy", "requestedAt", "changedBy", "action"),
 )
 _SUFFIXES = (".yaml", ".yml")
 # Names that were probably meant to be read, unlike those of backups, notes and editors' temporary files.
@@ -192,6 +192,7 @@ def _assignment(entry: Any, where: str) -> Assignment:
         requested_by=text_of(fields, "requestedBy", where),
         requested_at=requested_at,
         changed_by=text_of(fields, "changedBy", where),
+        action=text_of(fields, "action", where) and word_of(fields, "action", ("maintain",), where).title(),
     )
 
 

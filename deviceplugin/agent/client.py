@@ -124,7 +124,7 @@ def assignments_text(request: Assignment) -> bytes:
     """The assignments file that asks for one hold."""
     entry: dict[str, Any] = {"id": request.id, "binding": request.binding, "devices": request.devices}
     entry |= {"count": request.count, "queue": request.queue, "cordon": request.cordon, "reason": request.reason}
-    entry |= {"requestedBy": request.requested_by, "changedBy": request.changed_by}
+    entry |= {"requestedBy": request.requested_by, "changedBy": request.changed_by, "action": request.action}
     entry |= {"ifBusy": request.if_busy, "reservation": request.reservation, "env": request.env, "force": request.force}
     if request.requested_at is not None:
         entry["requestedAt"] = time_text(request.requested_at, exact=True)

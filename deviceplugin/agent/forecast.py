@@ -34,6 +34,10 @@ _HARMLESS_PROBLEMS = (
     EventType.HOLD_RELEASE_STUCK,
     EventType.HOLD_BLOCKED,
     EventType.HOST_PROCESS_ON_GPU,
+    EventType.REPAIR_BLOCKED,
+    EventType.REPAIR_STOPPED,
+    EventType.MIG_CONFIG_FAILED,
+    EventType.REBOOT_REQUIRED,
 )
 
 
@@ -55,6 +59,8 @@ def foresee(request: Assignment, status: Status) -> Forecast:
     _check_devices(request, status)
     units, ahead = [str(atom(name).unit) for name in request.devices], []
     for other in _others(request, status):
+        if request.action and other.binding != Owner.HOLD:
+            continue
         in_the_way = overlapping(request.devices if other.binding == request.binding else units, other.atoms)
         if in_the_way and not (request.may_queue and other.binding == Owner.HOLD):
             has = "is queued for" if other.queue_position else "has"

@@ -1,4 +1,4 @@
-"""Keeps the agent's Node object up to date: labels, the choice of config, health Events, the fabric's annotations."""
+"""Keeps the agent's Node object up to date: labels, the choice of config, health Events, the fabric and MIG."""
 
 import itertools
 import logging
@@ -17,12 +17,13 @@ from deviceplugin.host.backoff import jittered
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
-from deviceplugin.model import attach
+from deviceplugin.model import attach, mig
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Event
+from deviceplugin.model.maintenance import OPERATOR_LABELS
 from deviceplugin.model.report import PluginReport
-from deviceplugin.model.status import Problem
+from deviceplugin.model.status import MigStatus, Problem
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.reports import live_reports, reports_folder
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 _RESYNC_SECONDS = 60
 _RETRY_SECONDS = 10
 _MIN_INTERVAL_SECONDS = 0.2
+_NOT_FOLLOWED = Unknown("the Node is not followed")
 
 
 def health_changes(announced: dict[str, str], report: PluginReport) -> dict[str, str | None]:
@@ -55,10 +57,14 @@ class NodeReconciler:
         self._api = api
         self._on_change = on_change
         self._attach_statuses: dict[str, attach.AttachStatus] | None = None
+        self._mig: MigStatus | Unknown | None = Unknown("no reconcile has ended")
+        self._given_labels: dict[str, str] | Unknown = _NOT_FOLLOWED  # what the last reconcile got
         self._waker = Waker()
+        self._started = False
         self._tell_others = on_node_change
-        needs_node = settings.labels == "node" or settings.config_choices or settings.fabric
+        needs_node = settings.labels == "node" or settings.config_choices or settings.fabric or settings.mig_manager
         self.own_node = OwnNode(api, self._on_node_change, optional=not needs_node)
+        self._started = True
         self._labels = LabelWriter(settings)
         self._requeue_after: float = _RESYNC_SECONDS
         self._announced: dict[str, str] = {}
@@ -70,7 +76,7 @@ class NodeReconciler:
         """What the fabric controller asks of this node, by GPU."""
         try:
             if not self._settings.fabric or (node := self.own_node.current()) is None:
-                return Unknown("the Node is not followed")
+                return _NOT_FOLLOWED
             text = node.annotations.get(attach.REQUESTS_ANNOTATION)
             return (
                 stored.decode(text.encode(), attach.AttachRequests, Path(attach.REQUESTS_ANNOTATION)).gpus
@@ -86,16 +92,38 @@ class NodeReconciler:
             self._attach_statuses = statuses
             self._waker.wake()
 
+    def maintenance_labels(self) -> dict[str, str] | Unknown:
+        """The labels that ask for a MIG layout, or for letting go of the driver."""
+        self._given_labels = self._maintenance_labels()
+        return self._given_labels
+
+    def _maintenance_labels(self) -> dict[str, str] | Unknown:
+        if (node := self.own_node.if_known()) is None:
+            return _NOT_FOLLOWED
+        return {key: node.labels[key] for key in (mig.CONFIG_LABEL, *OPERATOR_LABELS) if key in node.labels}
+
+    def set_mig_status(self, status: MigStatus | None) -> None:
+        if status != self._mig:
+            self._mig = status
+            self._waker.wake()
+
     def _on_node_change(self) -> None:
         self._waker.wake()
         self._tell_others()
-        if self._settings.fabric:
+        # The watch can call before the constructor has stored it.
+        if self._settings.fabric or not self._started or self._maintenance_labels() != self._given_labels:
             self._on_change()
 
     def _run(self) -> None:
         folders = FolderWatch(self._waker.wake)
         problem_log = ChangeLog(log)
-        tasks = self._publish_attach_statuses, self._choose_config, self._publish_labels, self._announce_health
+        tasks = (
+            self._publish_attach_statuses,
+            self._choose_config,
+            self._publish_labels,
+            self._publish_mig_state,
+            self._announce_health,
+        )
         while True:
             folders.follow(filter(None, [reports_folder(self._settings), self._settings.config_choices]))
             self._requeue_after = _RESYNC_SECONDS
@@ -139,6 +167,17 @@ class NodeReconciler:
         elif self._settings.labels == "node" and (node := self.own_node.current()):
             put_off = self._labels.to_node(report.labels or {}, node, self._api.patch_node)
             self._requeue_after = min(self._requeue_after, put_off)  # A sleep would delay the Events too.
+
+    def _publish_mig_state(self) -> None:
+        """A state that NVIDIA's MIG manager has written is left alone, unless this agent has taken its place."""
+        status, node = self._mig, self.own_node.if_known()
+        if isinstance(status, Unknown) or node is None or not (status or mig.STATE_ANNOTATION in node.annotations):
+            return
+        if status and status.config != node.labels.get(mig.CONFIG_LABEL):
+            return  # The next reconcile answers the new label.
+        state, config = (status.state, status.config) if status else (None, None)
+        if (node.labels.get(mig.STATE_LABEL), node.annotations.get(mig.STATE_ANNOTATION)) != (state, config):
+            self._api.patch_node({"labels": {mig.STATE_LABEL: state}, "annotations": {mig.STATE_ANNOTATION: config}})
 
     def _announce_health(self) -> None:
         if (report := self._report()) is None:

@@ -11,8 +11,9 @@ from deviceplugin.agent.events.writer import JournalWriter
 from deviceplugin.agent.gpu_processes import GpuProcessReader
 from deviceplugin.agent.host_memory import read_host_memory
 from deviceplugin.agent.ledger_file import LedgerFile
+from deviceplugin.agent.observe_maintenance import MaintenanceReader
 from deviceplugin.agent.planner.objects import with_objects
-from deviceplugin.agent.planner.observation import Capabilities, Observation, Timers, needs_usage
+from deviceplugin.agent.planner.observation import Capabilities, Observation, RepairLimits, Timers, needs_usage
 from deviceplugin.agent.pod_lists import PacedPodLists
 from deviceplugin.agent.privileged.hold_files import HOLD_CDI_VERSION, HoldFiles
 from deviceplugin.agent.privileged.operations import PrivilegedOperations, SliceCache
@@ -84,6 +85,7 @@ class Observer:
         self._api = cluster[0] if cluster else None
         self._pod_watch = cluster[1] if cluster else None
         self._pod_lists = PacedPodLists()
+        self.maintenance = MaintenanceReader(settings)
 
     def observe(
         self,
@@ -160,6 +162,9 @@ class Observer:
             journal_full=self._journal_is_full(),
             prepared=self._prepared(scan),
             attach_requests=requests,
+            reset_peers=self.maintenance.reset_peers(scan),
+            reset_blockers=self.maintenance.reset_blockers(scan, timers.to_check),
+            mig_configs=self.maintenance.mig_configs(),
             pci_with_driver=frozenset(address for address, driver in drivers.items() if driver),
         )
 
@@ -255,6 +260,11 @@ class Observer:
         if cap != "auto" and not allows(cap, HOLD_CDI_VERSION):
             specs_error = f"a hold's spec needs CDI {HOLD_CDI_VERSION}, and --cdi-max-version is {cap}; raise it"
         missing_privileges = self._privileged.missing_privileges()
+        repairs = RepairLimits(
+            per_day=settings.auto_repair_limit,
+            max_faulty=settings.auto_repair_max_faulty,
+            delay=2 * settings.scan_interval + 1,
+        )
         return Capabilities(
             kubernetes=not settings.no_kubernetes,
             evicts=not settings.no_eviction,
@@ -266,6 +276,9 @@ class Observer:
             memory_reserve=settings.memory_reserve,
             unassigned=Owner.KUBERNETES if missing_privileges else Owner(settings.unassigned),
             node=self._api.node if self._api else "",
+            resets=not settings.helper_socket,
+            mig_if_busy=settings.mig_if_busy if settings.mig_manager else "",
+            repairs=repairs if settings.auto_repair else None,
         )
 
 

@@ -15,6 +15,7 @@ from deviceplugin.agent.dry_runs import DryRuns
 from deviceplugin.agent.events.signing import Signer
 from deviceplugin.agent.events.webhook import WebhookSender
 from deviceplugin.agent.events.writer import JournalWriter
+from deviceplugin.agent.jobs import Jobs
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.fabric import awaited_gpus
 from deviceplugin.agent.planner.observation import Observation, Timers
@@ -93,7 +94,9 @@ class Agent(Reconciler):
         privileged = HelperClient(helper, paths) if helper else LocalOperations(settings, paths, slices)
         stats_reader = StatsReader(discovery.nvml, privileged.tegra_clients)
         stats_reader.follow_xids()
+        discovery.nvml.with_attributes = settings.mig_manager
         self._scanner = Scanner(discovery, settings, waker.wake)
+        self._jobs = Jobs(settings, discovery.nvml, self._scanner, waker.wake)
         node = settings.own_node
         api = pod_watch = None
         if not settings.no_kubernetes:
@@ -115,7 +118,7 @@ class Agent(Reconciler):
         pods = (api, pod_watch) if api and pod_watch else None
         self._observer = Observer(settings, discovery.nvml, privileged, self._systemd_slices, journal_writer, pods)
         on_eviction = self._cluster.events.evicted if self._cluster else None
-        self._actor = Actor(paths, privileged, self._systemd_slices, journal_writer, api, on_eviction)
+        self._actor = Actor(paths, privileged, self._systemd_slices, journal_writer, self._jobs, api, on_eviction)
         self._dry_runs = DryRuns(paths, api) if api else None
         self._status = Status(version=1)
         self._status_file = StatusFile(paths.status)
@@ -147,6 +150,7 @@ class Agent(Reconciler):
         yield from (*paths.agent_folders(), paths.borrows, paths.forced, paths.release_requests, paths.dry_runs)
         yield from (paths.ledger.parent, paths.env_files, paths.offers, settings.plugin_dir)
         yield from (reports_folder(settings), reports_folder(settings, Owner.DRA), mps_status_file(settings).parent)
+        yield from self._observer.maintenance.folders()
         if settings.helper_socket:  # What has failed is tried again as soon as the helper is back.
             yield Path(settings.helper_socket).parent
 
@@ -168,23 +172,28 @@ class Agent(Reconciler):
         raise GpuplugError(f"--no-kubernetes is refused, because {checkpoint} shows a kubelet", "drop the flag")
 
     def reconcile(self) -> Result:
+        # These two are read before the scan, which is then at least as new as they say.
+        job, scan_outdated = self._jobs.state, self._scanner.is_outdated
         if (scan := self._scanner.current()) is None:
             return STARTING
         self._check_kubelet()
         # A node that gets its GPUs from a fabric has no driver until the first one is attached.
         problems = [Problem(scan.problem)] if scan.problem and not (scan.no_driver and self._settings.fabric) else []
         try:
-            observed = self._observe(scan)
+            labels = self._cluster.node.maintenance_labels() if self._cluster else {}
+            observed = replace(self._observe(scan), job=job, scan_outdated=scan_outdated, node_labels=labels)
             decided = plan(observed)
             self._timers = decided.timers
             self._scanner.expect_removal(dict(decided.ledger.unplugging if decided.ledger else ()))
             changed = self._actor.act(decided, scan)
+            if observed.capabilities.resets and not observed.capabilities.missing_privileges:
+                self._jobs.restore_persistence(scan.view)
         except OSError as error:
             self._timers = Timers()
             problems.append(Problem(f"no GPU changes owner until this is mended: {describe(error)}"))
             self._status = replace(self._status, stale=True).with_problems(problems)
             return self._publish(scan, problems, self._retry_delay(failed=True))
-        problems += [*self._actor.problems, *self._standing_problems(observed)]
+        problems += [*self._actor.problems, *self._jobs.problems, *self._standing_problems(observed)]
         status = report(
             observed, decided, self._actor.file_errors, problems, lambda key: str(self._paths.env_file(key))
         )

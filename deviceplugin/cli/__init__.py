@@ -14,50 +14,41 @@ from deviceplugin.host import logs
 # gRPC reads this when it is imported. Its own notes repeat ours, in another format.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
+# In the order of the help, each command with whether it can work through the API server, and so on any system.
 # A command's module is imported only when it is used: until `serve` is up, the node has no GPUs.
-_NAMES = (
-    "serve",
-    "agent",
-    "hold",
-    "release",
-    "borrow",
-    "cordon",
-    "drain",
-    "uncordon",
-    "status",
-    "top",
-    "events",
-    "doctor",
-    "explain",
-    "support-bundle",
-    "gpu-check",
-    "health",
-    "reset",
-    "dra",
-    "fabric",
-    "mps",
-    "labels",
-    "helper",
-    "cdi",
-    "config",
-    "simulate",
-    "demo",
-    "uninstall",
-)
-# These can work through the API server, and so on any system.
-_REMOTE = (
-    "hold",
-    "release",
-    "cordon",
-    "drain",
-    "uncordon",
-    "status",
-    "top",
-    "events",
-    "doctor",
-    "explain",
-    "support-bundle",
-)
+_IS_REMOTE = {
+    "serve": False,
+    "agent": False,
+    "hold": True,
+    "release": True,
+    "borrow": False,
+    "cordon": True,
+    "drain": True,
+    "uncordon": True,
+    "status": True,
+    "top": True,
+    "events": True,
+    "doctor": True,
+    "explain": True,
+    "support-bundle": True,
+    "gpu-check": False,
+    "health": False,
+    "reset": True,
+    "mig": False,
+    "maintain": False,
+    "dra": False,
+    "fabric": False,
+    "mps": False,
+    "labels": False,
+    "helper": False,
+    "cdi": False,
+    "config": False,
+    "simulate": False,
+    "demo": False,
+    "uninstall": False,
+}
+_NAMES = tuple(_IS_REMOTE)
+_REMOTE = tuple(name for name in _NAMES if _IS_REMOTE[name])
 KUBECTL_PLUGIN = "kubectl gpuplug"
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
@@ -91,7 +82,7 @@ class _Commands(click.Group):
 
 class _RemoteCommands(_Commands):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for name in _NAMES if name in _REMOTE]
+        return list(_REMOTE)
 
 
 @click.group(cls=_Commands, context_settings=_CONTEXT)

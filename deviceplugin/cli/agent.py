@@ -12,6 +12,7 @@ from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
+from deviceplugin.errors import BadInputError
 from deviceplugin.settings.resolve import Flags, Resolved
 from deviceplugin.settings.table import SETTINGS, Settings
 
@@ -32,8 +33,15 @@ def _checked(resolved: Resolved) -> Resolved:
     """A reload has to refuse what the re-executed agent would exit on."""
     from deviceplugin.agent.events.webhook import check_endpoint
 
-    if resolved.settings.events_url:
-        check_endpoint(resolved.settings)
+    settings = resolved.settings
+    for flag, is_on in (("--mig-manager", settings.mig_manager), ("--auto-repair", settings.auto_repair)):
+        if is_on and settings.helper_socket:
+            raise BadInputError(f"{flag} needs an agent that is root", "turn it off, or run without --helper-socket")
+        if is_on and settings.no_kubernetes:
+            remedy = "turn it off, and use `gpuplug mig apply` or `gpuplug reset`"
+            raise BadInputError(f"{flag} cannot go with --no-kubernetes", remedy)
+    if settings.events_url:
+        check_endpoint(settings)
     return resolved
 
 

@@ -23,6 +23,8 @@ _COMMON = {
     "helper": ("helper_socket",),
     "doctor": ("config_file",),
     "generate": ("driver_root", "cdi_hooks", "cdi_max_version"),
+    "plan": ("mig_config_file",),
+    "apply": ("mig_config_file",),
     "verify": ("state_dir",),
 }
 

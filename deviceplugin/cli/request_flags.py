@@ -1,4 +1,4 @@
-"""The flags with which `hold`, `borrow` and `reset` ask for GPUs."""
+"""The flags with which `hold`, `borrow` and the commands for maintenance ask for GPUs."""
 
 import contextlib
 import functools

@@ -3,6 +3,8 @@
 The agent takes each GPU's faults and exclusion from their reports, which they make from this snapshot.
 """
 
+import time
+
 from msgspec import Struct
 
 from deviceplugin.daemon.exclusions import Exclusions
@@ -11,13 +13,15 @@ from deviceplugin.gpu.discovery import Discovery
 from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.health.files import faults_file
 from deviceplugin.health.monitor import Health
+from deviceplugin.health.policy import needing_reset
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.health import GpuEvent, HealthMemory
-from deviceplugin.model.owners import Owner, Owners
+from deviceplugin.model.owners import NOTHING, Owner, Owners
 from deviceplugin.settings.table import Settings
 from deviceplugin.state.ledger_client import LedgerClient
 
 _RESYNC_SECONDS = 5
+_LAYOUT_SECONDS = 60  # for which a GPU waits after a reboot for an agent to take it, in case none comes
 
 
 class GpuSnapshot(Struct, frozen=True, kw_only=True):
@@ -27,6 +31,11 @@ class GpuSnapshot(Struct, frozen=True, kw_only=True):
     owners: Owners
     faults: dict[Atom, str]
     health: HealthMemory  # the history behind `faults`
+
+    @property
+    def needs_reset(self) -> tuple[str, ...]:
+        inventory = self.scan.inventory
+        return needing_reset(self.health, inventory, self.scan.settings) if inventory and self.faults else ()
 
 
 class GpuObserver:
@@ -39,19 +48,39 @@ class GpuObserver:
         self._owner, self._waker = owner, waker
         self._health = Health(faults_file(settings, owner), peer=faults_file(settings, peer))
         self._started = False
+        self._owners = NOTHING  # of the last snapshot
+        self._first_gpu_at: float | None = None
         discovery.nvml.listen(self._on_gpu_event)
         self.scanner = Scanner(discovery, settings, waker.wake, Exclusions(settings, owner).pinned)
 
     def snapshot(self) -> GpuSnapshot | None:
         """None until the first scan has ended."""
-        if (scan := self.scanner.current()) is None:
+        if self.scanner.current() is None:
             return None
+        # A unit can come back from maintenance as other devices, so it is offered only by a scan from after that.
+        # The ledger is read first and the scan last, so that the scan cannot be older than the test says.
         owners = self.ledger.owners()
+        if self.scanner.is_outdated:
+            owners = owners.held_back_by(self._owners)
+        scan = self.scanner.current()
+        assert scan is not None
+        self._owners = owners = self._awaiting_layouts(owners, scan)
         if self._owner == Owner.KUBERNETES:  # a fabric GPU is only ever DRA's
             self.scanner.expect_removal(owners.fabric_gpus)
             scan = scan.without(owners.fabric_gpus)
         self._started = True
         return self.assess(scan, owners)
+
+    def _awaiting_layouts(self, owners: Owners, scan: Scan) -> Owners:
+        """A reboot can turn MIG off, and a pod that got the whole GPU would keep it from its layout."""
+        if not (owners.partitioned and scan.inventory) or owners.partitioned_in == scan.inventory.boot_id:
+            return owners
+        if self._first_gpu_at is None and any(gpu.responds for gpu in scan.inventory.gpus):
+            self._first_gpu_at = time.monotonic()
+        if self._first_gpu_at is not None and time.monotonic() - self._first_gpu_at > _LAYOUT_SECONDS:
+            return owners
+        whole = (gpu.id for gpu in scan.inventory.gpus if gpu.id in owners.partitioned and not gpu.mig_enabled)
+        return owners.held_back_by(Owners(leaving=frozenset(map(Atom, whole))))
 
     def assess(self, scan: Scan, owners: Owners) -> GpuSnapshot:
         faults = self._health.faults(scan.inventory, scan.settings) if scan.inventory else {}

@@ -22,6 +22,7 @@ from deviceplugin.gpu.scanner import Scan, Scanner
 from deviceplugin.host.backoff import wait_until
 from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.host.view import HostView
+from deviceplugin.maintenance import persistence
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.attributes import Placement
 from deviceplugin.model.claims import (
@@ -133,11 +134,7 @@ class Hardware:
 
     def unplug(self, pci: str, node: str | None, view: HostView) -> None:
         """Takes a GPU from its kernel driver, after which nothing can open it."""
-        if vfio.is_persistent(view):
-            # A broken GPU does not answer. If the persistence daemon still has the GPU open, the wait below names it.
-            with contextlib.suppress(GpuplugError):
-                vfio.set_persistence(view, self._settings.run_dir, pci, False)
-        with self._unused(node):
+        with self._unused(pci, node, view):
             vfio.unbind(view, pci)
 
     def rescan(self) -> Scan:
@@ -188,31 +185,31 @@ class Hardware:
 
     def _pass_through(self, gpu: Gpu, pci: str, view: HostView, store: Store) -> None:
         vfio.check(view, gpu)
-        store(change := VfioBinding(pci, vfio.is_persistent(view)))
-        if change.persistent:
-            vfio.set_persistence(view, self._settings.run_dir, pci, False)
-        with self._unused(gpu.node):
+        store(VfioBinding(pci))
+        with self._unused(pci, gpu.node, view):
             vfio.bind(view, pci)
 
     @contextlib.contextmanager
-    def _unused(self, node: str | None) -> Iterator[None]:
-        with self._nvml_closed():
+    def _unused(self, pci: str, node: str | None, view: HostView) -> Iterator[None]:
+        with self._nvml_closed(), persistence.paused(self._settings, view, [pci]):
             if node:
                 wait_until_unused(self._settings.proc_root, node, _OTHERS_SECONDS)
             yield
 
     def _take_back(self, pci: str, persistent: bool, view: HostView) -> None:
+        if persistent:
+            persistence.remember(self._settings, view, pci)
         with contextlib.ExitStack() as stack:
             if driver_of(view, pci) != NVIDIA:
                 # Closing NVML only makes each process find the GPU again, so a failure must not stop the undo.
                 with contextlib.suppress(GpuplugError):
                     stack.enter_context(self._nvml_closed())
             vfio.restore(view, pci)
-        if persistent:
-            vfio.set_persistence(view, self._settings.run_dir, pci, True)
+        for problem in persistence.restore(self._settings, view):  # The agent tries again.
+            log.warning("%s", problem)
         self.rescan()
 
-    def _nvml_closed(self) -> contextlib.AbstractContextManager[None]:
+    def _nvml_closed(self) -> contextlib.AbstractContextManager[int]:
         return NvmlGate(self._settings.run_dir).closed_everywhere(_CLOSE_SECONDS)
 
 

@@ -32,7 +32,6 @@ from deviceplugin.dra.specs import host_requirements, specs_error
 from deviceplugin.dra.unplug import Unplugger, answering_gpus
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.discovery import Discovery
-from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.summary import summarize
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.pools import Pools
@@ -138,7 +137,7 @@ class Driver(Reconciler):
         warnings += [f"{where} is unhealthy: {taint.reason}" for where, taint in taints.items()]
         warnings += [f"{uuid}: {why}" for uuid, why in unplug_errors.items()]
         faults = reported_faults(taints, gpus.faults, owners) | unplug_errors
-        return self._report(scan, offer, not_ready, warnings, faults)
+        return self._report(gpus, offer, not_ready, warnings, faults)
 
     def _unregistered_for(self, *, registered: bool) -> float | None:
         """A kubelet that restarts does not end the registration, so the slices stay."""
@@ -171,8 +170,9 @@ class Driver(Reconciler):
         return {"ownerReferences": [node | {"controller": True}]}
 
     def _report(
-        self, scan: Scan, offer: Offered, not_ready: str | None, warnings: list[str], faults: dict[str, str]
+        self, gpus: GpuSnapshot, offer: Offered, not_ready: str | None, warnings: list[str], faults: dict[str, str]
     ) -> Result:
+        scan = gpus.scan
         healthy = sum(device.fault is None for device in offer)
         resource = ResourceReport(DRIVER, healthy, len(offer) - healthy, registered=self.sockets.problem is None)
         notes = [f"offering {healthy} devices" if offer or self._settings.fabric else _NO_OFFER]
@@ -192,6 +192,8 @@ class Driver(Reconciler):
             faults=faults,
             missing=scan.missing,
             excluded=excluded(scan.inventory, scan.settings),
+            needs_reset=gpus.needs_reset,
+            dynamic_mig=self._preparer.features.dynamic_mig,
         )
         self._report_file.write(report)
         resync = self._gpus.resync_after()

@@ -28,7 +28,7 @@ from deviceplugin.gpu.nvml import Loader, Nvml, Reading
 from deviceplugin.gpu.toolkit import find_toolkit
 from deviceplugin.host.layouts import DRIVER_ROOTS
 from deviceplugin.host.view import HostView
-from deviceplugin.model.inventory import CLASS_NODES, CONTROL_NODES, TEGRA, WSL, Gpu, Inventory, Platform
+from deviceplugin.model.inventory import CLASS_NODES, CONTROL_NODES, TEGRA, WSL, Gpu, Inventory, Links, Platform
 from deviceplugin.model.known import KnownGpus
 from deviceplugin.settings.table import Settings
 
@@ -51,6 +51,7 @@ class NoGpuError(GpuplugError):
         self.cause = cause
         self.on_bus = on_bus  # the PCI bus has a GPU, so the node is no ordinary one without GPUs
         self.hung = hung
+        self.errors: dict[str, NvmlError] = {}  # by index, of the GPUs that the driver counts
 
 
 class Discovery:
@@ -80,11 +81,11 @@ class Discovery:
 
     def scan(self, view: HostView, settings: Settings) -> Inventory:
         removals, self._removals_since_last_scan = self._removals_since_last_scan, self._removals
-        failure, hung = None, set[str]()
+        failure, errors = None, dict[str, NvmlError]()
         try:
-            found, hung = self._find(view, settings)
+            found, errors = self._find(view, settings)
         except NoGpuError as error:
-            found, failure = None, error
+            found, failure, errors = None, error, error.errors
         self.start_failure = None if self._driver_started or self._driver_has_worked else failure
         self._driver_has_worked |= found is not None
         bindings = driver_bindings(view)
@@ -95,7 +96,7 @@ class Discovery:
         last = self._last if self._last and (found is None or found.platform == self._last.platform) else None
         before = [gpu for gpu in last.gpus if gpu.id not in removals] if last else []
         present = found.gpus if found else ()
-        absent = self._absent(view, before, found, hung, failure)
+        absent = self._absent(view, before, found, errors, failure)
         dropped = _dropped(view, before, present, absent, forgotten, fabric={*known.fabric, *removals})
         gpus = {gpu.id: gpu for gpu in present}
         for gpu in absent:
@@ -105,6 +106,8 @@ class Discovery:
 
         listed = tuple(sorted(gpus.values(), key=lambda gpu: (len(gpu.index), gpu.index)))
         inventory = replace(found or last or Inventory(platform=known.platform, gpus=()), gpus=listed)
+        if found and last:
+            inventory = replace(inventory, links=(*found.links, *_links_of_absent(last, found, gpus.keys())))
         if failure:
             inventory = replace(inventory, warnings=(str(failure),) if any(gpu.fault for gpu in listed) else ())
         self._last = inventory if listed else None
@@ -115,8 +118,8 @@ class Discovery:
             raise failure
         return inventory
 
-    def _find(self, view: HostView, settings: Settings) -> tuple[Inventory, set[str]]:
-        """What the driver shows now, and the indexes of the GPUs that hang."""
+    def _find(self, view: HostView, settings: Settings) -> tuple[Inventory, dict[str, NvmlError]]:
+        """What the driver shows now, and by index why it does not show the other GPUs."""
         platform: Platform = "nvml"
         reading, failure = _NOTHING_READ, NvmlError("NVML lists no GPU")
         if settings.discovery_strategy != "tegra" and view.driver.is_file(DXCORE) and view.dev.resolve("/dev/dxg"):
@@ -138,7 +141,9 @@ class Discovery:
             failure = reading.unreadable[min(hung)]
         self._driver_started = reading is not _NOTHING_READ
         if not found:
-            raise _no_gpu(view, settings, platform, failure, unreadable)
+            no_gpu = _no_gpu(view, settings, platform, failure, unreadable)
+            no_gpu.errors = reading.unreadable
+            raise no_gpu
         inventory = Inventory(
             platform=platform,
             gpus=found,
@@ -153,13 +158,19 @@ class Discovery:
             boot_id=view.boot_id(),
             dev_root=view.dev.on_host,
         )
-        return inventory, hung
+        return inventory, reading.unreadable
 
     def _absent(
-        self, view: HostView, before: list[Gpu], found: Inventory | None, hung: set[str], failure: NoGpuError | None
+        self,
+        view: HostView,
+        before: list[Gpu],
+        found: Inventory | None,
+        errors: dict[str, NvmlError],
+        failure: NoGpuError | None,
     ) -> list[Gpu]:
         """Those of the earlier GPUs that do not answer now, each with its fault."""
         absent = []
+        hung = {index for index, error in errors.items() if error.hung}
         for gpu in before:
             now = found.gpu(gpu.id) if found else None
             if failure:
@@ -172,7 +183,8 @@ class Discovery:
                 absent.append(replace(gpu, fault=_NO_ANSWER, timed_out=gpu.index in hung, missing=False))
             else:
                 self._passed_through_until.pop(gpu.id, None)
-        return absent
+        wedged = {index for index, error in errors.items() if error.reset_required}
+        return [replace(gpu, reset_required=gpu.missing and gpu.index in wedged) for gpu in absent]
 
     def _missing(self, view: HostView, gpu: Gpu, why: str, *, timed_out: bool) -> Gpu:
         now = time.monotonic()
@@ -196,6 +208,14 @@ def _dropped(
     # A GPU that was on VFIO before this process started was put there on purpose.
     passed_through = {gpu.id for gpu in absent if gpu.remembered and gpu.passed_through}
     return replaced(earlier, now, pci.gpus_on_bus(view)) | cleared | passed_through
+
+
+def _links_of_absent(last: Inventory, found: Inventory, listed: Collection[str]) -> Links:
+    """A GPU that does not answer still has its NVLinks, which decide what is reset with it."""
+    absent = {gpu_id for gpu_id in listed if found.gpu(gpu_id) is None}
+    known = {link[:2] for link in found.links}
+    of_absent = (link for link in last.links if absent.intersection(link[:2]) and link[:2] not in known)
+    return tuple(link for link in of_absent if link[0] in listed and link[1] in listed)
 
 
 def _has_node(view: HostView, patterns: Sequence[str]) -> bool:

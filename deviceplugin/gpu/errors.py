@@ -35,6 +35,10 @@ class NvmlError(GpuplugError):
         return bool(self.code == pynvml.NVML_ERROR_IN_USE)
 
     @property
+    def reset_required(self) -> bool:
+        return bool(self.code == pynvml.NVML_ERROR_RESET_REQUIRED)
+
+    @property
     def hung(self) -> bool:
         cause = self.__cause__
         return cause.hung if isinstance(cause, NvmlError) else isinstance(cause, TimeoutError)

@@ -15,13 +15,16 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.live import LiveFile, read_live
 
+LOCK_NAME = "nvml.lock"
+
 
 class NvmlGate:
     """One process's side of the gate: `enter` and `leave` to use NVML, `closed_everywhere` to have it closed."""
 
     def __init__(self, run_dir: str) -> None:
-        self._lock_file = Path(run_dir, "nvml.lock")
+        self._lock_file = Path(run_dir, LOCK_NAME)
         self._request = Path(run_dir, "nvml.close")
+        self._own_request = LiveFile(self._request)
         self._lock: int | None = None
 
     def enter(self) -> bool:
@@ -36,28 +39,46 @@ class NvmlGate:
             pass
         return True
 
+    def may_be_asked(self) -> bool:
+        """A cheap hint for any thread that `enter` would now fail in a process that is inside."""
+        with contextlib.suppress(OSError):
+            return self._lock is not None and read_live(self._request) is not None
+        return False
+
+    def ask(self) -> None:
+        """Asks every process to close NVML until `withdraw`, and does not wait for them. It can be repeated."""
+        if read_live(self._request) is None:  # else somebody is asking already
+            self._own_request.write(b"")
+
+    def withdraw(self) -> None:
+        self._own_request.remove()
+
     def leave(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
     @contextlib.contextmanager
-    def closed_everywhere(self, seconds: float) -> Iterator[None]:
-        """Asks every process to close NVML, waits until all have, and keeps them out until the block ends."""
-        request, end = LiveFile(self._request), time.monotonic() + seconds
+    def closed_everywhere(self, seconds: float) -> Iterator[int]:
+        """Asks every process to close NVML, waits until all have, and keeps them out until the block ends.
+
+        If this process is killed, a child that has inherited the given descriptor keeps them out until it ends.
+        """
+        end = time.monotonic() + seconds
         try:
             while True:
-                if read_live(self._request) is None:  # else another reset is asking already
-                    request.write(b"")
+                self.ask()
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(self._descriptor(), fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 if time.monotonic() > end:
                     raise GpuplugError(f"a gpuplug process has not closed NVML after {seconds:g} s", "restart it")
                 time.sleep(0.1)
-            yield
+            yield self._descriptor()
         finally:
-            request.remove()
+            self.withdraw()
+            if self._lock is not None:  # Closing would not unlock it while a child's daemon has the descriptor.
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
             self.leave()
 
     def _descriptor(self) -> int:

@@ -56,6 +56,15 @@ def set_mode(nvml: Nvml, gpu_id: str, on: bool) -> None:
         raise NvmlError(problem, remedy, code=activation)
 
 
+def request_mode(nvml: Nvml, gpu_id: str, on: bool) -> bool:
+    """Returns whether the mode is in effect. Otherwise it stays pending until the next reset."""
+
+    def change(handle: Any) -> bool:
+        return not pynvml.nvmlDeviceSetMigMode(handle, int(on))
+
+    return _do(nvml, gpu_id, f"turn MIG mode {'on' if on else 'off'}", change)
+
+
 def partitions(nvml: Nvml, gpu_id: str) -> tuple[Partition, ...]:
     return _do(nvml, gpu_id, "list the MIG instances", layout.partitions)
 
@@ -70,12 +79,13 @@ def create_gpu_instance(nvml: Nvml, gpu_id: str, placement: Placement) -> int:
     return _do(nvml, gpu_id, step, create)
 
 
-def create_compute_instance(nvml: Nvml, gpu_id: str, gi: int) -> None:
-    """Creates the one compute instance that spans the whole GPU instance."""
+def create_compute_instance(nvml: Nvml, gpu_id: str, gi: int, slices: int | None = None) -> None:
+    """Without `slices`, the compute instance spans the whole GPU instance."""
 
     def create(handle: Any) -> None:
         instance = pynvml.nvmlDeviceGetGpuInstanceById(handle, gi)
-        widest = max(_compute_profiles(instance), key=lambda p: (p.sliceCount, p.multiprocessorCount), default=None)
+        fitting = (profile for profile in _compute_profiles(instance) if slices in (None, profile.sliceCount))
+        widest = max(fitting, key=lambda p: (p.sliceCount, p.multiprocessorCount), default=None)
         if widest is None:
             raise pynvml.NVMLError_NotSupported()
         pynvml.nvmlGpuInstanceCreateComputeInstance(instance, widest.id)

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 import re
-import shutil
 import stat
 import subprocess
 import time
@@ -17,9 +16,8 @@ from pathlib import Path
 
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.deadline import Deadlines
-from deviceplugin.gpu.programs import program_in
+from deviceplugin.gpu.programs import inside, program_in
 from deviceplugin.host.files import make_folder
-from deviceplugin.host.layouts import SYSTEM_PATH
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Inventory
@@ -102,9 +100,7 @@ def _command(view: HostView) -> Sequence[str]:
         program = view.driver.host_path(in_driver)
     if program is None:
         raise GpuplugError(f"{_MODPROBE} is not under {view.driver.on_host}", "install it, or make them by a udev rule")
-    if view.dev.folder == "/":
-        return [program]
-    return [shutil.which("chroot", path=":".join(SYSTEM_PATH)) or "chroot", view.dev.folder, program]
+    return inside(view.dev, program)
 
 
 def copy_into_container(view: HostView) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -39,19 +40,50 @@ def program_in(root: Root, name: str) -> str | None:
     return next(filter(None, (root.resolve(f"{folder}/{name}") for folder in PROGRAM_FOLDERS)), None)
 
 
+def inside(root: Root, program: str) -> list[str]:
+    """The command that runs a program of the root with that root as its `/`."""
+    if root.folder == "/":
+        return [program]
+    return [shutil.which("chroot", path=":".join(SYSTEM_PATH)) or "chroot", root.folder, program]
+
+
+def _is_whole_system(root: Root) -> bool:
+    """Whether programs can run inside it. GKE's driver root, for one, has only the driver's files."""
+    return any(root.glob(f"{folder}/ld-linux*") for folder in ("/lib64", "/lib"))
+
+
 def run_program(
-    view: HostView, run_dir: str, command: Sequence[str], env: Mapping[str, str], stdin: str = "", seconds: float = 10
+    view: HostView,
+    run_dir: str,
+    command: Sequence[str],
+    env: Mapping[str, str],
+    stdin: str = "",
+    seconds: float = 10,
+    *,
+    in_driver_root: bool = False,
+    pass_fds: Sequence[int] = (),
 ) -> str:
-    argv = [find_program(view, command[0]), *command[1:]]
+    """`in_driver_root` is for a program that has to see the sockets of the driver's daemons."""
     variables = {"PATH": ":".join(SYSTEM_PATH), **env}
-    if view.driver.folder != "/":
-        variables["LD_LIBRARY_PATH"] = _driver_libraries(view, Path(run_dir, "libraries"))
+    if in_driver_root and _is_whole_system(view.driver) and (program := program_in(view.driver, command[0])):
+        argv = [*inside(view.driver, program), *command[1:]]
+    else:
+        argv = [find_program(view, command[0]), *command[1:]]
+        if view.driver.folder != "/":
+            variables["LD_LIBRARY_PATH"] = _driver_libraries(view, Path(run_dir, "libraries"))
     # The output goes to no pipe, because a daemon that keeps it open would make us wait.
     # Nor does it go to a file in the run folder, because closing that would wake whoever watches the folder.
     with _nameless_file() as output:
         try:
             done = subprocess.run(
-                argv, input=stdin.encode(), stdout=output, stderr=output, env=variables, timeout=seconds, check=False
+                argv,
+                input=stdin.encode(),
+                stdout=output,
+                stderr=output,
+                env=variables,
+                timeout=seconds,
+                check=False,
+                pass_fds=pass_fds,
             )
         except subprocess.TimeoutExpired:
             raise ProgramHungError(f"{command[0]} has not answered after {seconds:g} s") from None

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from deviceplugin.gpu.errors import ABSENT, BROKEN
 from deviceplugin.host.view import HostView
 from deviceplugin.model.evidence import HIDDEN
-from deviceplugin.model.inventory import Gpu, GpuProcess, HealthReadings, Links, MigInstance, pci_address
+from deviceplugin.model.inventory import NVLINK_SCORE, Gpu, GpuProcess, HealthReadings, Links, MigInstance, pci_address
 
 # The last two end a list of MIG slots or of links.
 _NOTHING_THERE = (*ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT, pynvml.NVML_ERROR_NOT_FOUND)
@@ -29,7 +29,6 @@ _VGPU_GUEST = 2
 _MAX_LINKS = 36
 _TO_A_SWITCH = 2
 _ANCESTOR_SCORES = {0: 60, 10: 50, 20: 40, 30: 30, 40: 20, 50: 10}
-_LINK_SCORE = 100
 # More than an idle GPU or MIG instance has in use, and less than a CUDA context takes.
 _IDLE_BYTES, _IDLE_BYTES_PER_SLICE = 32 << 20, 16 << 20
 _MIG_ATTRIBUTES = {
@@ -242,7 +241,7 @@ def links(found: list[tuple[Any, Gpu]]) -> Links:
     for (first_handle, first), (second_handle, second) in itertools.combinations(found, 2):
         level = optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, first_handle, second_handle)
         count = ends[first.id][second.pci or ""] + min(ends[first.id]["switch"], ends[second.id]["switch"])
-        scores.append((first.id, second.id, _ANCESTOR_SCORES.get(level, 0) + _LINK_SCORE * min(count, 18)))
+        scores.append((first.id, second.id, _ANCESTOR_SCORES.get(level, 0) + NVLINK_SCORE * min(count, 18)))
     return tuple(scores)
 
 

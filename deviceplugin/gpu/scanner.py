@@ -98,6 +98,8 @@ class Scanner:
         self._stopped = False
         self._wake = threading.Event()
         self._waiting: deque[threading.Event] = deque()
+        self._gate = NvmlGate(settings.run_dir)
+        self._reopened: threading.Event | None = None  # is set by the first scan after the gate was last shut
         self._thread = threading.Thread(target=self._run, name="scanner", daemon=True)
         self._thread.start()
 
@@ -112,7 +114,14 @@ class Scanner:
         """The latest scan, or None before the first. Raises DriverReplacedError if the process has to re-exec."""
         if (scan := self.latest) and scan.driver_replaced:
             raise DriverReplacedError(str(scan.problem))
+        if self._gate.may_be_asked():  # Whoever asks need not wait for the next interval then.
+            self._wake.set()
         return scan
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the gate has been shut since the latest scan, which is when hardware is changed."""
+        return self._reopened is not None and not self._reopened.is_set()
 
     def rescan(self, settings: Settings) -> None:
         """Scans now, with these settings and a new view of the files."""
@@ -144,7 +153,7 @@ class Scanner:
         return self.latest
 
     def _run(self) -> None:
-        gate, nvml = NvmlGate(self._settings.run_dir), self._discovery.nvml
+        gate, nvml = self._gate, self._discovery.nvml
         view, viewed_at = None, 0.0
         waiting: dict[threading.Event, int] = {}  # callers of `fresh`, each with the readings begun before it
         while True:
@@ -178,6 +187,8 @@ class Scanner:
                 if nvml.readings == readings or nvml.is_newer_than(readings):  # some platforms do not read NVML
                     del waiting[done]
                     done.set()
+                    if done is self._reopened:
+                        self._on_change()
             if (until_hung := nvml.seconds_until_hung()) is not None:
                 interval = min(interval, until_hung)
             if self._wake.wait(_MIN_INTERVAL_SECONDS if self._expected or waiting else interval) and not self._stale:
@@ -204,6 +215,8 @@ class Scanner:
         """Closes NVML only once, since whoever shut the gate may open it for a step of their own."""
         if self.latest:  # else it was never open
             self._discovery.nvml.close()
+            self._reopened = threading.Event()
+            self._waiting.append(self._reopened)
         gate.leave()
         while not (self._stopped or gate.enter()):
             time.sleep(_MIN_INTERVAL_SECONDS)

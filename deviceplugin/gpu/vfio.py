@@ -10,13 +10,11 @@ from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import sysfs
 from deviceplugin.gpu.deadline import Deadlines
 from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO, driver_of, iommu_group, is_vfio, names_in
-from deviceplugin.gpu.programs import run_program
 from deviceplugin.host.view import HostView
 from deviceplugin.model.inventory import Gpu
 
 _SECONDS = 10
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 5, 0.05
-_PERSISTENCED_SOCKETS = ("/run/nvidia-persistenced/socket", "/var/run/nvidia-persistenced/socket")
 _ENABLE_IOMMU = "turn the IOMMU on in the firmware and with intel_iommu=on, and reboot"
 _END_USERS = "end the processes that have it open (`fuser -v /dev/nvidia* /dev/vfio/*`)"
 _WRITABLE = "run privileged, with the host's /sys mounted writable at /sys"
@@ -41,15 +39,6 @@ def check(view: HostView, gpu: Gpu) -> None:
     if gpu.instances or gpu.attributes.partitions:
         raise GpuplugError(f"{gpu.pci} has MIG instances", "destroy them, or claim another GPU")
     _own_driver(view, gpu.pci)
-
-
-def is_persistent(view: HostView) -> bool:
-    """Whether nvidia-persistenced runs, which keeps GPUs open."""
-    return any(map(view.driver.resolve, _PERSISTENCED_SOCKETS))
-
-
-def set_persistence(view: HostView, run_dir: str, pci: str, on: bool) -> None:
-    run_program(view, run_dir, ["nvidia-smi", "-i", pci, "-pm", str(int(on))], {})
 
 
 def bind(view: HostView, pci: str) -> None:

@@ -32,6 +32,7 @@ _EVERY = {"all", "xids", "0"}  # the words for every Xid, in the settings that e
 # The driver's recovery actions, by their number.
 _RECOVERY = ("", "a reset", "a reboot", "draining P2P", "a drain and reset", "IMEX recovery", "a bus reset", "a reboot")
 _ENDED_BY_A_RESET = {1, 2, 4, 6, 7}  # the other recovery actions end without one
+_MENDED_RECOVERIES = ("recovery:1", "recovery:4")  # those for which the reset of `gpuplug reset` is enough
 _REQUEST_SECONDS = 60  # after which a request to clear counts as late
 _RELAPSE_SECONDS = 3600
 _MAX_DOUBLINGS = 6
@@ -94,6 +95,28 @@ def reasons(memory: HealthMemory, inventory: Inventory, settings: Settings) -> d
             remedy = f"it returns by itself after {_quiet_period(history, fault, settings):g} s without a fault"
             found.setdefault(_atom_of_fault(fault, gpu), f"{fault.reason}; {remedy}")
     return found
+
+
+def needing_reset(memory: HealthMemory, inventory: Inventory, settings: Settings) -> tuple[str, ...]:
+    """The GPUs that a reset may mend. One that also needs a reboot or a service is left out."""
+    found = []
+    for gpu in inventory.gpus:
+        history = memory.gpus.get(gpu.id, History())
+        mended = [classify(fault.xid).remedy == RESET_REMEDY for fault in history.faults if fault.kind == "reset"]
+        if gpu.fault:
+            mended.append(gpu.reset_required)
+        elif not _checks_off(settings):
+            readings = (key for key in _readings(gpu) if key not in history.accepted and not key.startswith("fabric:"))
+            mended += (key.startswith("ecc:") or key in _MENDED_RECOVERIES for key in readings)
+        if mended and all(mended) and not gpu.passed_through:
+            found.append(gpu.id)
+    return tuple(found)
+
+
+def left_by_reset(gpu: Gpu) -> str | None:
+    """What a GPU reports that its reset should have ended."""
+    causes = (reason for key, reason in _readings(gpu).items() if key.startswith(("ecc:", "recovery:")))
+    return next((f"still unhealthy: {reason.partition(';')[0]}" for reason in causes), None)
 
 
 def with_faults_of_peer(

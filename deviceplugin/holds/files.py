@@ -20,7 +20,7 @@ from deviceplugin.holds.waiting import NO_AGENT, Deadline, follow, problems_of, 
 from deviceplugin.host import files
 from deviceplugin.host.live import LiveFile
 from deviceplugin.host.processes import stat_fields
-from deviceplugin.model.assignments import Assignment, ReleaseRequest
+from deviceplugin.model.assignments import OWN_SOURCE, Assignment, ReleaseRequest
 from deviceplugin.model.objects import is_from_object
 from deviceplugin.model.status import SHARED_HOLDS, AssignmentStatus, Blocker, Status
 from deviceplugin.parsing.documents import MAX_BYTES
@@ -73,6 +73,8 @@ class FileStore:
     def remedy_for(self, hold_id: str, source: str) -> str:
         if is_from_object(source):
             return f"change it with --node {self.status.node}"
+        if source == OWN_SOURCE:
+            return "the agent ends it when its work is done, or is no longer asked for"
         if Path(source).parent == self._paths.borrows:
             return "it ends with its command"
         return "gpuplug never edits that file; change or remove it there"

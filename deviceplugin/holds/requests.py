@@ -11,7 +11,7 @@ from deviceplugin.holds.store import HoldStore
 from deviceplugin.model.assignments import Assignment, terms_problem, text_problem
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.limits import Limits
-from deviceplugin.model.status import SHARED_HOLDS, AssignmentStatus, Status
+from deviceplugin.model.status import MAINTENANCE_HOLDS, SHARED_HOLDS, AssignmentStatus, Status
 from deviceplugin.parsing.text import printable
 from deviceplugin.parsing.times import duration_text
 
@@ -52,6 +52,12 @@ def attributed(store: HoldStore, request: Assignment, earlier: Assignment | None
     if mistake := text_problem(request) or terms_problem(request):
         raise BadInputError(mistake)
     return request
+
+
+def require_maintenance(store: HoldStore) -> None:
+    if MAINTENANCE_HOLDS not in store.status.capabilities:
+        problem = f"the agent does not have the capability {MAINTENANCE_HOLDS}"
+        raise GpuplugError(problem, "upgrade it, or mend the problems that `gpuplug status` shows")
 
 
 def shown_hold(status: Status, hold_id: str) -> AssignmentStatus | None:

@@ -152,10 +152,10 @@ def read(path: str) -> bytes:
         os.close(descriptor)
 
 
-def wait_until_unused(proc_root: str, node: str, seconds: float) -> None:
-    """Waits until no process has the device node open. They are not ours, so they are named and never ended."""
+def wait_until_unused(proc_root: str, node: str, seconds: float, but: Collection[str] = ()) -> None:
+    """Waits until only processes named in `but` have the device node open. The others are named, and never ended."""
     end = time.monotonic() + seconds
-    while pids := openers(proc_root, [node]):
+    while pids := [pid for pid in openers(proc_root, [node]) if command_of(proc_root, pid) not in but]:
         if time.monotonic() > end:
             names = (f"{pid} ({command_of(proc_root, pid)})" for pid in pids)
             raise GpuplugError(f"{node} is kept open by {', '.join(names)}", "stop them, and try again")

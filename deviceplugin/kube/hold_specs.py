@@ -8,7 +8,7 @@ import msgspec
 
 from deviceplugin.kube.holds import GpuHold
 from deviceplugin.model import objects
-from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, MAX_DEVICES, MAX_NAME, MAX_REASON, Assignment
+from deviceplugin.model.assignments import IF_BUSY, MAX_COUNT, MAX_DEVICES, MAX_NAME, MAX_REASON, Action, Assignment
 from deviceplugin.model.limits import parse_limits
 from deviceplugin.model.objects import HoldObject, HoldSpec
 from deviceplugin.parsing.text import one_line
@@ -31,6 +31,7 @@ def hold_object(hold: GpuHold) -> HoldObject:
         assignment=assignment,
         problem=problem,
         deleting=meta.deletion_timestamp is not None,
+        finished=hold.typed_status().phase in objects.FINISHED,
         released_by=_user(hold, objects.RELEASED_BY),
     )
 
@@ -42,6 +43,8 @@ def _assignment(hold: GpuHold) -> Assignment:
         raise ValueError(f"this node's agent does not know {unknown[0]!r:.80}; remove it, or upgrade the agent")
     if spec.if_busy not in IF_BUSY:
         raise ValueError(f"ifBusy is {spec.if_busy!r:.80}; allowed: {', '.join(IF_BUSY)}")
+    if spec.action not in ("", Action.RESET):
+        raise ValueError(f"action is {spec.action!r:.80}; allowed: {Action.RESET}")
     if len(spec.devices) > MAX_DEVICES:
         raise ValueError(f"devices has more than {MAX_DEVICES} IDs")
     if not 0 <= spec.count <= MAX_COUNT:
@@ -58,6 +61,7 @@ def _assignment(hold: GpuHold) -> Assignment:
         queue=spec.queue,
         cordon=spec.cordon,
         expires_after=parse_duration(spec.expires_after, "expiresAfter") if spec.expires_after else None,
+        action=spec.action,
         reason=one_line(spec.reason, MAX_REASON),
         requested_by=one_line(spec.requested_by, MAX_NAME),
         requested_at=meta.creation_timestamp.timestamp() if meta.creation_timestamp else None,

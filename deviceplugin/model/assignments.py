@@ -5,8 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from deviceplugin.model.enums import StrEnum
 from deviceplugin.model.limits import SLICE_VARIABLE, Limits
 
+OWN_SOURCE = "agent"  # the source of the holds that the agent asks for itself
 IF_BUSY = ("evict", "wait", "refuse")
 OWN_VARIABLES = ("GPUPLUG_ALLOCATION_ID", "GPUPLUG_RESERVATION_ID", "NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 BIND_VARIABLE = "GPUPLUG_BIND_ID"
@@ -25,6 +27,14 @@ class Record(Struct, frozen=True, rename="camel"):
     """Base of everything that is stored or printed as JSON."""
 
 
+class Action(StrEnum):
+    """What a hold for maintenance is for. Such a hold grants its GPUs to nobody."""
+
+    RESET = "Reset"  # The agent resets the GPUs, and ends the hold.
+    REPARTITION = "Repartition"  # The agent changes the MIG layout. Only its own holds have this.
+    MAINTAIN = "Maintain"  # Whoever asked for the hold does the work.
+
+
 class Assignment(Record, frozen=True, kw_only=True):
     """One request from an assignments file or a GPUHold, before any check."""
 
@@ -40,6 +50,7 @@ class Assignment(Record, frozen=True, kw_only=True):
     queue: bool = False  # It waits behind other holds, where it would otherwise be refused.
     cordon: bool = False  # It only keeps others off the GPUs, so it goes ahead of the queue and may wait for ever.
     expires_after: int | None = None  # seconds from the bind
+    action: str = ""  # an `Action`, unless a later release wrote it
     reason: str = ""
     requested_by: str = ""
     requested_at: float | None = None  # Another time makes it another request, with an expiry of its own.
@@ -64,8 +75,8 @@ class Assignment(Record, frozen=True, kw_only=True):
 
     @property
     def waits_by_design(self) -> bool:
-        """Nobody is waiting to use the GPU of a mere cordon, so a long wait is no cause for an alarm."""
-        return self.cordon and not self.evicts
+        """A cordon or a MIG layout that evicts nobody lets the pods finish, so a long wait is no cause for an alarm."""
+        return (self.cordon or self.action == Action.REPARTITION) and not self.evicts
 
 
 class ReleaseRequest(Record, frozen=True):
@@ -144,6 +155,9 @@ def terms_problem(assignment: Assignment) -> str | None:
     of_holds = assignment.count or assignment.queue or assignment.cordon or assignment.expires_after
     if of_holds and assignment.binding != "hold":
         return "count, queue, cordon and expiresAfter are for holds alone; remove them, or the binding"
+    is_plain = not (assignment.count or assignment.force or assignment.expires_after or assignment.limits)
+    if assignment.action and not (is_plain and assignment.binding == "hold"):
+        return "an action needs a hold of named devices, without force, expiresAfter or limits; remove those"
     if assignment.count and assignment.devices:
         return "devices and count are both set; keep one"
     if assignment.count and (assignment.force or assignment.cordon):

@@ -104,7 +104,7 @@ class MpsDaemon(_Change, frozen=True, tag="mps"):
 class VfioBinding(_Change, frozen=True, tag="vfio"):
     """The GPU was bound to VFIO. Its target is the PCI address."""
 
-    persistent: bool = False
+    persistent: bool = False  # The first release noted here that persistence has to be turned on again.
 
 
 Change = MigMode | MigPartition | ComputeMode | TimeSlice | MpsDaemon | VfioBinding

@@ -10,6 +10,7 @@ from deviceplugin.model.attributes import GpuAttributes
 Platform = Literal["nvml", "tegra", "wsl"]
 Links = tuple[tuple[str, str, int], ...]  # for each pair of GPUs, their IDs and a score of how well they are connected
 
+NVLINK_SCORE = 100  # of each NVLink between two GPUs; any path through PCIe scores less
 TEGRA = "tegra"
 WSL = "all"
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
@@ -68,6 +69,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     attributes: GpuAttributes = GpuAttributes()  # empty unless they were asked for
     passed_through: bool = False  # bound to VFIO, so the driver rightly does not answer for it
     timed_out: bool = False  # the fault is a call that hangs, not an error
+    reset_required: bool = False  # the fault is that the driver answers nothing else
     warnings: tuple[str, ...] = ()  # queries that the driver refuses; the GPU may still be used
     missing: bool = False  # listed only because it was here before
     remembered: bool = False  # missing since before this process started
@@ -75,6 +77,11 @@ class Gpu(Struct, frozen=True, kw_only=True):
     @property
     def responds(self) -> bool:
         return self.fault is None and not self.passed_through
+
+    @property
+    def keeps_mig_mode(self) -> bool:
+        """Ampere stores the MIG mode, and takes a new one only at a reset. Later GPUs lose theirs at a reboot."""
+        return self.compute_capability is not None and self.compute_capability < (9, 0)
 
     @property
     def node(self) -> str | None:

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
 from deviceplugin.model.assignments import Assignment, Record, id_problem
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.attach import AttachRequest
 from deviceplugin.model.enums import StrEnum
 from deviceplugin.model.limits import Limits, slice_name
+from deviceplugin.model.maintenance import MigRecord, RepairRecord
 from deviceplugin.model.owners import BINDINGS, KUBELET_PLUGINS, Owner, Owners
 from deviceplugin.model.workload import bind_mark, is_bind, name_marks, root_mark
 
@@ -33,6 +35,12 @@ class EventType(StrEnum):
     HOLD_EXPIRED = "HoldExpired"
     HOLD_CHANGED = "HoldChanged"
     HOLD_ENDED = "HoldEnded"
+    REPAIR_STARTED = "RepairStarted"
+    RESET_STARTED = "ResetStarted"
+    RESET_SUCCEEDED = "ResetSucceeded"
+    RESET_FAILED = "ResetFailed"
+    MIG_LAYOUT_CHANGED = "MigLayoutChanged"
+    MIG_CONFIG_APPLIED = "MigConfigApplied"
     # The rest are alarms, which stay in the ledger and in `status` for as long as their cause lasts.
     ASSIGNMENTS_UNREADABLE = "AssignmentsUnreadable"
     KUBERNETES_RELEASES_UNREADABLE = "KubernetesReleasesUnreadable"
@@ -40,6 +48,10 @@ class EventType(StrEnum):
     HOLD_RELEASE_STUCK = "HoldReleaseStuck"
     HOLD_BLOCKED = "HoldBlocked"
     HOST_PROCESS_ON_GPU = "HostProcessOnGpu"
+    REPAIR_BLOCKED = "RepairBlocked"
+    REPAIR_STOPPED = "RepairStopped"
+    MIG_CONFIG_FAILED = "MigConfigFailed"
+    REBOOT_REQUIRED = "RebootRequired"
 
 
 class Event(Record, frozen=True, omit_defaults=True, kw_only=True):
@@ -204,7 +216,8 @@ class Ended(Record, frozen=True):
 
     assignment: Assignment
     time: float
-    reason: Literal["expired", "released"]
+    reason: Literal["expired", "released", "succeeded", "failed"]  # The last two are the outcomes of an action.
+    message: str = ""
 
 
 class Ledger(Record, frozen=True, kw_only=True):
@@ -227,6 +240,8 @@ class Ledger(Record, frozen=True, kw_only=True):
     ended: dict[str, Ended] = {}
     id_clashes: dict[str, str] = {}  # `refusals` goes by id, so a GPUHold whose id is taken is here, by its digest
     warned: dict[str, float] = {}  # by hold, the expiry of which the journal has warned
+    mig: MigRecord | None = None
+    repairs: dict[str, RepairRecord] = {}  # by GPU
 
     def __post_init__(self) -> None:
         _check_atoms(self.units)
@@ -244,7 +259,10 @@ class Ledger(Record, frozen=True, kw_only=True):
         offered = owned & {atom(name) for name, entry in self.units.items() if entry.offered}
         elsewhere = frozenset(map(atom, self.units)) - owned
         fabric = frozenset(self.fabric.items())
-        return Owners(offered, owned - offered, elsewhere, fabric=fabric, unplugging=self.unplugging)
+        owners = Owners(offered, owned - offered, elsewhere, fabric=fabric, unplugging=self.unplugging)
+        if self.mig is None:
+            return owners
+        return replace(owners, partitioned=frozenset(self.mig.placements), partitioned_in=self.mig.boot_id)
 
     @property
     def holds_in_use(self) -> list[Allocation]:

@@ -1,15 +1,12 @@
 """MIG layouts: what a config asks for, and the plan that gets one GPU there."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from deviceplugin.model.attributes import Placement
 
 CONFIG_LABEL = "nvidia.com/mig.config"
 STATE_LABEL = "nvidia.com/mig.config.state"
-
-MigState = Literal["pending", "success", "failed", "rebooting"]
+STATE_ANNOTATION = "gpuplug.dev/mig-state"  # names the config that the state is of, and shows who wrote the label
 
 
 class Layout(Struct, frozen=True):
@@ -17,6 +14,10 @@ class Layout(Struct, frozen=True):
 
     enabled: bool
     devices: tuple[tuple[str, int], ...] = ()  # how many of each profile, such as 1g.5gb+me or 1c.3g.20gb; sorted
+
+    def __str__(self) -> str:
+        listed = ", ".join(f"{count} x {profile}" for profile, count in self.devices)
+        return listed or ("MIG on, with no instance" if self.enabled else "MIG off")
 
 
 class ConfigEntry(Struct, frozen=True, kw_only=True):

@@ -18,6 +18,7 @@ CHANGED_GENERATION = f"{GROUP}/changed-generation"  # the one that CHANGED_BY ma
 RELEASED_BY = f"{GROUP}/released-by"
 
 Phase = Literal["Waiting", "Bound", "Refused", "Releasing", "Succeeded", "Failed"]
+FINISHED = ("Succeeded", "Failed")  # the phases of a hold whose action has ended
 
 
 def source_of(name: str) -> str:
@@ -54,7 +55,7 @@ class HoldSpec(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class HoldStatus(Record, frozen=True, kw_only=True, omit_defaults=True):
-    """Its conditions are `Accepted`, `Bound` and, for a bound hold that has an end, `Expiring`."""
+    """Its conditions are `Accepted`, `Bound`, `Expiring` for a hold with an end, and `Complete` after an action."""
 
     phase: Phase | None = None  # None until the agent has answered
     observed_generation: int = 0
@@ -68,7 +69,7 @@ class HoldStatus(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class HoldObject(Struct, frozen=True, kw_only=True):
-    """A GPUHold of this node, as the planner sees it. A change of its status alone leaves this equal."""
+    """A GPUHold of this node, as the planner sees it. Of its status, only the end of an action counts."""
 
     uid: str
     name: str
@@ -76,6 +77,7 @@ class HoldObject(Struct, frozen=True, kw_only=True):
     assignment: Assignment | None  # None if the spec cannot be understood
     problem: str = ""  # why not
     deleting: bool = False
+    finished: bool = False
     released_by: str = ""
 
 

@@ -1,6 +1,7 @@
 """The owners that a GPU can have, and a kubelet plugin's view of the ledger."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.attach import AttachRequest
@@ -29,6 +30,8 @@ class Owners(Struct, frozen=True):
     everything: bool = False  # There is no ledger, so every unit may be offered.
     fabric: frozenset[tuple[str, AttachRequest]] = frozenset()  # by UUID, GPUs that are never in the node's own pool
     unplugging: frozenset[tuple[str, str | None]] = frozenset()  # those that are free to go, with their PCI address
+    partitioned: frozenset[str] = frozenset()  # the GPUs whose MIG layout the agent makes again after a reboot
+    partitioned_in: str = ""  # the last boot in which it has planned for them
 
     @property
     def fabric_gpus(self) -> frozenset[str]:
@@ -40,6 +43,12 @@ class Owners(Struct, frozen=True):
     def may_inject(self, atom: Atom) -> bool:
         """Also true while the atom is leaving, so that an admitted pod can still start and finish."""
         return self._all_in(atom, self.offered | self.leaving)
+
+    def held_back_by(self, other: "Owners") -> "Owners":
+        """The same view, but no unit is nearer to being offered than `other` has it."""
+        elsewhere = self.elsewhere | other.elsewhere
+        leaving = (self.leaving | other.leaving) - elsewhere
+        return replace(self, offered=self.offered - leaving - elsewhere, leaving=leaving, elsewhere=elsewhere)
 
     def _all_in(self, atom: Atom, allowed: frozenset[Atom]) -> bool:
         return self.everything or units_of(atom, self.offered | self.leaving | self.elsewhere) <= allowed

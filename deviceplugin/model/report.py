@@ -1,4 +1,4 @@
-"""The report of a running kubelet plugin. It feeds status, labels and metrics, and ownership never depends on it."""
+"""The report of a running kubelet plugin. It feeds status, labels, metrics and maintenance, but no test for free."""
 
 from typing import Literal
 
@@ -33,3 +33,5 @@ class PluginReport(Record, frozen=True, kw_only=True):
     missing: tuple[str, ...] = ()  # GPUs that are listed only because they were here before
     excluded: tuple[str, ...] = ()
     not_offered: dict[str, str] = {}  # by GPU, why the kubelet has no device of it, unless its owner explains that
+    needs_reset: tuple[str, ...] = ()  # the GPUs whose faults a reset may end
+    dynamic_mig: bool | None = None  # whether it makes MIG instances on demand; only the DRA driver says

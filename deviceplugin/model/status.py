@@ -128,13 +128,13 @@ class AssignmentStatus(Record, frozen=True, kw_only=True):
 
 
 class EndedStatus(Record, frozen=True, kw_only=True):
-    """A hold that has expired or was released on the node, and that its source still asks for."""
+    """A hold that has expired, was released on the node or has done its action, and that its source still asks for."""
 
     id: str
     generation: str
     source: str
     time: float
-    reason: Literal["expired", "released"]
+    reason: Literal["expired", "released", "succeeded", "failed"]
 
 
 class ReleaseStatus(Record, frozen=True, rename={"source": "from", "waiting_for": "waitingFor"}):

@@ -20,7 +20,6 @@ from deviceplugin.daemon.reconciler import STARTING, Folders, Reconciler, Regist
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError
-from deviceplugin.gpu.scanner import Scan
 from deviceplugin.gpu.summary import summarize, unmet_requirements
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import PluginReport
@@ -124,10 +123,10 @@ class Plugin(Reconciler):
                 raise
             self._publish(())
             findings = waiting_findings(scan.inventory, scan.settings, gpus.faults, str(error))
-            self._report(scan, scan.settings, findings)
+            self._report(gpus, scan.settings, findings)
         else:
             findings = self._serve(gpus, scan.inventory, self._effective)
-            self._report(scan, self._effective.settings, findings)
+            self._report(gpus, self._effective.settings, findings)
         self._started = True
         resync = self._gpus.resync_after()
         return Result(
@@ -173,8 +172,8 @@ class Plugin(Reconciler):
         if not self._started:  # Whatever else we did now would compete with the first list.
             self.endpoints.wait_until_listed(_FIRST_LIST_SECONDS)
 
-    def _report(self, scan: Scan, settings: Settings, findings: Findings) -> None:
-        resources = self.endpoints.reports()
+    def _report(self, gpus: GpuSnapshot, settings: Settings, findings: Findings) -> None:
+        scan, resources = gpus.scan, self.endpoints.reports()
         self.report = replace(
             self.report,
             list_strategies=settings.device_list_strategy,
@@ -191,5 +190,6 @@ class Plugin(Reconciler):
             missing=scan.missing,
             excluded=excluded(scan.inventory, settings),
             not_offered=findings.not_offered,
+            needs_reset=gpus.needs_reset,
         )
         self._report_file.write(self.report)

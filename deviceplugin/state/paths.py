@@ -27,6 +27,7 @@ class Paths:
         self.releases = state / "releasing.json"
         self.safe_mode = state / "releasing.unreadable"  # while it exists, the agent is in safe mode
         self.claims = state / "claims.json"
+        self.persistence = state / "persistence"  # a file for each GPU whose persistence mode is to be restored
         self.journal = state / "events.jsonl"
         self.journal_cursor = state / "journal.json"
         self.node_key = state / "node.key"

@@ -62,6 +62,7 @@ class ClusterLink:
     def reconciled(self, observed: Observation, plan: Plan, status: Status) -> None:
         """Call only after a reconcile that has stored its ledger."""
         self.node.set_attach_statuses(attach_statuses(observed, plan))
+        self.node.set_mig_status(status.mig)
         self.holds.in_use = any(is_from_object(assignment.source) for assignment in status.assignments)
         self._hold_writer.publish(known_or(observed.hold_objects, ()), hold_outcomes(observed, plan, status))
         self.events.journaled(observed.journaled)

@@ -8,6 +8,7 @@ from deviceplugin.agent.planner.observation import Timers
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Allocation, Event, Ledger, Release
+from deviceplugin.model.maintenance import Job
 from deviceplugin.model.status import Blocker
 
 
@@ -53,10 +54,18 @@ class Evict(Struct, frozen=True):
     atom: str = ""
 
 
+class StartJob(Struct, frozen=True):
+    job: Job
+
+
+class ForgetJob(Struct, frozen=True):
+    """The ledger has the job's outcome."""
+
+
 # If one of these fails, nothing after it may happen.
 OrderedAction = EnterSafeMode | LeaveSafeMode | SaveReleases | SaveLedger
 # If one of these fails, the others go on, and a later reconcile plans it again.
-BestEffortAction = AppendToJournal | RemoveFiles | RemoveSlice | WriteFiles | Evict
+BestEffortAction = AppendToJournal | RemoveFiles | RemoveSlice | WriteFiles | Evict | StartJob | ForgetJob
 # A move that goes on, with what it waits for.
 PendingRelease = tuple[Release, tuple[Blocker, ...]]
 
@@ -70,5 +79,6 @@ class Plan(Struct, frozen=True, kw_only=True):
     pending: tuple[PendingRelease, ...] = ()
     waiting: dict[str, tuple[Blocker, ...]] = {}  # what keeps each allocation from binding, by its id
     kept_from_dra: tuple[str, ...] = ()  # the units that wait for a DRA driver which can serve them
+    close_nvml: bool = False  # whether every gpuplug process is to keep it closed
     timers: Timers = Timers()
     requeue_after: float = math.inf  # seconds until the next reconcile is due, even if nothing changes

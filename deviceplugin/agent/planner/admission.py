@@ -148,7 +148,7 @@ def _admit_new(
 
 def _same_request(old: Allocation, new: Assignment) -> bool:
     times = {old.assignment.requested_at, new.requested_at} - {None}
-    if old.assignment.binding != new.binding or len(times) > 1:
+    if (old.assignment.binding, old.assignment.action) != (new.binding, new.action) or len(times) > 1:
         return False
     if new.count:
         return old.assignment.count == new.count

@@ -13,10 +13,10 @@ from deviceplugin.agent.planner.overlap import OverlapIndex
 from deviceplugin.agent.planner.queueing import Postponed, Queue
 from deviceplugin.agent.planner.resources import ReservedMemory, growth, shortages
 from deviceplugin.agent.planner.workload import OtherHolds, used_on_host
-from deviceplugin.model.assignments import MAX_REASON, Assignment, terms_problem, text_problem
+from deviceplugin.model.assignments import MAX_REASON, OWN_SOURCE, Action, Assignment, terms_problem, text_problem
 from deviceplugin.model.atoms import Atom, any_overlap, atom
 from deviceplugin.model.evidence import Unknown, known_or
-from deviceplugin.model.inventory import TEGRA, Gpu, Inventory
+from deviceplugin.model.inventory import TEGRA, WSL, Gpu, Inventory
 from deviceplugin.model.ledger import Allocation, Ledger, Refusal
 from deviceplugin.model.limits import Limits
 from deviceplugin.model.owners import BINDINGS, Owner, units_of
@@ -87,22 +87,36 @@ class Checks:
                 return picked
             atoms = picked
         new = Allocation(assignment, tuple(map(str, atoms)), visible_names(atoms, inventory) or ())
-        others = list(taken.atoms.near(atoms))
+        others = [other for other in taken.atoms.near(atoms) if not _can_coexist(new, other)]
         # A binding to a kubelet plugin is not expected to end, so nothing queues behind one.
         refusing = [other for other in others if not (may_queue and other.is_hold)]
         needed_now = [held for held in atoms if not (may_queue and self._may_come_back(held, assignment))]
-        problems = itertools.chain(self._absences(needed_now), self._atom_problems(new, refusing))
+        problems = itertools.chain(self._absences(needed_now, assignment), self._atom_problems(new, refusing))
         if refusal := _first_refusal(assignment, problems):
             return refusal
         if ahead := self._ahead_of(new, others, queue):
             if may_queue:
                 return _behind(ahead)
             return _refusal(assignment, "overlap", f"hold {ahead.id} is queued for it; queue behind that one")
-        if absence := next(self._absences(atoms), None):
+        if absence := next(self._absences(atoms, assignment), None):
             return _queued(absence[1])
+        if assignment.action == Action.RESET and (outcome := self._reset_outcome(new)):
+            return outcome
         busy = self._busy(new) if assignment.if_busy == "refuse" and not (assignment.force or assignment.count) else ()
         refusal = _first_refusal(assignment, (("overlap", f"{why}, and ifBusy is refuse") for why in busy))
         return refusal or self._shortage(assignment, new.limits, taken.reserved) or new
+
+    def _reset_outcome(self, new: Allocation) -> Refusal | Postponed | None:
+        """A reset that cannot work is refused here, before it has cost any pod."""
+        observed = self._observed
+        if not observed.reset_blockers.keys() >= set(new.atoms):
+            return Postponed((reasons.CHECKING,))
+        peers = {peer for gpu_id in new.atoms for peer in observed.reset_peers.get(gpu_id, ())}
+        if left_out := sorted(peers - set(new.atoms)):
+            message = f"NVLink joins it to {', '.join(left_out)}, so they have to be reset together; name them too"
+            return _refusal(new.assignment, "reset-blocked", message)
+        blockers = [blocker for gpu_id in new.atoms for blocker in observed.reset_blockers[gpu_id]]
+        return _refusal(new.assignment, "reset-blocked", "; ".join(blockers)) if blockers else None
 
     def has_lost_a_pick(self, old: Allocation) -> bool:
         """Whether a hold that waits for GPUs of the agent's choice knows one of them to be no longer idle."""
@@ -165,7 +179,8 @@ class Checks:
         return self._shortage(new, growth(new.limits, old.limits), reserved)
 
     def _earlier_refusal(self, assignment: Assignment) -> Refusal | None:
-        earlier = self._ledger.refusals.get(assignment.id)
+        """The agent's own holds have no source that anybody could change, so theirs does not stand."""
+        earlier = None if assignment.source == OWN_SOURCE else self._ledger.refusals.get(assignment.id)
         if earlier is None or _sanitized(earlier.assignment) != _sanitized(assignment):
             return None
         return _refusal(assignment, earlier.reason, earlier.message)  # The first release stored it unsanitized.
@@ -189,8 +204,12 @@ class Checks:
         """A GPU can be away for a while, as when the hold ahead gives it to a VM. That must not end the queue."""
         return self._was_queued(request) or any(any_overlap(h.parsed, [held]) for h in self._ledger.holds_in_use)
 
-    def _absences(self, atoms: Sequence[Atom]) -> _Problems:
+    def _absences(self, atoms: Sequence[Atom], request: Assignment) -> _Problems:
         ledger, observed = self._ledger, self._observed
+        if request.action in (Action.MAINTAIN, Action.REPARTITION):
+            # These grant nothing, so they can also take a GPU on VFIO, or a GPU instance without compute instances.
+            listed = {gpu.id for gpu in observed.gpus}
+            atoms = [held for held in atoms if held.gpu not in listed]
         on_vfio = {atom(name).gpu: e.owner for name, e in ledger.units.items() if e.pci in observed.pci_on_vfio}
         for held in atoms:
             if held.gpu not in on_vfio and visible_names([held], observed.inventory) is None:
@@ -204,7 +223,7 @@ class Checks:
         prepared = known_or(self._observed.prepared, ())
         on_demand = {atom(d.atom).unit: claim.name for claim in prepared for d in claim.owned if d.placement}
         for held in atoms:
-            if held.gpu in ledger.fabric:
+            if held.gpu in ledger.fabric and new.assignment.action != Action.MAINTAIN:
                 yield "overlap", f"{held.gpu} is attached by the fabric, for claims alone"
             if held.gi is not None and held.unit in on_demand:
                 yield "overlap", f"{held} was made for claim {on_demand[held.unit]} and ends with it; name its GPU"
@@ -245,6 +264,11 @@ class Checks:
         return OtherHolds(self._ledger.holds_in_use)
 
 
+def _can_coexist(one: Allocation, other: Allocation) -> bool:
+    """Maintenance takes a GPU from a binding to a kubelet plugin for a while, and the binding stays."""
+    return one.is_hold != other.is_hold and bool(one.assignment.action or other.assignment.action)
+
+
 def _is_reported(atoms: tuple[Atom, ...], inventory: Inventory) -> bool:
     """False while the driver has not said which GPUs this node has now, unless the atoms are there all the same."""
     only_remembered = inventory.warnings and all(gpu.remembered for gpu in inventory.gpus)
@@ -271,6 +295,8 @@ def form_problems(assignment: Assignment, capabilities: Capabilities, *, new: bo
         yield "unsupported-binding", capabilities.specs_error
     if new and capabilities.missing_privileges:
         yield "node-unprivileged", capabilities.missing_privileges
+    if new and assignment.action == Action.RESET and not capabilities.resets:
+        yield "node-unprivileged", "an agent with a helper resets no GPU; run `sudo gpuplug reset` on the node"
     if new and capabilities.limits_error and assignment.limits and assignment.binding == Owner.HOLD:
         yield "unsupported-binding", capabilities.limits_error
     if not (assignment.devices or assignment.count):
@@ -282,6 +308,8 @@ def form_problems(assignment: Assignment, capabilities: Capabilities, *, new: bo
             yield "unsupported-device", f"{text!r:.80} is not {forms}; `gpuplug status` lists the IDs"
         elif parsed.slot is not None and assignment.binding != Owner.HOLD:
             yield "unsupported-device", f"{parsed} is a slot, and only holds share slots"
+        elif assignment.action == Action.RESET and (parsed != Atom(parsed.gpu) or parsed.gpu in (TEGRA, WSL)):
+            yield "unsupported-device", f"only a whole discrete GPU can be reset, not {parsed}"
 
 
 def _first_refusal(assignment: Assignment, problems: _Problems) -> Refusal | None:

@@ -13,6 +13,7 @@ from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import UsageSnapshot, known_or
 from deviceplugin.model.ledger import Allocation, Event, EventType, Ledger, Release, holds_in_use, requests_of
+from deviceplugin.model.maintenance import Job
 from deviceplugin.model.owners import KUBELET_PLUGINS, Owner, units_of
 from deviceplugin.model.status import Blocker
 
@@ -39,6 +40,8 @@ class Draft:
         self.refusals = dict(ledger.refusals)
         self.queue = ledger.queue
         self.ended = dict(ledger.ended)
+        self.mig = ledger.mig
+        self.repairs = dict(ledger.repairs)
         self.warned: dict[str, float] = {}
         keep_unassigned = observed.capabilities.missing_privileges or observed.desired.unassigned is None
         self.unassigned = ledger.unassigned if keep_unassigned else observed.desired.unassigned
@@ -49,6 +52,8 @@ class Draft:
         self.pending: list[PendingRelease] = []
         self.waiting: dict[str, tuple[Blocker, ...]] = {}
         self.evictions: dict[str, Evict] = {}  # by pod UID
+        self.job: Job | None = None  # to start once the next ledger is stored
+        self.close_nvml = False
         self.timers = Timers()
         self.requeue_after = math.inf
 
@@ -191,6 +196,8 @@ class Draft:
             unassigned=self.unassigned,
             alarms=self.alarms,
             fabric=self.fabric,
+            mig=self.mig,
+            repairs=self.repairs,
             released=tuple(self.released[-_MOST_RELEASED:]),
         )
         if after == self.before and not self.events and self.observed.ledger:

@@ -18,7 +18,14 @@ from deviceplugin.agent.planner.actions import PendingRelease
 from deviceplugin.agent.planner.admission import admit
 from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.overlap import OverlapIndex
-from deviceplugin.agent.planner.reasons import CONFIRMING, DRA_UNAVAILABLE, REMOVING_FILES, SAFE_MODE, summary
+from deviceplugin.agent.planner.reasons import (
+    CONFIRMING,
+    DRA_UNAVAILABLE,
+    MAINTENANCE,
+    REMOVING_FILES,
+    SAFE_MODE,
+    summary,
+)
 from deviceplugin.agent.planner.workload import OtherHolds, started_late, used_by_hold, used_on_host
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import any_overlap, atom
@@ -28,8 +35,8 @@ from deviceplugin.model.owners import KUBELET_PLUGINS, Owner
 from deviceplugin.model.status import Blocker
 from deviceplugin.model.workload import binds_in, new_bind
 
-# Force overrides a workload. It does not race the removal of a spec, or a move that is about to end.
-_NOT_FORCEABLE = (REMOVING_FILES, CONFIRMING.reason)
+# Force overrides a workload. It does not race the removal of a spec, a reset, or a move that is about to end.
+_NOT_FORCEABLE = (REMOVING_FILES, MAINTENANCE, CONFIRMING.reason)
 # In seconds.
 _SNAPSHOT_GAP = 0.2  # One reading of /proc can miss a process that is just forking or executing.
 _RETRY = 1
@@ -164,6 +171,8 @@ def _terminating_blockers(draft: Draft, terminating: TerminatingAllocation, stay
     old, usage = terminating.allocation, draft.observed.usage
     if not terminating.files_removed or usage is None:
         return (Blocker(REMOVING_FILES, f"removing the spec and env file of {old.id}"),)
+    if draft.observed.job and old.id in draft.observed.job.job.holds:
+        return (Blocker(MAINTENANCE, f"the agent is still at work on the GPUs of {old.id}"),)
     if blockers := tuple(used_by_hold(old, staying, draft.observed)):
         _requeue_for(draft, blockers)
         return blockers
@@ -297,7 +306,12 @@ def _in_the_way(old: Allocation, new: Allocation) -> bool:
 
 
 def _continues(old: Allocation, new: Allocation) -> bool:
-    """A hold does not wait for itself, unless it grows out of a slot, whose GPU may carry other holds' processes."""
+    """A hold does not wait for itself, unless it grows out of a slot, whose GPU may carry other holds' processes.
+
+    Maintenance shares its GPUs with no workload, and not with earlier maintenance either.
+    """
+    if old.assignment.action or new.assignment.action:
+        return False
     shared = {held.gpu for held in old.parsed if held.slot is not None}
     return old.id == new.id and not any(held.gpu in shared and held.slot is None for held in new.parsed)
 

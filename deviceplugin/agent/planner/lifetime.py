@@ -34,6 +34,7 @@ _TERMS = {
     "reservation": "reservation",
     "limits": "limits",
     "env": "env",
+    "action": "action",
 }
 
 

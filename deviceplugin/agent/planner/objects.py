@@ -13,13 +13,14 @@ from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import summary
 from deviceplugin.model.assignments import DesiredState
 from deviceplugin.model.evidence import Unknown, known_or
-from deviceplugin.model.ledger import Ledger
+from deviceplugin.model.ledger import Ended, Ledger
 from deviceplugin.model.objects import (
     OBJECTS,
     Condition,
     HoldObject,
     HoldOutcome,
     HoldStatus,
+    Phase,
     is_from_object,
     source_of,
 )
@@ -27,6 +28,7 @@ from deviceplugin.model.status import AssignmentStatus, Blocker, Status
 from deviceplugin.parsing.times import time_text
 
 _MOST_BLOCKERS = 16  # An object has to stay small.
+_KEEP_FINISHED_SECONDS = 3600
 _ACCEPTED = Condition(type="Accepted", status="True", reason="Accepted")
 _UNDECIDED = Blocker("AgentNotReady", "the agent cannot decide yet; the node's GPUNode lists its problems")
 
@@ -50,6 +52,8 @@ def with_objects(files: DesiredState, objects: tuple[HoldObject, ...] | Unknown,
         source, owner = source_of(found.name), owners.get(found.name)
         if found.deleting:
             released_by |= {found.name: found.released_by} if owner == source else {}
+        elif found.finished and owner != source:
+            continue  # The ledger that knew of its end is lost, and the action must not be done again.
         elif found.assignment is None:
             unknown[source] = found.problem
         elif (digest := found.assignment.digest) in clashed or owner not in (None, source):
@@ -77,7 +81,10 @@ def hold_outcomes(observed: Observation, plan: Plan, status: Status) -> dict[str
 def _outcome(found: HoldObject, observed: Observation, plan: Plan, status: Status) -> HoldOutcome:
     source, ledger = source_of(found.name), plan.ledger
     ended = ledger.ended.get(found.name) if ledger else None
-    if found.deleting or (ended and ended.assignment.source == source):
+    ended = ended if ended and ended.assignment.source == source else None
+    if ended and ended.reason in ("succeeded", "failed") and not found.deleting:
+        return _after_action(found, ended, observed, plan)
+    if found.deleting or ended or found.finished:
         leaving = replace(
             _releasing(source, plan, ended.reason if ended else "released"), observed_generation=found.generation
         )
@@ -99,6 +106,18 @@ def _outcome(found: HoldObject, observed: Observation, plan: Plan, status: Statu
         conditions = undecided, replace(undecided, type="Bound")
         current = HoldStatus(phase="Waiting", waiting_for=(_UNDECIDED,), conditions=conditions)
     return HoldOutcome(replace(current, observed_generation=found.generation))
+
+
+def _after_action(found: HoldObject, ended: Ended, observed: Observation, plan: Plan) -> HoldOutcome:
+    """The object shows the outcome once the GPUs have moved on, and stays for a while so that it can be read."""
+    source = source_of(found.name)
+    if source in _sources_in_use(observed, plan.ledger):
+        return HoldOutcome(replace(_releasing(source, plan, ended.reason), observed_generation=found.generation))
+    phase: Phase = "Succeeded" if ended.reason == "succeeded" else "Failed"
+    complete = Condition(type="Complete", status="True", reason=phase, message=ended.message)
+    conditions = _ACCEPTED, _not_bound(phase, ""), complete
+    status = HoldStatus(phase=phase, observed_generation=found.generation, conditions=conditions)
+    return HoldOutcome(status, "keep" if observed.now - ended.time < _KEEP_FINISHED_SECONDS else "delete")
 
 
 def _sources_in_use(observed: Observation, ledger: Ledger | None) -> Iterator[str]:

@@ -11,9 +11,17 @@ from deviceplugin.model.evidence import CheckpointView, GpuProcesses, Pods, Proc
 from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.ledger import Allocation, Event, Ledger, Offer, Release, Released
 from deviceplugin.model.limits import HostMemory
+from deviceplugin.model.maintenance import JobState
+from deviceplugin.model.mig import MigConfigs
 from deviceplugin.model.objects import HoldObject
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
+
+
+class RepairLimits(Struct, frozen=True, kw_only=True):
+    per_day: int  # resets of one GPU
+    max_faulty: int  # If more GPUs need a reset at once, none gets one.
+    delay: float  # seconds for which a fault has to last, in which every GPU is probed
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -29,6 +37,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     memory_reserve: int = 0
     unassigned: Owner = Owner.KUBERNETES  # applies unless the main assignments file names another owner
     node: str = ""
+    resets: bool = True  # False for an agent with a helper, which lacks the root that a job needs.
+    mig_if_busy: str = ""  # empty unless the agent makes MIG layouts
+    repairs: RepairLimits | None = None
 
 
 class Timers(Struct, frozen=True, kw_only=True):
@@ -41,6 +52,7 @@ class Timers(Struct, frozen=True, kw_only=True):
     started: dict[str, float] = {}  # when each condition of `Draft.elapsed` became true
     evicted: dict[str, float] = {}  # the last attempt, by pod UID
     reread_from: float = math.inf  # A usage snapshot from then on can end a hold, so it must reread every process.
+    to_check: set[str] = set()  # the GPUs for which the next observation looks for what blocks a reset
 
 
 class Observation(Struct, frozen=True, kw_only=True):
@@ -57,12 +69,17 @@ class Observation(Struct, frozen=True, kw_only=True):
     pci_with_driver: frozenset[str] = frozenset()  # the PCI addresses in the ledger that have a kernel driver
     pci_on_vfio: frozenset[str]  # those whose driver is VFIO
     memory: HostMemory | Unknown = Unknown("it was not read")
+    scan_outdated: bool = False  # NVML has been closed since the inventory was read, so the hardware may have changed.
+    reset_peers: dict[str, tuple[str, ...]] = {}  # by GPU, the others that its reset has to include
+    reset_blockers: dict[str, tuple[str, ...]] = {}  # for each GPU of `timers.to_check`
 
     # What is wanted.
     desired: DesiredState  # from the files and the objects
     hold_objects: tuple[HoldObject, ...] | Unknown = ()
     attach_requests: dict[str, AttachRequest] | Unknown = Unknown("the agent runs without --fabric")
     forced_releases: frozenset[str] = frozenset()  # the holds for which `release --force` is running
+    node_labels: dict[str, str] | Unknown = {}  # those that ask for maintenance
+    mig_configs: MigConfigs | Unknown = {}
 
     # The results of earlier actions. The sets hold allocation ids.
     ledger: Ledger | None
@@ -75,6 +92,7 @@ class Observation(Struct, frozen=True, kw_only=True):
     files_current: frozenset[str]  # Their files and systemd slice match the stored allocation.
     systemd_slices: frozenset[str] = frozenset()
     eviction_errors: dict[str, str] = {}  # by pod UID
+    job: JobState | None = None
 
     # The kubelet plugins, and the evidence of who uses a GPU.
     offers: tuple[Offer, ...] | Unknown

@@ -15,7 +15,8 @@ First they work out what exists and what is wanted:
    terminates it like any other. Otherwise a new hold could be bound over it.
 4. Admit the assignments, and terminate the allocations that are no longer wanted. Every later phase derives a unit's
    desired owner from the result, so a refused assignment disturbs no pod. Admission skips the holds that have ended,
-   and expiry follows it, so that an edit which lengthens a hold at the last moment counts.
+   and expiry follows it, so that an edit which lengthens a hold at the last moment counts. The agent's own holds for
+   maintenance are asked for just before admission, and a hold whose reset has ended expires with the others.
 5. Give every unit an entry. This follows 4, because a GPU instance gets an entry once an allocation names it, and the
    later phases look these entries up.
 
@@ -42,6 +43,7 @@ The rest move no unit:
 13. Report host processes on the units that pods have, by the owners that 10 has settled.
 14. Forget detached fabric GPUs. This deletes entries, so it follows the phases that look entries up.
 15. Leave safe mode, if no pod is on any unit that the draft withholds from the kubelet plugins.
+16. Start a job of maintenance. This follows 10, which shows whether its hold has all of its units.
 
 The actions come in an order that makes a crash after any of them safe. The ordered ones stop at the first failure:
 
@@ -51,8 +53,8 @@ The actions come in an order that makes a crash after any of them safe. The orde
 3. Save the releases without those that have ended.
 4. Leave safe mode.
 
-The best-effort actions follow. Each carries out what the stored ledger says, so no spec is written and no pod is
-evicted for a decision that a crash could lose. None depends on another.
+The best-effort actions follow. Each carries out what the stored ledger says, so no spec is written, no pod is
+evicted and no GPU is reset for a decision that a crash could lose. None depends on another.
 """
 
 from deviceplugin.agent.planner import actions, fabric, holds, lifetime, moves
@@ -60,11 +62,14 @@ from deviceplugin.agent.planner.actions import BestEffortAction, OrderedAction, 
 from deviceplugin.agent.planner.admission import unreadable_sources
 from deviceplugin.agent.planner.claims import claims_error
 from deviceplugin.agent.planner.draft import Draft
+from deviceplugin.agent.planner.maintenance import phases as maintenance
+from deviceplugin.agent.planner.maintenance import resets
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import SAFE_MODE
 from deviceplugin.agent.planner.workload import report_intruders
 from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.ledger import EventType, Ledger, Release
+from deviceplugin.model.maintenance import LayoutChange
 
 
 def plan(observed: Observation) -> Plan:
@@ -89,7 +94,7 @@ def plan(observed: Observation) -> Plan:
         moves.recover_dra_units(draft)  # 1
     fabric.follow_requests(draft)  # 2
     holds.adopt_specs(draft)  # 3
-    _decide_what_is_wanted(draft)  # 4
+    layout_changes = _decide_what_is_wanted(draft)  # 4
     moves.list_units(draft)  # 5
 
     moves.take_from_kubelet_plugins(draft, releases)  # 6
@@ -105,6 +110,7 @@ def plan(observed: Observation) -> Plan:
     report_intruders(draft)  # 13
     fabric.forget_detached(draft)  # 14
     leave_safe_mode = observed.safe_mode and moves.can_leave_safe_mode(draft)  # 15
+    maintenance.start_job(draft, layout_changes)  # 16
 
     ledger = draft.ledger()
     ordered = _saves(draft, ledger, releases)
@@ -117,17 +123,21 @@ def plan(observed: Observation) -> Plan:
         pending=tuple(draft.pending),
         waiting=draft.waiting,
         kept_from_dra=tuple(str(unit) for unit in draft.units if draft.is_kept_from_dra(unit)),
+        close_nvml=draft.close_nvml,
         timers=draft.timers,
         requeue_after=draft.requeue_after,
     )
 
 
-def _decide_what_is_wanted(draft: Draft) -> None:
+def _decide_what_is_wanted(draft: Draft) -> list[LayoutChange]:
     before = draft.requests()
     lifetime.follow_ended(draft)
+    layout_changes = maintenance.request_holds(draft)
     holds.admit_assignments(draft)
     lifetime.report_changes(draft, before)
     lifetime.expire(draft)
+    resets.finish(draft)
+    return layout_changes
 
 
 def _saves(draft: Draft, ledger: Ledger, stored: tuple[Release, ...]) -> list[OrderedAction]:
@@ -164,4 +174,8 @@ def _best_effort_actions(draft: Draft, ledger: Ledger) -> tuple[BestEffortAction
     needed = (observed.files_present - current) | {key for key, allocation in with_files.items() if allocation.limits}
     needed |= {terminating.allocation.id for terminating in ledger.terminating}
     planned += map(actions.RemoveSlice, sorted(observed.systemd_slices - needed))
+    if observed.job and observed.job.done:
+        planned.append(actions.ForgetJob())
+    if draft.job:
+        planned.append(actions.StartJob(draft.job))
     return (*planned, *draft.evictions.values())

@@ -12,6 +12,7 @@ REMOVING_FILES = "RemovingFiles"
 DRA_UNAVAILABLE = "DraUnavailable"
 QUEUED = "Queued"
 NOT_IDLE = "NotIdle"
+MAINTENANCE = "MaintenanceRunning"
 
 CHECKPOINT = "CheckpointUnreadable"
 POD_RESOURCES = "PodResourcesUnreadable"
@@ -22,6 +23,7 @@ CLAIMS_FILE = "ClaimsFileUnreadable"
 UNREADABLE = (CHECKPOINT, POD_RESOURCES, API, PROCESSES, NVML, CLAIMS_FILE)  # one for each source of evidence
 
 CONFIRMING = Blocker("Confirming", "it looks free; confirming")
+CHECKING = Blocker("Checking", "looking for what would block a reset")
 JOURNAL_FULL = Blocker("JournalFull", "the journal is full of events that --events-url has not acknowledged")
 NO_DRIVER = Blocker("DriverUnavailable", "the driver does not answer, so its devices cannot be checked")
 SAFE_MODE = Blocker(

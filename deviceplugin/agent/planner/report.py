@@ -70,6 +70,7 @@ def report(
             for key, e in ledger.ended.items()
         ),
         driver_version=observed.inventory.driver_version if observed.inventory else None,
+        mig=status.MigStatus(ledger.mig.config, ledger.mig.state, ledger.mig.message) if ledger.mig else None,
         late_holds=tuple(old.id for old in ledger.released if any(started_late([old], holds, observed))),
     ).with_problems([*alarms, *problems, *_kept_from_dra(observed, plan), *kubelet_problems(observed)])
 
@@ -84,7 +85,8 @@ def hold_problems(observed: Observation) -> Iterator[Problem]:
     """What is wrong with allocations that are bound all the same."""
     if observed.ledger and observed.inventory:
         for key, allocation in observed.ledger.allocations.items():
-            if allocation.state == "bound" and visible_names(allocation.parsed, observed.inventory) is None:
+            grants = allocation.state == "bound" and not allocation.assignment.action
+            if grants and visible_names(allocation.parsed, observed.inventory) is None:
                 why = f"the driver does not show all of {', '.join(allocation.atoms)}"
                 message = f"the spec of {key} grants nothing, because {why}; release it"
                 yield Problem(message, ProblemKind.SPEC_WITHDRAWN)
@@ -132,6 +134,7 @@ def _waiting(
         request_reason=assignment.reason,
         requested_at=since if assignment.requested_at is None else assignment.requested_at,
         expires_after=assignment.expires_after,
+        action=assignment.action,
     )
 
 
@@ -144,6 +147,8 @@ def _capabilities(capabilities: Capabilities) -> tuple[str, ...]:
         "binding.kubernetes": capabilities.kubernetes,
         "binding.dra": capabilities.kubernetes,
         status.SHARED_HOLDS: True,
+        status.MAINTENANCE_HOLDS: True,
+        status.RESETS: capabilities.resets,
     }
     return tuple(name for name in supported if supported[name])
 
@@ -174,6 +179,7 @@ def _gpu(gpu: Gpu, ledger: Ledger, holds: list[Allocation], observed: Observatio
         health_unknown=observed.capabilities.kubernetes and not is_checked,
         excluded=any(gpu.id in report.excluded for report in observed.reports),
         not_offered=next((r.not_offered[gpu.id] for r in observed.reports if gpu.id in r.not_offered), None),
+        resets_with=observed.reset_peers.get(gpu.id, ()),
         late_processes=(
             *late_processes([Atom(gpu.id)], ledger.released, holds, observed),
             *unlisted_processes(gpu.id, observed),

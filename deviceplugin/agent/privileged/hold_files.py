@@ -191,6 +191,9 @@ class HoldFiles:
         return spec is not None and spec.kind != HOLD_KIND
 
     def _spec(self, allocation: Allocation, scan: Scan) -> tuple[Spec, bytes]:
+        if allocation.assignment.action:  # Maintenance grants nothing, and so needs no driver.
+            spec = _withdrawn(replace(allocation, state="bound"))
+            return spec, encode(spec)
         if scan.inventory is None:
             raise SpecError(str(scan.problem))
         if self._requirements is None or self._requirements[0] is not scan:

@@ -1,0 +1,1 @@
+"""The planner's phases for maintenance. `phases.py` has the overview."""

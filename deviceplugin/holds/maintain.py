@@ -1,0 +1,72 @@
+"""Runs a command while gpuplug has let go of the driver, as a driver upgrade needs."""
+
+import signal
+from collections.abc import Sequence
+
+import click
+
+from deviceplugin.agent import borrowed_command, client
+from deviceplugin.agent.status_file import read_status
+from deviceplugin.errors import GpuplugError
+from deviceplugin.gpu.gate import NvmlGate
+from deviceplugin.holds.files import FileStore
+from deviceplugin.holds.waiting import Deadline, follow
+from deviceplugin.maintenance.blockers import foreign_users, named
+from deviceplugin.maintenance.reset import CLOSE_SECONDS
+from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.inventory import CONTROL_NODES
+from deviceplugin.model.owners import Owner
+from deviceplugin.model.status import Blocker, Status
+from deviceplugin.parsing.text import printable
+from deviceplugin.settings.table import Settings
+from deviceplugin.state.paths import Paths
+
+_RETURN_SECONDS = 90  # NVML may take a minute to start on a new driver.
+
+
+def refuse_holds(status: Status) -> None:
+    """A hold's workload cannot be evicted, and would lose its driver."""
+    holds = [f"{one.id} is {one.state}" for one in client.accepted(status) if one.binding == Owner.HOLD]
+    if holds:
+        problem = f"every GPU has to be free of holds, and {', '.join(holds)}"
+        raise GpuplugError(printable(problem), "`gpuplug release` ends a hold, and `gpuplug uncordon` a cordon")
+
+
+def run_without_driver(
+    store: FileStore, request: Assignment, settings: Settings, command: tuple[str, ...], timeout: float | None
+) -> int:
+    """Returns the command's exit code. The hold is bound only once its GPUs' MPS daemons have stopped."""
+    signals = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    with store.borrowing(request, timeout) as (file, _):
+        click.echo("waiting: for every gpuplug process to close NVML", err=True)
+        with NvmlGate(settings.run_dir).closed_everywhere(CLOSE_SECONDS) as gate_lock:
+            if users := foreign_users(settings.proc_root, CONTROL_NODES):
+                click.echo(f"the driver is still open in {named(users.items())}, which gpuplug leaves alone", err=True)
+            # The command inherits both locks, so they last as long as it does even if we are killed.
+            code = borrowed_command.run(command, [], pass_fds=[file.descriptor, gate_lock])
+    signal.pthread_sigmask(signal.SIG_SETMASK, signals)
+    return code
+
+
+def wait_for_return(store: FileStore, hold_id: str, settings: Settings) -> Status:
+    """Returns the status once every GPU that answered before does so again, and has left the hold."""
+    expected = {gpu.id for gpu in store.status.gpus if not gpu.missing}
+    found: list[Status] = []
+
+    def waiting_for() -> Sequence[Blocker] | None:
+        if (blockers := store.leaving(hold_id)) is not None:
+            return blockers
+        if (status := read_status(Paths(settings).status)) is None:
+            return []
+        if absent := [gpu.index for gpu in status.gpus if gpu.missing and gpu.id in expected]:
+            return [Blocker("NoDriver", f"the driver does not answer for GPU {', '.join(absent)}")]
+        found.append(status)
+        return None
+
+    try:
+        with client.interruptible():
+            follow(waiting_for, Deadline(_RETURN_SECONDS), store.poll_seconds)
+    except client.InterruptedWaitError as error:
+        remedy = "they return by themselves once the driver works, which may take a reboot"
+        raise GpuplugError(f"the GPUs are not back: {error}", remedy) from error
+    return found[0]

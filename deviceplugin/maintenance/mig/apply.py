@@ -1,0 +1,96 @@
+"""Carries out MIG plans on GPUs whose affected parts the caller holds.
+
+Nothing is recorded on the way. Whatever a kill leaves is a layout like any other, from which the next plan starts.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from deviceplugin.errors import GpuplugError, describe
+from deviceplugin.gpu import mig
+from deviceplugin.gpu.nvml import Nvml
+from deviceplugin.host.view import HostView
+from deviceplugin.maintenance.mig.placement import Usage, plan_gpu
+from deviceplugin.maintenance.reset import Driver, alone_with_driver
+from deviceplugin.model.inventory import Gpu
+from deviceplugin.model.maintenance import Failure, LayoutChange
+from deviceplugin.model.mig import GpuPlan
+from deviceplugin.settings.table import Settings
+
+log = logging.getLogger(__name__)
+
+
+class _NeedsRebootError(GpuplugError):
+    """The new MIG mode stays pending, and only a reboot applies it."""
+
+
+def apply_changes(settings: Settings, nvml: Nvml, changes: Sequence[LayoutChange]) -> dict[str, Failure]:
+    """Returns the failures by GPU, since one GPU's does not hold up the others. `nvml` has to read attributes."""
+    failures = {}
+    # The kernel refuses to destroy an instance that another client has open, as every scanner of ours does.
+    with alone_with_driver(settings, nvml) as driver:
+        for change in changes:
+            try:
+                _apply(driver, change)
+            except (GpuplugError, OSError) as error:
+                failures[change.gpu.id] = Failure(describe(error), isinstance(error, _NeedsRebootError))
+    return failures
+
+
+def _apply(driver: Driver, change: LayoutChange) -> None:
+    nvml, gpu, plan = driver.nvml, _read(driver, change.gpu), change.plan
+    if (gpu.mig_enabled, gpu.attributes.partitions) != (change.gpu.mig_enabled, change.gpu.attributes.partitions):
+        raise GpuplugError(f"the MIG layout of GPU {gpu.index} has changed meanwhile", "let only one tool manage it")
+    for gi in plan.destroy:
+        mig.destroy(nvml, gpu.id, gi)
+    if plan.mode is not None:
+        _change_mode(driver, change)
+        # Some drivers tell their profiles only now, and the plan so far was made from the model's usual ones.
+        with_profiles = plan_gpu(_read(driver, gpu), change.layout, Usage(remembered=change.remembered))
+        assert with_profiles is not None  # Nothing is pinned.
+        plan = with_profiles
+    elif gpu.attributes.mig_pending:
+        mig.set_mode(nvml, gpu.id, gpu.mig_enabled)
+    _create(nvml, plan)
+    if driver.settings.create_device_nodes:
+        _make_nodes(driver.view, _read(driver, gpu))
+
+
+def _create(nvml: Nvml, plan: GpuPlan) -> None:
+    for gi, compute in plan.extend:
+        for slices in compute:
+            mig.create_compute_instance(nvml, plan.gpu, gi, slices)
+    for new in plan.create:
+        gi = mig.create_gpu_instance(nvml, plan.gpu, new.placement)
+        for slices in new.compute:
+            mig.create_compute_instance(nvml, plan.gpu, gi, slices)
+
+
+def _make_nodes(view: HostView, gpu: Gpu) -> None:
+    """The layout stands without them, and the plugin's scanner tries to make them too."""
+    try:
+        for instance in gpu.instances:
+            mig.ensure_nodes(view, instance)
+    except GpuplugError as error:
+        log.warning("%s", error)
+
+
+def _change_mode(driver: Driver, change: LayoutChange) -> None:
+    nvml, gpu, on, group = driver.nvml, change.gpu, change.layout.enabled, (change.gpu, *change.peers)
+    with driver.without_persistence(group):
+        if not gpu.keeps_mig_mode:
+            mig.set_mode(nvml, gpu.id, on)
+        elif not mig.request_mode(nvml, gpu.id, on) and change.needs_reset:
+            try:
+                driver.reset(group)
+            except GpuplugError:  # The request is withdrawn, so that no later reset applies it to a GPU in service.
+                mig.set_mode(nvml, _read(driver, gpu).id, not on)
+                raise
+    if _read(driver, gpu).mig_enabled != on:
+        raise _NeedsRebootError(f"GPU {gpu.index} turns MIG {'on' if on else 'off'} only at the next reboot")
+
+
+def _read(driver: Driver, gpu: Gpu) -> Gpu:
+    if (found := driver.read().get(gpu.id)) is None:
+        raise GpuplugError(f"the driver does not answer for GPU {gpu.index}", "check `nvidia-smi` on the host")
+    return found

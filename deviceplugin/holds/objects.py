@@ -21,7 +21,7 @@ from deviceplugin.kube.hold_specs import hold_object
 from deviceplugin.kube.holds import PATH, GpuHold, delete_hold, find_hold, hold_path, set_finalizers
 from deviceplugin.kube.watch import NodeCollection
 from deviceplugin.model import objects
-from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.assignments import OWN_SOURCE, Assignment
 from deviceplugin.model.claims import Json
 from deviceplugin.model.status import AssignmentStatus, Blocker, Status
 from deviceplugin.parsing.text import one_line
@@ -74,6 +74,8 @@ class ObjectStore:
         return specs.request_of(hold) if hold and not specs.has_ended(hold) else None
 
     def remedy_for(self, hold_id: str, source: str) -> str:
+        if source == OWN_SOURCE:
+            return f"the agent of {self._node} has made it for its own work on the GPU, and ends it by itself"
         return f"that is a file on {self._node}, so only a command or an edit on that node can change it"
 
     def check(self, request: Assignment) -> None:
@@ -85,6 +87,9 @@ class ObjectStore:
         hold = self._holds.get(request.id) or self._find(request.id)
         if hold and not specs.has_ended(hold) and (problem := hold_object(hold).problem):
             raise GpuplugError(f"GPUHold {request.id}: {problem}", "mend it with `kubectl edit`, or release it")
+        if (earlier := self.read(request.id)) and earlier.action:
+            problem = f"{request.id} is for maintenance ({earlier.action}), and cannot be changed"
+            raise GpuplugError(problem, "choose another name, or release it")
 
     def _find(self, hold_id: str) -> GpuHold | None:
         with _explained():
@@ -114,9 +119,19 @@ class ObjectStore:
                 problem = f"the earlier {request.id} is still being released ({error})"
                 raise GpuplugError(problem, "wait for that, or choose another name") from error
             del self._holds[request.id]
+        return self._client.request("POST", PATH, GpuHold, json=self._new_object(request))
+
+    def _new_object(self, request: Assignment) -> Json:
         spec = specs.spec_of(request, self._node)
-        body = {"apiVersion": objects.API_VERSION, "kind": "GPUHold", "metadata": {"name": request.id}, "spec": spec}
-        return self._client.request("POST", PATH, GpuHold, json=body)
+        return {"apiVersion": objects.API_VERSION, "kind": "GPUHold", "metadata": {"name": request.id}, "spec": spec}
+
+    def keeps_action(self, request: Assignment) -> bool:
+        """Tried in a dry run. An older schema drops the field, and what is left would evict pods and hold for ever."""
+        with _explained():
+            tried = self._client.request(
+                "POST", PATH, GpuHold, json=self._new_object(request), params={"dryRun": "All"}
+            )
+        return bool(tried.spec.get("action") == request.action)
 
     def _change(self, request: Assignment, earlier: Assignment) -> GpuHold:
         """Sends only what differs, so the rest stays as somebody wrote it."""
@@ -193,6 +208,19 @@ class ObjectStore:
             return absence
         is_answered = hold.typed_status().observed_generation >= written.metadata.generation
         return specs.answer_of(hold) if is_answered else []
+
+    def progress(self, request: Assignment) -> objects.HoldStatus | Sequence[Blocker]:
+        """As `answer`, for a hold with an action. Its outcome counts even if the agent has gone since."""
+        try:
+            hold = self._latest(self._holds[request.id])
+        except ApiError as error:
+            return _outage(error)
+        if hold and specs.is_finished(hold):
+            return hold.typed_status()
+        if hold is None or hold.metadata.deletion_timestamp:
+            problem = f"{request.id} was released before its outcome was known"
+            raise GpuplugError(problem, f"`gpuplug events --node {self._node}` tells what has happened")
+        return self._absence() or hold.typed_status()
 
     def _answer_to_file(self, hold_id: str) -> AssignmentStatus | Sequence[Blocker]:
         """For a cordon that was made on the node. It counts only once the GPUNode has had time to show its end."""

@@ -12,7 +12,7 @@ from deviceplugin.kube.holds import GpuHold
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import Json
-from deviceplugin.model.objects import HoldSpec, is_from_object, source_of
+from deviceplugin.model.objects import FINISHED, HoldSpec, is_from_object, source_of
 from deviceplugin.model.status import AssignmentStatus, Status
 from deviceplugin.parsing.times import duration_text, parse_time
 
@@ -28,6 +28,7 @@ def spec_of(request: Assignment, node: str) -> Json:
         reason=request.reason,
         requested_by=request.requested_by,
         reservation=request.reservation,
+        action=request.action,
     )
     fields: Json = msgspec.to_builtins(spec) | {"ifBusy": request.if_busy}
     if request.devices:  # They are immutable, so another order or spelling must not look like a change.
@@ -64,9 +65,14 @@ def is_leaving(hold: GpuHold) -> bool:
     return bool(hold.metadata.deletion_timestamp) or hold.typed_status().phase == "Releasing"
 
 
+def is_finished(hold: GpuHold) -> bool:
+    """Whether its action has ended and its GPUs have moved on. The object is then only a record of the outcome."""
+    return hold.typed_status().phase in FINISHED
+
+
 def has_ended(hold: GpuHold) -> bool:
     """Whether it has no GPUs and will get none. A refusal stands until the object changes, so it counts too."""
-    return is_leaving(hold) or hold.typed_status().phase == "Refused"
+    return is_leaving(hold) or is_finished(hold) or hold.typed_status().phase == "Refused"
 
 
 def answer_of(hold: GpuHold) -> AssignmentStatus:
@@ -106,6 +112,7 @@ def in_force(hold: GpuHold) -> AssignmentStatus:
         bound_at=bound_at,
         expires_after=request.expires_after,
         expires_at=expires_at,
+        action=request.action,
     )
 
 

@@ -48,6 +48,7 @@ def _with(view: NodeView, objects: Sequence[holds.GpuHold]) -> NodeView:
     # A hold whose object was removed by force stays in force until its agent has seen that.
     others = [shown for shown in status.assignments if shown.source not in sources]
     leaving = {release.allocation for release in status.releases} | {ended.id for ended in status.ended}
+    objects = [hold for hold in objects if not specs.is_finished(hold)]
     current = [hold for hold in objects if not (specs.is_leaving(hold) and hold.metadata.name in leaving)]
     shown = [assignment for hold in current for assignment in _assignments(hold, absent=view.absent)]
     return replace(view, status=replace(status, assignments=(*others, *shown)))

@@ -8,7 +8,7 @@ from deviceplugin.kube import holds
 from deviceplugin.kube.api import GPU_UNHEALTHY, patch_node_condition
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.model.claims import Json
-from deviceplugin.model.objects import FINALIZER, GROUP
+from deviceplugin.model.objects import FINALIZER, FINISHED, GROUP
 
 _CRDS = "apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 _RBAC = "apis/rbac.authorization.k8s.io/v1"
@@ -21,7 +21,7 @@ def hold_obstacles(client: Client, nodes: Collection[str]) -> Iterator[tuple[str
     One whose action has ended is only a record.
     """
     for hold in _holds(client):
-        if (node := hold.node_name) in nodes and hold.typed_status().phase not in ("Succeeded", "Failed"):
+        if (node := hold.node_name) in nodes and hold.typed_status().phase not in FINISHED:
             state = "is still being released" if hold.metadata.deletion_timestamp else "exists; release it"
             yield str(node), f"the GPUHold {hold.metadata.name} {state}"
 

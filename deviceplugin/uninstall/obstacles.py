@@ -11,6 +11,7 @@ from deviceplugin.host.live import read_live
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import evidence
 from deviceplugin.kubelet.pod_cgroups import pods_with_cgroups
+from deviceplugin.model.assignments import OWN_SOURCE
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.ledger import Releases
 from deviceplugin.model.owners import Owner
@@ -23,7 +24,6 @@ from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import reports_folder
 from deviceplugin.uninstall.leftovers import claim_specs, plugin_specs
 
-_AGENT = "agent"  # the source of a hold for a MIG layout, a repair or a new driver
 _NEEDS_US = "has a GPU, and needs gpuplug's CDI spec or MPS daemon; delete it"
 
 
@@ -59,7 +59,7 @@ def _holds(settings: Settings) -> Iterator[str]:
     agents_own = set()
     if ledger:
         states |= {key: allocation.state for key, allocation in ledger.allocations.items() if allocation.is_hold}
-        agents_own = {key for key, allocation in ledger.allocations.items() if allocation.assignment.source == _AGENT}
+        agents_own = {key for key, one in ledger.allocations.items() if one.assignment.source == OWN_SOURCE}
         yield from (f"{old.allocation.id} is still being released" for old in ledger.terminating)
         yield from (f"the fabric has attached {gpu}; wait until it is detached" for gpu in ledger.fabric)
     for key, state in states.items():

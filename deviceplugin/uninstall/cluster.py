@@ -17,13 +17,12 @@ from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION
 from deviceplugin.model.claims import Json
-from deviceplugin.model.mig import STATE_LABEL
+from deviceplugin.model.mig import STATE_ANNOTATION, STATE_LABEL
 from deviceplugin.parsing.text import printable
 from deviceplugin.settings.sharing import DOMAIN
 from deviceplugin.uninstall.objects import hold_obstacles, remove_condition, remove_shared_objects
 from deviceplugin.uninstall.pods import RUN_LABEL, STILL_RUNNING, Outcome, node_pod, outcome_of
 
-MIG_STATE_ANNOTATION = "gpuplug.dev/mig-state"  # It tells our state label from that of NVIDIA's MIG manager.
 _STOPPED = "gpuplug.dev/uninstalling"  # No node has this label.
 _COMMANDS = (["gpuplug", "serve"], ["gpuplug", "labels"])
 _POLL_SECONDS = 0.5
@@ -37,9 +36,9 @@ def unlabelling(node: Json) -> Json | None:
     """
     annotations = node["metadata"].get("annotations", {})
     labels = [key for key in annotations.get(OUR_LABELS, "").split(",") if key.startswith(DOMAIN)]
-    if MIG_STATE_ANNOTATION in annotations:
+    if STATE_ANNOTATION in annotations:
         labels.append(STATE_LABEL)
-    ours = [key for key in (OUR_LABELS, STATUS_ANNOTATION, MIG_STATE_ANNOTATION) if key in annotations]
+    ours = [key for key in (OUR_LABELS, STATUS_ANNOTATION, STATE_ANNOTATION) if key in annotations]
     return {"metadata": {"labels": dict.fromkeys(labels), "annotations": dict.fromkeys(ours)}} if ours else None
 
 

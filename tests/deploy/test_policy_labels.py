@@ -12,10 +12,9 @@ from deviceplugin.daemon.label_writer import LabelWriter
 from deviceplugin.gpu.queries import _MIG_ATTRIBUTES
 from deviceplugin.kube.api import Node
 from deviceplugin.model.attach import STATUS_ANNOTATION
-from deviceplugin.model.mig import STATE_LABEL
+from deviceplugin.model.mig import STATE_ANNOTATION, STATE_LABEL
 from deviceplugin.plugin.policy import labels as labels_module
 from deviceplugin.settings.table import Settings
-from deviceplugin.uninstall.cluster import MIG_STATE_ANNOTATION
 from tests.deploy.test_policies import POLICY, pytestmark, render  # noqa: F401
 from tests.plugin.labels.test_label_values import A100, labelled, split
 
@@ -68,7 +67,7 @@ def test_the_policy_allows_every_label_and_annotation_that_the_agent_writes(allo
     (patch,) = patches
     written = [*patch["labels"], STATE_LABEL]
     assert [key for key in written if not any(re.search(own, key) for own in allowed["foreignLabels"])] == []
-    assert {*patch["annotations"], STATUS_ANNOTATION, MIG_STATE_ANNOTATION} == set(allowed["foreignAnnotations"])
+    assert {*patch["annotations"], STATUS_ANNOTATION, STATE_ANNOTATION} == set(allowed["foreignAnnotations"])
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,8 @@ import pytest
 
 from deviceplugin.fabric.records import FABRIC_LABELS
 from deviceplugin.model.attach import REQUESTS_ANNOTATION, STATUS_ANNOTATION
-from deviceplugin.model.mig import STATE_LABEL
+from deviceplugin.model.mig import STATE_ANNOTATION, STATE_LABEL
 from deviceplugin.model.objects import API_VERSION
-from deviceplugin.uninstall.cluster import MIG_STATE_ANNOTATION
 from tests.e2e.cluster import GATED, wait_for
 from tests.e2e.dra import DRIVER, claim, claimant, request
 from tests.e2e.rights import NODE, NODES, OTHER, TOKEN, Caller, ConfinedHost
@@ -140,7 +139,7 @@ class TestANodesToken:
 
     def test_the_state_of_its_mig_layout_is_allowed(self, host):
         for state, config in ("pending", "all-1g.5gb"), (None, None):
-            metadata = {"labels": {STATE_LABEL: state}, "annotations": {MIG_STATE_ANNOTATION: config}}
+            metadata = {"labels": {STATE_LABEL: state}, "annotations": {STATE_ANNOTATION: config}}
             stored = host.as_agent.do("PATCH", f"{NODES}/{NODE}", {"metadata": metadata})["metadata"]
             assert stored["labels"].get(STATE_LABEL) == state
 

@@ -7,6 +7,7 @@ from benchmarks.inputs import Job
 from deviceplugin.agent.act import Actor
 from deviceplugin.agent.events.signing import Signer
 from deviceplugin.agent.events.writer import JournalWriter
+from deviceplugin.agent.jobs import Jobs
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.actions import Plan
 from deviceplugin.agent.planner.observation import Observation, Timers
@@ -41,7 +42,8 @@ class _Agent:
         journal_writer = JournalWriter(self._paths, signer, settings.journal_size, delivering=False)
         slice_cache = SliceCache(slices, privileged)
         self._observer = Observer(settings, discovery.nvml, privileged, slice_cache, journal_writer, None)
-        self._actor = Actor(self._paths, privileged, slice_cache, journal_writer, None)
+        jobs = Jobs(settings, discovery.nvml, None, lambda: None)  # No job starts, so it needs no scanner.
+        self._actor = Actor(self._paths, privileged, slice_cache, journal_writer, jobs, None)
 
     def assign(self, name: str = "job", **changes: object) -> None:
         gpus = self._scan.inventory.gpus

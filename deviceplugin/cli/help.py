@@ -34,7 +34,11 @@ class RareOption(click.Option):
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
         is_common = self.name in (*_ALWAYS, *_COMMON.get(ctx.command.name or "", ()))
-        return super().get_help_record(ctx) if is_common or ctx.meta.get(_ALL) else None
+        return super().get_help_record(ctx) if is_common or shows_all(ctx) else None
+
+
+def shows_all(context: click.Context) -> bool:
+    return bool(context.meta.get(_ALL))
 
 
 def _show_all(context: click.Context, _parameter: click.Parameter, asked: bool) -> None:

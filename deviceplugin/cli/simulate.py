@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from deviceplugin.cli.help import shows_all
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import BadInputError
 from deviceplugin.simulation.fabric.folder import FABRIC_FAULTS, FabricFolder
@@ -58,7 +59,19 @@ def create(resolver: Resolver) -> None:
     click.echo(_host(resolver).root)
 
 
-@simulate.command(epilog="\b\nFaults:\n" + "\n".join(f"  {f.usage(name):<28}{f.help}" for name, f in FAULTS.items()))
+class _FaultCommand(click.Command):
+    """The faults with their descriptions fill more than a screen."""
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        if shows_all(ctx):
+            with formatter.section("Faults"):
+                formatter.write_dl([(one.usage(name), one.help) for name, one in FAULTS.items()])
+        else:
+            with formatter.section("Faults, which --help-all describes"):
+                formatter.write_text(", ".join(one.usage(name) for name, one in FAULTS.items()))
+
+
+@simulate.command(cls=_FaultCommand)
 @click.argument("fault", type=click.Choice(list(FAULTS)), metavar="FAULT")
 @click.argument("arguments", nargs=-1)
 @with_settings("driver", "files")

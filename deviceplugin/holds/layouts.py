@@ -57,7 +57,10 @@ class Survey(Struct, frozen=True):
 
     @property
     def changes(self) -> list[LayoutChange]:
-        return [step.change for step in self.steps if step.change and step.change.is_needed]
+        """A GPU that has its layout is among them too, if it loses that in a peer's reset."""
+        planned = [step.change for step in self.steps if step.change]
+        reset = {peer.id for change in planned for peer in change.peers}
+        return [change for change in planned if change.is_needed or change.gpu.id in reset]
 
 
 def survey(name: str, settings: Settings, discovery: Discovery, status: Status | None) -> Survey:

@@ -21,7 +21,7 @@ _STATE = (
     *("claims.json", "claims.reserve", "releasing.json", "hold-env.json", "shapes.json", "mps.json"),
     *("events.jsonl", "journal.json", "node.key", "node.pub", "config-choice.json", "cleared.json"),
     *(f"{stem}{host}.json" for stem in ("gpus", "exclusions", "faults", "dra-faults") for host in ("", ".*")),
-    *("persistence", "maintenance.lock", "nvml.bell"),
+    "persistence",
     *("agent.lock", "dra.lock", "cleared.lock", "simulated", "owners.json"),
 )
 _RUN = (

@@ -45,6 +45,8 @@ EXPECTED = {
     "kubectl-gpuplug drain --help": ("Usage: kubectl gpuplug drain", 0),
     "gpuplug --help": ("uncordon", 0),
     "gpuplug serve": ("serve needs Linux", 2),
+    "kubectl-gpuplug reset --help": ("Usage: kubectl gpuplug reset", 0),
+    "gpuplug reset 0": ("use --node NAME", 1),
     "gpuplug hold x --gpu 0": ("use --node NAME", 1),
     "gpuplug doctor": ("--node", 1),
     "gpuplug support-bundle": ("--node", 1),

@@ -95,7 +95,8 @@ def test_from_the_host(working):
 def test_text_and_exit_codes(target):
     """A failure prints its code, its fix and the first broken step, and exits 1; bad usage exits 2."""
     target.inject("remove-uvm")
-    target.node.host.state.note_nvml(is_open=False)  # the simulated driver makes its lock file on first use
+    target.node.host.state.note_nvml(is_open=False)  # the simulated driver makes these files on first use
+    target.node.host.state.note_proc_root(str(target.node.kubelet.proc.root))
     before = set(target.node.folder.rglob("*"))
     result = target.invoke()
     assert result.exit_code == 1

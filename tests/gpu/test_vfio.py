@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.gpu import discovery, sysfs, vfio
+from deviceplugin.gpu import daemons, discovery, sysfs, vfio
 from deviceplugin.gpu.pci import driver_of
 from deviceplugin.health.policy import assess
 from deviceplugin.model.health import HealthMemory
@@ -176,11 +176,13 @@ def test_files_that_a_real_kernel_gets(make_rig, monkeypatch):
 def test_persistence(make_rig, tmp_path):
     """A GPU in persistence mode moves only once that is off."""
     rig = make_rig("h100")
-    assert not vfio.is_persistent(rig.view())
+    run_dir = str(tmp_path / "run")
+    assert not daemons.is_persistent(rig.view(), run_dir, PCI)
     rig.inject("persist")
-    assert vfio.is_persistent(rig.view())
+    assert daemons.is_persistent(rig.view(), run_dir, PCI)
     with pytest.raises(GpuplugError, match="busy"):
         vfio.bind(rig.view(), PCI)
-    vfio.set_persistence(rig.view(), str(tmp_path / "run"), PCI, False)
+    daemons.set_persistence(rig.view(), run_dir, PCI, on=False)
+    assert not daemons.is_persistent(rig.view(), run_dir, PCI)
     vfio.bind(rig.view(), PCI)
     assert [rig.card(position).persistent for position in (0, 1)] == [True, False]

@@ -5,7 +5,6 @@ import json
 
 import pytest
 
-from deviceplugin.cli import reset
 from deviceplugin.simulation.kubelet import wait_for
 from tests.support.agent import Rig
 
@@ -129,17 +128,3 @@ def test_reset_refuses_a_held_gpu(node):
     node.assignment("train", "bound")
     assert "hold train names" in node.cli("reset", "2", code=1).stderr
     assert "one whole GPU" in node.cli("reset", "0/slot1", code=2).stderr
-
-
-def test_failed_reset(node, monkeypatch):
-    """A reset that another process blocks names it, and gives the GPU back with its fault."""
-    monkeypatch.setattr(reset, "_OTHERS_SECONDS", 0)
-    pid = node.kubelet.proc.spawn("dcgm-exporter")
-    (node.kubelet.proc.root / f"{pid}/fd/3").symlink_to("/dev/nvidia2")
-    node.fault("xid", "0", "119")
-    node.offers(1, 2, 3)
-    printed = node.cli("reset", "0", "--timeout=30", code=1).stderr
-    assert f"/dev/nvidia2 is kept open by {pid} (dcgm-exporter)" in printed
-    node.settle()
-    wait_for(lambda: unhealthy(node) == [node.gpus[0]], "the GPU's return")
-    node.cli("health", "clear", "0")

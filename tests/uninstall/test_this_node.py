@@ -179,5 +179,5 @@ def test_nobody_is_told_to_release_a_hold_of_the_agents_own(host):
 
 
 def test_the_files_of_maintenance_go(host):
-    write(host, {f"{STATE}/{name}": "" for name in ("persistence/GPU-0.json", "maintenance.lock", "nvml.bell")})
+    write(host, {f"{STATE}/persistence/0000:07:00.0.json": ""})
     assert uninstall(host).exit_code == 0 and not (host / STATE).exists()

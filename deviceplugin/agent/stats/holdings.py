@@ -82,10 +82,10 @@ def _shown_pod(pod: Pod, unit: Atom, grants: list[Grant]) -> HolderStats:
 
 
 def _of_holds(observed: Observation) -> Iterator[Holding]:
-    """A cordon is left out, since it is meant to be idle. So is a terminating hold whose id a new hold has there."""
+    """Cordons and maintenance are meant to be idle, and are left out. So is a terminating hold whose id is reused."""
     seen = set()
     for hold in observed.ledger.holds_in_use if observed.ledger else ():
-        if hold.assignment.cordon:
+        if hold.assignment.cordon or hold.assignment.action:
             continue
         for unit in (held.unit for held in hold.parsed):
             if (unit, hold.id) not in seen:

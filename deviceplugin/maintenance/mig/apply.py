@@ -4,7 +4,8 @@ Nothing is recorded on the way. Whatever a kill leaves is a layout like any othe
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import mig
@@ -26,32 +27,55 @@ class _NeedsRebootError(GpuplugError):
 
 def apply_changes(settings: Settings, nvml: Nvml, changes: Sequence[LayoutChange]) -> dict[str, Failure]:
     """Returns the failures by GPU, since one GPU's does not hold up the others. `nvml` has to read attributes."""
-    failures = {}
+    failures: dict[str, Failure] = {}
+    reset = {peer.id for change in changes for peer in change.peers}
     # The kernel refuses to destroy an instance that another client has open, as every scanner of ours does.
     with alone_with_driver(settings, nvml) as driver:
-        for change in changes:
-            try:
-                _apply(driver, change)
-            except (GpuplugError, OSError) as error:
-                failures[change.gpu.id] = Failure(describe(error), isinstance(error, _NeedsRebootError))
+        # Each step is done for all GPUs before the next, because a mode's reset destroys the peers' instances too.
+        for step in (_empty, _set_mode, partial(_fill, reset=reset)):
+            for change in (change for change in changes if change.gpu.id not in failures):
+                try:
+                    step(driver, change)
+                except (GpuplugError, OSError) as error:
+                    failures[change.gpu.id] = Failure(describe(error), isinstance(error, _NeedsRebootError))
     return failures
 
 
-def _apply(driver: Driver, change: LayoutChange) -> None:
-    nvml, gpu, plan = driver.nvml, _read(driver, change.gpu), change.plan
+def _empty(driver: Driver, change: LayoutChange) -> None:
+    gpu = _read(driver, change.gpu)
     if (gpu.mig_enabled, gpu.attributes.partitions) != (change.gpu.mig_enabled, change.gpu.attributes.partitions):
         raise GpuplugError(f"the MIG layout of GPU {gpu.index} has changed meanwhile", "let only one tool manage it")
-    for gi in plan.destroy:
-        mig.destroy(nvml, gpu.id, gi)
-    if plan.mode is not None:
-        _change_mode(driver, change)
-        # Some drivers tell their profiles only now, and the plan so far was made from the model's usual ones.
-        with_profiles = plan_gpu(_read(driver, gpu), change.layout, Usage(remembered=change.remembered))
-        assert with_profiles is not None  # Nothing is pinned.
-        plan = with_profiles
-    elif gpu.attributes.mig_pending:
-        mig.set_mode(nvml, gpu.id, gpu.mig_enabled)
-    _create(nvml, plan)
+    if change.plan.mode is None and gpu.attributes.mig_pending:
+        mig.set_mode(driver.nvml, gpu.id, gpu.mig_enabled)
+    for gi in change.plan.destroy:
+        mig.destroy(driver.nvml, gpu.id, gi)
+
+
+def _set_mode(driver: Driver, change: LayoutChange) -> None:
+    nvml, gpu, on, group = driver.nvml, change.gpu, change.layout.enabled, (change.gpu, *change.peers)
+    if change.plan.mode is None or _read(driver, gpu).mig_enabled == on:
+        return
+    with driver.without_persistence(group):
+        if not gpu.keeps_mig_mode:
+            mig.set_mode(nvml, gpu.id, on)
+        elif not mig.request_mode(nvml, gpu.id, on) and change.needs_reset:
+            try:
+                driver.reset(group)
+            except GpuplugError:  # The request is withdrawn, so that no later reset applies it to a GPU in service.
+                mig.set_mode(nvml, _read(driver, gpu).id, not on)
+                raise
+    if _read(driver, gpu).mig_enabled != on:
+        raise _NeedsRebootError(f"GPU {gpu.index} turns MIG {'on' if on else 'off'} only at the next reboot")
+
+
+def _fill(driver: Driver, change: LayoutChange, reset: Collection[str]) -> None:
+    gpu, plan = _read(driver, change.gpu), change.plan
+    if plan.mode is not None or gpu.id in reset:
+        # The whole GPU is held, and may not be as the plan expects. Some drivers also tell their profiles only now.
+        anew = plan_gpu(gpu, change.layout, Usage(remembered=change.remembered))
+        assert anew is not None  # Nothing is pinned.
+        plan = anew
+    _create(driver.nvml, plan)
     if driver.settings.create_device_nodes:
         _make_nodes(driver.view, _read(driver, gpu))
 
@@ -73,21 +97,6 @@ def _make_nodes(view: HostView, gpu: Gpu) -> None:
             mig.ensure_nodes(view, instance)
     except GpuplugError as error:
         log.warning("%s", error)
-
-
-def _change_mode(driver: Driver, change: LayoutChange) -> None:
-    nvml, gpu, on, group = driver.nvml, change.gpu, change.layout.enabled, (change.gpu, *change.peers)
-    with driver.without_persistence(group):
-        if not gpu.keeps_mig_mode:
-            mig.set_mode(nvml, gpu.id, on)
-        elif not mig.request_mode(nvml, gpu.id, on) and change.needs_reset:
-            try:
-                driver.reset(group)
-            except GpuplugError:  # The request is withdrawn, so that no later reset applies it to a GPU in service.
-                mig.set_mode(nvml, _read(driver, gpu).id, not on)
-                raise
-    if _read(driver, gpu).mig_enabled != on:
-        raise _NeedsRebootError(f"GPU {gpu.index} turns MIG {'on' if on else 'off'} only at the next reboot")
 
 
 def _read(driver: Driver, gpu: Gpu) -> Gpu:

@@ -92,7 +92,7 @@ def test_a_refusal_is_a_warning_that_names_its_hold_and_quotes_no_private_file()
 def test_a_pod_is_told_once_and_only_of_a_real_eviction(server, api, paths, pod, code, told):
     server.evict = lambda _options: (code, {"message": "an answer"})
     events = poster(api, paths)
-    actor = Actor(paths, None, None, None, api, events.evicted)
+    actor = Actor(paths, None, None, None, None, api, events.evicted)
     for _ in range(2):
         actor.act(Plan(best_effort=(Evict(pod, CAUSE, "GPU-a"),)), None)
         events.run_once()

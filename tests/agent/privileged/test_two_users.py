@@ -60,7 +60,8 @@ def test_with_a_helper(rig):
     serve = ("helper", "--agent-user", str(AGENT), "--helper-socket", str(rig.socket))
     helper = rig.start(*serve)
     wait_for_agent(rig, start_agent(rig, "--helper-socket", str(rig.socket)))
-    assert rig.status().capabilities == ("cdi", "devices.limits", "binding.kubernetes", "binding.dra", "holds.shared")
+    capabilities = ("cdi", "devices.limits", "binding.kubernetes", "binding.dra", "holds.shared", "holds.maintenance")
+    assert rig.status().capabilities == capabilities
     key = rig.paths.node_key
     assert (key.stat().st_uid, key.stat().st_mode & 0o777) == (AGENT, 0o600)
 

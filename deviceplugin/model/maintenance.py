@@ -8,7 +8,8 @@ from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.mig import GpuPlan, Layout
 
 # The GPU Operator pauses these before it unloads the driver. The first is meant for clients other than its own.
-OPERATOR_LABELS = ("nvidia.com/gpu.deploy.client", "nvidia.com/gpu.deploy.device-plugin")
+# Older operators lack it, and the second is `false` where gpuplug has replaced their plugin.
+OPERATOR_LABELS = tuple(f"nvidia.com/gpu.deploy.{name}" for name in ("client", "device-plugin", "operator-validator"))
 
 
 class LayoutFailure(Record, frozen=True, kw_only=True):

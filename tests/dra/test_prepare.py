@@ -175,6 +175,19 @@ def test_vfio_names_whoever_keeps_the_gpu_open(hopper):
     assert (hopper.card(2).bound_to, hopper.records()) == ("nvidia", {})
 
 
+def test_vfio_turns_persistence_off_for_its_gpu_alone_and_on_again_even_after_a_kill(make_rig):
+    rig = make_rig("h100")
+    rig.fault("persist")
+    rig.own()
+    rig.start_driver(ALL_GATES)
+    rig.prepare(claim := rig.claim("gpu-vfio-1"))
+    assert [rig.card(position).persistent for position in range(3)] == [True, False, True]
+    rig.kill_driver()
+    rig.start_driver(ALL_GATES)
+    rig.unprepare(claim)
+    assert (rig.card(1).bound_to, rig.card(1).persistent) == ("nvidia", True)
+
+
 def test_a_kill_after_any_step_is_rolled_back_by_the_next_driver(make_rig):
     rig = make_rig("h100")
     rig.own()

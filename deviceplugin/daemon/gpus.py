@@ -21,7 +21,7 @@ from deviceplugin.settings.table import Settings
 from deviceplugin.state.ledger_client import LedgerClient
 
 _RESYNC_SECONDS = 5
-_LAYOUT_SECONDS = 60  # for which a GPU waits after a reboot for an agent to take it, in case none comes
+_LAYOUT_SECONDS = 60  # for which a GPU that has lost its MIG mode waits for the agent, in case none comes
 
 
 class GpuSnapshot(Struct, frozen=True, kw_only=True):
@@ -49,7 +49,7 @@ class GpuObserver:
         self._health = Health(faults_file(settings, owner), peer=faults_file(settings, peer))
         self._started = False
         self._owners = NOTHING  # of the last snapshot
-        self._first_gpu_at: float | None = None
+        self._whole_since: dict[str, float] = {}  # by GPU that has lost its MIG mode
         discovery.nvml.listen(self._on_gpu_event)
         self.scanner = Scanner(discovery, settings, waker.wake, Exclusions(settings, owner).pinned)
 
@@ -72,15 +72,14 @@ class GpuObserver:
         return self.assess(scan, owners)
 
     def _awaiting_layouts(self, owners: Owners, scan: Scan) -> Owners:
-        """A reboot can turn MIG off, and a pod that got the whole GPU would keep it from its layout."""
-        if not (owners.partitioned and scan.inventory) or owners.partitioned_in == scan.inventory.boot_id:
-            return owners
-        if self._first_gpu_at is None and any(gpu.responds for gpu in scan.inventory.gpus):
-            self._first_gpu_at = time.monotonic()
-        if self._first_gpu_at is not None and time.monotonic() - self._first_gpu_at > _LAYOUT_SECONDS:
-            return owners
-        whole = (gpu.id for gpu in scan.inventory.gpus if gpu.id in owners.partitioned and not gpu.mig_enabled)
-        return owners.held_back_by(Owners(leaving=frozenset(map(Atom, whole))))
+        """A reboot or a new driver can turn MIG off, and a pod that got the whole GPU would keep it from its layout."""
+        gpus, now = scan.inventory.gpus if scan.inventory and owners.partitioned else (), time.monotonic()
+        whole = (gpu.id for gpu in gpus if gpu.id in owners.partitioned and gpu.responds and not gpu.mig_enabled)
+        self._whole_since = {gpu_id: self._whole_since.get(gpu_id, now) for gpu_id in whole}
+        waiting = frozenset(
+            Atom(gpu_id) for gpu_id, since in self._whole_since.items() if now - since < _LAYOUT_SECONDS
+        )
+        return owners.held_back_by(Owners(leaving=waiting)) if waiting else owners
 
     def assess(self, scan: Scan, owners: Owners) -> GpuSnapshot:
         faults = self._health.faults(scan.inventory, scan.settings) if scan.inventory else {}

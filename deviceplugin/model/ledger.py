@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import field
-from msgspec.structs import replace
 
 from deviceplugin.model.assignments import Assignment, Record, id_problem
 from deviceplugin.model.atoms import Atom, atom
@@ -259,10 +258,10 @@ class Ledger(Record, frozen=True, kw_only=True):
         offered = owned & {atom(name) for name, entry in self.units.items() if entry.offered}
         elsewhere = frozenset(map(atom, self.units)) - owned
         fabric = frozenset(self.fabric.items())
-        owners = Owners(offered, owned - offered, elsewhere, fabric=fabric, unplugging=self.unplugging)
-        if self.mig is None:
-            return owners
-        return replace(owners, partitioned=frozenset(self.mig.placements), partitioned_in=self.mig.boot_id)
+        partitioned = frozenset(self.mig.placements if self.mig else ())
+        return Owners(
+            offered, owned - offered, elsewhere, fabric=fabric, unplugging=self.unplugging, partitioned=partitioned
+        )
 
     @property
     def holds_in_use(self) -> list[Allocation]:

@@ -28,7 +28,6 @@ class MigRecord(Record, frozen=True, kw_only=True):
     config: str
     state: str = "pending"  # the value of the state label
     message: str = ""  # what it waits for, or why it has failed
-    boot_id: str = ""  # the last boot in which the agent has planned for every GPU of `placements`
     placements: dict[str, tuple[Placement, ...]] = {}  # by GPU with MIG on, where its instances lay when it was done
     failures: dict[str, LayoutFailure] = {}
 

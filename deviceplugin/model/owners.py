@@ -30,8 +30,7 @@ class Owners(Struct, frozen=True):
     everything: bool = False  # There is no ledger, so every unit may be offered.
     fabric: frozenset[tuple[str, AttachRequest]] = frozenset()  # by UUID, GPUs that are never in the node's own pool
     unplugging: frozenset[tuple[str, str | None]] = frozenset()  # those that are free to go, with their PCI address
-    partitioned: frozenset[str] = frozenset()  # the GPUs whose MIG layout the agent makes again after a reboot
-    partitioned_in: str = ""  # the last boot in which it has planned for them
+    partitioned: frozenset[str] = frozenset()  # the GPUs whose MIG layout the agent makes again when it is lost
 
     @property
     def fabric_gpus(self) -> frozenset[str]:

@@ -60,7 +60,7 @@ def request(draft: Draft, *, paused: bool) -> tuple[list[Assignment], list[Layou
             record = _plan(draft, record, observed.inventory, progress)
         except BadInputError as error:
             progress = _Progress()
-            record = replace(record, state="failed", message=one_line(str(error)), boot_id=observed.inventory.boot_id)
+            record = replace(record, state="failed", message=one_line(str(error)))
     _announce(draft, record)
     draft.mig = record
     return ([], []) if paused else (progress.holds, progress.changes)
@@ -140,15 +140,11 @@ def _plan(draft: Draft, record: MigRecord, inventory: Inventory, progress: _Prog
                 placements[gpu.id] = tuple(partition.placement for partition in gpu.attributes.partitions)
             else:
                 placements.pop(gpu.id, None)
-    # The kubelet plugins stop holding the GPUs back when the boot's ID is stored, so that comes with their holds.
-    is_decided = observed.reset_blockers.keys() >= draft.timers.to_check
-    is_complete = is_decided and all(map(observed.gpu_responds, placements))
     state, message = _state(draft, progress)
     return MigRecord(
         config=record.config,
         state=state,
         message=one_line(message),
-        boot_id=inventory.boot_id if is_complete else record.boot_id,
         placements=placements,
         failures=progress.failures,
     )

@@ -5,6 +5,8 @@ own, for just the instances that have to go, and so waits for no other GPU's pod
 reconcile, and follows the pods as they end.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -30,7 +32,7 @@ from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.ledger import EventType
 from deviceplugin.model.maintenance import LayoutChange, LayoutFailure, LayoutJob, MigRecord
-from deviceplugin.model.mig import CONFIG_LABEL, Layout
+from deviceplugin.model.mig import CONFIG_LABEL, ConfigEntry, Layout
 from deviceplugin.model.owners import Owner
 from deviceplugin.parsing.text import one_line
 
@@ -54,7 +56,8 @@ def request(draft: Draft, *, paused: bool) -> tuple[list[Assignment], list[Layou
     record = _with_outcome(draft, record)
     progress = _Progress()
     if observed.job or observed.scan_outdated or not (observed.inventory and any(g.responds for g in observed.gpus)):
-        progress.holds = requested(draft, Action.REPARTITION)  # The hardware may not be what the scan shows.
+        # The hardware may not be what the scan shows. The holds stay, but may be outdated, so they evict nobody.
+        progress.holds = [replace(hold, if_busy="wait") for hold in requested(draft, Action.REPARTITION)]
     elif not paused:
         try:
             record = _plan(draft, record, observed.inventory, progress)
@@ -125,12 +128,16 @@ def _plan(draft: Draft, record: MigRecord, inventory: Inventory, progress: _Prog
     if isinstance(configs, Unknown):
         raise BadInputError(configs.why)
     layouts = wanted_layouts(record.config, configs, [gpu for gpu in inventory.gpus if gpu.responds])
+    shifted = _with_shifted_index(inventory, configs.get(record.config, ()))
     placements = {}
     for gpu in (gpu for gpu in inventory.gpus if is_managed(draft, gpu)):
-        if gpu.id in record.placements and (gpu.id in layouts or not gpu.responds):
+        if gpu.id in record.placements and (gpu.id in layouts or gpu.id in shifted or not gpu.responds):
             placements[gpu.id] = record.placements[gpu.id]
         if not gpu.responds and is_named(gpu, configs.get(record.config)):
             progress.waits.append(f"GPU {gpu.index} does not answer")
+        elif gone := shifted.get(gpu.id):
+            remedy = f"if it is gone for good, use `gpuplug health clear {gone}`"
+            progress.waits.append(f"the index of GPU {gpu.index} may have shifted, since {gone} is away; {remedy}")
         elif gpu.id in layouts and not _is_left_to_dra(draft, gpu, layouts[gpu.id], progress):
             usage = _usage(draft, gpu, record)
             change = plan_change(gpu, layouts[gpu.id], usage, inventory, observed.reset_peers)
@@ -148,6 +155,20 @@ def _plan(draft: Draft, record: MigRecord, inventory: Inventory, progress: _Prog
         placements=placements,
         failures=progress.failures,
     )
+
+
+def _with_shifted_index(inventory: Inventory, entries: Sequence[ConfigEntry]) -> dict[str, str]:
+    """The GPUs that a config by index may mistake for another, each with the GPU whose absence is the cause.
+
+    The driver closes the gap that a GPU leaves, and a missing GPU keeps its last index. So one index then shows twice.
+    """
+    if all(entry.indexes is None for entry in entries):
+        return {}
+    present = {int(gpu.index): gpu for gpu in inventory.gpus if gpu.responds and gpu.index.isdecimal()}
+    away = (gpu for gpu in inventory.gpus if not gpu.responds and gpu.index in map(str, present))
+    if (first := min(away, key=lambda gpu: int(gpu.index), default=None)) is None:
+        return {}
+    return {gpu.id: first.id for index, gpu in present.items() if index >= int(first.index)}
 
 
 def _is_left_to_dra(draft: Draft, gpu: Gpu, layout: Layout, progress: _Progress) -> bool:
@@ -219,7 +240,8 @@ def _pursue(draft: Draft, record: MigRecord, gpu: Gpu, change: LayoutChange | No
     )
     obstacles: list[str] | None = [f"hold {in_the_way} has it"] if in_the_way else []
     can_be_blocked = change.needs_reset or (evict and change.plan.mode is not None)
-    if not obstacles and can_be_blocked and _hold_id(gpu) not in draft.allocations:
+    own = draft.allocations.get(_hold_id(gpu))
+    if not obstacles and can_be_blocked and not (own and own.atoms == change.atoms):
         obstacles = blockers_of(draft, gpu_ids)
     if obstacles != []:
         progress.waits.append(f"GPU {gpu.index}: {obstacles[0] if obstacles else 'looking for what blocks a reset'}")

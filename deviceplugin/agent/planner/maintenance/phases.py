@@ -19,17 +19,17 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.maintenance import layouts, operator, repairs, resets
 from deviceplugin.agent.planner.maintenance.own_holds import requested
+from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.maintenance import LayoutChange
 
 
 def request_holds(draft: Draft) -> list[LayoutChange]:
     """Adds the agent's own holds to what is desired. Returns the MIG changes that wait for theirs, or need none."""
     observed = draft.observed
-    resets.look_for_blockers(draft)
     for_operator = operator.request(draft)
     for_repair = repairs.request(draft, paused=bool(for_operator))
     for_layouts, changes = layouts.request(draft, paused=bool(for_operator))
-    own = {hold.id: hold for hold in (*for_operator, *for_repair, *for_layouts)}
+    own = {hold.id: hold for hold in (*for_operator, *for_repair, *for_layouts) if not _replaces_bound(draft, hold)}
     if observed.job and not observed.job.done:
         own |= {hold.id: hold for hold in requested(draft) if hold.id in observed.job.job.holds}
     for assignment in observed.desired.assignments:  # Somebody's hold keeps its id, however it is named.
@@ -37,9 +37,17 @@ def request_holds(draft: Draft) -> list[LayoutChange]:
     if own:
         desired = replace(observed.desired, assignments=(*observed.desired.assignments, *own.values()))
         draft.observed = replace(observed, desired=desired)
+    resets.look_for_blockers(draft)  # also for a repair that has queued
     return changes
 
 
+def _replaces_bound(draft: Draft, hold: Assignment) -> bool:
+    """Such a hold is asked for once the old one has ended. An edit cannot queue, and a refused one ends nothing."""
+    old = draft.allocations.get(hold.id)
+    return old is not None and old.has_files and old.assignment.devices != hold.devices
+
+
 def start_job(draft: Draft, changes: list[LayoutChange]) -> None:
+    repairs.report_starts(draft)
     if draft.observed.job is None and not draft.close_nvml:
         draft.job = resets.next_job(draft) or layouts.next_job(draft, changes)

@@ -49,8 +49,16 @@ def request(draft: Draft, *, paused: bool) -> list[Assignment]:
     for gpu in lasting:
         is_open = _may_be_reset(draft, gpu.id, limits) and not any(gpu.id in hold.devices for hold in current)
         if is_open and _is_unblocked(draft, gpu) and not (holds or any_left(draft, Action.RESET)):
-            holds.append(_start(draft, gpu))
+            holds.append(_hold_for(draft, gpu))
     return holds
+
+
+def report_starts(draft: Draft) -> None:
+    """Call after admission, which can put a hold off for any number of reconciles."""
+    indexes = {gpu.id: gpu.index for gpu in draft.observed.gpus}
+    for hold in (hold for hold in requested(draft, Action.RESET) if hold.id not in draft.before.requests):
+        message = f"GPU {indexes.get(hold.devices[0], hold.devices[0])} is drained for a reset"
+        draft.emit(EventType.REPAIR_STARTED, message, hold, hold.devices)
 
 
 def _hold_id(gpu: Gpu) -> str:
@@ -127,9 +135,6 @@ def _is_unblocked(draft: Draft, gpu: Gpu) -> bool:
     return obstacles == []
 
 
-def _start(draft: Draft, gpu: Gpu) -> Assignment:
+def _hold_for(draft: Draft, gpu: Gpu) -> Assignment:
     cause = (_faults_of(gpu.id, draft.observed) or ["a fault"])[0].partition(";")[0]
-    hold = own_hold(_hold_id(gpu), Action.RESET, [gpu.id], evict=True, reason=f"repair after: {cause}")
-    if hold.id not in draft.refusals:
-        draft.emit(EventType.REPAIR_STARTED, f"GPU {gpu.index} is drained for a reset", hold, hold.devices)
-    return hold
+    return own_hold(_hold_id(gpu), Action.RESET, [gpu.id], evict=True, reason=f"repair after: {cause}")

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.objects import hold_outcomes, with_objects
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.model.objects import HoldObject, HoldStatus, is_from_object
-from tests.agent.planner.world import World, cells, clashes
+from deviceplugin.model.objects import FINISHED, HoldObject, HoldStatus, is_from_object
+from tests.agent.planner.world import World, clashes
 
 
 @dataclass
@@ -30,6 +30,7 @@ class RealObject:
             assignment=None if self.garbled else self.assignment,
             problem="garbage" if self.garbled else "",
             deleting=self.deleting,
+            finished=bool(self.status and self.status.phase in FINISHED),
             released_by=self.released_by,
         )
 
@@ -145,13 +146,13 @@ class SharedWorld(World):
                 is_longer = (new.assignment.expires_after or length + 1) > length
                 assert is_longer and not is_from_object(new.assignment.source), f"{key} is back after it expired"
         for cordon in (entry.assignment for entry in ledger.queue if entry.assignment.cordon):
-            assert not cells(*cordon.devices) & self.offered(), f"pods can get a GPU of the cordon {cordon.id}"
+            assert not self.cells(*cordon.devices) & self.offered(), f"pods can get a GPU of the cordon {cordon.id}"
         queued = [request_of(entry.assignment) for entry in ledger.queue]
         self.arrived = {request: self.arrived.get(request) or next(self.numbers) for request in queued}
 
     def check_eviction(self, pod):
         super().check_eviction(pod)
-        asking = [r for r in self.ledger.requests.values() if r.evicts and pod.cell in cells(*r.devices)]
+        asking = [r for r in self.ledger.requests.values() if r.evicts and pod.cell in self.cells(*r.devices)]
         assert self.watch != "lost" or not all(is_from_object(r.source) for r in asking), "it may have been deleted"
 
     def check_end(self, old):

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from deviceplugin.agent.act import Actor
 from deviceplugin.agent.events.signing import Signer
 from deviceplugin.agent.events.writer import JournalWriter
+from deviceplugin.agent.jobs import Jobs
 from deviceplugin.agent.observe import Observer
 from deviceplugin.agent.planner.observation import Timers
 from deviceplugin.agent.planner.plan import plan
@@ -73,7 +74,8 @@ class Host(RuleBasedStateMachine):
         journal_writer = JournalWriter(self.paths, signer, 1 << 20, delivering=False)
         slice_cache = SliceCache(slices, privileged)
         self.observer = Observer(self.settings, self.discovery.nvml, privileged, slice_cache, journal_writer, None)
-        self.actor = Actor(self.paths, privileged, slice_cache, journal_writer, None)
+        jobs = Jobs(self.settings, self.discovery.nvml, scanner=None, on_change=None)  # It runs no job here.
+        self.actor = Actor(self.paths, privileged, slice_cache, journal_writer, jobs, None)
 
     def settle(self):
         view = HostView(self.settings)

@@ -4,6 +4,7 @@ The truth is kept by *cell*, the smallest thing that the kubelet hands out, in p
 shares no logic with the code under test.
 """
 
+import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -47,8 +48,13 @@ GRACE = 3
 RECORDING = 0.9  # the longest that an answered Allocate stays unrecorded
 
 
-def cells(*atoms):
-    return {cell for name in atoms for cell in IDS if f"{cell}/".startswith(name.partition("/slot")[0] + "/")}
+@functools.cache
+def contains(name, part):
+    return f"{part}/".startswith(name.partition("/slot")[0] + "/")
+
+
+def cells(*atoms, among=IDS):
+    return {cell for name in atoms for cell in among if contains(name, cell)}
 
 
 def are_slots(*atoms):
@@ -56,7 +62,8 @@ def are_slots(*atoms):
 
 
 def clashes(ours, theirs):
-    return [(a, b) for a in ours for b in theirs if cells(a) & cells(b) and (a == b or not are_slots(a, b))]
+    touching = ((a, b) for a in ours for b in theirs if contains(a, b) or contains(b, a))
+    return [(a, b) for a, b in touching if a == b or not are_slots(a, b)]
 
 
 def takes(allocation):
@@ -122,6 +129,9 @@ class Workload:
 
 
 class World:
+    ids = IDS  # of every cell that the node can have
+    most_reconciles = 30  # in a row
+
     def __init__(self, *, sized=False, **capabilities):
         self.sized = sized  # the host is HOST; otherwise its memory is unknown
         self.capabilities = Capabilities(**capabilities, **{"memory_reserve": RESERVE} if sized else {})
@@ -140,8 +150,8 @@ class World:
         self.journal_full = False
         self.down = set()  # of SOURCES and WRITES, and "memory"
         self.vfio = frozenset()
-        self.plugin, self.applied, self.served = "live", (None, 0), set(IDS)  # or "stale", or "dead"
-        self.believed, self.kubelet_lags = set(IDS), False
+        self.plugin, self.applied, self.served = "live", (None, 0), set(self.ids)  # or "stale", or "dead"
+        self.believed, self.kubelet_lags = set(self.ids), False
         self.kubelet, self.empty_until = 0, 0.0
         self.reshape, self.mps = set(), set()  # GPUs that wait for a new shape, and that have a daemon
         self.timers, self.last = Timers(), None
@@ -239,7 +249,7 @@ class World:
             self.applied, self.served = (self.ledger.epoch, self.ledger.sequence), self.offered()
             self.reshape = {gpu for gpu in self.reshape if self.keeps_old_shape(gpu)}
         elif self.plugin == "live" and not self.has_traces():
-            self.applied, self.served = (None, 0), set(IDS)
+            self.applied, self.served = (None, 0), self.present_cells()
         if not self.kubelet_lags:
             self.believed = set() if self.plugin == "dead" else set(self.served)
 
@@ -249,7 +259,7 @@ class World:
 
     def keeps_old_shape(self, gpu):
         """As the plugin judges it: an entry is stale once its unit has left Kubernetes without force."""
-        holders = [pod for pod in self.pods if pod.in_checkpoint and pod.cell in cells(gpu)]
+        holders = [pod for pod in self.pods if pod.in_checkpoint and pod.cell in self.cells(gpu)]
         if any(self.entry(pod.cell).owner == "kubernetes" or self.entry(pod.cell).forced for pod in holders):
             return True
         assert not [pod for pod in holders if pod.active], f"{gpu} changes shape under a pod"
@@ -259,7 +269,7 @@ class World:
         """As `gpuplug mps` does once a GPU's releases wait for nothing else. Returns whether it stopped a daemon."""
 
         def reasons(gpu):
-            return {b.reason for record, why in self.last.pending if gpu in cells(*record.atoms) for b in why}
+            return {b.reason for record, why in self.last.pending if gpu in self.cells(*record.atoms) for b in why}
 
         stopped = {gpu for gpu in self.mps if reasons(gpu) == {MPS_RUNNING}}
         assert not [pod for pod in self.pods if pod.active and pod.running and pod.cell in stopped & self.leaving()]
@@ -290,6 +300,12 @@ class World:
 
     # The truth
 
+    def cells(self, *atoms):
+        return cells(*atoms, among=self.ids)
+
+    def present_cells(self):
+        return set(self.ids)
+
     def check_slices(self):
         self.wiped &= {name for name, spec in self.specs.items() if spec.slice}
         for files, excused in ((self.specs, self.wiped), (self.env_files, ())):
@@ -319,15 +335,15 @@ class World:
         return self.ledger.units[self.unit(cell)]
 
     def offered(self, kubelet_plugin="kubernetes"):
-        return {c for c in IDS if self.entry(c).owner == kubelet_plugin and self.entry(c).leaving_since is None}
+        return {c for c in self.ids if self.entry(c).owner == kubelet_plugin and self.entry(c).leaving_since is None}
 
     def leaving(self):
-        return {cell for cell in IDS if self.ledger and self.entry(cell).leaving_since}
+        return {cell for cell in self.ids if self.ledger and self.entry(cell).leaving_since}
 
     def hold_users(self, cell, *, forced_too=False):
         users = [(s.id, s.atoms, s.id in self.forced) for s in self.specs.values() if s.is_hold]
         users += [(w.owner, w.atoms, w.forced) for w in self.workloads if not w.late]
-        return [owner for owner, atoms, forced in users if cell in cells(*atoms) and (forced_too or not forced)]
+        return [owner for owner, atoms, forced in users if cell in self.cells(*atoms) and (forced_too or not forced)]
 
     def check_no_pod(self, where):
         assert not [pod for pod in self.pods if pod.present and pod.cell in where], f"a pod is still on {where}"
@@ -340,7 +356,7 @@ class World:
             for workload in (w for w in self.workloads if clashes(new.atoms, w.atoms)):
                 workload.overridden_by |= {new.id}
             return
-        self.check_no_pod(cells(*new.atoms))
+        self.check_no_pod(self.cells(*new.atoms))
         for workload in (w for w in self.workloads if new.id not in (w.owner, *w.overridden_by)):
             # Nothing tells whose an unlabelled process is, on a GPU that slots share.
             known = workload.labelled or workload.in_slice
@@ -348,9 +364,13 @@ class World:
             assert not found, f"{new.id} is bound over {workload}"
 
     def check_eviction(self, pod):
-        asking = [a.assignment for a in self.ledger.allocations.values() if a.is_hold and pod.cell in cells(*a.atoms)]
+        asking = [
+            a.assignment for a in self.ledger.allocations.values() if a.is_hold and pod.cell in self.cells(*a.atoms)
+        ]
         asking += [
-            q.assignment for q in self.ledger.queue if q.assignment.cordon and pod.cell in cells(*q.assignment.devices)
+            q.assignment
+            for q in self.ledger.queue
+            if q.assignment.cordon and pod.cell in self.cells(*q.assignment.devices)
         ]
         assert pod.cell not in self.offered(), f"the bystander {pod} was evicted"
         assert any(a.if_busy == "evict" and not a.count for a in asking) or (
@@ -387,16 +407,18 @@ class World:
 
     def gpu_processes(self):
         users = [(p.pid, p.cell) for p in self.pods if p.running and p.kind == "computing" and not p.traceless]
-        users += [(w.pid, cell) for w in self.workloads if w.computing for cell in sorted(cells(*w.atoms))]
+        computing = (w for w in self.workloads if w.computing)
+        users += [(w.pid, cell) for w in computing for cell in sorted(self.cells(*w.atoms) & self.present_cells())]
         found = {A: [GpuProcess(1, compute=False)], B: [], M: []}  # a desktop, which must never block
         for pid, cell in users:
-            found[cell.partition("/")[0]].append(GpuProcess(pid, True, *{M1: (1, 0), M2: (2, 0)}.get(cell, ())))
+            gpu, *parts = cell.split("/")
+            found[gpu].append(GpuProcess(pid, True, *(int(part[2:]) for part in parts)))
         down = "nvml" in self.down or "inventory" in self.down
         return {gpu: Unknown("nvml is down") if down else tuple(listed) for gpu, listed in found.items()}
 
     def usage(self):
         listed = [p for p in self.pods if p.phase == "Running" and self.empty_until <= self.clock < p.listed_until]
-        grants = tuple(Grant(pod.name, IDS[pod.cell]) for pod in listed if pod.kind != "init" and not pod.claims)
+        grants = tuple(Grant(pod.name, self.ids[pod.cell]) for pod in listed if pod.kind != "init" and not pod.claims)
         listing = PodResourcesView(grants, frozenset(pod.name for pod in listed), str(self.kubelet))
         allocatable = self.read("api", {"gpu": len(self.believed)})
         return UsageSnapshot(
@@ -421,7 +443,7 @@ class World:
         return (*processes, Process(pid=2, command="tmux: server", pod_uid=None, marks=left, bystander=True))
 
     def observe(self):
-        devices = tuple(OfferedDevice(IDS[cell], cell) for cell in sorted(self.served))
+        devices = tuple(OfferedDevice(self.ids[cell], cell) for cell in sorted(self.served))
         epoch, sequence = self.applied
         offer = Offer(
             version=1,
@@ -432,7 +454,7 @@ class World:
             reshape=tuple(self.reshape),
         )
         offers = () if self.plugin == "dead" else (offer,)
-        grants = tuple(Grant(pod.uid, IDS[pod.cell]) for pod in self.pods if pod.in_checkpoint)
+        grants = tuple(Grant(pod.uid, self.ids[pod.cell]) for pod in self.pods if pod.in_checkpoint)
         listed = (p for p in self.pods if p.in_api)
         pods = {p.uid: Pod(p.uid, p.name, p.phase, p.kind == "static", p.grace_ends, p.claims) for p in listed}
         allocations = self.ledger.allocations if self.ledger else {}
@@ -454,7 +476,7 @@ class World:
             files_present=frozenset({*self.specs, *self.env_files}),
             files_current=frozenset(k for k in current if self.slice_cache.is_current(allocations[k])),
             offers=self.read("offers", offers),
-            checkpoint=self.read("checkpoint", CheckpointView(grants, frozenset(IDS[c] for c in self.believed))),
+            checkpoint=self.read("checkpoint", CheckpointView(grants, frozenset(self.ids[c] for c in self.believed))),
             pods=self.read("api", pods),
             gpu_processes=self.gpu_processes(),
             usage=self.usage() if self.ledger and needs_usage(self.ledger, self.safe_mode) else None,
@@ -568,7 +590,7 @@ class World:
             if event.type == "KubernetesReleased":
                 (unit,) = event.atoms
                 assert unit not in self.mps, f"{unit} is released with its MPS daemon running"
-                self.check_no_pod({c for c in cells(unit) if "/" in unit or not self.had_entry(before, c)})
+                self.check_no_pod({c for c in self.cells(unit) if "/" in unit or not self.had_entry(before, c)})
             elif event.type == "AllocationBound":
                 assert event.allocation in self.specs.keys() & self.env_files.keys()
                 assert event.cgroup_parent == self.specs[event.allocation].slice
@@ -577,7 +599,7 @@ class World:
         for pod in (pod for pod in self.pods if pod.cell not in self.leaving()):
             pod.noticed = pod.traceless = False
         for cell in self.leaving():
-            assert any(cell in cells(*r.atoms) for r in self.releases), f"{cell} is leaving with no record"
+            assert any(cell in self.cells(*r.atoms) for r in self.releases), f"{cell} is leaving with no record"
 
     def had_entry(self, before, cell):
         return "/" in cell and any(cell.partition("/ci")[0] in ledger.units for ledger in (before, self.ledger))
@@ -586,7 +608,7 @@ class World:
         """Reconciles as the agent schedules them. Only a pod that changes wakes it early."""
         end = self.clock + seconds
         while True:
-            assert any(not self.reconcile() for _ in range(30)), "the reconciles do not settle"
+            assert any(not self.reconcile() for _ in range(self.most_reconciles)), "the reconciles do not settle"
             wakes = [t for p in self.pods for t in (p.grace_ends, p.recorded_at) if t and t > self.clock]
             if self.last.requeue_after < math.inf:
                 assert self.last.requeue_after > 0 or self.down & {*WRITES}, "the agent spins"

@@ -10,14 +10,17 @@ from tests.soak.faults import FAULTS
 from tests.soak.grants import KINDS, Grants
 from tests.soak.hardware import SLOTS
 from tests.soak.late import check_late_starts
+from tests.soak.maintenance import Maintenance
 from tests.soak.owners import AT_REST, Owners
 from tests.soak.reboot import Reboot
 from tests.soak.stage import HARDWARE, Stage
 from tests.soak.witness import Witness
-from tests.soak.workloads import PODS, REPLICA, Workloads
+from tests.soak.workloads import GRACE_SECONDS, PODS, REPLICA, Workloads
 
-_STORM_SECONDS = 50  # in which the faults begin
+_STORM_SECONDS = 40  # in which the faults begin
+_MAINTENANCE_SECONDS = 10  # in which each kind of it begins, so that most faults meet it
 _ROUND_SECONDS = 180  # about; none begins with less time left
+_ENDLESS_GRACE = 10 * PATIENCE
 _SIDES = {"pod": "kubernetes", "claim": "dra"}
 
 
@@ -50,6 +53,7 @@ class Chaos:
         self._stage, self._diary, self._witness, self._grants, self._seed = stage, diary, witness, grants, seed
         self._recoveries, self._bystanders, self._movable = [], [], set()
         self.workloads, self._owners = Workloads(stage, witness), Owners(stage, witness)
+        self._maintenance = Maintenance(stage, diary, witness, self.workloads)
         self._owners.rest()
         self._wait_until_at_rest()
 
@@ -88,12 +92,14 @@ class Chaos:
         witness = self._witness
         kinds = [workload.kind for workload in witness.workloads.values() if workload.first_seen]
         counts = {"rounds": len(self._recoveries), **self._diary.counts}
-        counts |= {f"{kind}s that ran": kinds.count(kind) for kind in ("pod", "replica", "claim", "borrow")}
+        counts |= {f"{kind}s that ran": kinds.count(kind) for kind in ("pod", "replica", "instance", "claim", "borrow")}
         counts |= {
             f"devices of {kind} specs": sum(one[0] == kind for one in self._grants.seen) for kind in KINDS.values()
         }
         counts["locks that `nobody` took"] = self._stage.locks_taken()
-        for what in (what for what, count in counts.items() if not count and what.startswith(("devices", "locks"))):
+        counts["resets that the witness saw"] = len(witness.resets)
+        needed = "devices", "locks", "resets"
+        for what in (what for what, count in counts.items() if not count and what.startswith(needed)):
             self._diary.accuse(f"the run proves too little: there were no {what}")
         counts |= {"evictions": witness.evicted, "changes of a GPU's kind of user": witness.hand_overs}
         counts["starts that a kill cut short"] = witness.cut_short
@@ -109,16 +115,17 @@ class Chaos:
         reboot = Reboot(self._stage, self._diary, self._grants, self.workloads, self._owners, random)
         withheld = reboot.boot()
         self._wait_until(lambda: [*self._left_pods(), *self._missing_capacity(withheld)])
-        fillers = self._fill(set(SLOTS) - withheld)
+        fillers = self._fill(set(SLOTS) - withheld, GRACE_SECONDS)
         wait_for("the specs of the boot before to go", lambda: not self._grants.faults())
         reboot.clean_up()
         self._owners.rest()
+        self._maintenance.swap_the_driver(SLOTS, random)
         self.empty_the_node(fillers)
-        self._diary.note(f"the reboot is over after {time.monotonic() - began:.0f} s", aloud=True)
+        self._diary.note(f"the reboot and the driver swap are over after {time.monotonic() - began:.0f} s", aloud=True)
 
-    def _fill(self, gpus):
+    def _fill(self, gpus, grace=_ENDLESS_GRACE):
         free = {kind: AT_REST[side] & gpus for kind, side in _SIDES.items()}
-        fillers = self._run_pods({kind: len(own) for kind, own in free.items()})
+        fillers = self._run_pods({kind: len(own) for kind, own in free.items()}, grace)
         assert {filler.kind: filler.gpus for filler in fillers} == free, f"{fillers} should have {free}"
         return fillers
 
@@ -128,8 +135,12 @@ class Chaos:
         churn = Churn(self._stage, self._diary, self._witness, self.workloads, self._owners, self._movable, dice)
         try:
             moments = {name: random.uniform(5, _STORM_SECONDS) for name in FAULTS}
-            for fault in [self._diary.beside(self._inflict, name, at, dice(name)) for name, at in moments.items()]:
-                fault.join()
+            threads = [self._diary.beside(self._inflict, name, at, dice(name)) for name, at in moments.items()]
+            kinds = self._maintenance.in_a_storm
+            for name, gpu in zip(kinds, self._gpus_to_maintain(random), strict=False):
+                threads.append(self._diary.beside(self._maintain, name, gpu, random.uniform(0, _MAINTENANCE_SECONDS)))
+            for thread in threads:
+                thread.join()
 
             def kinds_seen():
                 return {one.kind for one in list(self._witness.workloads.values()) if one.created > began and one.pid}
@@ -145,8 +156,20 @@ class Chaos:
         self._diary.note(f"DONE {name}")
         self._diary.count("faults")
 
-    def _run_pods(self, counts):
-        pods = [self.workloads.create_pod(kind, count, grace=10 * PATIENCE) for kind, count in counts.items()]
+    def _gpus_to_maintain(self, random):
+        """The first is for MIG, and so is the plugin's if one is, since no claim asks for an instance."""
+        gpus = random.sample(sorted(self._movable), len(self._movable))
+        first = min(gpus, key=lambda gpu: self._owners.is_unassigned(gpu) or gpu not in AT_REST["kubernetes"])
+        return first, *(gpu for gpu in gpus if gpu != first)
+
+    def _maintain(self, name, gpu, delay):
+        time.sleep(delay)
+        self._diary.note(f"MAINTENANCE {name}: {gpu}")
+        self._maintenance.in_a_storm[name](gpu)
+        self._diary.note(f"DONE {name}")
+
+    def _run_pods(self, counts, grace=_ENDLESS_GRACE):
+        pods = [self.workloads.create_pod(kind, count, grace) for kind, count in counts.items()]
         for pod in pods:
             wait_for(f"{pod.name} to run", lambda pod=pod: pod.first_seen)
         return pods
@@ -213,9 +236,22 @@ class Chaos:
         bystander = self._bystanders[0]
         self.workloads.delete_pod(bystander)
         wait_for("the witness to see harm", lambda: any(text.startswith(f"harmed: {bystander.name} ") for text in said))
-        self._diary.note(
-            "the witness saw a false spec, two owners, harm and lost capacity when they were staged", aloud=True
-        )
+        self._disrupt(victim, gpu, said)
+        seen = "a false spec, two owners, harm, lost capacity and each disruption"
+        self._diary.note(f"the witness saw {seen} when they were staged", aloud=True)
+
+    def _disrupt(self, victim, gpu, said):
+        uuid = self._stage.hardware.uuid(gpu)
+        self._stage.run(f"{HARDWARE}/usr/bin/nvidia-smi", "--gpu-reset", "-i", uuid, check=False)
+        for what, fault in (
+            ("is reset", ()),
+            ("changes its MIG mode", ("split", uuid, 2)),
+            ("changes driver", ("unload",)),
+        ):
+            if fault:
+                self._stage.command("simulate", "fault", *fault)
+            text = f"disrupted: GPU {gpu} {what} under {victim.name}"
+            wait_for(f"the witness to say {text}", lambda text=text: text in said)
 
     def _forge_a_spec(self, said):
         """A hold's spec for the first bystander's GPU, with the node of the second's, which a claim has."""

@@ -7,6 +7,8 @@ from deviceplugin.gpu.polling import HUNG_SECONDS
 from tests.e2e.cluster import RESOURCE
 from tests.soak.stage import CONFIG, DISK, PLAIN_CONFIG
 
+_REBOOT = 2  # a recovery action for which the agent starts no repair, so it can befall any GPU
+
 
 def _kill_component(name):
     def fault(stage, random):
@@ -32,7 +34,7 @@ def _simulated(stage, fault, undo, seconds):
 
 def _fail_gpu(stage, random):
     gpu, how = random.choice(_uuids(stage)), random.choice(("lose", "remove", "fail-remap", "recovery"))
-    fault, undo = ((how, gpu, 1), (how, gpu, 0)) if how == "recovery" else ((how, gpu), ("mend", gpu))
+    fault, undo = ((how, gpu, _REBOOT), (how, gpu, 0)) if how == "recovery" else ((how, gpu), ("mend", gpu))
     _simulated(stage, fault, undo, random.uniform(3, 8))
 
 

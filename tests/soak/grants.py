@@ -38,6 +38,7 @@ class Grants:
         self.paused = threading.Lock()  # held while the hardware is rebuilt
         self._root, self._hardware, self.accuse = node_path("/"), hardware, accuse
         self._claimed, self._since, self._reported, self._booted = {}, {}, set(), float("-inf")
+        self._names_by_card = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -57,12 +58,18 @@ class Grants:
         self.seen |= {(grant.kind, grant.name, grant.slots) for grant in grants}
         found = {}
         for grant in grants:
-            if others := sorted(slot for slot in grant.slots if cards[slot].uuid not in grant.meant):
+            if others := sorted(slot for slot in grant.slots if not self._names(cards[slot]) & grant.meant):
                 found[f"wrong node: {grant.name} of {grant.file} grants GPU {others}"] = {grant.kind}
         for one, other in combinations(grants, 2):
             if _are_rivals(one, other) and (both := sorted(one.slots & other.slots)):
                 found[f"two specs: {one.file} and {other.file} grant GPU {both}"] = {one.kind, other.kind}
         return found
+
+    def _names(self, card):
+        """An instance that is gone still counts, since its spec grants nothing of any other GPU."""
+        names = self._names_by_card.setdefault(card.uuid, {card.uuid})
+        names.update(card.instances or ())
+        return names
 
     def _watch(self):
         try:

@@ -17,6 +17,9 @@ class Card(NamedTuple):
     uuid: str
     minor: int
     present: bool
+    index: int  # NVML's, while every GPU is present
+    instances: frozenset | None  # the UUIDs of its MIG devices; None while MIG is off
+    needs_reset: bool
 
 
 class Hardware:
@@ -25,11 +28,32 @@ class Hardware:
 
     def cards(self):
         """By slot."""
-        gpus = sorted(json.loads(self._path.read_bytes())["gpus"], key=lambda gpu: gpu["pci"])
-        return [Card(gpu["uuid"], gpu["minor"], gpu["condition"] != "gone") for gpu in gpus]
+        gpus = enumerate(json.loads(self._path.read_bytes())["gpus"])
+        return [_card(index, gpu) for index, gpu in sorted(gpus, key=lambda pair: pair[1]["pci"])]
+
+    def driver(self):
+        """The version of the kernel module, or None while there is none."""
+        machine = json.loads(self._path.read_bytes())
+        return machine["module"] or machine["driver"] if machine["driverLoaded"] else None
 
     def uuid(self, slot):
         return self.cards()[slot].uuid
+
+
+def _card(index, gpu):
+    instances = None if gpu["mig"] is None else frozenset(instance["uuid"] for instance in gpu["mig"])
+    return Card(gpu["uuid"], gpu["minor"], gpu["condition"] != "gone", index, instances, gpu["recoveryAction"] == 1)
+
+
+def disruptions(before, now):
+    """By slot, what has been done between two readings of the cards that no workload would survive."""
+    found = {}
+    for slot, (old, new) in enumerate(zip(before, now, strict=True)):
+        if (old.instances is None) != (new.instances is None):
+            found[slot] = "changes its MIG mode"
+        elif old.instances and not old.instances <= new.instances:
+            found[slot] = "loses a MIG instance"
+    return found
 
 
 def behind_nodes(cards, paths):

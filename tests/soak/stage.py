@@ -20,7 +20,10 @@ from tests.soak.hardware import Hardware
 HOST = "a100"
 HARDWARE, DISK = "/var/lib/hardware", "/var/lib/small"
 CONFIG, ASSIGNMENTS = "/etc/gpuplug/config.yaml", "/etc/gpuplug/assignments.yaml"
-PLAIN_CONFIG = {"version": "v1", "flags": {"plugin": {"deviceListStrategy": "cdi-cri"}}}
+PLAIN_CONFIG = {"version": "v1", "flags": {"migStrategy": "mixed", "plugin": {"deviceListStrategy": "cdi-cri"}}}
+MIG_CONFIGS, NO_MIG = "/etc/gpuplug/mig.yaml", {"devices": "all", "mig-enabled": False}
+_MAINTENANCE = ("--mig-manager", "true", "--mig-config-file", MIG_CONFIGS, "--mig-if-busy", "evict")
+_MAINTENANCE += ("--auto-repair", "true", "--auto-repair-limit", 1000)  # a long run repairs each GPU often
 _RESTART_SECONDS = 0.5
 _LOCK_COUNT = "/run/locks-taken"
 _ENV = {
@@ -47,6 +50,7 @@ class Stage(Node):
         # In the node's mount namespace, so it ends with the node.
         self.sh(f"mkdir -p {DISK} /etc/gpuplug; mount -t tmpfs -o size=4m tmpfs {DISK}")
         self.save(CONFIG, PLAIN_CONFIG)
+        self.save(MIG_CONFIGS, {"version": "v1", "mig-configs": {"none": [NO_MIG]}})
         self.command("simulate", "fault", "reboot")  # lays the hardware out
         self.hardware = Hardware(self.path(HARDWARE))
         folders = DISK, "/run/gpuplug", "/etc/gpuplug", *FOLDERS, PLUGIN_DIR
@@ -57,7 +61,8 @@ class Stage(Node):
         rights = "--kubeconfig", self.audited_kubeconfig(agent_rules())
         lasting = self.kubectl("create", "token", "audited", "--duration", "720h").strip()
         self.kubectl(*rights, "config", "set-credentials", "admin", "--token", lasting)
-        for command in (("serve", "--config-file", CONFIG), ("agent", "--labels", "node", *rights), ("dra", *rights)):
+        agent = "agent", "--labels", "node", *_MAINTENANCE, *rights
+        for command in (("serve", "--config-file", CONFIG), agent, ("dra", *rights)):
             self._keepers.append(self._diary.beside(self._keep_running, *command))
 
     def stop_restarting(self):
@@ -168,7 +173,8 @@ class Stage(Node):
             connection.sock.settimeout(30)
             try:
                 connection.sock.connect(str(self._state / "api.sock"))
-                connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+                kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+                connection.request(method, path, body and json.dumps(body), {"Content-Type": kind})
                 response = connection.getresponse()
                 return response.status, json.loads(response.read())
             except (OSError, ValueError, http.client.HTTPException):

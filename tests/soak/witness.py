@@ -1,7 +1,8 @@
 """Who really has which GPU, from the node's /proc alone. It imports nothing of gpuplug's, and reads none of its files.
 
 A container has the GPUs whose device nodes are in its /dev. A host process has those in its CUDA_VISIBLE_DEVICES.
-The simulated hardware tells which slot a node or a UUID stands for now.
+The simulated hardware tells which slot a node or a UUID stands for now, and whether its MIG layout or its
+driver has changed. A reset shows as a process of nvidia-smi, so one that the driver refuses counts too.
 """
 
 import os
@@ -10,7 +11,7 @@ import time
 from dataclasses import dataclass, field
 from itertools import combinations
 
-from tests.soak.hardware import behind_nodes, behind_uuids
+from tests.soak.hardware import SLOTS, behind_nodes, behind_uuids, disruptions
 
 LABEL = "SOAK_WORKLOAD"  # in the environment of each of a workload's processes
 _GLANCE_SECONDS = 0.05
@@ -19,7 +20,7 @@ _GLANCE_SECONDS = 0.05
 @dataclass
 class Workload:
     name: str
-    kind: str  # "pod", "replica", "claim", "borrow", "hold", or "late" for one that starts after its hold's release
+    kind: str  # "pod", "replica", "instance", "claim", "borrow", "hold", or "late" if it starts after its release
     created: float = field(default_factory=time.time)
     dismissed: bool = False  # from now on it may end
     gpus: frozenset = frozenset()
@@ -37,6 +38,12 @@ class Warrant:
     gpu: int
     spared: tuple = ()
     until: float = float("inf")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.withdraw()
 
     def withdraw(self):
         self.until = time.time()
@@ -61,6 +68,7 @@ class Witness:
         self._proc, self._hardware, self.accuse = proc, hardware, accuse
         self._start_was_cut_short, self.cut_short = start_was_cut_short, 0
         self._warrants, self._clashes, self._last_kinds = [], set(), {}
+        self.resets, self._cards, self._driver = set(), hardware.cards(), hardware.driver()  # `resets` has their PIDs
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
         self._thread.start()
@@ -90,10 +98,13 @@ class Witness:
             self.accuse(f"the witness went blind: {error!r}")
 
     def _glance(self):
-        present = {}
+        present, earlier, disrupted = {}, self.alive(), {}
         for pid in (int(entry) for entry in os.listdir(self._proc) if entry.isdecimal()):
             if found := self._look_at(pid):
                 present[found[0]] = pid, *found[1:]
+            else:
+                disrupted |= dict.fromkeys(self._reset_by(pid), "is reset")
+        self._note_disruptions(earlier, disrupted | self._hardware_changes())
         for workload in self.alive():
             if workload.name not in present:
                 self._note_end(workload)
@@ -117,6 +128,33 @@ class Witness:
         cards = self._hardware.cards()
         gpus = behind_nodes(cards, nodes) | behind_uuids(cards, variables.get("CUDA_VISIBLE_DEVICES", "").split(","))
         return (variables[LABEL], gpus, container) if gpus else None
+
+    def _reset_by(self, pid):
+        try:
+            with open(f"{self._proc}/{pid}/cmdline", "rb") as file:
+                words = file.read().decode(errors="replace").split("\0")
+        except (FileNotFoundError, ProcessLookupError):
+            return frozenset()
+        if "--gpu-reset" not in words:
+            return frozenset()
+        self.resets.add(pid)
+        return behind_uuids(self._hardware.cards(), words[words.index("-i") + 1].split(","))
+
+    def _hardware_changes(self):
+        cards, self._cards = self._cards, self._hardware.cards()
+        driver, self._driver = self._driver, self._hardware.driver()
+        return disruptions(cards, self._cards) | dict.fromkeys(
+            SLOTS if driver != self._driver else (), "changes driver"
+        )
+
+    def _note_disruptions(self, earlier, disrupted):
+        """A workload that was there at the last glance, and still is, was there when it happened."""
+        for workload in (one for one in earlier if one.kind != "late"):
+            for gpu in workload.gpus & disrupted.keys():
+                text = f"disrupted: GPU {gpu} {disrupted[gpu]} under {workload.name}"
+                if text not in self._clashes and self._look_at(workload.pid):
+                    self._clashes.add(text)
+                    self.accuse(text)
 
     def _note_presence(self, workload, pid, gpus, container):
         if workload.first_seen is None:

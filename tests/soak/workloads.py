@@ -7,6 +7,8 @@ from tests.soak.witness import LABEL
 
 PODS = "/api/v1/namespaces/default/pods"
 REPLICA = f"{RESOURCE}.shared"
+PROFILE = "3g.20gb"
+_RESOURCES = {"pod": RESOURCE, "replica": REPLICA, "instance": f"nvidia.com/mig-{PROFILE}"}
 # As process 1 it ignores SIGTERM, so an evicted pod keeps its GPU for longer than the agent takes to confirm.
 IDLE, GRACE_SECONDS = ("sleep", "2147483"), 3
 _TEMPLATES = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates"
@@ -37,7 +39,7 @@ class Workloads:
             spec["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": f"gpus-{count}"}]
             container["resources"] = {"claims": [{"name": "gpu"}]}
         else:
-            container["resources"] = {"limits": {REPLICA if kind == "replica" else RESOURCE: count}}
+            container["resources"] = {"limits": {_RESOURCES[kind]: count}}
         self._stage.insist("POST", PODS, {"metadata": {"name": workload.name}, "spec": spec}, also=[409])
         return workload
 

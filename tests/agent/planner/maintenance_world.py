@@ -54,7 +54,7 @@ class MaintenanceWorld(SharedWorld):
         self.job, self.calls = None, iter(())
         self.job_stalls = False
         self.mishap = None  # "stall", "fail" or "crash", and the number of calls until then
-        self.operator_has_driver = False
+        self.operator_has_driver = self.job_has_driver = False
         self.scan, self.reported = self.inventory(), set()  # the agent's, and the faults that the plugin knows
         self.done = []  # each change of the hardware
         self.repair_times = defaultdict(list)
@@ -81,7 +81,7 @@ class MaintenanceWorld(SharedWorld):
     def restart_agent(self):
         super().restart_agent()
         self.job, self.calls = None, iter(())
-        self.job_stalls = self.operator_has_driver = False
+        self.job_stalls = self.operator_has_driver = self.job_has_driver = False
 
     def lose_ledger(self):
         """Of the resets that have ended, the agent now knows only those that its watch shows."""
@@ -103,7 +103,7 @@ class MaintenanceWorld(SharedWorld):
         return Inventory(platform="nvml", gpus=gpus, boot_id=f"boot-{self.boots}")
 
     def nvml_is_closed(self):
-        return self.operator_has_driver or bool(self.job and not self.job.done)
+        return self.operator_has_driver or self.job_has_driver
 
     def cannot_reset(self, gpus):
         lacks_a_peer = any(peer not in gpus for gpu in gpus for peer in self.peers.get(gpu, ()))
@@ -153,13 +153,15 @@ class MaintenanceWorld(SharedWorld):
             work = [([gpu.id for gpu in job.gpus], self.reset_and_check)]
         else:
             work = [([one.gpu.id], lambda _, one=one: self.change_layout(one)) for one in job.changes]
-        failures = {}
+        yield  # Its thread may start late, and until then NVML answers everybody.
+        self.job_has_driver, failures = True, {}
         for gpus, calls in work:
             try:
                 yield from calls(gpus)
             except DriverError as error:
                 failures |= dict.fromkeys(gpus, Failure(*error.args))
         yield
+        self.job_has_driver = False
         return failures
 
     def call(self, what, *atoms):
@@ -273,8 +275,10 @@ class MaintenanceWorld(SharedWorld):
 
     def check_start(self, job):
         assert self.job is None, "two jobs run at once"
-        assert not self.operator_has_driver, "a job starts while the GPU Operator has the driver"
+        is_pause_known = self.paused and self.node_known and self.observed.inventory
+        assert not is_pause_known, "a job starts while the GPU Operator has the driver"
         if not isinstance(job, ResetJob):
+            assert self.seen_config in LAYOUTS, f"a GPU is changed for {self.seen_config}, which cannot be applied"
             for change in job.changes:
                 wanted = LAYOUTS[self.seen_config][change.gpu.id]
                 assert not (self.cards[change.gpu.id].has(wanted) and change.plan.changes), "a layout is made again"
@@ -323,7 +327,8 @@ class MaintenanceWorld(SharedWorld):
             self.check_few_are_faulty()
             assert self.plugin == "dead" or gpu_of(pod.cell) in self.reported, f"{pod} is on a healthy GPU"
         elif hold.assignment.action != Action.RESET:
-            assert hold.assignment.action == Action.REPARTITION and self.capabilities.mig_if_busy == "evict"
+            assert hold.assignment.action == Action.REPARTITION, f"{pod} is evicted for the GPU Operator"
+            assert self.capabilities.mig_if_busy == "evict", f"{pod} is evicted under `wait`"
             assert self.seen_config in LAYOUTS, f"{pod} is evicted for {self.seen_config}, which cannot be applied"
             assert self.is_in_the_way(pod.cell, hold), f"{pod} is evicted, and {self.seen_config} can do without"
 

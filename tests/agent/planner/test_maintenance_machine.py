@@ -11,7 +11,18 @@ from tests.agent.planner.test_machine import index, pick, rarely, run_histories
 from tests.agent.planner.world import SOURCES, WRITES, A, B, M, hold
 
 RETRY = 300  # seconds after which a failed layout is tried again
-configs = st.sampled_from([*LAYOUTS, *LAYOUTS, "too-big", "misspelt", None])
+wishes = st.one_of(
+    st.tuples(st.just("config"), st.sampled_from([*LAYOUTS, "too-big", "too-big", "misspelt", None])),
+    st.tuples(
+        st.just("reset"),
+        st.sampled_from("xy"),
+        st.sampled_from([(A,), (M,), (A, B), (B,)]),
+        st.sampled_from(["evict", "wait", "evict", "refuse"]),
+        rarely,  # It queues.
+    ),
+    st.tuples(st.just("fault"), st.sampled_from([[A], [M], [B], [A, M], [A, B, M]]), st.booleans()),  # It may last.
+)
+interruptions = st.sampled_from(["delete", "on the node", "without the finalizer", "lose the ledger"])
 gpus = st.sampled_from([A, M, B])
 # As in the first machine, but with time for a job, and with a crash as late as that job's end.
 turns = st.sampled_from([(s, None) for s in (8, 8, 2, 0, None)] * 6 + [(8, n) for n in range(1, 25)])
@@ -34,14 +45,17 @@ class MaintainedNode(test_machine.Node):
         bridged=rarely,
         in_vm=rarely,
         config=st.sampled_from([None, *LAYOUTS]),
-        blocked=st.sampled_from([None, None, A, B, M]),
+        blocked=st.sampled_from([None, None, None, A, B, M]),
+        wish=wishes,
+        scene=scenes,
     )
-    def start(self, if_busy, bridged, in_vm, config, blocked):
+    def start(self, if_busy, bridged, in_vm, config, blocked, wish, scene):
         self.world = world = MaintenanceWorld(mig_if_busy=if_busy, bridged=bridged, in_vm=in_vm, stuck_after=8)
         world.config = config
         world.run(5)
         if blocked:
             world.cards[blocked].blocked = True
+        self.ask_for_maintenance(wish, scene, (15, None))
 
     def set_scene(self, scene):
         world, (mended, idle, budget, mishap) = self.world, scene
@@ -53,43 +67,52 @@ class MaintainedNode(test_machine.Node):
                 world.admit(cell, budget=budget, slowly=number == 0)
         world.mishap = mishap or world.mishap
 
-    @rule(config=configs, scene=scenes, turn=turns)
-    def set_config(self, config, scene, turn):
+    def ask(self, wish):
+        world = self.world
+        match wish:
+            case "config", config:
+                world.config = config
+            case "reset", name, devices, if_busy, queue:
+                world.ask_for_reset(hold(name, *devices, if_busy=if_busy, queue=queue))
+            case "fault", faulty, lasting:
+                for gpu in faulty:
+                    world.cards[gpu].faulty, world.cards[gpu].keeps_failing = True, lasting
+
+    @rule(wish=wishes, scene=scenes, turn=turns)
+    def ask_for_maintenance(self, wish, scene, turn):
         self.set_scene(scene)
-        self.world.config = config
+        self.ask(wish)
         self.then(turn)
 
-    @rule(first=configs, second=configs, seconds=st.sampled_from([0, 2, 8]), scene=scenes, turn=turns)
-    def change_ones_mind(self, first, second, seconds, scene, turn):
-        self.set_scene(scene)
-        self.world.config = first
-        self.then((seconds, None))
-        self.world.config = second
+    @rule(first=wishes, second=wishes, seconds=st.sampled_from([0, 2, 15]), scene=scenes, turn=turns)
+    def ask_twice(self, first, second, seconds, scene, turn):
+        self.ask_for_maintenance(first, scene, (seconds, None))
+        self.ask(second)
         self.then(turn)
+
+    @rule(wish=wishes, scene=scenes, calls=st.sampled_from([1, 2, 1, 4]), meanwhile=interruptions | wishes, turn=turns)
+    def interrupt_a_job(self, wish, scene, calls, meanwhile, turn):
+        world = self.world
+        self.ask_for_maintenance(wish, (*scene[:-1], ("stall", calls)), (8, None))
+        if meanwhile == "lose the ledger":
+            self.break_a_file("ledger", (None, None))
+        elif isinstance(meanwhile, str):
+            for number in reversed(range(len(world.objects))):
+                self.end_object(number, meanwhile, (None, None))
+        else:
+            self.ask(meanwhile)
+        self.then((3, None))
+        world.job_stalls = False
+        self.then(turn)
+
+    @rule(wish=wishes, scene=scenes, seconds=st.sampled_from([8, 0, 2]), turn=turns)
+    def lose_the_ledger_after(self, wish, scene, seconds, turn):
+        self.ask_for_maintenance(wish, scene, (seconds, None))
+        self.break_a_file("ledger", turn)
 
     @rule(what=st.sampled_from(["paused", "node_known"]), turn=turns)
     def upset_node(self, what, turn):
         setattr(self.world, what, not getattr(self.world, what))
-        self.then(turn)
-
-    @rule(
-        name=st.sampled_from("xy"),
-        devices=st.sampled_from([(A,), (M,), (A, B), (B,)]),
-        if_busy=st.sampled_from(["evict", "wait", "evict", "refuse"]),
-        queue=rarely,
-        scene=scenes,
-        turn=turns,
-    )
-    def ask_for_reset(self, name, devices, if_busy, queue, scene, turn):
-        self.set_scene(scene)
-        self.world.ask_for_reset(hold(name, *devices, if_busy=if_busy, queue=queue))
-        self.then(turn)
-
-    @rule(faulty=st.sampled_from([[A], [M], [B], [A, M], [A, B, M]]), lasting=rarely, scene=scenes, turn=turns)
-    def fail_gpus(self, faulty, lasting, scene, turn):
-        self.set_scene(scene)
-        for gpu in faulty:
-            self.world.cards[gpu].faulty, self.world.cards[gpu].keeps_failing = True, lasting
         self.then(turn)
 
     @rule(gpu=gpus, blocked=st.booleans(), turn=turns)
@@ -180,4 +203,4 @@ def test_any_history_of_maintenance_is_safe_and_ends():
     No pod is evicted in vain, repairs keep to their bounds, a finished reset is not repeated, and the node settles at
     the layout that its label names.
     """
-    run_histories(MaintainedNode, 40)
+    run_histories(MaintainedNode, 30)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from deviceplugin.agent.client import accepted, overlapping
 from deviceplugin.agent.planner.reasons import CLAIMS, NVML, PODS, PROCESSES, QUEUED, WORKLOAD
 from deviceplugin.errors import GpuplugError
-from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.assignments import Action, Assignment
 from deviceplugin.model.atoms import Atom, atom
 from deviceplugin.model.evidence import HIDDEN
 from deviceplugin.model.inventory import TEGRA, WSL
@@ -59,7 +59,7 @@ def foresee(request: Assignment, status: Status) -> Forecast:
     _check_devices(request, status)
     units, ahead = [str(atom(name).unit) for name in request.devices], []
     for other in _others(request, status):
-        if request.action and other.binding != Owner.HOLD:
+        if request.action and (other.binding != Owner.HOLD or other.action == Action.REPARTITION):
             continue
         in_the_way = overlapping(request.devices if other.binding == request.binding else units, other.atoms)
         if in_the_way and not (request.may_queue and other.binding == Owner.HOLD):

@@ -1,7 +1,6 @@
 """`gpuplug maintain`."""
 
 import os
-import shutil
 import sys
 
 import click
@@ -13,7 +12,7 @@ from deviceplugin.cli.request_flags import if_busy_option, new_request, reason_o
 from deviceplugin.cli.wiring import Resolver, with_settings
 from deviceplugin.errors import GpuplugError
 from deviceplugin.holds.files import FileStore
-from deviceplugin.holds.maintain import refuse_holds, run_without_driver, wait_for_return
+from deviceplugin.holds.maintain import refuse_holds, run_without_driver, wait_for_return, why_not_runnable
 from deviceplugin.holds.requests import attributed, require_maintenance
 from deviceplugin.host.logs import log_fatal
 from deviceplugin.model.assignments import Action
@@ -39,13 +38,15 @@ def maintain(
     """
     settings = resolver().settings
     store = FileStore(Paths(settings))
+    gpu_ids = tuple(indexes_of(store.status))
     require_maintenance(store)
     refuse_holds(store.status)
-    if shutil.which(command[0]) is None:  # before any pod is evicted
-        click.echo(f"gpuplug: {command[0]} is no program on the PATH; give its path", err=True)
-        sys.exit(127)
+    if problem := why_not_runnable(command[0]):
+        message, code = problem
+        log_fatal(message)
+        sys.exit(code)
     request = new_request(f"maintain-{os.urandom(4).hex()}", if_busy=if_busy, reason=reason)
-    request = attributed(store, replace(request, devices=tuple(indexes_of(store.status)), action=Action.MAINTAIN), None)
+    request = attributed(store, replace(request, devices=gpu_ids, action=Action.MAINTAIN), None)
     code = run_without_driver(store, request, settings, command, timeout)
     try:
         status = wait_for_return(store, request.id, settings)

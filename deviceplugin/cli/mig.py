@@ -89,6 +89,8 @@ def _show(name: str, found: layouts.Survey) -> None:
             lines = [f"{title}: already has {step.change.layout}"]
         for line in lines:
             click.echo(printable(line))
+    if found.warning:
+        click.echo(found.warning)
     if not found.steps:
         click.echo(printable(f"the MIG config {name} names none of this node's GPUs that have MIG"))
 

@@ -13,11 +13,10 @@ from deviceplugin.cli.wiring import Resolver, discovery_for, load, with_settings
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds.files import FileStore
 from deviceplugin.holds.messages import show_forecast
-from deviceplugin.holds.requests import attributed
+from deviceplugin.holds.requests import attributed, holds_before_maintenance, way_to_end
 from deviceplugin.holds.store import HoldStore
 from deviceplugin.model.assignments import Action, Assignment
 from deviceplugin.model.inventory import TEGRA, WSL
-from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import MAINTENANCE_HOLDS
 from deviceplugin.parsing.text import printable
 
@@ -81,15 +80,10 @@ def _gpus_to_reset(store: HoldStore, word: str) -> tuple[str, ...]:
         joined = f"NVLink joins GPU {indexes[gpu_id]} to GPU {', '.join(indexes.get(peer, peer) for peer in peers)}"
         click.echo(printable(f"{joined}, and on this node they can only be reset together"), err=True)
     gpu_ids = (gpu_id, *peers)
-    for other in client.accepted(status):
-        named = [one for one in gpu_ids if client.overlapping([one], other.atoms)]
-        if named and (other.binding == Owner.HOLD or MAINTENANCE_HOLDS not in status.capabilities):
-            raise GpuplugError(printable(f"{other.binding} {other.id} names {named[0]}"), "release it first")
-    if status.mig is None:
-        for one in (gpu for gpu in status.gpus if gpu.id in gpu_ids and gpu.instances):
-            click.echo(
-                f"a reset destroys the MIG instances of GPU {one.index}; `gpuplug mig apply` makes them", err=True
-            )
+    knows_maintenance = MAINTENANCE_HOLDS in status.capabilities
+    for other in holds_before_maintenance(status) if knows_maintenance else client.accepted(status):
+        if named := [one for one in gpu_ids if client.overlapping([one], other.atoms)]:
+            raise GpuplugError(printable(f"{other.binding} {other.id} names {named[0]}"), way_to_end(other))
     return gpu_ids
 
 

@@ -10,6 +10,7 @@ from deviceplugin.doctor.running_runtime import FoundRuntime, find_runtime
 from deviceplugin.doctor.runtime_config import Runtime, local_path
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.discovery import Discovery, NoGpuError
+from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.host.view import HostView
 from deviceplugin.kubelet import cri
 from deviceplugin.model.inventory import Inventory
@@ -32,6 +33,8 @@ class NodeFacts:
 
     @cached_property
     def discovered(self) -> Inventory | NoGpuError:
+        if NvmlGate(self.settings.run_dir).is_asked():  # Opening NVML could make that work fail.
+            raise GpuplugError("NVML is closed for a reset, a MIG change or a driver swap", "try again afterwards")
         try:
             return self._discovery.scan(self.view, self.settings)
         except NoGpuError as error:

@@ -93,6 +93,10 @@ def check_capacity(facts: NodeFacts) -> Iterator[Finding]:
     if all_gpus and not gpus:
         yield ok("DRA has every GPU; `gpuplug explain POD` tells why a claim waits")
         return
+    for hold in facts.status.assignments if facts.status else ():
+        if hold.action and hold.state != "refused" and all(gpu.id in hold.atoms for gpu in gpus):
+            yield unchecked(f"who has which GPU: {hold.id} takes them all for maintenance")
+            return
     users = _users_by_agent(facts, gpus) or _users_by_checkpoint(facts)
     if isinstance(users, Unknown):
         yield unchecked(f"who has which GPU: {users.why}")

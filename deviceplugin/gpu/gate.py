@@ -39,10 +39,10 @@ class NvmlGate:
             pass
         return True
 
-    def may_be_asked(self) -> bool:
-        """A cheap hint for any thread that `enter` would now fail in a process that is inside."""
+    def is_asked(self) -> bool:
+        """Whether somebody wants NVML closed. It changes nothing, and any thread may ask."""
         with contextlib.suppress(OSError):
-            return self._lock is not None and read_live(self._request) is not None
+            return read_live(self._request) is not None
         return False
 
     def ask(self) -> None:
@@ -59,19 +59,26 @@ class NvmlGate:
             self._lock = None
 
     @contextlib.contextmanager
-    def closed_everywhere(self, seconds: float) -> Iterator[int]:
+    def closed_everywhere(self, seconds: float, turn_seconds: float = 0) -> Iterator[int]:
         """Asks every process to close NVML, waits until all have, and keeps them out until the block ends.
 
         If this process is killed, a child that has inherited the given descriptor keeps them out until it ends.
+        Up to `turn_seconds` of waiting for somebody else's block do not count.
         """
-        end = time.monotonic() + seconds
+        began = asked_since = time.monotonic()
         try:
             while True:
                 self.ask()
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(self._descriptor(), fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
-                if time.monotonic() > end:
+                now = time.monotonic()
+                if self._is_shut_by_another():
+                    asked_since = now
+                    if now - began > max(seconds, turn_seconds):
+                        problem = f"a reset, a MIG change or a driver swap has not ended after {now - began:.0f} s"
+                        raise GpuplugError(problem, "try again when it has")
+                elif now - asked_since > seconds:
                     raise GpuplugError(f"a gpuplug process has not closed NVML after {seconds:g} s", "restart it")
                 time.sleep(0.1)
             yield self._descriptor()
@@ -80,6 +87,14 @@ class NvmlGate:
             if self._lock is not None:  # Closing would not unlock it while a child's daemon has the descriptor.
                 fcntl.flock(self._lock, fcntl.LOCK_UN)
             self.leave()
+
+    def _is_shut_by_another(self) -> bool:
+        try:
+            fcntl.flock(self._descriptor(), fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(self._descriptor(), fcntl.LOCK_UN)
+        return False
 
     def _descriptor(self) -> int:
         if self._lock is None:

@@ -52,7 +52,7 @@ _CALL_SECONDS = 5
 _PROCESS_LIST_SECONDS = 12  # of silence; a move needs a fresh list, so it has to outwait a slow driver
 _TURN_SECONDS = 0.1  # then the next GPU is asked too, so that hung GPUs share one deadline
 _ASIDE_SECONDS = _CALL_SECONDS  # for which a shutdown waits for one call into the library that reads a figure
-_CLOSED = "NVML is closed while a GPU is reset or changes its driver"
+_CLOSED = "NVML is closed while a GPU is reset, is repartitioned or changes its driver"
 _DISPLAY_GPUS = ("DGX Display", "NVIDIA DGX Display")
 
 

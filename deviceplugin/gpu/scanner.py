@@ -114,7 +114,7 @@ class Scanner:
         """The latest scan, or None before the first. Raises DriverReplacedError if the process has to re-exec."""
         if (scan := self.latest) and scan.driver_replaced:
             raise DriverReplacedError(str(scan.problem))
-        if self._gate.may_be_asked():  # Whoever asks need not wait for the next interval then.
+        if self._gate.is_asked():  # Whoever asks need not wait for the next interval then.
             self._wake.set()
         return scan
 

@@ -24,6 +24,7 @@ from deviceplugin.maintenance.mig.changes import is_named, plan_change
 from deviceplugin.maintenance.mig.config_file import read_configs
 from deviceplugin.maintenance.mig.layouts import wanted_layouts
 from deviceplugin.maintenance.mig.placement import Usage
+from deviceplugin.maintenance.mig.serving import check_servable, strategy_warning
 from deviceplugin.maintenance.peers import reset_peers
 from deviceplugin.maintenance.scan import scanned
 from deviceplugin.model.assignments import OWN_SOURCE, Action, Assignment
@@ -54,13 +55,11 @@ class Step(Struct, frozen=True):
 class Survey(Struct, frozen=True):
     scan: Scan
     steps: tuple[Step, ...]
+    warning: str = ""
 
     @property
     def changes(self) -> list[LayoutChange]:
-        """A GPU that has its layout is among them too, if it loses that in a peer's reset."""
-        planned = [step.change for step in self.steps if step.change]
-        reset = {peer.id for change in planned for peer in change.peers}
-        return [change for change in planned if change.is_needed or change.gpu.id in reset]
+        return [step.change for step in self.steps if step.change and step.change.is_needed]
 
 
 def survey(name: str, settings: Settings, discovery: Discovery, status: Status | None) -> Survey:
@@ -83,7 +82,11 @@ def survey(name: str, settings: Settings, discovery: Discovery, status: Status |
         usage = Usage(pinned=_instances(gpu, held), busy=_instances(gpu, users))
         change = plan_change(gpu, layouts[gpu.id], usage, inventory, peers)
         steps.append(_step(gpu, change, held, users))
-    return Survey(scan, tuple(steps))
+    if (plugin := next((report for report in live_reports(settings) if report.mig_strategy), None)) is None:
+        return Survey(scan, tuple(steps))
+    layouts = {gpu_id: layout for gpu_id, layout in layouts.items() if gpu_id not in left_alone}
+    check_servable(layouts, [gpu for gpu in inventory.gpus if gpu.id in plugin.gpus], plugin)
+    return Survey(scan, tuple(steps), strategy_warning(layouts, plugin))
 
 
 def _absent(status: Status | None) -> list[Gpu]:

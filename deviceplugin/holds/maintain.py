@@ -1,5 +1,7 @@
 """Runs a command while gpuplug has let go of the driver, as a driver upgrade needs."""
 
+import os
+import shutil
 import signal
 from collections.abc import Sequence
 
@@ -10,26 +12,44 @@ from deviceplugin.agent.status_file import read_status
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.holds.files import FileStore
+from deviceplugin.holds.requests import holds_before_maintenance, way_to_end
 from deviceplugin.holds.waiting import Deadline, follow
 from deviceplugin.maintenance.blockers import foreign_users, named
-from deviceplugin.maintenance.reset import CLOSE_SECONDS
+from deviceplugin.maintenance.reset import CLOSE_SECONDS, TURN_SECONDS
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.inventory import CONTROL_NODES
-from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import Blocker, Status
 from deviceplugin.parsing.text import printable
 from deviceplugin.settings.table import Settings
 from deviceplugin.state.paths import Paths
 
+_FIRST_LINE_BYTES = 256  # The kernel reads no more of a script.
 _RETURN_SECONDS = 90  # NVML may take a minute to start on a new driver.
 
 
 def refuse_holds(status: Status) -> None:
     """A hold's workload cannot be evicted, and would lose its driver."""
-    holds = [f"{one.id} is {one.state}" for one in client.accepted(status) if one.binding == Owner.HOLD]
-    if holds:
-        problem = f"every GPU has to be free of holds, and {', '.join(holds)}"
-        raise GpuplugError(printable(problem), "`gpuplug release` ends a hold, and `gpuplug uncordon` a cordon")
+    if holds := holds_before_maintenance(status):
+        problem = f"every GPU has to be free of holds, and {', '.join(f'{one.id} is {one.state}' for one in holds)}"
+        raise GpuplugError(printable(problem), way_to_end(holds[0]))
+
+
+def why_not_runnable(program: str) -> tuple[str, int] | None:
+    """With a shell's exit code. This is asked beforehand, since every pod is evicted for the command."""
+    if (path := shutil.which(program)) is None:
+        if os.path.isfile(program) and "/" in program:
+            return f"{program} is not executable; use `chmod +x`", 126
+        return f"{program} is no program on the PATH; give its path", 127
+    with open(path, "rb") as file:
+        first_line = file.readline(_FIRST_LINE_BYTES)
+    if first_line.startswith(b"\x7fELF"):
+        return None
+    if not first_line.startswith(b"#!"):
+        return f"{program} does not start with a line such as #!/bin/sh; add one", 126
+    if first_line.endswith(b"\r\n"):
+        return f"{program} has Windows line ends; convert it", 126
+    interpreter = os.fsdecode(next(iter(first_line[2:].split()), b""))
+    return None if os.access(interpreter, os.X_OK) else (f"{program} needs {interpreter!r}, which is missing", 126)
 
 
 def run_without_driver(
@@ -39,7 +59,7 @@ def run_without_driver(
     signals = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     with store.borrowing(request, timeout) as (file, _):
         click.echo("waiting: for every gpuplug process to close NVML", err=True)
-        with NvmlGate(settings.run_dir).closed_everywhere(CLOSE_SECONDS) as gate_lock:
+        with NvmlGate(settings.run_dir).closed_everywhere(CLOSE_SECONDS, TURN_SECONDS) as gate_lock:
             if users := foreign_users(settings.proc_root, CONTROL_NODES):
                 click.echo(f"the driver is still open in {named(users.items())}, which gpuplug leaves alone", err=True)
             # The command inherits both locks, so they last as long as it does even if we are killed.

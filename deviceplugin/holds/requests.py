@@ -8,9 +8,10 @@ from msgspec.structs import asdict, replace
 from deviceplugin.agent import client
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.holds.store import HoldStore
-from deviceplugin.model.assignments import Assignment, terms_problem, text_problem
+from deviceplugin.model.assignments import Action, Assignment, terms_problem, text_problem
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.limits import Limits
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import MAINTENANCE_HOLDS, SHARED_HOLDS, AssignmentStatus, Status
 from deviceplugin.parsing.text import printable
 from deviceplugin.parsing.times import duration_text
@@ -58,6 +59,17 @@ def require_maintenance(store: HoldStore) -> None:
     if MAINTENANCE_HOLDS not in store.status.capabilities:
         problem = f"the agent does not have the capability {MAINTENANCE_HOLDS}"
         raise GpuplugError(problem, "upgrade it, or mend the problems that `gpuplug status` shows")
+
+
+def holds_before_maintenance(status: Status) -> list[AssignmentStatus]:
+    """The holds that a reset or a driver swap has to respect. The agent's own for a MIG layout give way."""
+    return [one for one in client.accepted(status) if one.binding == Owner.HOLD and one.action != Action.REPARTITION]
+
+
+def way_to_end(hold: AssignmentStatus) -> str:
+    if hold.action:
+        return "wait for that maintenance to end"
+    return "uncordon it first" if hold.cordon else "release it first"
 
 
 def shown_hold(status: Status, hold_id: str) -> AssignmentStatus | None:

@@ -17,6 +17,7 @@ from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import daemons
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.missing import driver_bindings
+from deviceplugin.gpu.programs import ProgramHungError
 from deviceplugin.host import files
 from deviceplugin.host.view import HostView
 from deviceplugin.model.assignments import Record
@@ -48,6 +49,8 @@ def paused(settings: Settings, view: HostView, addresses: Sequence[str]) -> Iter
                 except GpuplugError as error:
                     # A broken GPU does not answer. If the daemon still has it open, the caller's next step says so.
                     log.warning("%s", error)
+                    if not isinstance(error, ProgramHungError):
+                        files.remove(_record_file(settings, address))
         yield
     finally:
         for problem in _restore(settings, view):
@@ -57,7 +60,11 @@ def paused(settings: Settings, view: HostView, addresses: Sequence[str]) -> Iter
 def remember(settings: Settings, view: HostView, address: str) -> None:
     """Makes a later `restore` turn the GPU's persistence on."""
     record = _Paused(1, view.boot_id(), driver_bindings(view).get(address, ""))
-    files.write_if_changed(Paths(settings).persistence / f"{address}.json", stored.encode(record))
+    files.write_if_changed(_record_file(settings, address), stored.encode(record))
+
+
+def _record_file(settings: Settings, address: str) -> Path:
+    return Paths(settings).persistence / f"{address}.json"
 
 
 def is_due(settings: Settings, view: HostView) -> bool:

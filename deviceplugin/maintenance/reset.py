@@ -15,10 +15,13 @@ from deviceplugin.health.policy import left_by_reset
 from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.host.view import HostView
 from deviceplugin.maintenance import persistence
+from deviceplugin.maintenance.mig import instances
 from deviceplugin.model.inventory import Gpu
+from deviceplugin.model.mig import NewInstance
 from deviceplugin.settings.table import Settings
 
 CLOSE_SECONDS = 30
+TURN_SECONDS = 600  # for the maintenance of other GPUs, which is done one at a time
 _OTHERS_SECONDS = 5
 _RESET_SECONDS = 120
 
@@ -35,6 +38,23 @@ class Driver(Struct, frozen=True):
         """The GPUs that answer. It opens NVML if that is closed."""
         return {gpu.id: gpu for gpu in self.nvml.read(self.view, wait_for_slow=True).gpus}
 
+    def instances_of(self, gpus: Sequence[Gpu]) -> dict[str, list[NewInstance]]:
+        """By GPU, the MIG instances that its reset would destroy. Those of one that does not answer are unknown."""
+        found = {}
+        for gpu in (gpu for gpu in gpus if gpu.mig_enabled):
+            with contextlib.suppress(GpuplugError, KeyError):
+                found[gpu.id] = instances.instances_of(self.nvml, self.read()[gpu.id])
+        return {gpu_id: listed for gpu_id, listed in found.items() if listed}
+
+    def restore(self, lost: dict[str, list[NewInstance]]) -> None:
+        for gpu_id, listed in lost.items():
+            try:
+                self.read()
+                instances.restore(self.nvml, gpu_id, listed)
+            except GpuplugError as error:
+                problem = f"the MIG instances of {gpu_id} are lost in its reset: {error.problem}"
+                raise GpuplugError(problem, "`gpuplug mig apply` makes new ones") from error
+
     def without_persistence(self, gpus: Sequence[Gpu]) -> contextlib.AbstractContextManager[None]:
         return persistence.paused(self.settings, self.view, [gpu.pci for gpu in gpus if gpu.pci])
 
@@ -50,18 +70,20 @@ class Driver(Struct, frozen=True):
 @contextlib.contextmanager
 def alone_with_driver(settings: Settings, nvml: Nvml) -> Iterator[Driver]:
     """Has every gpuplug process close NVML, this one's scanner too."""
-    with NvmlGate(settings.run_dir).closed_everywhere(CLOSE_SECONDS) as lock, contextlib.closing(nvml):
+    with NvmlGate(settings.run_dir).closed_everywhere(CLOSE_SECONDS, TURN_SECONDS) as lock, contextlib.closing(nvml):
         yield Driver(settings, nvml, HostView(settings), lock)
 
 
 def reset_and_check(settings: Settings, nvml: Nvml, gpus: Sequence[Gpu]) -> None:
     """Raises unless every GPU is sound afterwards. One that is not keeps its faults, and so stays out of service."""
     with alone_with_driver(settings, nvml) as driver:
+        lost = driver.instances_of(gpus)
         with driver.without_persistence(gpus):
             driver.reset(gpus)
         found = driver.read()
         left = {gpu.id: left_by_reset(found[gpu.id]) if gpu.id in found else "it does not answer" for gpu in gpus}
         # This comes before the plugins open NVML again, so that it cannot clear a fault from after the reset.
         request_clear(settings, [gpu.id for gpu in gpus if not left[gpu.id]], "reset")
+        driver.restore({gpu_id: listed for gpu_id, listed in lost.items() if gpu_id in found})
     if problems := [f"GPU {gpu.index} is reset, but {left[gpu.id]}" for gpu in gpus if left[gpu.id]]:
         raise GpuplugError("; ".join(problems), "reboot the node, or have the GPU serviced")

@@ -257,10 +257,16 @@ class Ledger(Record, frozen=True, kw_only=True):
         owned = frozenset(atom(name) for name, entry in self.units.items() if entry.owner == kubelet_plugin)
         offered = owned & {atom(name) for name, entry in self.units.items() if entry.offered}
         elsewhere = frozenset(map(atom, self.units)) - owned
-        fabric = frozenset(self.fabric.items())
-        partitioned = frozenset(self.mig.placements if self.mig else ())
+        requests = (*self.requests.values(), *(old.allocation.assignment for old in self.terminating))
         return Owners(
-            offered, owned - offered, elsewhere, fabric=fabric, unplugging=self.unplugging, partitioned=partitioned
+            offered,
+            owned - offered,
+            elsewhere,
+            fabric=frozenset(self.fabric.items()),
+            unplugging=self.unplugging,
+            partitioned=frozenset(self.mig.placements if self.mig else ()),
+            repartitioning=frozenset(self.mig.changing if self.mig else ()),
+            in_maintenance=any(request.action for request in requests),
         )
 
     @property

@@ -27,8 +27,9 @@ class MigRecord(Record, frozen=True, kw_only=True):
 
     config: str
     state: str = "pending"  # the value of the state label
-    message: str = ""  # what it waits for, or why it has failed
+    message: str = ""  # what it waits for, why it has failed, or a warning
     placements: dict[str, tuple[Placement, ...]] = {}  # by GPU with MIG on, where its instances lay when it was done
+    changing: tuple[str, ...] = ()  # the GPUs that do not have their layout yet
     failures: dict[str, LayoutFailure] = {}
 
 

@@ -31,6 +31,8 @@ class Owners(Struct, frozen=True):
     fabric: frozenset[tuple[str, AttachRequest]] = frozenset()  # by UUID, GPUs that are never in the node's own pool
     unplugging: frozenset[tuple[str, str | None]] = frozenset()  # those that are free to go, with their PCI address
     partitioned: frozenset[str] = frozenset()  # the GPUs whose MIG layout the agent makes again when it is lost
+    repartitioning: frozenset[str] = frozenset()  # those that do not have their layout yet
+    in_maintenance: bool = False  # a reset, a MIG layout or a driver swap is under way
 
     @property
     def fabric_gpus(self) -> frozenset[str]:

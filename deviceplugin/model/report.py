@@ -34,4 +34,6 @@ class PluginReport(Record, frozen=True, kw_only=True):
     excluded: tuple[str, ...] = ()
     not_offered: dict[str, str] = {}  # by GPU, why the kubelet has no device of it, unless its owner explains that
     needs_reset: tuple[str, ...] = ()  # the GPUs whose faults a reset may end
+    mig_strategy: str = ""  # only the device plugin says
+    uses_mps: bool = False
     dynamic_mig: bool | None = None  # whether it makes MIG instances on demand; only the DRA driver says

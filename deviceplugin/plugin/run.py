@@ -110,7 +110,9 @@ class Plugin(Reconciler):
         if (gpus := self._gpus.snapshot()) is None:
             return STARTING
         scan = gpus.scan
-        needs_driver = not self._started and scan.settings.fail_on_init_error and not scan.settings.fabric
+        # Maintenance may be what mends the node, and its move waits for a running plugin.
+        may_exit = not (self._started or gpus.owners.in_maintenance)
+        needs_driver = may_exit and scan.settings.fail_on_init_error and not scan.settings.fabric
         try:
             if scan.inventory is None or (scan.problem and needs_driver):
                 self._specs.drop_broken(scan.view, scan.settings)
@@ -118,7 +120,7 @@ class Plugin(Reconciler):
             self._effective = self._effective_config(gpus, scan.inventory)
         except GpuplugError as error:
             # The first reconcile is fatal if the GPUs do not fit the config, or if a driver is required and missing.
-            bad_first_config = not self._started and not scan.problem
+            bad_first_config = may_exit and not scan.problem
             if needs_driver or bad_first_config:
                 raise
             self._publish(())
@@ -138,7 +140,8 @@ class Plugin(Reconciler):
 
     def _effective_config(self, gpus: GpuSnapshot, inventory: Inventory) -> EffectiveConfig:
         try:
-            return _effective_config_of(inventory, gpus.scan.settings, self._effective, dict(gpus.scan.excluded_as))
+            excluded_as, changing = dict(gpus.scan.excluded_as), gpus.owners.repartitioning
+            return _effective_config_of(inventory, gpus.scan.settings, self._effective, excluded_as, changing)
         except GpuplugError:  # Containers still restart, so the CDI names that they were given have to stay true.
             self._specs.sync(gpus.scan.view, inventory, gpus.scan.settings, gpus.owners, {})
             raise
@@ -191,5 +194,7 @@ class Plugin(Reconciler):
             excluded=excluded(scan.inventory, settings),
             not_offered=findings.not_offered,
             needs_reset=gpus.needs_reset,
+            mig_strategy=settings.mig_strategy,
+            uses_mps=settings.sharing.mode == "mps",
         )
         self._report_file.write(self.report)

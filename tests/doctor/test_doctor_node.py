@@ -413,7 +413,7 @@ def test_a_missing_gpu_does_not_hide_the_free_one_that_has_its_index(tmp_path):
         missing=True,
     )
     facts = SimpleNamespace(
-        status=SimpleNamespace(gpus=(free, gone)),
+        status=SimpleNamespace(gpus=(free, gone), assignments=()),
         plugin=PluginReport(version=1, instance="a", resources=(ResourceReport("nvidia.com/gpu", 1, 1, True),)),
         settings=Settings(kubelet_socket=str(tmp_path / "kubelet.sock")),
     )

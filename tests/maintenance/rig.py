@@ -1,11 +1,23 @@
 """A simulated node with the real plugin and agent, and what the tests of maintenance ask of it."""
 
+import contextlib
 import json
+from pathlib import Path
 
 from deviceplugin.model.mig import CONFIG_LABEL, STATE_LABEL
 from deviceplugin.simulation import mig
 from deviceplugin.simulation.kubelet import wait_for
 from tests.support.agent import Rig
+
+
+def running_resets(pid):
+    """The children of a command that are `nvidia-smi --gpu-reset`."""
+    found = []
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with contextlib.suppress(OSError):
+            if b"--gpu-reset" in Path(f"/proc/{child}/cmdline").read_bytes():
+                found.append(child)
+    return found
 
 
 class MaintenanceRig(Rig):

@@ -41,12 +41,22 @@ def test_holds_and_typos_cost_no_pod_and_a_kill_does_not_end_the_maintenance(mak
     assert "job is bound" in node.cli("maintain", "--", "true", code=1).stderr
     node.cli("release", "job")
     node.cli("maintain", "--", "no-such-program", code=127)
+    scripts = {"#!/bin/sh\r\n": "Windows line ends", "true\n": "add one", "#!/absent\n": "needs '/absent'"}
+    script = node.folder / "upgrade.sh"
+    script.touch()
+    assert "chmod +x" in node.cli("maintain", "--", str(script), code=126).stderr
+    script.chmod(0o755)
+    for text, advice in scripts.items():
+        script.write_bytes(text.encode())
+        assert advice in node.cli("maintain", "--", str(script), code=126).stderr
     assert pod.active
 
     started, go_on = node.folder / "started", node.folder / "go-on"
-    script = f"touch {started}; until [ -e {go_on} ] || [ ! -e {started} ]; do sleep 0.05; done"
-    command = node.start("maintain", "--", "sh", "-c", script)
+    waiting = f"touch {started}; until [ -e {go_on} ] || [ ! -e {started} ]; do sleep 0.05; done"
+    command = node.start("maintain", "--", "sh", "-c", waiting)
     wait_for(started.exists, "the command")
+    driver_step = json.loads(node.run("doctor", "-o", "json").stdout)["steps"]["driver"]
+    assert "NVML is closed" in str(driver_step) and not any("by force" in spot for spot in node.status().blind_spots)
     command.kill()
     command.wait()
     node.fault("use", "0", "1")  # An event for the scanners, none of which may open NVML for it.
@@ -60,12 +70,15 @@ def test_holds_and_typos_cost_no_pod_and_a_kill_does_not_end_the_maintenance(mak
 
 def test_libraries_that_were_upgraded_under_the_old_module_can_be_mended(make_rig):
     """An unattended upgrade leaves NVML unable to start, which is when the module has to be swapped."""
-    node = make_rig("pcie").start_node(FAIL_ON_INIT_ERROR="false")
+    node = make_rig("pcie").start_node()
     node.offers(0, 1, 2, 3)
     node.fault("upgrade", NEW)
     wait_for(lambda: node.status().gpus and all(gpu.missing for gpu in node.status().gpus), "the mismatch")
-    done = node.run("maintain", "--timeout=10", "--", "sh", "-c", f"{FAULT} rmmod && {FAULT} load && exit 7")
-    assert done.returncode == 7, done.stderr
+    assert node.plugin.wait(20) == 1
+    command = node.start("maintain", "--", "sh", "-c", f"{FAULT} rmmod && {FAULT} load && exit 7")
+    wait_for(lambda: node.status().releases, "the move")
+    node.start("serve")  # as the kubelet does
+    assert command.wait(60) == 7, node.log("maintain")
     node.offers(0, 1, 2, 3)
 
 

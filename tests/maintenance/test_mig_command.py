@@ -1,9 +1,20 @@
 """`gpuplug mig`."""
 
+import contextlib
 import os
+import signal
 
+import pytest
+
+from deviceplugin.errors import BadInputError
+from deviceplugin.maintenance.mig.serving import check_servable, strategy_warning
+from deviceplugin.model.inventory import Gpu
+from deviceplugin.model.mig import Layout
+from deviceplugin.model.report import PluginReport
 from deviceplugin.simulation.kubelet import wait_for
+from tests.maintenance.rig import running_resets
 
+HALVES, WHOLE = Layout(True, (("3g.20gb", 2),)), Layout(True, (("7g.40gb", 1),))
 SMALLER = {"3g.20gb": 1, "1g.5gb": 3}
 
 
@@ -33,6 +44,47 @@ def test_without_an_agent_every_gpu_gets_its_layout_and_a_second_run_changes_not
     node.mig("apply", "all-balanced")
     assert node.profiles(0) == node.profiles(1) == ["1g.6gb", "1g.6gb", "2g.12gb"] and all(node.persistent())
     assert node.mig("apply", "all-balanced").stdout.count("already has") == 2
+
+
+def test_a_peer_that_the_config_does_not_name_gets_its_instances_back(make_rig):
+    node = make_rig("a30")
+    node.env |= node.write_configs(first={0: {"4g.24gb": 1}}, second={1: {"1g.6gb": 2, "1c.2g.12gb": 2}})
+    node.mig("apply", "second")
+    before = node.instances(1)
+    node.mig("apply", "first")
+    assert (node.profiles(0), node.instances(1)) == (["4g.24gb"], before) and len(before) == 4
+    node.start_alone()
+    assert node.run("reset", "0").returncode == 0
+    assert (node.profiles(0), node.instances(1)) == (["4g.24gb"], before)
+
+
+def test_an_interrupted_change_leaves_no_mode_pending(make_rig):
+    node = make_rig("mig")
+    node.fault("stall", "nvidia-smi/reset")
+    command = node.start("mig", "apply", "all-enabled")
+    wait_for(lambda: running_resets(command.pid), "the reset")
+    command.send_signal(signal.SIGTERM)
+    assert command.wait(20) == 1 and "interrupted by SIGTERM" in node.log("mig")
+    assert (node.card(1).mig, node.card(1).mig_pending) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "mps", "layouts", "problem"),
+    [
+        ("single", False, [HALVES, None], "would differ"),
+        ("single", False, [HALVES, WHOLE], "would differ"),
+        ("single", False, [HALVES, HALVES], None),
+        ("none", True, [HALVES, None], "sharing.mps cannot share GPU 0"),
+        ("mixed", True, [HALVES, WHOLE], None),
+    ],
+)
+def test_layouts_that_the_plugin_could_not_serve_are_refused(strategy, mps, layouts, problem):
+    gpus = [Gpu(id=f"GPU-{index}", index=str(index)) for index in range(2)]
+    wanted = {gpu.id: layout for gpu, layout in zip(gpus, layouts, strict=True) if layout}
+    plugin = PluginReport(version=1, instance="", mig_strategy=strategy, uses_mps=mps)
+    with pytest.raises(BadInputError, match=problem) if problem else contextlib.nullcontext():
+        check_servable(wanted, gpus, plugin)
+    assert bool(strategy_warning(wanted, plugin)) == (strategy == "none")
 
 
 def test_without_an_agent_nothing_is_taken_from_anybody(make_rig):

@@ -72,6 +72,36 @@ def test_a_virtual_machine_is_told_to_reboot_and_a_change_of_mind_withdraws_the_
     assert not node.card(1).mig_pending
 
 
+def test_under_the_strategy_single_a_busy_gpu_costs_only_itself_even_if_the_plugin_restarts(make_rig):
+    node = make_rig("h100").start_node(**ON, MIG_STRATEGY="single", GPUPLUG_MIG_IF_BUSY="wait")
+    node.offers(0, 1, 2, 3)
+    pod = node.kubelet.run_pod("team/long", [node.gpus[0]])
+    assert "mig-strategy is single" in node.choose("all-balanced", "failed").message
+    node.choose("all-3g.40gb", "pending")
+    wait_for(lambda: len(node.kubelet.plugin().healthy) == 6, "the instances of the other GPUs")
+    node.plugin.kill()
+    node.kubelet.connections.clear()
+    node.start("serve")
+    wait_for(lambda: len(node.kubelet.plugin().healthy) == 6, "the new plugin")
+    assert pod.active and node.card(0).mig is None
+    node.kubelet.delete_pod(pod)
+    node.reaches("all-3g.40gb", "success")
+    wait_for(lambda: len(node.kubelet.plugin().healthy) == 8, "every instance")
+
+
+def test_a_waiting_change_gives_way_to_a_reset_and_to_a_repair(make_rig):
+    node = make_rig("h100")
+    node.start_node(**ON, GPUPLUG_AUTO_REPAIR="true", **node.write_configs(mine={0: {"7g.80gb": 1}, 1: {}}))
+    node.offers(0, 1, 2, 3)
+    pods = [node.kubelet.run_pod(f"team/long-{position}", [node.gpus[position]]) for position in (0, 1)]
+    node.choose("mine", "pending")
+    node.assignment("gpuplug.mig.0", "waiting")
+    node.fault("xid", "1", "119")
+    assert node.run("reset", "0", "--timeout=30").returncode == 0
+    node.reaches("mine", "success")
+    assert not any(pod.active for pod in pods) and "ResetSucceeded" in node.event_types("gpuplug.repair.1")
+
+
 def test_after_a_reboot_the_whole_gpu_waits_for_its_layout(make_rig):
     node = make_rig("h100")
     with node.host.changing() as machine:

@@ -1,13 +1,18 @@
 """`gpuplug reset` and automatic repairs, with the real processes."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
+from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import daemons
+from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.host.view import HostView
 from deviceplugin.maintenance import reset
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import wait_for
-from tests.maintenance.rig import MaintenanceRig
+from tests.maintenance.rig import MaintenanceRig, running_resets
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,7 @@ def test_blockers_are_found_before_any_pod_is_evicted(node):
     for daemon in (daemons.PERSISTENCED, daemons.FABRIC_MANAGER):
         node.open_node(daemon, 0)
     node.open_node("nvtop", 1)
+    wait_for(lambda: node.status().gpus[0].pods, "the pod")
     assert "would evict team/train" in node.cli("reset", "0", "--dry-run").stdout
     monitor = node.open_node("dcgm-exporter", 0, "/kubepods/besteffort/pod0123abcd-0000/main")
     printed = node.cli("reset", "0", code=1).stderr
@@ -43,7 +49,7 @@ def test_persistence_is_off_for_that_gpu_alone_and_returns_after_a_kill(node):
     node.fault("stall", "nvidia-smi/reset")
     command = node.start("reset", "1")
     wait_for(lambda: node.persistent() == [True, False, True, True], "persistence to be off")
-    wait_for(lambda: children(command.pid), "nvidia-smi")
+    wait_for(lambda: running_resets(command.pid), "nvidia-smi")
     command.kill()
     command.wait()
     # The reset goes on without its command, so the GPU must not return yet.
@@ -54,18 +60,16 @@ def test_persistence_is_off_for_that_gpu_alone_and_returns_after_a_kill(node):
     wait_for(lambda: all(node.persistent()) and not any(node.paths.persistence.iterdir()), "persistence to return")
 
 
-def children(pid):
-    with open(f"/proc/{pid}/task/{pid}/children") as file:
-        found = file.read().split()
-    return [child for child in found if b"--gpu-reset" in command_line(child)]
-
-
-def command_line(pid):
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
+def test_a_reset_waits_for_its_turn_for_longer_than_for_a_process_to_close_nvml(tmp_path):
+    first, second = NvmlGate(str(tmp_path)), NvmlGate(str(tmp_path))
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as entered:
+        with first.closed_everywhere(1):
+            with pytest.raises(GpuplugError, match="a driver swap has not ended"), second.closed_everywhere(0):
+                pass
+            waiting = pool.submit(entered.enter_context, second.closed_everywhere(0.05, turn_seconds=60))
+            assert not wait([waiting], timeout=0.4).done
+        waiting.result(20)
+        assert not first.enter()
 
 
 def test_a_gpu_that_fails_its_check_keeps_its_faults(node):

@@ -11,6 +11,7 @@ from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import mig
 from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.host.view import HostView
+from deviceplugin.maintenance.mig import instances
 from deviceplugin.maintenance.mig.placement import Usage, plan_gpu
 from deviceplugin.maintenance.reset import Driver, alone_with_driver
 from deviceplugin.model.inventory import Gpu
@@ -31,7 +32,7 @@ def apply_changes(settings: Settings, nvml: Nvml, changes: Sequence[LayoutChange
     reset = {peer.id for change in changes for peer in change.peers}
     # The kernel refuses to destroy an instance that another client has open, as every scanner of ours does.
     with alone_with_driver(settings, nvml) as driver:
-        # Each step is done for all GPUs before the next, because a mode's reset destroys the peers' instances too.
+        # Each step is done for all GPUs before the next, so that a peer's reset finds as few instances as it can.
         for step in (_empty, _set_mode, partial(_fill, reset=reset)):
             for change in (change for change in changes if change.gpu.id not in failures):
                 try:
@@ -55,15 +56,18 @@ def _set_mode(driver: Driver, change: LayoutChange) -> None:
     nvml, gpu, on, group = driver.nvml, change.gpu, change.layout.enabled, (change.gpu, *change.peers)
     if change.plan.mode is None or _read(driver, gpu).mig_enabled == on:
         return
+    lost = driver.instances_of(change.peers)
     with driver.without_persistence(group):
         if not gpu.keeps_mig_mode:
             mig.set_mode(nvml, gpu.id, on)
         elif not mig.request_mode(nvml, gpu.id, on) and change.needs_reset:
             try:
                 driver.reset(group)
-            except GpuplugError:  # The request is withdrawn, so that no later reset applies it to a GPU in service.
+            except BaseException:
+                # Also after Ctrl-C, the request is withdrawn, so that no later reset applies it to a GPU in service.
                 mig.set_mode(nvml, _read(driver, gpu).id, not on)
                 raise
+    driver.restore(lost)
     if _read(driver, gpu).mig_enabled != on:
         raise _NeedsRebootError(f"GPU {gpu.index} turns MIG {'on' if on else 'off'} only at the next reboot")
 
@@ -85,9 +89,7 @@ def _create(nvml: Nvml, plan: GpuPlan) -> None:
         for slices in compute:
             mig.create_compute_instance(nvml, plan.gpu, gi, slices)
     for new in plan.create:
-        gi = mig.create_gpu_instance(nvml, plan.gpu, new.placement)
-        for slices in new.compute:
-            mig.create_compute_instance(nvml, plan.gpu, gi, slices)
+        instances.create(nvml, plan.gpu, new)
 
 
 def _make_nodes(view: HostView, gpu: Gpu) -> None:

@@ -14,7 +14,7 @@ from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
 from deviceplugin.agent.planner.holders import grants_by_uid, is_active
 from deviceplugin.agent.planner.maintenance.own_holds import (
     any_left,
-    blockers_of,
+    ask_for_blockers,
     is_managed,
     is_ready,
     others_on,
@@ -26,6 +26,7 @@ from deviceplugin.errors import BadInputError
 from deviceplugin.maintenance.mig.changes import is_named, plan_change
 from deviceplugin.maintenance.mig.layouts import wanted_layouts
 from deviceplugin.maintenance.mig.placement import Usage
+from deviceplugin.maintenance.mig.serving import check_servable, strategy_warning
 from deviceplugin.model.assignments import Action, Assignment
 from deviceplugin.model.atoms import any_overlap, atom, atom_of
 from deviceplugin.model.evidence import Unknown, known_or
@@ -34,6 +35,7 @@ from deviceplugin.model.ledger import EventType
 from deviceplugin.model.maintenance import LayoutChange, LayoutFailure, LayoutJob, MigRecord
 from deviceplugin.model.mig import CONFIG_LABEL, ConfigEntry, Layout
 from deviceplugin.model.owners import Owner
+from deviceplugin.model.report import PluginReport
 from deviceplugin.parsing.text import one_line
 
 _RETRY_SECONDS = 300
@@ -77,7 +79,7 @@ def next_job(draft: Draft, changes: list[LayoutChange]) -> LayoutJob | None:
 
 def _may_start(draft: Draft, change: LayoutChange) -> bool:
     if not change.atoms:
-        return not _has_whole(draft, change.gpu, [change.gpu.id])
+        return not _hold_in_the_way(draft, change.gpu, [change.gpu.id])
     hold = draft.allocations.get(_hold_id(change.gpu))
     is_own = hold is not None and hold.assignment.action == Action.REPARTITION and hold.atoms == change.atoms
     return is_own and is_ready(draft, _hold_id(change.gpu))
@@ -128,9 +130,13 @@ def _plan(draft: Draft, record: MigRecord, inventory: Inventory, progress: _Prog
     if isinstance(configs, Unknown):
         raise BadInputError(configs.why)
     layouts = wanted_layouts(record.config, configs, [gpu for gpu in inventory.gpus if gpu.responds])
+    managed = [gpu for gpu in inventory.gpus if is_managed(draft, gpu)]
+    layouts = {gpu.id: layouts[gpu.id] for gpu in managed if gpu.id in layouts}
+    if plugin := _device_plugin(observed):
+        check_servable(layouts, [gpu for gpu in inventory.gpus if gpu.id not in draft.fabric], plugin)
     shifted = _with_shifted_index(inventory, configs.get(record.config, ()))
-    placements = {}
-    for gpu in (gpu for gpu in inventory.gpus if is_managed(draft, gpu)):
+    placements, changing = {}, []
+    for gpu in managed:
         if gpu.id in record.placements and (gpu.id in layouts or gpu.id in shifted or not gpu.responds):
             placements[gpu.id] = record.placements[gpu.id]
         if not gpu.responds and is_named(gpu, configs.get(record.config)):
@@ -142,19 +148,36 @@ def _plan(draft: Draft, record: MigRecord, inventory: Inventory, progress: _Prog
             usage = _usage(draft, gpu, record)
             change = plan_change(gpu, layouts[gpu.id], usage, inventory, observed.reset_peers)
             if change is None or change.is_needed:
+                changing.append(gpu.id)
                 _pursue(draft, record, gpu, change, progress)
             elif gpu.mig_enabled:
                 placements[gpu.id] = tuple(partition.placement for partition in gpu.attributes.partitions)
             else:
                 placements.pop(gpu.id, None)
     state, message = _state(draft, progress)
+    if state == "success":
+        message = _warning(draft, layouts)
     return MigRecord(
         config=record.config,
         state=state,
         message=one_line(message),
         placements=placements,
+        changing=tuple(changing),
         failures=progress.failures,
     )
+
+
+def _device_plugin(observed: Observation) -> PluginReport | None:
+    return next((report for report in observed.reports if report.mig_strategy), None)
+
+
+def _warning(draft: Draft, layouts: dict[str, Layout]) -> str:
+    """Why a config that is applied may not do what was meant."""
+    if not layouts:
+        return "it names none of this node's GPUs that have MIG"
+    of_plugin = {unit.gpu for unit, entry in draft.units.items() if entry.owner == Owner.KUBERNETES}
+    plugin = _device_plugin(draft.observed)
+    return strategy_warning({key: layouts[key] for key in of_plugin & layouts.keys()}, plugin) if plugin else ""
 
 
 def _with_shifted_index(inventory: Inventory, entries: Sequence[ConfigEntry]) -> dict[str, str]:
@@ -209,7 +232,7 @@ def _busy_instances(gpu: Gpu, observed: Observation) -> frozenset[int]:
     return frozenset(gi for gi in of_pods | of_processes if gi is not None)
 
 
-def _has_whole(draft: Draft, gpu: Gpu, gpu_ids: list[str]) -> str | None:
+def _hold_in_the_way(draft: Draft, gpu: Gpu, gpu_ids: list[str]) -> str | None:
     """The id of a hold that has the free room of one of these GPUs, or any part of a peer."""
     for other in others_on(draft, gpu_ids, _hold_id(gpu)):
         on_gpus = [held for held in other.parsed if held.gpu in gpu_ids]
@@ -232,19 +255,21 @@ def _pursue(draft: Draft, record: MigRecord, gpu: Gpu, change: LayoutChange | No
             draft.requeue(left + TIMER_SLACK)
             return
     gpu_ids, atoms = [gpu.id, *(peer.id for peer in change.peers)], [atom(name) for name in change.atoms]
-    # A claim's pod is never evicted, and neither is any pod for a change that has failed before.
+    # A claim's pod is never evicted. Neither is any pod for a change that has failed before, or that the device plugin
+    # may yet turn out not to serve.
     has_claims = any(entry.owner == Owner.DRA for unit, entry in draft.units.items() if unit.gpu in gpu_ids)
-    evict = draft.observed.capabilities.mig_if_busy == "evict" and not (failure or has_claims)
-    in_the_way = _has_whole(draft, gpu, gpu_ids) or next(
+    is_unchecked = _device_plugin(draft.observed) is None
+    evict = draft.observed.capabilities.mig_if_busy == "evict" and not (failure or has_claims or is_unchecked)
+    in_the_way = _hold_in_the_way(draft, gpu, gpu_ids) or next(
         (hold.id for hold in progress.holds if any_overlap(map(atom, hold.devices), atoms)), None
     )
-    obstacles: list[str] | None = [f"hold {in_the_way} has it"] if in_the_way else []
+    obstacles = [f"hold {in_the_way} has it"] if in_the_way else []
     can_be_blocked = change.needs_reset or (evict and change.plan.mode is not None)
     own = draft.allocations.get(_hold_id(gpu))
     if not obstacles and can_be_blocked and not (own and own.atoms == change.atoms):
-        obstacles = blockers_of(draft, gpu_ids)
-    if obstacles != []:
-        progress.waits.append(f"GPU {gpu.index}: {obstacles[0] if obstacles else 'looking for what blocks a reset'}")
+        obstacles = ask_for_blockers(draft, gpu_ids)
+    if obstacles:
+        progress.waits.append(f"GPU {gpu.index}: {obstacles[0]}")
         return
     progress.changes.append(change)
     if change.atoms:
@@ -282,4 +307,9 @@ def _announce(draft: Draft, record: MigRecord) -> None:
         message = f"the MIG config {name} needs a reboot, which gpuplug leaves to you: {record.message}"
         draft.alarm(f"mig reboot {name}", EventType.REBOOT_REQUIRED, "RebootRequired", message)
     elif record.state == "success" and (before is None or (before.config, before.state) != (name, "success")):
-        draft.emit(EventType.MIG_CONFIG_APPLIED, f"the MIG config {name} is applied", None, ())
+        draft.emit(
+            EventType.MIG_CONFIG_APPLIED,
+            "; ".join(filter(None, (f"the MIG config {name} is applied", record.message))),
+            None,
+            (),
+        )

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 
 from deviceplugin.agent.planner.draft import Draft
+from deviceplugin.agent.planner.reasons import CHECKING
 from deviceplugin.model.assignments import OWN_SOURCE, Action, Assignment
 from deviceplugin.model.atoms import Atom, any_overlap
 from deviceplugin.model.inventory import Gpu
@@ -49,13 +50,13 @@ def is_managed(draft: Draft, gpu: Gpu) -> bool:
     return gpu.id not in draft.fabric and not any(gpu.id in report.excluded for report in draft.observed.reports)
 
 
-def blockers_of(draft: Draft, gpu_ids: Iterable[str]) -> list[str] | None:
-    """What would make a reset fail, or None until the next observation has looked for that."""
+def ask_for_blockers(draft: Draft, gpu_ids: Iterable[str]) -> list[str]:
+    """Has the next observation look for what would make a reset fail, and returns what the last one has found."""
     found, wanted = draft.observed.reset_blockers, list(gpu_ids)
     draft.timers.to_check.update(wanted)
     if not all(gpu_id in found for gpu_id in wanted):
         draft.requeue(0)
-        return None
+        return [CHECKING.message]
     if blockers := [blocker for gpu_id in wanted for blocker in found[gpu_id]]:
         draft.requeue(_RETRY_SECONDS)
     return blockers

@@ -20,6 +20,7 @@ from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.maintenance import layouts, operator, repairs, resets
 from deviceplugin.agent.planner.maintenance.own_holds import requested
 from deviceplugin.model.assignments import Assignment
+from deviceplugin.model.atoms import Atom
 from deviceplugin.model.maintenance import LayoutChange
 
 
@@ -29,6 +30,9 @@ def request_holds(draft: Draft) -> list[LayoutChange]:
     for_operator = operator.request(draft)
     for_repair = repairs.request(draft, paused=bool(for_operator))
     for_layouts, changes = layouts.request(draft, paused=bool(for_operator))
+    # A MIG change can wait for days, so it gives way to a reset or a driver swap.
+    urgent = _gpus_for_maintenance(draft, for_repair)
+    for_layouts = [hold for hold in for_layouts if urgent.isdisjoint(_gpus_of(hold))]
     own = {hold.id: hold for hold in (*for_operator, *for_repair, *for_layouts) if not _replaces_bound(draft, hold)}
     if observed.job and not observed.job.done:
         own |= {hold.id: hold for hold in requested(draft) if hold.id in observed.job.job.holds}
@@ -39,6 +43,17 @@ def request_holds(draft: Draft) -> list[LayoutChange]:
         draft.observed = replace(observed, desired=desired)
     resets.look_for_blockers(draft)  # also for a repair that has queued
     return changes
+
+
+def _gpus_for_maintenance(draft: Draft, for_repair: list[Assignment]) -> set[str]:
+    asked = (one for one in draft.observed.desired.assignments if one.action and one.id not in draft.ended)
+    refused = {(old.id, old.digest) for old in draft.before.refused.values()}
+    standing = [one for one in asked if (one.id, one.digest) not in refused]
+    return {gpu_id for hold in (*standing, *for_repair) for gpu_id in _gpus_of(hold)}
+
+
+def _gpus_of(hold: Assignment) -> set[str]:
+    return {parsed.gpu for parsed in map(Atom.parse, hold.devices) if parsed}
 
 
 def _replaces_bound(draft: Draft, hold: Assignment) -> bool:

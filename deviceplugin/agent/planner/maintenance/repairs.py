@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
 from deviceplugin.agent.planner.maintenance.own_holds import (
     any_left,
-    blockers_of,
+    ask_for_blockers,
     is_managed,
     others_on,
     own_hold,
     requested,
 )
 from deviceplugin.agent.planner.observation import Observation, RepairLimits
+from deviceplugin.agent.planner.reasons import CHECKING
 from deviceplugin.model.assignments import Action, Assignment
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.inventory import TEGRA, WSL, Gpu
@@ -47,8 +48,14 @@ def request(draft: Draft, *, paused: bool) -> list[Assignment]:
     current = [hold for hold in requested(draft, Action.RESET) if hold.id not in in_job]
     holds = [hold for hold in current if _goes_on(draft, hold.devices[0], needing, limits)]
     for gpu in lasting:
-        is_open = _may_be_reset(draft, gpu.id, limits) and not any(gpu.id in hold.devices for hold in current)
-        if is_open and _is_unblocked(draft, gpu) and not (holds or any_left(draft, Action.RESET)):
+        if not _may_be_reset(draft, gpu.id, limits) or any(gpu.id in hold.devices for hold in current):
+            continue
+        if obstacles := _obstacles(draft, gpu):
+            if obstacles != [CHECKING.message]:
+                _report_blocked(draft, gpu, obstacles[0])
+        elif holds or any_left(draft, Action.RESET):
+            _wait_for_turn(draft, gpu)
+        else:
             holds.append(_hold_for(draft, gpu))
     return holds
 
@@ -119,20 +126,28 @@ def _goes_on(draft: Draft, gpu_id: str, needing: set[str], limits: RepairLimits)
     return is_needed and _may_be_reset(draft, gpu_id, limits)
 
 
-def _is_unblocked(draft: Draft, gpu: Gpu) -> bool:
-    """Raises an alarm for what is in the way, before any pod is evicted."""
-    holds = [other.id for other in others_on(draft, [gpu.id], _hold_id(gpu)) if other.is_hold]
-    obstacles: list[str] | None
+def _obstacles(draft: Draft, gpu: Gpu) -> list[str]:
+    """What is in the way of the GPU's own reset. A MIG change is not, since it gives way."""
     if draft.observed.reset_peers.get(gpu.id):
-        obstacles = [f"its NVLink peers would have to be drained and reset too; `gpuplug reset {gpu.index}` does that"]
-    elif holds:
-        obstacles = [f"hold {holds[0]} has it"]
+        return [f"its NVLink peers would have to be drained and reset too; `gpuplug reset {gpu.index}` does that"]
+    for other in others_on(draft, [gpu.id], _hold_id(gpu)):
+        if other.is_hold and other.assignment.action != Action.REPARTITION:
+            return [f"hold {other.id} has it"]
+    return ask_for_blockers(draft, [gpu.id])
+
+
+def _wait_for_turn(draft: Draft, gpu: Gpu) -> None:
+    """The repair that is ahead can take for ever, as when a disruption budget protects its pod."""
+    left = draft.observed.capabilities.stuck_after - draft.elapsed(f"turn {gpu.id}")
+    if left > 0:
+        draft.requeue(left + TIMER_SLACK)
     else:
-        obstacles = blockers_of(draft, [gpu.id])
-    if obstacles:
-        message = f"GPU {gpu.index} cannot be repaired yet: {obstacles[0]}"
-        draft.alarm(f"repair blocked {gpu.id}", EventType.REPAIR_BLOCKED, "RepairBlocked", message, (gpu.id,))
-    return obstacles == []
+        _report_blocked(draft, gpu, "the repair of another GPU has not ended, and only one runs at a time")
+
+
+def _report_blocked(draft: Draft, gpu: Gpu, why: str) -> None:
+    message = f"GPU {gpu.index} cannot be repaired yet: {why}"
+    draft.alarm(f"repair blocked {gpu.id}", EventType.REPAIR_BLOCKED, "RepairBlocked", message, (gpu.id,))
 
 
 def _hold_for(draft: Draft, gpu: Gpu) -> Assignment:

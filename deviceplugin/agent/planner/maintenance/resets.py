@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner.draft import Draft
-from deviceplugin.agent.planner.maintenance.own_holds import blockers_of, is_ready
+from deviceplugin.agent.planner.maintenance.own_holds import ask_for_blockers, is_ready
 from deviceplugin.model.assignments import OWN_SOURCE, Action
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.inventory import Gpu
@@ -18,7 +18,7 @@ def look_for_blockers(draft: Draft) -> None:
         if request.action == Action.RESET and request.id not in decided:
             refusal = draft.refusals.get(request.id)
             if refusal is None or refusal.assignment.digest != request.digest:
-                blockers_of(draft, (parsed.gpu for parsed in map(Atom.parse, request.devices) if parsed))
+                ask_for_blockers(draft, (parsed.gpu for parsed in map(Atom.parse, request.devices) if parsed))
 
 
 def next_job(draft: Draft) -> ResetJob | None:

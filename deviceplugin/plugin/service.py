@@ -16,6 +16,7 @@ from deviceplugin.plugin.policy.preference import Preference
 log = logging.getLogger(__name__)
 
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
+_REPEAT_SECONDS = 1
 
 
 class Service:
@@ -50,19 +51,26 @@ class Service:
         )
 
     def _list_and_watch(self, _request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
+        """Sends each change twice.
+
+        The kubelet writes its checkpoint after every list. If two resources change together, the write with the older
+        content can land last, and the agent would wait for ever for a withdrawal to show there.
+        """
         self._count_stream(+1)
         if not context.add_callback(lambda: self._count_stream(-1)):
             self._count_stream(-1)  # The stream has ended already.
-        resource, sent = None, None
+        resource, sent, repeat_after = None, None, None
         while True:
             with self._changed:
-                while context.is_active() and self._resource is resource:
-                    self._changed.wait()
+                in_time = True
+                while in_time and context.is_active() and self._resource is resource:
+                    in_time = self._changed.wait(repeat_after)
                 resource = self._resource
             if not context.is_active():
                 return
             # This is outside the lock, because thousands of replicas take milliseconds.
-            if (listing := _listing(resource)) != sent:
+            if (listing := _listing(resource)) != sent or not in_time:
+                repeat_after = None if sent in (None, listing) else _REPEAT_SECONDS
                 sent = listing
                 yield listing
                 self._on_listed()

@@ -9,7 +9,7 @@ from deviceplugin.kubelet.api import deviceplugin_pb2 as api
 from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.owners import EVERYTHING
 from deviceplugin.model.sharing import Replication, Sharing
-from deviceplugin.plugin import endpoint
+from deviceplugin.plugin import endpoint, service
 from deviceplugin.plugin.policy.offer import offer
 from deviceplugin.settings.table import Settings
 from deviceplugin.simulation.kubelet import SimulatedKubelet, wait_for
@@ -66,6 +66,20 @@ def test_withdrawal(kubelet, serve):
         plugin.allocate(["GPU-a"])
     wait_for(lambda: plugin.healthy == ["GPU-b"])
     assert kubelet.registrations == 1
+
+
+def test_a_changed_list_is_sent_again(kubelet, serve, monkeypatch):
+    """Each list has the kubelet write its checkpoint, which mends a write that overtook a newer one."""
+    monkeypatch.setattr(service, "_REPEAT_SECONDS", 0.01)
+    lists = []
+    kubelet.on_list = lambda: lists.append(kubelet.plugin().healthy)
+    served = serve()
+    wait_for(lambda: lists)
+    served.update(resource(kubelet, (B,)))
+    wait_for(lambda: len(lists) >= 3)
+    served.update(resource(kubelet, ()))
+    wait_for(lambda: len(lists) >= 5)
+    assert lists == [["GPU-a", "GPU-b"], ["GPU-b"], ["GPU-b"], [], []]
 
 
 def test_fresh_annotation_keys(kubelet, serve):

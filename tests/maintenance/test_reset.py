@@ -38,6 +38,7 @@ def test_blockers_are_found_before_any_pod_is_evicted(node):
         node.open_node(daemon, 0)
     node.open_node("nvtop", 1)
     wait_for(lambda: node.status().gpus[0].pods, "the pod")
+    wait_for(lambda: node.status().gpus[0].pods, "the agent to see the pod")
     assert "would evict team/train" in node.cli("reset", "0", "--dry-run").stdout
     monitor = node.open_node("dcgm-exporter", 0, "/kubepods/besteffort/pod0123abcd-0000/main")
     printed = node.cli("reset", "0", code=1).stderr

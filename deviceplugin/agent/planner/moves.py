@@ -88,6 +88,11 @@ def _may_be_mistaken(draft: Draft) -> bool:
 def take_from_kubelet_plugins(draft: Draft, releases: tuple[Release, ...]) -> None:
     """Begins, advances or cancels the move of each unit that a kubelet plugin has."""
     stored = {atom(release.atoms[0]): release for release in releases if release.source in KUBELET_PLUGINS}
+    # A rebuilt ledger has no entry for an instance that nothing names, so its GPU takes over the instance's holders.
+    for instance in [unit for unit in stored if unit.gi is not None and unit not in draft.units]:
+        release, gpu = stored.pop(instance), Atom(instance.gpu)
+        of_gpu = stored.get(gpu, replace(release, holders=()))
+        stored[gpu] = replace(of_gpu, holders=(*of_gpu.holders, *release.holders))
     _reopen_forced(draft)
     for unit, entry in draft.units.items():
         if entry.owner not in KUBELET_PLUGINS:

@@ -339,3 +339,16 @@ def test_without_eviction_force_evicts_nobody_either():
     world.admit(A)
     edit(world, hold("x", A, force=True), seconds=10)
     assert not world.evicted and world.state("x") == ["bound"]
+
+
+def test_a_rebuilt_ledger_keeps_the_holders_of_an_instance_that_nothing_names(world):
+    """Only the instance's release remembers the force-deleted pod, whose process still runs."""
+    pod = world.admit(M1)
+    edit(world, hold("x", M1, if_busy="wait"))
+    world.force_delete(pod)
+    world.prune_checkpoint()
+    world.run(3)
+    edit(world, hold("y", M, if_busy="wait"))
+    world.lose_ledger()
+    world.run(5)
+    assert world.state("y") == "waiting"

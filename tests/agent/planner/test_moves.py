@@ -351,4 +351,4 @@ def test_a_rebuilt_ledger_keeps_the_holders_of_an_instance_that_nothing_names(wo
     edit(world, hold("y", M, if_busy="wait"))
     world.lose_ledger()
     world.run(5)
-    assert world.state("y") == "waiting"
+    assert world.state("y") == ["waiting"]

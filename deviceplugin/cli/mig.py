@@ -9,7 +9,7 @@ from deviceplugin.agent.status_file import read_status
 from deviceplugin.cli.request_flags import new_request, timeout_option
 from deviceplugin.cli.wiring import Resolver, discovery_for, load, with_settings
 from deviceplugin.errors import GpuplugError
-from deviceplugin.holds import layouts
+from deviceplugin.holds import repartition
 from deviceplugin.maintenance.mig.drawing import draw
 from deviceplugin.model.assignments import IF_BUSY
 from deviceplugin.model.maintenance import Failure, LayoutChange
@@ -39,7 +39,7 @@ def plan(resolver: Resolver, name: str) -> None:
       gpuplug mig plan all-1g.5gb
     """
     settings = load(resolver)
-    _show(name, layouts.survey(name, settings, discovery_for(settings), read_status(Paths(settings).status)))
+    _show(name, repartition.survey(name, settings, discovery_for(settings), read_status(Paths(settings).status)))
 
 
 @mig.command()
@@ -62,15 +62,15 @@ def apply(resolver: Resolver, name: str, if_busy: str, timeout: float | None) ->
         problem = f"the agent keeps this node at the MIG config {status.mig.config}"
         raise GpuplugError(printable(problem), f"change the node's label {CONFIG_LABEL}")
     failures: dict[str, Failure] = {}
-    with layouts.without_agent(settings) if status is None else contextlib.nullcontext():
-        found = layouts.survey(name, settings, discovery, status)
+    with repartition.without_agent(settings) if status is None else contextlib.nullcontext():
+        found = repartition.survey(name, settings, discovery, status)
         _show(name, found)
-        layouts.check_unblocked(found, settings)
+        repartition.check_unblocked(found, settings)
         if found.changes and status:
             request = new_request(f"mig-{os.urandom(4).hex()}", if_busy=if_busy, reason=f"MIG config {name:.80}")
-            failures = layouts.apply_under_hold(found, request, settings, discovery, timeout)
+            failures = repartition.apply_under_hold(found, request, settings, discovery, timeout)
         elif found.changes:
-            failures = layouts.apply_alone(found, settings, discovery)
+            failures = repartition.apply_alone(found, settings, discovery)
     for change in (change for change in found.changes if change.gpu.id not in failures):
         click.echo(f"GPU {change.gpu.index} now has {change.layout}")
     if failures:
@@ -78,7 +78,7 @@ def apply(resolver: Resolver, name: str, if_busy: str, timeout: float | None) ->
         raise GpuplugError("\n".join([*(failure.message for failure in failures.values()), *again]))
 
 
-def _show(name: str, found: layouts.Survey) -> None:
+def _show(name: str, found: repartition.Survey) -> None:
     for step in found.steps:
         title = f"GPU {step.gpu.index} ({step.gpu.name or step.gpu.id})"
         if step.change is None:
@@ -95,7 +95,7 @@ def _show(name: str, found: layouts.Survey) -> None:
         click.echo(printable(f"the MIG config {name} names none of this node's GPUs that have MIG"))
 
 
-def _details(step: layouts.Step, change: LayoutChange) -> list[str]:
+def _details(step: repartition.Step, change: LayoutChange) -> list[str]:
     lines = draw(change.gpu, change.plan)
     if change.peers:
         lines.append(f"needs a reset, together with its NVLink peers: GPU {', '.join(p.index for p in change.peers)}")

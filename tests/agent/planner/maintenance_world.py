@@ -237,6 +237,7 @@ class MaintenanceWorld(SharedWorld):
             gpus={gpu: str(index) for gpu, index in INDEXES.items()},
             faults=dict.fromkeys(self.reported, "Xid 119; reset it"),
             needs_reset=tuple(sorted(self.reported)),
+            mig_strategy="mixed",
         )
         blockers = {gpu: ("a program has it open",) for gpu, card in self.cards.items() if card.blocked}
         observed = super().observe()

@@ -3,6 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.agent.planner.actions import StartJob
+from deviceplugin.agent.planner.plan import plan
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.report import PluginReport
 from tests.agent.planner.dra_world import DraWorld, dra_binding
@@ -51,6 +53,24 @@ def has_layout(world):
 
 
 # MIG layouts
+
+
+@pytest.mark.parametrize("policy", ["wait", "evict"])
+def test_the_setting_decides_whether_a_layout_evicts_the_pod_in_its_way(policy):
+    world = started(config="halves", mig_if_busy=policy)
+    pod = world.admit(M1)
+    assert (configure(world, "one", 60), world.evicted) == (
+        ("success", [pod]) if policy == "evict" else ("pending", [])
+    )
+
+
+@pytest.mark.parametrize("is_outdated", [False, True])
+def test_no_job_starts_from_a_scan_that_is_older_than_a_change_of_the_hardware(is_outdated):
+    world = started(config="halves")
+    assert configure(world, "sparse") == "success"
+    world.config = "halves"  # One GPU only gets another instance, which needs no hold.
+    planned = plan(replace(world.observe(), scan_outdated=is_outdated))
+    assert any(isinstance(action, StartJob) for action in planned.best_effort) != is_outdated
 
 
 def test_a_layout_keeps_the_busy_instance_and_replaces_the_idle_one():
@@ -201,8 +221,18 @@ def test_a_reset_that_has_succeeded_is_not_repeated_when_the_ledger_is_lost(worl
     found = reset(world, A)
     assert (found.status.phase, world.evicted) == ("Succeeded", [pod]) and A in world.vacant()
     world.lose_ledger()
+    assert not world.observe().desired.assignments  # also before the agent has deleted the object
     world.run(10)
     assert world.done == [f"reset {A}"]
+
+
+def test_a_repair_behind_another_one_is_reported_once_that_is_stuck():
+    world = started(stuck_after=30)
+    world.admit(A, budget=True)
+    fail(world, A, B)
+    assert ("RepairBlocked", B) not in alarms(world)
+    world.run(30)
+    assert ("RepairBlocked", B) in alarms(world) and not world.done
 
 
 def test_a_failed_reset_says_why_and_its_object_goes_after_an_hour(world):

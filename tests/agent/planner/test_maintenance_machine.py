@@ -63,7 +63,7 @@ class MaintainedNode(test_machine.Node):
             world.watch, world.paused, world.node_known = "live", False, True
             self.mend_everything((0, None))
         for number, cell in enumerate(world.vacant()):
-            if not idle & 1 << number:
+            if not idle & 1 << number and cell in world.vacant():  # The plugin can withdraw one between two pods.
                 world.admit(cell, budget=budget, slowly=number == 0)
         world.mishap = mishap or world.mishap
 

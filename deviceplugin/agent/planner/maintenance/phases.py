@@ -1,7 +1,7 @@
 """Maintenance is a hold: it takes its GPUs by the same move as any other, and grants them to nobody.
 
 The agent asks for such holds itself, for the GPU Operator (`operator.py`), a repair (`repairs.py`) and a MIG layout
-(`layouts.py`). They are worked out anew in each reconcile, from what is observed, and then admitted like any other
+(`mig_manager.py`). They are worked out anew in each reconcile, from what is observed, and then admitted like any other
 assignment. A GPUHold can ask for a reset too (`resets.py`).
 
     asked for --admitted, moved--> bound --job starts--> running --outcome is stored--> terminating
@@ -17,7 +17,7 @@ A *job* changes the hardware on another thread, one at a time. Three rules make 
 from msgspec.structs import replace
 
 from deviceplugin.agent.planner.draft import Draft
-from deviceplugin.agent.planner.maintenance import layouts, operator, repairs, resets
+from deviceplugin.agent.planner.maintenance import mig_manager, operator, repairs, resets
 from deviceplugin.agent.planner.maintenance.own_holds import requested
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.atoms import Atom
@@ -29,7 +29,7 @@ def request_holds(draft: Draft) -> list[LayoutChange]:
     observed = draft.observed
     for_operator = operator.request(draft)
     for_repair = repairs.request(draft, paused=bool(for_operator))
-    for_layouts, changes = layouts.request(draft, paused=bool(for_operator))
+    for_layouts, changes = mig_manager.request(draft, paused=bool(for_operator))
     # A MIG change can wait for days, so it gives way to a reset or a driver swap.
     urgent = _gpus_for_maintenance(draft, for_repair)
     for_layouts = [hold for hold in for_layouts if urgent.isdisjoint(_gpus_of(hold))]
@@ -65,4 +65,4 @@ def _replaces_bound(draft: Draft, hold: Assignment) -> bool:
 def start_job(draft: Draft, changes: list[LayoutChange]) -> None:
     repairs.report_starts(draft)
     if draft.observed.job is None and not draft.close_nvml:
-        draft.job = resets.next_job(draft) or layouts.next_job(draft, changes)
+        draft.job = resets.next_job(draft) or mig_manager.next_job(draft, changes)

@@ -82,7 +82,9 @@ def _gpus_to_reset(store: HoldStore, word: str) -> tuple[str, ...]:
     gpu_ids = (gpu_id, *peers)
     knows_maintenance = MAINTENANCE_HOLDS in status.capabilities
     for other in holds_before_maintenance(status) if knows_maintenance else client.accepted(status):
-        if named := [one for one in gpu_ids if client.overlapping([one], other.atoms)]:
+        # Other maintenance may have ended since the status, so the agent is left to judge that.
+        named = [one for one in gpu_ids if client.overlapping([one], other.atoms)]
+        if named and not other.action:
             raise GpuplugError(printable(f"{other.binding} {other.id} names {named[0]}"), way_to_end(other))
     return gpu_ids
 

@@ -276,7 +276,7 @@ def _evict(draft: Draft, release: Release) -> None:
             draft.evictions[pod.uid] = Evict(pod, cause, release.atoms[0])
             last = observed.clock
         draft.timers.evicted[pod.uid] = last
-        draft.requeue(last + _EVICTION_RETRY - observed.clock)
+        draft.requeue(last + _EVICTION_RETRY - observed.clock + TIMER_SLACK)
 
 
 def _wait(draft: Draft, key: str, release: Release, blockers: tuple[Blocker, ...]) -> None:

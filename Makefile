@@ -27,7 +27,7 @@ demo: bytecode
 	@$(BIN)/gpuplug demo
 
 test: $(VENV)/.test bytecode
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 4 --dist worksteal --ignore tests/deploy
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 6 --dist worksteal --ignore tests/deploy
 
 # The chart and the manifests. Needs helm.
 test-deploy: $(VENV)/.test

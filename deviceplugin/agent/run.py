@@ -197,8 +197,9 @@ class Agent(Reconciler):
         status = report(
             observed, decided, self._actor.file_errors, problems, lambda key: str(self._paths.env_file(key))
         )
-        # While NVML is closed on purpose, every GPU would be one.
-        blind_spots = self._status.blind_spots if scan_outdated else self._observer.blind_spots(scan, observed)
+        # While NVML is closed on purpose, every GPU would be a blind spot.
+        is_closed = scan_outdated or self._scanner.is_outdated
+        blind_spots = self._status.blind_spots if is_closed else self._observer.blind_spots(scan, observed)
         self._status = replace(status, slice_manager=self._systemd_slices.systemd.manager(), blind_spots=blind_spots)
         if self._cluster:
             self._cluster.reconciled(observed, decided, self._status)

@@ -214,9 +214,9 @@ class Scanner:
     def _wait_for_gate(self, gate: NvmlGate) -> None:
         """Closes NVML only once, since whoever shut the gate may open it for a step of their own."""
         if self.latest:  # else it was never open
-            self._discovery.nvml.close()
             self._reopened = threading.Event()
             self._waiting.append(self._reopened)
+            self._discovery.nvml.close()
         gate.leave()
         while not (self._stopped or gate.enter()):
             time.sleep(_MIN_INTERVAL_SECONDS)

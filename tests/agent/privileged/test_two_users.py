@@ -98,6 +98,10 @@ def test_with_a_helper(rig):
     rig.offers(0, 1, 2, 3)
     wait_for(lambda: not record.exists(), "the slice to go")
     assert "6 are signed" in rig.cli("events", "verify", "--key", str(key.with_suffix(".pub"))).stdout
+
+    reset = rig.run("reset", "2", "--timeout=30")
+    assert reset.returncode == 0, reset.stderr
+    rig.offers(0, 1, 2, 3)
     assert "WARNING cannot remove the files of big-job" in rig.log("agent") and "ERROR" not in rig.log("agent")
 
 

@@ -20,7 +20,7 @@ from deviceplugin.host.live import try_lock
 from deviceplugin.kubelet.checkpoint import FILE_NAME
 from deviceplugin.maintenance.blockers import reset_blockers
 from deviceplugin.maintenance.mig.apply import apply_changes
-from deviceplugin.maintenance.mig.changes import is_named, plan_change
+from deviceplugin.maintenance.mig.changes import is_named, plan_change, with_shifted_index
 from deviceplugin.maintenance.mig.config_file import read_configs
 from deviceplugin.maintenance.mig.layouts import wanted_layouts
 from deviceplugin.maintenance.mig.placement import Usage
@@ -69,8 +69,11 @@ def survey(name: str, settings: Settings, discovery: Discovery, status: Status |
     with scanned(settings, discovery) as scan:
         assert scan.inventory is not None
         inventory, users = scan.inventory, [*_pods(status), *_processes(discovery, scan)]
-    if inventory.warnings and any(is_named(gpu, configs.get(name)) for gpu in _absent(status)):
-        raise GpuplugError(inventory.warnings[0], "mend that GPU first, or leave it out of the config")
+    absent = _absent(status)
+    named = [gpu.id for gpu in absent if is_named(gpu, configs.get(name))]
+    if gone := [*named, *with_shifted_index([*inventory.gpus, *absent], configs.get(name, ())).values()]:
+        problem = f"{gone[0]} does not answer, and the config names it or an index that may have shifted"
+        raise GpuplugError(problem, f"mend it, or if it is gone for good, use `gpuplug health clear {gone[0]}`")
     layouts = wanted_layouts(name, configs, inventory.gpus)
     peers = reset_peers(inventory, fabric_manager=has_fabric_manager(scan.view))
     held, left_alone = _assigned(settings, status), _left_alone(settings, status)
@@ -90,7 +93,7 @@ def survey(name: str, settings: Settings, discovery: Discovery, status: Status |
 
 
 def _absent(status: Status | None) -> list[Gpu]:
-    return [Gpu(id=gpu.id, index=gpu.index) for gpu in (status.gpus if status else ()) if gpu.missing]
+    return [Gpu(id=gpu.id, index=gpu.index, fault="missing") for gpu in (status.gpus if status else ()) if gpu.missing]
 
 
 def _step(gpu: Gpu, change: LayoutChange | None, held: _Users, users: _Users) -> Step:

@@ -103,6 +103,15 @@ def test_without_an_agent_nothing_is_taken_from_anybody(make_rig):
     assert (node.instances(0), node.card(1).mig) == (before, None)
 
 
+def test_an_index_that_a_missing_gpu_has_shifted_is_refused(make_rig):
+    node = make_rig("h100")
+    node.env |= node.write_configs(mine={1: {"7g.80gb": 1}})
+    node.start_alone().fault("remove", "0")
+    wait_for(lambda: any(gpu.missing for gpu in node.status().gpus), "the loss")
+    assert f"gpuplug health clear {node.gpus[0]}" in node.mig("apply", "mine", code=1).stderr
+    assert all(node.card(position).mig is None for position in range(4))
+
+
 def test_a_bad_file_or_name_is_an_error_with_its_remedy(make_rig):
     node = make_rig("mig")
     assert "check --mig-config-file" in node.mig("plan", "x", "--mig-config-file=/absent.yaml", code=2).stderr

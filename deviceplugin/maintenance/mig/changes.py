@@ -24,3 +24,17 @@ def plan_change(
 def is_named(gpu: Gpu, entries: Sequence[ConfigEntry] | None) -> bool:
     """Whether a config may apply to a GPU of which only the index is known. None stands for a built-in config."""
     return entries is None or any(one.indexes is None or gpu.index in map(str, one.indexes) for one in entries)
+
+
+def with_shifted_index(gpus: Sequence[Gpu], entries: Sequence[ConfigEntry]) -> dict[str, str]:
+    """The GPUs that a config by index may mistake for another, each with the GPU whose absence is the cause.
+
+    The driver closes the gap that a GPU leaves, and a missing GPU keeps its last index. So one index then shows twice.
+    """
+    if all(entry.indexes is None for entry in entries):
+        return {}
+    present = {int(gpu.index): gpu for gpu in gpus if gpu.responds and gpu.index.isdecimal()}
+    away = (gpu for gpu in gpus if not gpu.responds and gpu.index in map(str, present))
+    if (first := min(away, key=lambda gpu: int(gpu.index), default=None)) is None:
+        return {}
+    return {gpu.id: first.id for index, gpu in present.items() if index >= int(first.index)}

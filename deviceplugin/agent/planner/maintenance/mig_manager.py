@@ -5,8 +5,6 @@ own, for just the instances that have to go, and so waits for no other GPU's pod
 reconcile, and follows the pods as they end.
 """
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -23,7 +21,7 @@ from deviceplugin.agent.planner.maintenance.own_holds import (
 )
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.errors import BadInputError
-from deviceplugin.maintenance.mig.changes import is_named, plan_change
+from deviceplugin.maintenance.mig.changes import is_named, plan_change, with_shifted_index
 from deviceplugin.maintenance.mig.layouts import wanted_layouts
 from deviceplugin.maintenance.mig.placement import Usage
 from deviceplugin.maintenance.mig.serving import check_servable, strategy_warning
@@ -33,7 +31,7 @@ from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.inventory import Gpu, Inventory
 from deviceplugin.model.ledger import EventType
 from deviceplugin.model.maintenance import LayoutChange, LayoutFailure, LayoutJob, MigRecord
-from deviceplugin.model.mig import CONFIG_LABEL, ConfigEntry, Layout
+from deviceplugin.model.mig import CONFIG_LABEL, Layout
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport
 from deviceplugin.parsing.text import one_line
@@ -134,7 +132,7 @@ def _plan(draft: Draft, record: MigRecord, inventory: Inventory, progress: _Prog
     layouts = {gpu.id: layouts[gpu.id] for gpu in managed if gpu.id in layouts}
     if plugin := _device_plugin(observed):
         check_servable(layouts, [gpu for gpu in inventory.gpus if gpu.id not in draft.fabric], plugin)
-    shifted = _with_shifted_index(inventory, configs.get(record.config, ()))
+    shifted = with_shifted_index(inventory.gpus, configs.get(record.config, ()))
     placements, changing = {}, []
     for gpu in managed:
         if gpu.id in record.placements and (gpu.id in layouts or gpu.id in shifted or not gpu.responds):
@@ -178,20 +176,6 @@ def _warning(draft: Draft, layouts: dict[str, Layout]) -> str:
     of_plugin = {unit.gpu for unit, entry in draft.units.items() if entry.owner == Owner.KUBERNETES}
     plugin = _device_plugin(draft.observed)
     return strategy_warning({key: layouts[key] for key in of_plugin & layouts.keys()}, plugin) if plugin else ""
-
-
-def _with_shifted_index(inventory: Inventory, entries: Sequence[ConfigEntry]) -> dict[str, str]:
-    """The GPUs that a config by index may mistake for another, each with the GPU whose absence is the cause.
-
-    The driver closes the gap that a GPU leaves, and a missing GPU keeps its last index. So one index then shows twice.
-    """
-    if all(entry.indexes is None for entry in entries):
-        return {}
-    present = {int(gpu.index): gpu for gpu in inventory.gpus if gpu.responds and gpu.index.isdecimal()}
-    away = (gpu for gpu in inventory.gpus if not gpu.responds and gpu.index in map(str, present))
-    if (first := min(away, key=lambda gpu: int(gpu.index), default=None)) is None:
-        return {}
-    return {gpu.id: first.id for index, gpu in present.items() if index >= int(first.index)}
 
 
 def _is_left_to_dra(draft: Draft, gpu: Gpu, layout: Layout, progress: _Progress) -> bool:
@@ -307,9 +291,5 @@ def _announce(draft: Draft, record: MigRecord) -> None:
         message = f"the MIG config {name} needs a reboot, which gpuplug leaves to you: {record.message}"
         draft.alarm(f"mig reboot {name}", EventType.REBOOT_REQUIRED, "RebootRequired", message)
     elif record.state == "success" and (before is None or (before.config, before.state) != (name, "success")):
-        draft.emit(
-            EventType.MIG_CONFIG_APPLIED,
-            "; ".join(filter(None, (f"the MIG config {name} is applied", record.message))),
-            None,
-            (),
-        )
+        warning = f"; {record.message}" if record.message else ""
+        draft.emit(EventType.MIG_CONFIG_APPLIED, f"the MIG config {name} is applied{warning}", None, ())

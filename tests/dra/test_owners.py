@@ -1,6 +1,8 @@
 """The agent, the plugin and the DRA driver together."""
 
+from deviceplugin.host.files import identity
 from deviceplugin.simulation.kubelet import wait_for
+from tests.maintenance.test_driver_swap import NEW, SWAP
 
 
 def test_a_gpu_goes_from_the_plugin_to_dra_and_from_a_claim_to_a_hold(make_rig):
@@ -33,3 +35,20 @@ def test_a_gpu_goes_from_the_plugin_to_dra_and_from_a_claim_to_a_hold(make_rig):
     wait_for(lambda: blockers() == [wanted[0], f"claim ml/{late.name} is prepared"], "the records to block")
     rig.unprepare(claim, late)
     rig.assignment("job", "bound")
+
+
+def test_the_gpus_of_a_binding_to_dra_come_back_on_a_new_driver(make_rig):
+    rig = make_rig("t4")
+    rig.kubelet.start()
+    rig.start("serve")
+    rig.start_driver().start_agent()
+    rig.assign({"id": "claims", "binding": "dra", "devices": rig.gpus})
+    rig.publishes("gpu-0")
+    before = identity(rig.registration)
+    done = rig.run("maintain", "--", "sh", "-c", SWAP)
+    assert done.returncode == 0, done.stderr
+    wait_for(lambda: identity(rig.registration) not in (None, before), "the driver to start again")
+    rig.register()  # as the kubelet does for a new socket
+    wait_for(lambda: "580.65" in str(rig.devices()), "the device on the new driver")
+    rig.prepare(claim := rig.claim("gpu-0"))
+    assert NEW in rig.spec_file(claim).read_text()

@@ -1,7 +1,6 @@
 """Runs the planner's jobs on a thread of their own, since a reset takes long and must delay no move."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +16,6 @@ from deviceplugin.maintenance.reset import reset_and_check
 from deviceplugin.model.maintenance import Failure, Job, JobState, ResetJob
 from deviceplugin.model.status import Problem
 from deviceplugin.settings.table import Settings
-
-log = logging.getLogger(__name__)
 
 _SCAN_SECONDS = 120
 _RESTORE_SECONDS = 10

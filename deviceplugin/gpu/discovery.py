@@ -213,6 +213,8 @@ def _dropped(
 def _links_of_absent(last: Inventory, found: Inventory, listed: Collection[str]) -> Links:
     """A GPU that does not answer still has its NVLinks, which decide what is reset with it."""
     absent = {gpu_id for gpu_id in listed if found.gpu(gpu_id) is None}
+    if not absent:
+        return ()
     known = {link[:2] for link in found.links}
     of_absent = (link for link in last.links if absent.intersection(link[:2]) and link[:2] not in known)
     return tuple(link for link in of_absent if link[0] in listed and link[1] in listed)

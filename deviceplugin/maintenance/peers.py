@@ -8,9 +8,9 @@ _AMPERE = (8, 0)
 def reset_peers(inventory: Inventory, *, fabric_manager: bool) -> dict[str, tuple[str, ...]]:
     """By GPU, the others that its reset has to include. A GPU that can be reset alone is left out."""
     groups: dict[str, frozenset[str]] = {}
-    bound = {gpu.id for gpu in inventory.gpus if _needs_its_peers(gpu, fabric_manager=fabric_manager)}
-    for first, second, score in inventory.links if bound else ():
-        if score >= NVLINK_SCORE and (first in bound or second in bound):
+    dependent = {gpu.id for gpu in inventory.gpus if _needs_its_peers(gpu, fabric_manager=fabric_manager)}
+    for first, second, score in inventory.links if dependent else ():
+        if score >= NVLINK_SCORE and (first in dependent or second in dependent):
             group = groups.get(first, frozenset({first})) | groups.get(second, frozenset({second}))
             groups |= dict.fromkeys(group, group)
     return {

@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 1_000_000
 BOOLEANS = dict.fromkeys(("1", "t", "true", "yes", "on"), True)
 BOOLEANS |= dict.fromkeys(("", "0", "f", "false", "no", "off"), False)
+YAML_BOOLEANS = BOOLEANS | {"y": True, "n": False}  # YAML 1.1 has these too, and so have NVIDIA's config files
 _WRONG_FILE = "check that it is the right file"
 _NULLS = ("", "~", "null", "Null", "NULL")
 _ESCAPES = r"(?i)\\\\|\\u(d[89ab][0-9a-f]{2})\\u(d[c-f][0-9a-f]{2})"

@@ -9,12 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.model.inventory import PCI_ADDRESS, TEGRA, pci_address
-from deviceplugin.parsing.documents import BOOLEANS, match_key
+from deviceplugin.parsing.documents import YAML_BOOLEANS, match_key
 from deviceplugin.parsing.quantities import parse_size, whole_number
 
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 _MAX_COUNT = 1000
-_BOOLEANS = BOOLEANS | {"y": True, "n": False}  # YAML 1.1 has these too, and so has NVIDIA's config file
 
 
 class Kind(Struct, frozen=True):
@@ -29,9 +28,9 @@ class Kind(Struct, frozen=True):
 
 
 def _boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in YAML_BOOLEANS:
         raise ValueError(text)
-    return _BOOLEANS[text.lower()]
+    return YAML_BOOLEANS[text.lower()]
 
 
 def _path(text: str) -> str:

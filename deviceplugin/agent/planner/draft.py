@@ -102,6 +102,13 @@ class Draft:
         self.timers.started[condition] = self.observed.timers.started.get(condition, self.observed.clock)
         return self.observed.clock - self.timers.started[condition]
 
+    def has_lasted(self, condition: str, seconds: float) -> bool:
+        """Call while a condition is true. If it has not been for that long yet, asks for a reconcile when it has."""
+        left = seconds - self.elapsed(condition)
+        if left > 0:
+            self.requeue(left + TIMER_SLACK)
+        return left <= 0
+
     def confirm_free(self, key: str, usage: UsageSnapshot, gap: float, kubelet: str = "") -> bool:
         """Call for what looks free now. Returns whether it has done so for `gap` seconds, under the same kubelet."""
         since, earlier_kubelet = self.observed.timers.free_since.get(key, (usage.ended, kubelet))

@@ -7,11 +7,10 @@ from deviceplugin.errors import BadInputError
 from deviceplugin.maintenance.mig.layouts import NVIDIA_VENDOR
 from deviceplugin.maintenance.mig.profiles import DeviceKind
 from deviceplugin.model.mig import ConfigEntry, Layout, MigConfigs
-from deviceplugin.parsing.documents import BOOLEANS, fields_of, parse_document, text_of, word_of
+from deviceplugin.parsing.documents import YAML_BOOLEANS, fields_of, parse_document, text_of, word_of
 from deviceplugin.parsing.quantities import whole_number
 from deviceplugin.parsing.text import one_line
 
-_BOOLEANS = BOOLEANS | {"y": True, "n": False}  # Go's YAML knows these two as well
 _FILTER_FORM = 'write the PCI device and vendor as one number, such as "0x20B010DE" or "0x20B010DE:0x134F10DE"'
 
 
@@ -82,10 +81,10 @@ def _filter(item: Any, where: str) -> tuple[int, int | None]:
 
 def _layout(fields: dict[str, Any], where: str) -> Layout:
     word = text_of(fields, "mig-enabled", where).lower()
-    if not word or word not in _BOOLEANS:
+    if not word or word not in YAML_BOOLEANS:
         raise BadInputError(f"{where}: mig-enabled is {_shown(fields.get('mig-enabled'))}", "allowed: true or false")
     devices = fields.get("mig-devices")
-    if not _BOOLEANS[word]:
+    if not YAML_BOOLEANS[word]:
         if devices:
             raise BadInputError(f"{where} has mig-devices, but mig-enabled is false", "remove them, or set it to true")
         return Layout(enabled=False)

@@ -10,7 +10,7 @@ reboot. The kubelet plugins keep it out meanwhile, as they do any unhealthy GPU.
 
 from msgspec.structs import replace
 
-from deviceplugin.agent.planner.draft import TIMER_SLACK, Draft
+from deviceplugin.agent.planner.draft import Draft
 from deviceplugin.agent.planner.maintenance.own_holds import (
     any_left,
     ask_for_blockers,
@@ -40,7 +40,9 @@ def request(draft: Draft, *, paused: bool) -> list[Assignment]:
     in_job = observed.job.job.holds if observed.job else ()
     faulty = [gpu for gpu in observed.gpus if gpu.id in needing and is_managed(draft, gpu)]
     # The fault of a GPU that was just reset shows for a moment longer, and GPUs that fail together show one by one.
-    lasting = [gpu for gpu in faulty if _hold_id(gpu) not in in_job and _has_lasted(draft, gpu, limits)]
+    lasting = [
+        gpu for gpu in faulty if _hold_id(gpu) not in in_job and draft.has_lasted(f"faulty {gpu.id}", limits.delay)
+    ]
     _forget(draft)
     _stop(draft, faulty, lasting, limits)
     if paused:
@@ -70,13 +72,6 @@ def report_starts(draft: Draft) -> None:
 
 def _hold_id(gpu: Gpu) -> str:
     return f"gpuplug.repair.{gpu.index}"
-
-
-def _has_lasted(draft: Draft, gpu: Gpu, limits: RepairLimits) -> bool:
-    left = limits.delay - draft.elapsed(f"faulty {gpu.id}")
-    if left > 0:
-        draft.requeue(left + TIMER_SLACK)
-    return left <= 0
 
 
 def _faults_of(gpu_id: str, observed: Observation) -> list[str] | None:
@@ -138,10 +133,7 @@ def _obstacles(draft: Draft, gpu: Gpu) -> list[str]:
 
 def _wait_for_turn(draft: Draft, gpu: Gpu) -> None:
     """The repair that is ahead can take for ever, as when a disruption budget protects its pod."""
-    left = draft.observed.capabilities.stuck_after - draft.elapsed(f"turn {gpu.id}")
-    if left > 0:
-        draft.requeue(left + TIMER_SLACK)
-    else:
+    if draft.has_lasted(f"turn {gpu.id}", draft.observed.capabilities.stuck_after):
         _report_blocked(draft, gpu, "the repair of another GPU has not ended, and only one runs at a time")
 
 

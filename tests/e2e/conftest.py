@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -21,6 +22,19 @@ class Clusters:
             self._lab_comes, self._next_lab = False, Lab()
             self._next_lab.get_ready()
         return self._only(name, lambda: Node(*CLUSTERS[name]))
+
+    @contextlib.contextmanager
+    def installed(self, name, make_host, folder):
+        """A host that a module's tests share. If it cannot be set up or removed, no later test gets its cluster."""
+        node = self.node(name)
+        try:
+            host = make_host(node, folder)
+            yield host
+            host.uninstall()
+        except BaseException:
+            print(node.report())
+            self.close()
+            raise
 
     def lab(self):
         return self._only("kind", self._take_lab)

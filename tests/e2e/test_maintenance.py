@@ -22,15 +22,8 @@ DRIVER_LABEL = "nvidia.com/cuda.driver-version.full"
 
 @pytest.fixture(scope="module")
 def shared(clusters, tmp_path_factory):
-    node = clusters.node(PLAIN)
-    try:
-        host = MaintainedHost(node, tmp_path_factory.mktemp("maintenance"))
+    with clusters.installed(PLAIN, MaintainedHost, tmp_path_factory.mktemp("maintenance")) as host:
         yield host
-        host.uninstall()
-    except BaseException:
-        print(node.report())
-        clusters.close()
-        raise
 
 
 @pytest.fixture

@@ -145,15 +145,8 @@ def dashboard_queries(node):
 @pytest.fixture(scope="module")
 def host(clusters, tmp_path_factory):
     require_programs()
-    node = clusters.node(PLAIN)
-    try:
-        scene = Scene(node, tmp_path_factory.mktemp("monitoring"))
+    with clusters.installed(PLAIN, Scene, tmp_path_factory.mktemp("monitoring")) as scene:
         yield scene
-        scene.uninstall()
-    except BaseException:
-        print(node.report())
-        clusters.close()
-        raise
 
 
 def test_each_query_of_our_dashboard_returns_the_simulated_figure(host):

@@ -51,15 +51,8 @@ def slice_of(node, *, pool=None, name=None, driver=DRIVER, labels=None):
 
 @pytest.fixture(scope="module")
 def host(clusters, tmp_path_factory):
-    node = clusters.node(GATED)
-    try:
-        host = ConfinedHost(node, tmp_path_factory.mktemp("rights"))
+    with clusters.installed(GATED, ConfinedHost, tmp_path_factory.mktemp("rights")) as host:
         yield host
-        host.uninstall()
-    except BaseException:
-        print(node.report())
-        clusters.close()
-        raise
 
 
 class TestWhatTheProcessesNeed:

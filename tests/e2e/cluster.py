@@ -34,7 +34,7 @@ PLAIN, GATED, SHARES, REAL_DRIVER, OLD, FLEET = "containerd1", "containerd2", "s
 _DRA_GATES = "DRADeviceBindingConditions", "DRAPartitionableDevices", "DRADeviceTaints", "DRAExtendedResource"
 CLUSTERS = {
     PLAIN: ("containerd1", ()),
-    GATED: ("containerd2", _DRA_GATES),
+    GATED: ("containerd2", (*_DRA_GATES, "ResourceHealthStatus")),
     SHARES: ("containerd2", ("DRAConsumableCapacity", "DRAExtendedResource")),
     REAL_DRIVER: ("containerd2", ()),  # its tests install a driver on the node
     OLD: ("containerd1", (), OLD_KUBERNETES),

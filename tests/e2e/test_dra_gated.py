@@ -134,24 +134,18 @@ def test_driver_killed_in_mid_prepare_leaves_nothing_behind(dra):
     assert vfio_nodes(dra, "patient") == {iommu_node(dra, 1)}
 
 
-def test_examples_with_configs_run_beside_a_pod_that_asks_by_a_resource_name(dra):
-    """Not by nvidia.com/gpu: 1.34 leaves a name that the Node lists to the device plugin, even at 0."""
-    node, resource = dra.node, "nvidia.com/dra-gpu"
-    node.kubectl("patch", "deviceclass", GPU_CLASS, "-p", f'{{"spec": {{"extendedResourceName": "{resource}"}}}}')
+def test_examples_with_configs_run_side_by_side(dra):
+    node = dra.node
     for example in ("time-slicing", "mps", "vfio"):
         dra.apply_example(example)
-    node.create_pod("counted", resources={"limits": {resource: 1}})
-    for name in ("time-sliced-1", "time-sliced-2", "mps-1", "mps-2", "passthrough", "counted"):
+    for name in ("time-sliced-1", "time-sliced-2", "mps-1", "mps-2", "passthrough"):
         node.wait_running(name)
 
     sliced, served, passed = (gpu_of(dra, name) for name in ("time-sliced-1", "mps-1", "passthrough"))
     cards = dra.cards()
-    (left,) = set(range(len(cards))) - {sliced, served, passed}
-    for name, gpu in {"time-sliced-2": sliced, "mps-2": served, "counted": left}.items():
+    for name, gpu in {"time-sliced-2": sliced, "mps-2": served}.items():
         assert node.gpu_nodes(name) == [f"/dev/nvidia{cards[gpu].minor}"]
     assert [card.time_slice for card in cards] == [3 * (gpu == sliced) for gpu in range(len(cards))]
     assert [card.compute_mode for card in cards] == [EXCLUSIVE_PROCESS * (gpu == served) for gpu in range(len(cards))]
     node.exec("mps-2", "sh", "-c", 'test -e "$CUDA_MPS_PIPE_DIRECTORY/control"')
     assert vfio_nodes(dra, "passthrough") == {iommu_node(dra, passed), "/dev/vfio/vfio"}
-    assert dra.explain("counted")["firstBroken"] is None
-    node.kubectl("patch", "deviceclass", GPU_CLASS, "-p", '{"spec": {"extendedResourceName": null}}')

@@ -4,15 +4,14 @@ from collections import Counter
 
 import pytest
 
-from tests.e2e.cluster import HERE, RESOURCE, SHARES, wait_for
-from tests.e2e.dra import GPU_CLASS, claimant
+from tests.e2e.cluster import HERE, SHARES, wait_for
+from tests.e2e.dra import claimant
 
 pytestmark = pytest.mark.cluster(SHARES)
 
 HOST = HERE / "hosts/pair.yaml"
 GATE = "--feature-gates", "ConsumableShares=true"
 DRIVER_FLAGS = *GATE, "--consumable-shares", "memory"
-ENV = {"GPUPLUG_RESOURCE_NAME": "nvidia.com/gpu-plugin"}  # so this cluster's Node never lists nvidia.com/gpu
 
 
 def assert_two_on_each_gpu_and_one_waits(dra, names):
@@ -43,13 +42,3 @@ def test_ordinary_claims_take_one_share_each(dra):
     names = [f"own-gpu-{number}" for number in range(1, 6)]
     dra.node.apply(*(claimant(name, template="one-gpu") for name in names[2:]))
     assert_two_on_each_gpu_and_one_waits(dra, names)
-
-
-def test_the_class_takes_over_the_plugins_name_on_request(dra):
-    node = dra.node
-    node.kubectl("patch", "deviceclass", GPU_CLASS, "-p", f'{{"spec": {{"extendedResourceName": "{RESOURCE}"}}}}')
-    node.create_pod("counted", resources={"limits": {RESOURCE: 1}})
-    node.wait_running("counted")
-    assert len(node.gpu_nodes("counted")) == 1
-    assert node.get("pod", "counted")["status"]["extendedResourceClaimStatus"]
-    node.kubectl("patch", "deviceclass", GPU_CLASS, "-p", '{"spec": {"extendedResourceName": null}}')

@@ -35,7 +35,7 @@ class _Container(Record, frozen=True):
 
 
 class _Spec(Record, frozen=True):
-    containers: tuple[_Container, ...] | None = None  # It is null in the empty Pod of a watch's bookmark.
+    containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
     resource_claims: tuple[_ClaimName, ...] = ()
 
@@ -92,7 +92,7 @@ def _pod(found: _Object) -> Pod:
         (one.name, f"{meta.namespace}/{one.resource_claim_name}") for one in references if one.resource_claim_name
     ]
     by_name = dict(claims)
-    containers = (found.spec.containers or ()) + found.spec.init_containers
+    containers = found.spec.containers + found.spec.init_containers
     asked = ((one.name, container.name) for container in containers for one in container.resources.claims)
     return Pod(
         uid=meta.annotations.get(_MIRROR, meta.uid),

@@ -6,13 +6,14 @@ import random
 import time
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast, get_args, get_origin
 
 import httpx2
 import msgspec
 
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.kube.connection import Connection
+from deviceplugin.kube.decoding import decode, may_keep_nulls
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
 from deviceplugin.parsing.text import one_line
@@ -27,6 +28,7 @@ _random = random.Random()
 _SHORT_PAUSE_SECONDS = 2  # a request waits out a Retry-After up to this long, and then tries once more
 _LONGEST_PAUSE_SECONDS = 60
 _PAGE = "500"
+_DECODING_ERRORS = ValueError, msgspec.MsgspecError, RecursionError
 _METADATA = "application/json;as=PartialObjectMetadata{};g=meta.k8s.io;v=v1,application/json"
 
 
@@ -41,6 +43,10 @@ class ApiError(GpuplugError):
 
 class NoAnswerError(ApiError):
     """The API server has taken a request, and its answer has not come in time."""
+
+
+class UnreadableError(ApiError):
+    """The API server has answered, but not with what was asked for. What it holds is then unknown."""
 
 
 class _StatusDetails(Record, frozen=True):
@@ -81,8 +87,15 @@ class PartialObject(Record, frozen=True):
 
 
 class _Page(Record, Generic[T], frozen=True):
+    """`items` can be null, but is never absent: a reply that is no list must not pass for an empty one."""
+
     metadata: Metadata
     items: list[T] | None
+
+
+class _RawPage(Record, frozen=True):
+    metadata: msgspec.Raw
+    items: list[msgspec.Raw] | None
 
 
 class _WatchEvent(Record, frozen=True):
@@ -111,6 +124,10 @@ class Client:
 
     def request(self, method: str, path: str, reply: type[T], *, seconds: float = REQUEST_SECONDS, **options: Any) -> T:
         """`seconds` is how long the server may take over its reply."""
+        return _decoded(self._send(method, path, seconds, **options), reply, path)
+
+    def _send(self, method: str, path: str, seconds: float, **options: Any) -> bytes:
+        """The body of a successful reply."""
         options["timeout"] = httpx2.Timeout(REQUEST_SECONDS, read=seconds)
         with _translated():
             response = self._http(method, path).request(method, path, **options)
@@ -118,7 +135,7 @@ class Client:
                 time.sleep(_pause(response) * _random.uniform(1, 1.5))
                 response = self._http(method, path).request(method, path, **options)
             if response.status_code < 300:
-                return msgspec.json.decode(response.content, type=reply)
+                return response.content
             raise self._failure(method, path, response, response.content)
 
     def download(self, path: str, limit: int, seconds: float) -> bytes:
@@ -143,8 +160,8 @@ class Client:
 
     def _failure(self, method: str, path: str, response: httpx2.Response, body: bytes) -> ApiError:
         try:
-            status = msgspec.json.decode(body, type=_Status)
-        except (ValueError, msgspec.MsgspecError):
+            status = decode(body, _Status)
+        except _DECODING_ERRORS:
             status = _Status(body.decode(errors="replace")[:200])
         message = f"the API server answers {response.status_code}: {status.message}"
         return self._refusal(method, path, response, message, status.details.name if status.details else "")
@@ -237,11 +254,46 @@ class Client:
                 message = f"the API server refuses to watch {path.rpartition('/')[2]} ({code})"
                 raise self._refusal("GET", path, response, message)
             for line in _lines(response.iter_bytes()):
-                change = msgspec.json.decode(line, type=_WatchEvent)
+                change = _decoded(line, _WatchEvent, path)
                 if change.type == "ERROR":
                     raise ApiError("the watch has expired", code=410)
-                version = msgspec.json.decode(change.object, type=PartialObject).metadata.resource_version
-                yield change.type, msgspec.json.decode(change.object, type=kind), version
+                data = bytes(change.object)
+                version = _decoded(data, PartialObject, path).metadata.resource_version
+                yield change.type, _decoded(data, kind, path), version
+
+
+def _decoded(data: bytes, kind: type[T], path: str) -> T:
+    if get_origin(kind) is _Page:
+        return cast(T, _page(data, get_args(kind)[0], path))
+    try:
+        return decode(data, kind)
+    except _DECODING_ERRORS as error:
+        raise _unreadable(data, path, error) from error
+
+
+def _page(data: bytes, kind: type[T], path: str) -> _Page[T]:
+    """An object that cannot be read fails the list, because leaving it out would make what it holds look free."""
+    if not may_keep_nulls(data, kind):
+        with contextlib.suppress(*_DECODING_ERRORS):
+            return msgspec.json.decode(data, type=_Page[kind])  # type: ignore[valid-type]
+    try:  # One by one, only the objects that have a null cost more, and an error can name its object.
+        raw = msgspec.json.decode(data, type=_RawPage)
+    except _DECODING_ERRORS as error:
+        raise _unreadable(data, path, error) from error
+    items = [_decoded(bytes(item), kind, path) for item in raw.items or ()]
+    return _Page(_decoded(bytes(raw.metadata), Metadata, path), items)
+
+
+def _unreadable(data: bytes, path: str, error: Exception) -> UnreadableError:
+    try:
+        metadata = decode(data, PartialObject).metadata
+    except _DECODING_ERRORS:
+        metadata = Metadata()
+    if name := "/".join(filter(None, (metadata.namespace, metadata.name))):
+        what, remedy = f"{name} at /{path}", "upgrade gpuplug, or report this with that object's YAML"
+    else:
+        what, remedy = f"/{path}", "check that the kubeconfig names the API server, and that no proxy answers for it"
+    return UnreadableError(one_line(f"the API server's reply for {what} cannot be understood: {error}"), remedy)
 
 
 def _pause(response: httpx2.Response) -> int:
@@ -264,5 +316,5 @@ def _translated() -> Iterator[None]:
         yield
     except ApiError:
         raise
-    except Exception as error:  # transport, TLS, credentials or a garbled response: all mean "unknown"
+    except Exception as error:  # transport, TLS or credentials: all mean "unknown"
         raise ApiError(f"the API server cannot be reached: {describe(error)}") from error

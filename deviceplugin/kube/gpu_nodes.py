@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from deviceplugin.errors import GpuplugError
 from deviceplugin.kube import presence
 from deviceplugin.kube.client import ApiError, Client, Metadata, PartialObject
+from deviceplugin.kube.decoding import decode
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.fleet import NodeView
 from deviceplugin.model.gpu_node import NodeStatus, agent_status
@@ -28,7 +29,7 @@ class GpuNode(Record, frozen=True):
 
     def typed_status(self) -> NodeStatus:
         """Raises msgspec.ValidationError."""
-        return msgspec.json.decode(self.status, type=NodeStatus)
+        return decode(bytes(self.status), NodeStatus)
 
 
 def node_path(name: str) -> str:

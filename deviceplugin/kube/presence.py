@@ -36,13 +36,13 @@ class _Column(Record, frozen=True):
 
 
 class _Cells(Record, frozen=True):
-    cells: list[object]
+    cells: tuple[object, ...] = ()
 
 
 class _Table(Record, frozen=True):
     metadata: Metadata
-    column_definitions: list[_Column] | None = None
-    rows: list[_Cells] | None = None
+    column_definitions: tuple[_Column, ...] = ()
+    rows: tuple[_Cells, ...] = ()
 
 
 class _Condition(Record, frozen=True):
@@ -110,8 +110,8 @@ def _rows(client: Client, path: str, selector: dict[str, str]) -> Iterator[_Row]
     """Without a limit, the API server can answer from its cache."""
     query = selector | {"includeObject": "None"}
     table = client.request("GET", path, _Table, seconds=LIST_SECONDS, params=query, headers=_TABLE)
-    columns = [column.name for column in table.column_definitions or ()]
-    return (dict(zip(columns, row.cells, strict=False)) for row in table.rows or ())
+    columns = [column.name for column in table.column_definitions]
+    return (dict(zip(columns, row.cells, strict=False)) for row in table.rows)
 
 
 def _node_row_is_well(row: _Row) -> bool:

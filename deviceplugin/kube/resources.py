@@ -29,7 +29,7 @@ class ResourceSlice(Record, frozen=True):
 
     @property
     def devices(self) -> list[str]:
-        return [device["name"] for device in self.spec.get("devices") or ()]
+        return [device["name"] for device in self.spec.get("devices", ())]
 
 
 DeviceKey = tuple[str, str, str]  # driver, pool, device
@@ -63,7 +63,7 @@ class _Opaque(Record, frozen=True):
 
 class _Config(Record, frozen=True):
     source: str = ""
-    requests: tuple[str, ...] | None = None
+    requests: tuple[str, ...] = ()
     opaque: _Opaque = _Opaque()
 
 
@@ -140,7 +140,7 @@ def _claim(found: ClaimObject, node_pods: Callable[[], list[Pod]]) -> Claim:
         uid=found.metadata.uid,
         name=found.name,
         results=tuple(Result(r.request, r.pool, r.device, bool(r.admin_access), r.share) for r in results),
-        configs=tuple(OpaqueConfig(c.source == "FromClaim", c.requests or (), c.opaque.parameters) for c in configs),
+        configs=tuple(OpaqueConfig(c.source == "FromClaim", c.requests, c.opaque.parameters) for c in configs),
         pods=tuple(dict.fromkeys(pods)),
         node=found.allocation.node,
     )

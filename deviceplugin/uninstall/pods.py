@@ -27,7 +27,8 @@ def node_pod(daemon_set: Json, node: str, run: str, *, dry_run: bool) -> Json:
     template = daemon_set["spec"]["template"]["spec"]
     given = (variable for container in template["containers"] for variable in container.get("env", ()))
     env = {v["name"]: v["value"] for v in given if v["name"] in _FOLDER_VARIABLES and "value" in v}
-    folders = {volume["name"]: volume["hostPath"]["path"] for volume in template["volumes"] if "hostPath" in volume}
+    volumes = template.get("volumes", ())
+    folders = {volume["name"]: volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume}
     env |= {variable: f"{folders[name]}/kubelet.sock" for name, variable in _SOCKET_VOLUMES.items() if name in folders}
     env |= {"GPUPLUG_HOST_ROOT": "/host", "NVIDIA_VISIBLE_DEVICES": "void"}
     container = {
@@ -56,9 +57,10 @@ def outcome_of(pod: Json) -> Outcome | None:
     """None while the pod may still end by itself. Its phase is awaited, because only then does it go at once."""
     status = pod.get("status", {})
     for container in status.get("containerStatuses", ()):
-        if (ended := container["state"].get("terminated")) and status.get("phase") in ("Succeeded", "Failed"):
+        state = container.get("state", {})
+        if (ended := state.get("terminated")) and status.get("phase") in ("Succeeded", "Failed"):
             return Outcome(ended["exitCode"], ended.get("message", "").strip() or f"exit status {ended['exitCode']}")
-        if (waiting := container["state"].get("waiting", {})).get("reason") in _WILL_NOT_START:
+        if (waiting := state.get("waiting", {})).get("reason") in _WILL_NOT_START:
             return Outcome(None, f"the pod cannot start: {waiting.get('message') or waiting['reason']}")
     if status.get("phase") == "Failed":
         return Outcome(None, f"the kubelet refuses the pod: {status.get('message', 'it gives no reason')}")

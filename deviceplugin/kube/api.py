@@ -44,8 +44,20 @@ class _NodeInfo(Record, frozen=True):
     kubelet_version: str = ""
 
 
+class _RequestMapping(Record, frozen=True):
+    container_name: str = ""
+
+
+class _ExtendedClaim(Record, frozen=True):
+    """The claim that the scheduler makes for a pod when DRA serves a resource such as nvidia.com/gpu."""
+
+    resource_claim_name: str = ""
+    request_mappings: tuple[_RequestMapping, ...] = ()
+
+
 class _Status(Record, frozen=True):
     resource_claim_statuses: tuple[_ClaimName, ...] = ()
+    extended_resource_claim_status: _ExtendedClaim = _ExtendedClaim()
     phase: str = ""
     allocatable: dict[str, str] = {}
     node_info: _NodeInfo = _NodeInfo()
@@ -94,14 +106,19 @@ def _pod(found: _Object) -> Pod:
     by_name = dict(claims)
     containers = found.spec.containers + found.spec.init_containers
     asked = ((one.name, container.name) for container in containers for one in container.resources.claims)
+    names = [claim for _, claim in claims]
+    users = [(by_name[name], container) for name, container in asked if name in by_name]
+    if (extended := found.status.extended_resource_claim_status).resource_claim_name:
+        names.append(f"{meta.namespace}/{extended.resource_claim_name}")
+        users += dict.fromkeys((names[-1], mapping.container_name) for mapping in extended.request_mappings)
     return Pod(
         uid=meta.annotations.get(_MIRROR, meta.uid),
         name=f"{meta.namespace}/{meta.name}",
         phase=found.status.phase,
         static=_MIRROR in meta.annotations,
         grace_ends=deadline,
-        claims=tuple(claim for _, claim in claims),
-        claim_containers=tuple((by_name[name], container) for name, container in asked if name in by_name),
+        claims=tuple(names),
+        claim_containers=tuple(users),
         init_containers=tuple(container.name for container in found.spec.init_containers),
     )
 

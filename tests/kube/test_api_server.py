@@ -138,6 +138,19 @@ def test_only_requests_about_pods_are_made_as_the_node_even_after_a_new_token(se
     ]
 
 
+def test_a_pod_has_the_claim_that_the_scheduler_made_for_its_extended_resources(server):
+    server.client()
+    mappings = [{"containerName": "model", "resourceName": "nvidia.com/gpu", "requestName": name} for name in "ab"]
+    pod = {
+        "metadata": {"namespace": "ml", "name": "job"},
+        "spec": {"containers": [{"name": "model"}, {"name": "proxy"}]},
+        "status": {"extendedResourceClaimStatus": {"resourceClaimName": "job-x7", "requestMappings": mappings}},
+    }
+    server.answer(200, {"type": "ADDED", "object": pod})
+    ((_, found, _),) = Inspector(str(server.kubeconfig), "gpu-1").pods.changes("7")
+    assert (found.claims, found.claim_containers) == (("ml/job-x7",), (("ml/job-x7", "model"),))
+
+
 def test_a_watch_of_pods_reads_their_containers_and_the_empty_pod_of_a_bookmark(server):
     server.client()
     pods = Inspector(str(server.kubeconfig), "gpu-1").pods

@@ -61,7 +61,7 @@ class Host:
         self._checkpoint = node.path(f"{PLUGIN_DIR}/{FILE_NAME}")
         self.kubeconfig = node.audited_kubeconfig(rules)
         self._flags = ["--simulate", simulated, "--labels", "none", "--kubeconfig", self.kubeconfig, *agent_flags]
-        node.start("serve", "--simulate", simulated, "--device-list-strategy", "cdi-cri", env=env)
+        self.plugin = node.start("serve", "--simulate", simulated, "--device-list-strategy", "cdi-cri", env=env)
         self._before_agent()
         self.start_agent()
         self.uuids = [gpu["id"] for gpu in self.status()["gpus"]]

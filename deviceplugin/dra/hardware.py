@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deviceplugin.dra.policy.devices import is_made_by
 from deviceplugin.dra.policy.preparation import mps_daemons
 from deviceplugin.errors import GpuplugError
-from deviceplugin.gpu import mig, vfio
+from deviceplugin.gpu import iommu_group, mig, vfio
 from deviceplugin.gpu.errors import NvmlError
 from deviceplugin.gpu.gate import NvmlGate
 from deviceplugin.gpu.nvml import Nvml
@@ -65,10 +65,15 @@ class Hardware:
         self._settings, self._nvml, self._scanner = settings, nvml, scanner
         self._limited: set[MpsDaemon] = set()  # the daemons whose limits have been read back
 
-    def make(self, device: PreparedDevice, scan: Scan, theirs: Collection[Change], store: Store) -> PreparedDevice:
-        """Brings a device into being. `theirs` are the changes of the other claims."""
+    def make(
+        self, device: PreparedDevice, scan: Scan, theirs: Collection[Change], store: Store, group: Collection[str] = ()
+    ) -> PreparedDevice:
+        """Brings a device into being. `theirs` are the changes of the other claims.
+
+        `group` has the PCI addresses of all the claim's VFIO devices, which may share an IOMMU group.
+        """
         if device.pci:
-            self._pass_through(_gpu(device, scan), device.pci, scan.view, store)
+            self._pass_through(_gpu(device, scan), device.pci, scan.view, store, group)
         elif device.placement:
             if MigMode(device.gpu) in theirs or not _gpu(device, scan).mig_enabled:
                 store(MigMode(device.gpu))
@@ -129,8 +134,10 @@ class Hardware:
                 if not mig.partitions(self._nvml, gpu_id):  # else somebody has made one by hand since
                     self._retry_if_in_use(view, partial(mig.set_mode, self._nvml, gpu_id, False))
                 self.rescan()
-            case VfioBinding(pci, persistent):
+            case VfioBinding(pci, persistent, functions):
                 self._take_back(pci, persistent, view)
+                for function in functions:  # They come after the GPU, whose driver powers the card.
+                    vfio.restore_function(view, function)
 
     def unplug(self, pci: str, node: str | None, view: HostView) -> None:
         """Takes a GPU from its kernel driver, after which nothing can open it."""
@@ -183,10 +190,15 @@ class Hardware:
     def _daemon(self, change: MpsDaemon, view: HostView) -> Daemon:
         return Daemon(view, self._settings.run_dir, change.target, *change.devices)
 
-    def _pass_through(self, gpu: Gpu, pci: str, view: HostView, store: Store) -> None:
+    def _pass_through(self, gpu: Gpu, pci: str, view: HostView, store: Store, group: Collection[str]) -> None:
         vfio.check(view, gpu)
-        store(VfioBinding(pci))
+        functions = iommu_group.functions_to_take(view, pci, group)
+        store(VfioBinding(pci, functions=functions))
         with self._unused(pci, gpu.node, view):
+            for function in functions:
+                iommu_group.require_unused(view, self._settings.proc_root, function)
+            for function in functions:
+                vfio.bind_function(view, function)
             vfio.bind(view, pci)
 
     @contextlib.contextmanager

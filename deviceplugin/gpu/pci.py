@@ -34,6 +34,40 @@ def iommu_group(view: HostView, pci: str) -> str | None:
     return os.path.basename(_link(view, f"{DEVICES}/{pci}/iommu_group")) or None
 
 
+def group_members(view: HostView, pci: str) -> list[str]:
+    """The other devices of its IOMMU group."""
+    return [member for member in names_in(view, f"{DEVICES}/{pci}/iommu_group/devices") if member != pci]
+
+
+def is_function_of(view: HostView, pci: str, gpu: str) -> bool:
+    """Whether it is part of that GPU's card. A hypervisor can put unrelated devices, and other GPUs, in one slot."""
+    return (
+        pci.rpartition(".")[0] == gpu.rpartition(".")[0]
+        and view.kernel_text(f"{DEVICES}/{pci}/vendor") == _VENDOR
+        and not view.kernel_text(f"{DEVICES}/{pci}/class").startswith(_GPU_CLASSES)
+    )
+
+
+def override_of(view: HostView, pci: str) -> str:
+    """The only driver that the kernel lets the device have, or nothing."""
+    return view.kernel_text(f"{DEVICES}/{pci}/driver_override").replace("(null)", "")
+
+
+def is_loaded(view: HostView, driver: str) -> bool:
+    return "bind" in names_in(view, f"{DRIVERS}/{driver}")
+
+
+def children_of(view: HostView, pci: str) -> list[dict[str, str]]:
+    """The `uevent` of each device that its driver has made, such as a sound card's or a USB bus's."""
+    top = view.kernel.local(f"{DEVICES}/{pci}")
+    events = []
+    for folder, _, names in os.walk(top, onerror=lambda error: raise_unless_absent(error, error.filename)):
+        if "uevent" in names and folder != top:
+            lines = view.kernel_text(f"{DEVICES}/{pci}{folder.removeprefix(top)}/uevent").splitlines()
+            events.append({key: value for key, _, value in (line.partition("=") for line in lines)})
+    return events
+
+
 def root_complex(view: HostView, pci: str) -> str | None:
     match = re.search(r"/(pci[0-9a-f]{4,}:[0-9a-f]{2})/", _link(view, f"{DEVICES}/{pci}"))
     return match[1] if match else None

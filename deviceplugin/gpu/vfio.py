@@ -1,27 +1,44 @@
-"""Rebinding a GPU between NVIDIA's kernel driver and vfio-pci, or unbinding it."""
+"""Rebinding a GPU and its card's other functions between their own kernel drivers and VFIO, or unbinding a GPU."""
 
 import contextlib
 import errno
+import logging
 import os
 import time
+from collections.abc import Callable
 from functools import partial
 
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu import sysfs
 from deviceplugin.gpu.deadline import Deadlines
-from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO, driver_of, iommu_group, is_vfio, names_in
+from deviceplugin.gpu.pci import (
+    DEVICES,
+    DRIVERS,
+    NVIDIA,
+    VFIO,
+    driver_of,
+    iommu_group,
+    is_loaded,
+    is_vfio,
+    names_in,
+    override_of,
+)
+from deviceplugin.gpu.vfio_driver import driver_for
 from deviceplugin.host.view import HostView
+from deviceplugin.model.claims import PciFunction
 from deviceplugin.model.inventory import Gpu
+
+log = logging.getLogger(__name__)
 
 _SECONDS = 10
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 5, 0.05
 _ENABLE_IOMMU = "turn the IOMMU on in the firmware and with intel_iommu=on, and reboot"
-_END_USERS = "end the processes that have it open (`fuser -v /dev/nvidia* /dev/vfio/*`)"
+_END_USERS = "end the processes that have it open (`fuser -v /dev/nvidia* /dev/vfio/* /dev/snd/*`)"
 _WRITABLE = "run privileged, with the host's /sys mounted writable at /sys"
 _REMEDIES: dict[int | None, str] = dict.fromkeys((errno.EROFS, errno.EACCES, errno.EPERM), _WRITABLE)
 _REMEDIES[errno.EBUSY] = _END_USERS
 
-# An unbind blocks in the kernel for as long as the GPU is open. No other rebind of that GPU starts meanwhile.
+# An unbind blocks in the kernel for as long as the device is open. No other rebind of it starts meanwhile.
 _rebinds = Deadlines()
 
 
@@ -31,8 +48,7 @@ def check(view: HostView, gpu: Gpu) -> None:
         raise GpuplugError(f"{gpu.id} is no PCI device, so it cannot be passed through", "claim it as a GPU")
     if iommu_group(view, gpu.pci) is None:
         raise GpuplugError(f"{gpu.pci} is in no IOMMU group", _ENABLE_IOMMU)
-    if "bind" not in names_in(view, f"{DRIVERS}/{VFIO}"):
-        raise GpuplugError("the kernel module vfio_pci is not loaded", "run `modprobe vfio_pci` on the host")
+    driver_for(view, gpu.pci)
     functions = f"{DEVICES}/{gpu.pci}/sriov_numvfs"
     if (count := view.kernel_text(functions)) not in ("", "0"):
         raise GpuplugError(f"{gpu.pci} has {count} SR-IOV virtual function(s)", f"write 0 to {functions}")
@@ -43,16 +59,26 @@ def check(view: HostView, gpu: Gpu) -> None:
 
 def bind(view: HostView, pci: str) -> None:
     """After a failure the GPU may have no driver, until `restore`."""
-    _rebind_in_time(view, pci, VFIO)
+    _move_gpu(view, pci, driver_for(view, pci))
 
 
 def restore(view: HostView, pci: str) -> None:
-    _rebind_in_time(view, pci, NVIDIA)
+    _move_gpu(view, pci, NVIDIA)
 
 
 def unbind(view: HostView, pci: str) -> None:
     """Leaves the GPU without a driver, so that it can be pulled."""
-    _rebind_in_time(view, pci, None)
+    _move_gpu(view, pci, None)
+
+
+def bind_function(view: HostView, function: PciFunction) -> None:
+    """After a failure the function may have no driver, until `restore_function`."""
+    target = driver_for(view, function.pci)
+    _in_time(view, function.pci, target, partial(_rebind, view, function.pci, target))
+
+
+def restore_function(view: HostView, function: PciFunction) -> None:
+    _in_time(view, function.pci, function.driver, partial(_restore_function, view, function))
 
 
 def nodes(view: HostView, pci: str, *, iommufd: bool, api_device: bool) -> tuple[str, ...]:
@@ -80,10 +106,38 @@ def _own_driver(view: HostView, pci: str) -> str | None:
     return driver
 
 
-def _rebind_in_time(view: HostView, pci: str, target: str | None) -> None:
+def _move_gpu(view: HostView, pci: str, target: str | None) -> None:
+    def move() -> None:
+        _own_driver(view, pci)
+        _rebind(view, pci, target)
+        override = override_of(view, pci)
+        if target == NVIDIA and (override == NVIDIA or is_vfio(override)):
+            _set_override(view, pci, "")
+
+    _in_time(view, pci, target, move)
+
+
+def _restore_function(view: HostView, function: PciFunction) -> None:
+    """Whatever cannot go back is left, because an undo that fails for ever would keep the GPU from every claim."""
+    pci, target = function.pci, function.driver
+    if not names_in(view, f"{DEVICES}/{pci}"):  # The card has left the bus.
+        return
+    driver = driver_of(view, pci)
+    if driver not in (None, target) and not is_vfio(driver):
+        log.warning("%s stays with %s, to which somebody else has bound it", pci, driver)
+        return
+    if target and not is_loaded(view, target):
+        log.warning("%s is left without a driver until %s is loaded again", pci, target)
+        target = None
+    _rebind(view, pci, target)
+    if override_of(view, pci) != function.override:
+        _set_override(view, pci, function.override)
+
+
+def _in_time(view: HostView, pci: str, target: str | None, move: Callable[[], None]) -> None:
     failure = f"cannot bind {pci} to {target}" if target else f"cannot unbind {pci}"
     try:
-        _rebinds.call((view.kernel.folder, pci), _SECONDS, partial(_rebind, view, pci, target))
+        _rebinds.call((view.kernel.folder, pci), _SECONDS, move)
     except TimeoutError as error:
         raise GpuplugError(f"{failure}: the kernel has not answered in {_SECONDS:g} s", _END_USERS) from error
     except OSError as error:
@@ -92,21 +146,24 @@ def _rebind_in_time(view: HostView, pci: str, target: str | None) -> None:
 
 
 def _rebind(view: HostView, pci: str, target: str | None) -> None:
-    driver, override = _own_driver(view, pci), f"{DEVICES}/{pci}/driver_override"
-    if (VFIO if is_vfio(driver) else driver) != target:
-        if driver:
-            _unbind(view, pci, driver)
-        if target is None:
-            return
-        try:
-            sysfs.write(view, override, target)
-            sysfs.write(view, f"{DRIVERS}/{target}/bind", pci)
-        except OSError:
-            with contextlib.suppress(OSError):
-                sysfs.write(view, override, "")
-            raise
-    if target == NVIDIA and view.kernel_text(override) in (NVIDIA, VFIO):
-        sysfs.write(view, override, "")
+    driver = driver_of(view, pci)
+    if driver == target or (is_vfio(driver) and is_vfio(target)):
+        return
+    if driver:
+        _unbind(view, pci, driver)
+    if target is None:
+        return
+    try:
+        _set_override(view, pci, target)
+        sysfs.write(view, f"{DRIVERS}/{target}/bind", pci)
+    except OSError:
+        with contextlib.suppress(OSError):
+            _set_override(view, pci, "")
+        raise
+
+
+def _set_override(view: HostView, pci: str, driver: str) -> None:
+    sysfs.write(view, f"{DEVICES}/{pci}/driver_override", driver)
 
 
 def _unbind(view: HostView, pci: str, driver: str) -> None:

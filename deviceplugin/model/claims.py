@@ -46,6 +46,7 @@ class Claim(Struct, frozen=True):
     configs: tuple[OpaqueConfig, ...] = ()
     pods: tuple[str, ...] = ()  # the UIDs of the pods for which it is reserved, alone or as a group
     node: str | None = None  # where the allocation binds it to one
+    pod_claim_name: str | None = None  # of a claim from a template: its name in the pod's `resourceClaims`
 
 
 class MpsConfig(Record, frozen=True):
@@ -101,10 +102,20 @@ class MpsDaemon(_Change, frozen=True, tag="mps"):
     multi_user: bool = False
 
 
+class PciFunction(Record, frozen=True):
+    """Another function of a GPU's card, such as its audio, as it was before it went to VFIO."""
+
+    pci: str
+    driver: str | None = None
+    override: str = ""  # its `driver_override` in sysfs
+
+
 class VfioBinding(_Change, frozen=True, tag="vfio"):
     """The GPU was bound to VFIO. Its target is the PCI address."""
 
     persistent: bool = False  # The first release noted here that persistence has to be turned on again.
+    # These are no changes of their own, because an earlier release cannot read a file with a change that it lacks.
+    functions: tuple[PciFunction, ...] = ()
 
 
 Change = MigMode | MigPartition | ComputeMode | TimeSlice | MpsDaemon | VfioBinding
@@ -134,6 +145,13 @@ class PreparedDevice(Record, frozen=True, kw_only=True):
         return atom(self.atom).gpu
 
 
+class ClaimMetadata(Record, frozen=True):
+    """What a claim's metadata files say beyond its record. It is stored, since they are repaired without the API."""
+
+    pod_claim_name: str | None = None
+    attributes: dict[str, Json] = {}  # by pool/name, as in a ResourceSlice
+
+
 class PreparedClaim(Record, frozen=True, kw_only=True):
     """The checkpoint's record of one claim, from the start of its Prepare until everything is undone."""
 
@@ -144,6 +162,7 @@ class PreparedClaim(Record, frozen=True, kw_only=True):
     changes: tuple[Change, ...] = ()
     completed: bool = False
     unprepared: bool = False  # the kubelet is done with it, and it is kept only for a pod that may still run
+    metadata: ClaimMetadata | None = None  # only if it was prepared under the gate DeviceMetadata
 
     @property
     def owned(self) -> tuple[PreparedDevice, ...]:

@@ -11,7 +11,16 @@ from msgspec import Struct
 from deviceplugin.errors import BadInputError
 from deviceplugin.model.stats import ThrottleReason
 from deviceplugin.simulation.driver import remove_module, reset
-from deviceplugin.simulation.machine import Card, Incident, Instance, Machine, Process, Readings, SharedState
+from deviceplugin.simulation.machine import (
+    COMPANION_DRIVERS,
+    Card,
+    Incident,
+    Instance,
+    Machine,
+    Process,
+    Readings,
+    SharedState,
+)
 from deviceplugin.simulation.nvml import is_function, is_gpu_query, unversioned
 
 
@@ -83,6 +92,8 @@ def _reboot(machine: Machine) -> None:
     for card in machine.gpus:
         reset(card, reboot=True)
         card.bound_to, card.driver_override, card.persistent = "nvidia", None, machine.persistenced
+        for companion in card.companions:
+            companion.bound_to, companion.driver_override = COMPANION_DRIVERS[companion.kind], None
 
 
 def _replace(card: Card) -> None:
@@ -213,7 +224,7 @@ FAULTS = {
 _FORMS = {"GPU": r".+", "FUNCTION": r"nvml\w+", "PID": r"[0-9]{1,9}", "VERSION": r"[0-9]+(\.[0-9]+)+"}
 _FORMS |= {"NUMBER": r"[0-9]{1,3}", "GI": r"[0-9]{1,2}", "COUNT": r"[0-7]", "SECONDS": r"[0-9]{1,3}(\.[0-9]{1,3})?"}
 _FORMS |= {"PERCENT": r"[0-9]{1,2}|100", "MIB": r"[0-9]{1,7}", "NAME": r".+", "VALUE": r".+"}
-_FORMS |= {"CALL": r"nvml\w+|(nvidia|vfio-pci)/(bind|unbind)|nvidia-smi/reset", "DRIVER": r"[\w-]+"}
+_FORMS |= {"CALL": r"nvml\w+|[\w-]+/(bind|unbind)|nvidia-smi/reset", "DRIVER": r"[\w-]+"}
 _HINTS = {
     "CALL": "an NVML function or a file such as nvidia/unbind, or nvidia-smi/reset",
     "PERCENT": "a whole number from 0 to 100",

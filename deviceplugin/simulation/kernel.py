@@ -4,10 +4,10 @@ import errno
 import os
 import re
 
-from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO
+from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, is_vfio
 from deviceplugin.gpu.sysfs import write_file
 from deviceplugin.model.inventory import pci_address
-from deviceplugin.simulation.machine import Card, Machine, SharedState
+from deviceplugin.simulation.machine import COMPANION_DRIVERS, Card, Companion, Machine, SharedState
 from deviceplugin.simulation.tree import changing
 
 
@@ -16,7 +16,7 @@ def write(state: SharedState, path: str, text: str) -> None:
         raise _error(errno.ENOENT)
     if match := re.fullmatch(rf"{DEVICES}/([^/]+)/driver_override", path):
         with changing(state) as machine:
-            _card(machine, match[1]).driver_override = text or None
+            _device(machine, match[1]).driver_override = text or None
     elif match := re.fullmatch(rf"{DRIVERS}/(([^/]+)/(bind|unbind))", path):
         call, driver, verb = match.groups()
         if isinstance(code := state.read().troubled_calls.get(call), int):
@@ -24,36 +24,43 @@ def write(state: SharedState, path: str, text: str) -> None:
         state.stall(call, "before")
         with changing(state) as machine:
             if verb == "bind":
-                _bind(machine, _card(machine, text), driver)
+                _bind(machine, _device(machine, text), driver)
             else:
-                _unbind(state, _card(machine, text), driver)
+                _unbind(state, _device(machine, text), driver)
         state.stall(call, "after")
     else:
         write_file(f"{state.root}{path}", text)
 
 
-def _bind(machine: Machine, card: Card, driver: str) -> None:
-    if (card.driver_override or NVIDIA) != driver:  # vfio-pci matches no device by its IDs
+def _bind(machine: Machine, device: Card | Companion, driver: str) -> None:
+    own = NVIDIA if isinstance(device, Card) else COMPANION_DRIVERS[device.kind]
+    if (device.driver_override or own) != driver:  # A VFIO driver takes a device only by its override.
         raise _error(errno.ENODEV)
-    if card.bound_to:
+    if device.bound_to:
         raise _error(errno.EBUSY)
-    if driver == VFIO and not machine.iommu:
+    if is_vfio(driver) and not machine.iommu:
         raise _error(errno.EINVAL)
-    card.bound_to = driver
+    device.bound_to = driver
 
 
-def _unbind(state: SharedState, card: Card, driver: str) -> None:
-    if card.bound_to != driver:
+def _unbind(state: SharedState, device: Card | Companion, driver: str) -> None:
+    if device.bound_to != driver:
         raise _error(errno.ENODEV)
-    if driver == NVIDIA and (card.persistent or card.virtual_functions or state.nvml_is_open()):
+    if isinstance(device, Card) and driver == NVIDIA and _is_busy(state, device):
         raise _error(errno.EBUSY)
-    card.bound_to = None
+    device.bound_to = None
 
 
-def _card(machine: Machine, pci: str) -> Card:
+def _is_busy(state: SharedState, card: Card) -> bool:
+    return card.persistent or card.virtual_functions > 0 or state.nvml_is_open()
+
+
+def _device(machine: Machine, pci: str) -> Card | Companion:
     for card in machine.gpus:
-        if card.pci and pci_address(card.pci) == pci and card.condition != "gone":
-            return card
+        devices: list[Card | Companion] = [card, *card.companions]
+        for device in devices:
+            if device.pci and pci_address(device.pci) == pci and card.condition != "gone":
+                return device
     raise _error(errno.ENODEV)
 
 

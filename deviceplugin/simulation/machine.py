@@ -102,6 +102,20 @@ class Incident(_Record):
     ci: int | None = None
 
 
+class Companion(_Record, kw_only=True):
+    """A PCI device beside a GPU. Audio and USB are NVIDIA's, as the other functions of a card are."""
+
+    pci: str
+    kind: Literal["audio", "usb", "bridge", "network"]
+    bound_to: str | None = None
+    driver_override: str | None = None
+    own_group: bool = False  # it is not in the GPU's IOMMU group
+    usb_devices: Annotated[int, Meta(ge=0, le=9)] = 0  # how many are plugged in
+
+
+COMPANION_DRIVERS = {"audio": "snd_hda_intel", "usb": "xhci_hcd", "bridge": "pcieport", "network": "mlx5_core"}
+
+
 class Card(_Record, kw_only=True):
     """One GPU, as a host file describes it and as faults have changed it."""
 
@@ -118,6 +132,9 @@ class Card(_Record, kw_only=True):
     bound_to: str | None = "nvidia"
     driver_override: str | None = None
     virtual_functions: int = 0
+    vfio_variant: str | None = None  # the module that lists this GPU's model in modules.alias
+    iommu_group: _Count | None = None  # None: one of its own
+    companions: list[Companion] = []
     persistent: bool = False
     time_slice: int = 0
     nvswitch_links: int = 0
@@ -157,6 +174,7 @@ class Machine(_Record, kw_only=True):
     iommu: bool = True
     iommufd: bool = True
     vfio: bool = True  # the module vfio_pci is loaded
+    unloaded_drivers: list[str] = []  # of the GPUs' VFIO variants and their companions' drivers
     persistenced: bool = False
     fabric_manager: bool = True  # it runs, if a GPU has links to an NVSwitch
     passed_through: bool = False  # the host is a virtual machine that has its GPUs by PCI pass-through
@@ -265,8 +283,14 @@ def _problems(machine: Machine) -> Iterator[str]:
             yield f"gpus[{number}].pci is {card.pci!r:.80}; allowed: an address like 0000:3b:00.0"
         if card.minor not in (None, *range(_MAX_GPUS)):
             yield f"gpus[{number}].minor is {card.minor}; allowed: 0 to {_MAX_GPUS - 1}"
-        if card.bound_to and not re.fullmatch(r"[\w-]{1,63}", card.bound_to):
-            yield f"gpus[{number}].boundTo is {card.bound_to!r:.80}; allowed: a kernel driver's name"
+        drivers = {"boundTo": card.bound_to, "vfioVariant": card.vfio_variant}
+        for place, companion in enumerate(card.companions):
+            drivers[f"companions[{place}].boundTo"] = companion.bound_to
+            if not PCI_ADDRESS.fullmatch(companion.pci):
+                yield f"gpus[{number}].companions[{place}].pci is {companion.pci!r:.80}; allowed: a PCI address"
+        for key, driver in drivers.items():
+            if driver and not re.fullmatch(r"[\w-]{1,63}", driver):
+                yield f"gpus[{number}].{key} is {driver!r:.80}; allowed: a kernel driver's name"
         if not set(card.nvlinks) <= set(range(len(machine.gpus))):
             yield f"gpus[{number}].nvlinks must have positions in gpus, from 0 to {len(machine.gpus) - 1}"
 

@@ -13,18 +13,19 @@ from msgspec import Struct
 
 from csvdiscovery import DEFAULT_FOLDER
 from deviceplugin.errors import BadInputError
-from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO
+from deviceplugin.gpu.pci import DEVICES, DRIVERS, NVIDIA, VFIO, is_vfio
 from deviceplugin.host.files import make_folder
 from deviceplugin.host.layouts import TRIPLET
 from deviceplugin.model.inventory import pci_address
 from deviceplugin.simulation.elf import shared_library
 from deviceplugin.simulation.jetson_sensors import sensor_files
-from deviceplugin.simulation.machine import Card, Machine, SharedState
+from deviceplugin.simulation.machine import COMPANION_DRIVERS, Card, Companion, Machine, SharedState
 
 # Reserved for local use. With NVIDIA's own 195, a simulated node would open a real GPU.
 MAJOR = 60
 _VIDEO_GROUP = 44
 _FIRST_HOT_PLUG_PLACE = 32
+_FIRST_COMPANION = 4000  # for the numbers of its VFIO device and its own IOMMU group
 _CAPABILITIES = "/proc/driver/nvidia/capabilities"
 _DEVICE_IDS = {(7, 0): 0x1DB8, (7, 5): 0x1EB8, (8, 0): 0x20B0, (8, 9): 0x26B9, (9, 0): 0x2330}  # by compute capability
 _PCI_IDS = {  # the device and its subsystem, by the GPU's name
@@ -38,7 +39,15 @@ _PCI_IDS = {  # the device and its subsystem, by the GPU's name
     "NVIDIA H100 80GB HBM3": (0x2330, 0x16C1),
     "NVIDIA H100 PCIe": (0x2331, 0x1626),
     "NVIDIA B200": (0x2901, 0x1999),
+    "NVIDIA GH200 480GB": (0x2342, 0x1809),
 }
+_COMPANION_IDS = {  # the vendor, the device and its class
+    "audio": (0x10DE, 0x10F8, 0x040300),
+    "usb": (0x10DE, 0x1AD8, 0x0C0330),
+    "bridge": (0x8086, 0x1901, 0x060400),
+    "network": (0x15B3, 0x101B, 0x020000),
+}
+_KERNEL_RELEASE = "6.8.0-simulated"
 _TEGRA_LIBRARIES = "/usr/lib/aarch64-linux-gnu/nvidia"
 _WSL_STORE = "/usr/lib/wsl/drivers/nv_dispi.inf_amd64_5f1c9a2e77b0d3c4"
 
@@ -204,8 +213,17 @@ def _kernel(machine: Machine) -> Tree:
 
 
 def _vfio(machine: Machine) -> Tree:
-    drivers = (NVIDIA, VFIO) if machine.vfio else (NVIDIA,)
+    variants = {_pci_ids(card)[0]: card.vfio_variant for card in machine.gpus if card.vfio_variant}
+    companions = [companion for card in machine.gpus for companion in card.companions]
+    drivers = {NVIDIA, *(COMPANION_DRIVERS[companion.kind] for companion in companions)}
+    drivers |= {one.bound_to for one in companions if one.bound_to and not is_vfio(one.bound_to)}
+    drivers |= {VFIO, *variants.values()} if machine.vfio else set()
+    drivers -= set(machine.unloaded_drivers)
     tree: Tree = {f"{DRIVERS}/{name}/{verb}": Regular(b"", 0o200) for name in drivers for verb in ("bind", "unbind")}
+    aliases = ["alias vfio_pci:v*d*sv*sd*bc*sc*i* vfio_pci\n"]
+    aliases += [f"alias vfio_pci:v000010DEd{device:08X}sv*sd*bc*sc*i* {name}\n" for device, name in variants.items()]
+    tree[f"/lib/modules/{_KERNEL_RELEASE}/modules.alias"] = Regular("".join(aliases).encode())
+    tree["/proc/sys/kernel/osrelease"] = Regular(f"{_KERNEL_RELEASE}\n".encode())
     if machine.vfio:
         tree["/dev/vfio/vfio"] = Special(800)
     if machine.iommufd:
@@ -213,35 +231,75 @@ def _vfio(machine: Machine) -> Tree:
     return tree
 
 
+def _pci_ids(card: Card) -> tuple[int, int]:
+    return _PCI_IDS.get(card.name, (_DEVICE_IDS.get(card.compute_capability, 0x2000), 0))
+
+
 def _pci_device(machine: Machine, card: Card, pci: str, position: int) -> Tree:
     first = next((other for other in machine.gpus if card.switch and other.switch == card.switch and other.pci), card)
-    folder = f"/sys/devices/pci{pci_address(first.pci or pci).rpartition(':')[0]}/{pci}"
-    device, subsystem = _PCI_IDS.get(card.name, (_DEVICE_IDS.get(card.compute_capability, 0x2000), 0))
-    values = {
-        "numa_node": card.numa,
-        "class": "0x030200",
-        "vendor": "0x10de",
-        "device": f"{device:#06x}",
-        "subsystem_vendor": "0x10de",
-        "subsystem_device": f"{subsystem:#06x}",
-        "driver_override": card.driver_override or "(null)",
-        "sriov_numvfs": card.virtual_functions,
-    }
-    tree: Tree = {f"{folder}/{name}": Regular(f"{value}\n".encode()) for name, value in values.items()}
-    links, group = {f"{DEVICES}/{pci}": folder}, 20 + position
-    if machine.iommu:
-        tree[f"/sys/kernel/iommu_groups/{group}/type"] = Regular(b"DMA\n")
-        links[f"{folder}/iommu_group"] = f"/sys/kernel/iommu_groups/{group}"
-    if card.bound_to and (machine.driver_loaded or card.bound_to != NVIDIA):
-        links |= {f"{folder}/driver": f"{DRIVERS}/{card.bound_to}", f"{DRIVERS}/{card.bound_to}/{pci}": folder}
+    bus = f"/sys/devices/pci{pci_address(first.pci or pci).rpartition(':')[0]}"
+    folder, group = f"{bus}/{pci}", 20 + position if card.iommu_group is None else card.iommu_group
+    device, subsystem = _pci_ids(card)
+    tree = _identity(folder, vendor=0x10DE, device=device, subsystem=subsystem, kind=0x030200)
+    tree[f"{folder}/numa_node"] = Regular(b"%d\n" % card.numa)
+    tree[f"{folder}/sriov_numvfs"] = Regular(b"%d\n" % card.virtual_functions)
+    tree |= _binding(machine, card, folder, group, position)
     if card.bound_to == NVIDIA:
         tree |= _drm(folder, pci, card.minor or 0)
-    if card.bound_to == VFIO:
-        tree[f"/dev/vfio/{group}"] = Special(810 + position, 0o600)
-        tree[f"{folder}/vfio-dev/vfio{position}/dev"] = Regular(b"%d:%d\n" % (MAJOR, 900 + position))
+    for place, companion in enumerate(card.companions):
+        address, number = pci_address(companion.pci), _FIRST_COMPANION + 16 * position + place
+        vendor, device, kind = _COMPANION_IDS[companion.kind]
+        tree |= _identity(f"{bus}/{address}", vendor=vendor, device=device, subsystem=0, kind=kind)
+        tree |= _binding(machine, companion, f"{bus}/{address}", number if companion.own_group else group, number)
+        tree |= _children(companion, f"{bus}/{address}", position)
+    return tree
+
+
+def _identity(folder: str, *, vendor: int, device: int, subsystem: int, kind: int) -> Tree:
+    base, sub, interface = kind.to_bytes(3, "big")
+    ids = f"v{vendor:08X}d{device:08X}sv{vendor:08X}sd{subsystem:08X}"
+    values = {
+        "class": f"{kind:#08x}",
+        "vendor": f"{vendor:#06x}",
+        "device": f"{device:#06x}",
+        "subsystem_vendor": f"{vendor:#06x}",
+        "subsystem_device": f"{subsystem:#06x}",
+        "modalias": f"pci:{ids}bc{base:02X}sc{sub:02X}i{interface:02X}",
+    }
+    return {f"{folder}/{name}": Regular(f"{value}\n".encode()) for name, value in values.items()}
+
+
+def _binding(machine: Machine, device: Card | Companion, folder: str, group: int, number: int) -> Tree:
+    """A PCI device's place on the bus, in its IOMMU group and with its driver."""
+    pci, driver = posixpath.basename(folder), device.bound_to
+    tree: Tree = {f"{folder}/driver_override": Regular(f"{device.driver_override or '(null)'}\n".encode())}
+    links = {f"{DEVICES}/{pci}": folder}
+    if machine.iommu:
+        members = f"/sys/kernel/iommu_groups/{group}"
+        tree[f"{members}/type"] = Regular(b"DMA\n")
+        links |= {f"{folder}/iommu_group": members, f"{members}/devices/{pci}": folder}
+    if driver and (machine.driver_loaded or driver != NVIDIA):
+        links |= {f"{folder}/driver": f"{DRIVERS}/{driver}", f"{DRIVERS}/{driver}/{pci}": folder}
+    if is_vfio(driver):
+        tree[f"/dev/vfio/{group}"] = Special(790 + group, 0o600)
+        tree[f"{folder}/vfio-dev/vfio{number}/dev"] = Regular(b"%d:%d\n" % (MAJOR, 900 + number))
         if machine.iommufd:
-            tree[f"/dev/vfio/devices/vfio{position}"] = Special(900 + position, 0o600)
+            tree[f"/dev/vfio/devices/vfio{number}"] = Special(900 + number, 0o600)
     return tree | _relative_links(links)
+
+
+def _children(companion: Companion, folder: str, position: int) -> Tree:
+    """The devices that a companion's own driver makes."""
+    events = {}
+    if companion.bound_to == COMPANION_DRIVERS["audio"]:
+        for node in (f"controlC{position}", f"pcmC{position}D3p"):
+            events[f"sound/card{position}/{node}"] = f"DEVNAME=snd/{node}\n"
+    elif companion.bound_to == COMPANION_DRIVERS["usb"]:
+        bus = position + 1
+        places = [f"usb{bus}", *(f"usb{bus}/{bus}-{port + 1}" for port in range(companion.usb_devices))]
+        for number, place in enumerate(places, 1):
+            events[place] = f"DEVNAME=bus/usb/{bus:03}/{number:03}\nDEVTYPE=usb_device\nDEVNUM={number:03}\n"
+    return {f"{folder}/{place}/uevent": Regular(text.encode()) for place, text in events.items()}
 
 
 def _relative_links(targets: dict[str, str]) -> Tree:

@@ -10,6 +10,7 @@ import pytest
 from deviceplugin.kubelet.api import dra_pb2, registration_pb2
 from deviceplugin.kubelet.channel import dial, listener_pid
 from deviceplugin.simulation.kubelet import wait_for
+from deviceplugin.simulation.machine import Companion
 from tests.support.dra import ALL_GATES, config
 
 SMALL, NEXT, HALF = "gpu-0-mig-1g10gb-19-0", "gpu-0-mig-1g10gb-19-1", "gpu-0-mig-3g40gb-9-0"
@@ -190,14 +191,18 @@ def test_vfio_turns_persistence_off_for_its_gpu_alone_and_on_again_even_after_a_
 
 def test_a_kill_after_any_step_is_rolled_back_by_the_next_driver(make_rig):
     rig = make_rig("h100")
+    audio = Companion(pci="0000:18:00.1", kind="audio", bound_to="snd_hda_intel")
+    with rig.host.changing() as machine:
+        machine.gpus[0].companions = [audio]
     rig.own()
     rig.start_driver(ALL_GATES)
     steps = {
         "nvmlDeviceSetMigMode": (SMALL, lambda card: card.mig is not None),
         "nvmlDeviceCreateGpuInstanceWithPlacement": (SMALL, lambda card: card.bare_mig),
         "nvmlGpuInstanceCreateComputeInstance": (SMALL, lambda card: card.mig),
+        "snd_hda_intel/unbind": ("gpu-vfio-0", lambda card: card.companions[0].bound_to is None),
         "nvidia/unbind": ("gpu-vfio-0", lambda card: card.bound_to is None),
-        "vfio-pci/bind": ("gpu-vfio-0", lambda card: card.bound_to == "vfio-pci"),
+        "vfio-pci/bind": ("gpu-vfio-1", lambda _: rig.card(1).bound_to == "vfio-pci"),
     }
     for call, (device, has_acted) in steps.items():
         rig.fault("stall-after", call)
@@ -211,6 +216,7 @@ def test_a_kill_after_any_step_is_rolled_back_by_the_next_driver(make_rig):
         rig.start_driver(ALL_GATES)
         wait_for(lambda: not rig.records(), "the rollback")
         assert (rig.card(0).mig, rig.card(0).bare_mig, rig.card(0).bound_to) == (None, [], "nvidia")
+        assert (rig.card(0).companions, rig.card(1).bound_to) == ([audio], "nvidia")
 
 
 def test_a_restart_keeps_claims_and_a_reboot_prepares_them_again(make_rig):

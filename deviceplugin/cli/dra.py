@@ -1,5 +1,7 @@
 """`gpuplug dra`."""
 
+import logging
+
 import click
 
 from deviceplugin.cli.wiring import Resolver, discovery_for, run_daemon, with_settings
@@ -7,9 +9,11 @@ from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
-from deviceplugin.settings.gates import enabled_gates
+from deviceplugin.settings.gates import enabled_gates, gates_without_effect
 from deviceplugin.settings.resolve import Resolved
 from deviceplugin.settings.table import Settings
+
+log = logging.getLogger(__name__)
 
 
 @click.command(short_help="Run the DRA driver gpu.nvidia.com.")
@@ -39,4 +43,6 @@ def _singleton(settings: Settings) -> Singleton:
 def _build(config: Reloader, waker: Waker) -> Reconciler:
     from deviceplugin.dra.run import Driver
 
+    for line in gates_without_effect(config.settings.feature_gates):
+        log.warning("%s", line)
     return Driver(config.settings, waker, discovery_for(config.settings))

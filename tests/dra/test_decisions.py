@@ -267,7 +267,7 @@ def test_neighbours_and_equal_shares_go_together():
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ({"FEATURE_GATES": "DeviceMetadata=true"}, "does not have the feature gate DeviceMetadata"),
+        ({"FEATURE_GATES": "DRAListTypeAttributes=true"}, "does not have the feature gate DRAListTypeAttributes"),
         ({"FEATURE_GATES": "DynamicMig2"}, "DynamicMIG"),
         ({"CONSUMABLE_SHARES": "2"}, "add --feature-gates ConsumableShares=true"),
         ({"CONSUMABLE_SHARES": "2", "FEATURE_GATES": "ConsumableShares,DynamicMIG"}, "cannot go with DynamicMIG"),

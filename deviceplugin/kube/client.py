@@ -240,10 +240,17 @@ class Client:
             query["continue"] = page.metadata.next_page
 
     def changes(
-        self, path: str, kind: type[T], selector: dict[str, str] | None, version: str, *, metadata_only: bool = False
+        self,
+        path: str,
+        kind: type[T],
+        selector: dict[str, str] | None,
+        version: str,
+        *,
+        metadata_only: bool = False,
+        seconds: int | None = None,
     ) -> Iterator[tuple[str, T, str]]:
-        """Each change's type, object and version, until the server ends the watch."""
-        seconds = _random.randint(*_WATCH_SECONDS)
+        """Each change's type, object and version, until the server ends the watch, after `seconds` or some minutes."""
+        seconds = seconds or _random.randint(*_WATCH_SECONDS)
         query = {"watch": "1", "resourceVersion": version, "allowWatchBookmarks": "1", "timeoutSeconds": str(seconds)}
         query = (selector or {}) | query
         timeouts = REQUEST_SECONDS, seconds + 30, REQUEST_SECONDS, REQUEST_SECONDS  # connect, read, write, pool

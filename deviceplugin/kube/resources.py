@@ -143,6 +143,7 @@ def _claim(found: ClaimObject, node_pods: Callable[[], list[Pod]]) -> Claim:
         configs=tuple(OpaqueConfig(c.source == "FromClaim", c.requests, c.opaque.parameters) for c in configs),
         pods=tuple(dict.fromkeys(pods)),
         node=found.allocation.node,
+        pod_claim_name=found.metadata.annotations.get("resource.kubernetes.io/pod-claim-name"),
     )
 
 

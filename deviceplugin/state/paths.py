@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from deviceplugin.host.etc import HostEtc
+from deviceplugin.model.claims import DRIVER
 from deviceplugin.settings.table import Settings
 
 HOLD_KIND = "gpuplug.dev/gpu"
@@ -42,6 +43,8 @@ class Paths:
         self.status = run / "status.json"
         self.stats_socket = run / "stats.sock"  # the agent answers `GET /stats` there, for `top`
         self.env_files = run / "allocations"
+        # Claims' specs name these files, and the driver's pod has the kubelet's folder where the host has it.
+        self.device_metadata = Path(settings.kubelet_plugins_dir, DRIVER, "device-metadata").absolute()
         self.specs = self.etc().target(Path(settings.cdi_static_dir))
         self.fallback_specs = Path(settings.cdi_dir)  # for holds' specs, where the static folder is read-only
 

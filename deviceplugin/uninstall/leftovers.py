@@ -69,7 +69,8 @@ def leftovers(settings: Settings) -> list[Path]:
         *(spec for folder in (paths.specs, paths.fallback_specs) for spec in _specs(folder, HOLD_KIND)),
     ]
     own = [*_named(Path(settings.run_dir), _RUN), *_named(Path(settings.state_dir), _STATE)]
-    return list(dict.fromkeys([*specs, *_dead_sockets(settings), *own]))
+    metadata = list_folder(paths.device_metadata.parent, paths.device_metadata.name)
+    return list(dict.fromkeys([*specs, *metadata, *_dead_sockets(settings), *own]))
 
 
 def remove_leftovers(settings: Settings) -> None:

@@ -43,6 +43,8 @@ class Lister:
             node = self._moved[gpu.id][1]
             if node is None and gpu.state == "failed":
                 return gpu
+            if node is None and gpu.restriction:
+                return replace(gpu, state="busy", node=None)
             return replace(gpu, state="attached" if node else "free", node=node)
 
         self._moved = {key: move for key, move in self._moved.items() if move[0] >= (asked_at or 0)}
@@ -110,7 +112,10 @@ class Calls:
                 if not self._may_act():  # a late renewal may yet bring the lead back
                     raise FabricError("this controller's Lease has run out")
                 (self._backend.attach if attaching else self._backend.detach)(record.gpu, record.node)
-            self._lister.moved(record.gpu, record.node if attaching else None)
+            if attaching or not record.failure:
+                self._lister.moved(record.gpu, record.node if attaching else None)
+            else:  # After a refused attach a detach has nothing to do, and succeeds even if another host has the GPU.
+                self._lister.refresh()
             call.outcome = Outcome("done")
         except Exception as error:  # whatever it is, the record must not wait for a dead thread
             refused = isinstance(error, FabricRefusedError)

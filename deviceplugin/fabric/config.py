@@ -70,7 +70,7 @@ def _command(words: Any, path: str) -> tuple[str, ...]:
 
 
 def _redfish(entry: Any, where: str) -> RedfishConfig:
-    fields = fields_of(entry, ("url", "credentials", "caFile", "insecure", "systems"), where)
+    fields = fields_of(entry, ("url", "credentials", "caFile", "insecure", "client", "systems"), where)
     url = text_of(fields, "url", where)
     if not re.fullmatch(r"https?://[^/@\s]+(/[^@\s]*)?", url):  # not quoted, since it may hold a password
         raise BadInputError(f"{where}: url must be an https:// address without a user name")
@@ -80,6 +80,7 @@ def _redfish(entry: Any, where: str) -> RedfishConfig:
         credentials=_checked(kinds.PATH, credentials, f"{where}: credentials"),
         ca_file=_checked(kinds.OPTIONAL_PATH, text_of(fields, "caFile", where), f"{where}: caFile"),
         insecure=_checked(kinds.BOOLEAN, text_of(fields, "insecure", where), f"{where}: insecure"),
+        client=text_of(fields, "client", where),
         systems=_texts(fields, "systems", where),
     )
 

@@ -23,6 +23,7 @@ class FabricGpu(Struct, frozen=True, kw_only=True):
     zones: tuple[str, ...] = ()
     state: Literal["free", "attached", "busy", "failed"] = "free"  # busy: changing, or reserved by somebody else
     node: str | None = None  # where it is attached: a node's name, or else the fabric's name for that host
+    restriction: str = ""  # why it is busy even when no host has it, in words that follow "it is"
 
 
 def nvml_uuid(text: str | None) -> str | None:
@@ -63,6 +64,7 @@ class RedfishConfig(Struct, frozen=True):
     insecure: bool = False  # TLS is not verified
     # By node, its ComputerSystem's Id. For any other node, a system's Id, HostName or Name is the node's name.
     systems: dict[str, str] = {}
+    client: str = ""  # the `Client` of the blocks that are assigned to us; empty: the login's user name
 
 
 class Pool(Struct, frozen=True):
@@ -101,6 +103,7 @@ class Attachment(Record, frozen=True, kw_only=True):
     claim_uid: str = ""
     idle_since: float | None = None
     failure: str = ""
+    retry_at: float | None = None  # when its rest ends; stored, because only the controller knows --fabric-retry
 
     @property
     def state(self) -> str:

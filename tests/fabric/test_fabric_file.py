@@ -9,7 +9,7 @@ from deviceplugin.fabric.config import parse_config
 from deviceplugin.fabric.types import Pool, RedfishConfig
 
 FILE = """\ufeffVersion: v1\r
-Redfish: {URL: "https://fabric:8443", cafile: /ca.pem, insecure: "No", systems: {gpu-1: 010}}\r
+Redfish: {URL: "https://fabric:8443", cafile: /ca.pem, insecure: "No", systems: {gpu-1: 010}, client: k8s}\r
 uuids: {B1: " 5F1C0000-0000-4000-8000-00000000000A "}\r
 pools:\r
   - {name: rack, nodeselector: {rack: 1}, memory: 80 Gi, attributes: {ProductName: NVIDIA H100}}\r
@@ -19,7 +19,7 @@ pools:\r
 def test_the_file_is_read_as_people_save_it():
     config = parse_config(FILE.encode(), "f")
     assert config.backend == RedfishConfig(
-        "https://fabric:8443", "/etc/gpuplug-credentials", "/ca.pem", False, {"gpu-1": "010"}
+        "https://fabric:8443", "/etc/gpuplug-credentials", "/ca.pem", False, {"gpu-1": "010"}, "k8s"
     )
     assert config.pools == (Pool("rack", {"rack": "1"}, attributes={"productName": "NVIDIA H100"}, memory=80 << 30),)
     assert config.uuids == {"B1": "GPU-5f1c0000-0000-4000-8000-00000000000a"}

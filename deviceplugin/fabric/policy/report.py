@@ -51,7 +51,10 @@ def _failure(observed: Observation) -> str:
         return observed.record.failure
     if observed.listed_at is None or not is_withdrawn(observed):
         return ""
-    return f"the fabric lists it as {observed.listed.gpu.state}" if observed.listed else "the fabric no longer lists it"
+    if observed.listed is None:
+        return "the fabric no longer lists it"
+    gpu = observed.listed.gpu
+    return f"the fabric lists it as {gpu.state}" + (f": it is {gpu.restriction}" if gpu.restriction else "")
 
 
 def phase_of(record: Attachment | None) -> str:

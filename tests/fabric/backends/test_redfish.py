@@ -185,6 +185,121 @@ def test_stale_etag(make_fabric, connect, actions, status):
     assert moves(fabric) == [("attach", "gpu-0", "a", "done")]
 
 
+def unused(**more):
+    return {"CompositionStatus": {"CompositionState": "Unused", **more}}
+
+
+BUSY_STATES = "Updating InTest Quiesced Deferring Starting StandbyOffline StandbySpare Degraded FromALaterSchema"
+NOT_FREE = [
+    *(({"Status": {"State": state, "Health": "OK"}}, "busy", state) for state in BUSY_STATES.split()),
+    ({"Client": "tenant-b", "Pool": "Free"}, "busy", "assigned to the client 'tenant-b'"),
+    ({"Pool": "Active"}, "busy", "another composition"),
+    (unused(NumberOfCompositions=1), "busy", "another composition"),
+    ({"Links": {"ConsumingResourceBlocks": [link("/other")]}}, "busy", "another composition"),
+    ({"Status": {"Health": "OK", "HealthRollup": "Critical"}}, "failed", "critical health"),
+]
+FREE = [
+    {"Client": None, "Pool": "Unassigned", "Status": None},
+    {"Client": "", "Status": {"State": "Qualified", "Health": "Warning"}},
+    {"Client": "ours", "Pool": "Free", **unused(NumberOfCompositions=0)},
+]
+
+
+def test_an_unused_block_is_free_only_if_it_is_ready_and_no_other_clients(make_fabric, connect, caplog):
+    fabric, properties = make_fabric(gpus=1, expand=False), {}
+    amend(fabric, f"{BLOCKS}/gpu-0", properties)
+    client = connect(fabric, client="ours")
+    for changed, state, reason in NOT_FREE:
+        properties.clear()
+        properties |= changed
+        assert states(client) == {"gpu-0": state}, changed
+        with pytest.raises(FabricRefusedError, match=reason):
+            client.attach("gpu-0", "a")
+    assert not fabric.log()
+    assert "1 block(s) are not offered; the first, gpu-0, is assigned to the client 'tenant-b'" in caplog.text
+    for changed in FREE:
+        properties.clear()
+        properties |= changed
+        assert states(client) == {"gpu-0": "free"}, changed
+    properties["Client"] = Path(fabric.config.credentials, "username").read_text().strip()
+    assert (states(client), states(connect(fabric))) == ({"gpu-0": "busy"}, {"gpu-0": "free"})
+
+
+def test_a_card_that_is_being_updated_is_refused_though_it_was_cached(make_fabric, connect):
+    fabric, card = make_fabric(gpus=1), {"Status": {"State": "StandbyOffline"}}
+    amend(fabric, f"{BLOCKS}/gpu-0/Processors/GPU", card)
+    client = connect(fabric)
+    assert states(client) == {"gpu-0": "free"}
+    card["Status"] = {"State": "Updating"}
+    with pytest.raises(FabricRefusedError, match="a card in the state 'Updating'"):
+        client.attach("gpu-0", "a")
+    assert states(client) == {"gpu-0": "busy"}
+    card.clear()
+    assert states(client) == {"gpu-0": "free"}
+
+
+def test_an_update_does_not_hide_where_a_block_is_or_keep_it_there(make_fabric, connect):
+    fabric = make_fabric(gpus=1, expand=False)
+    (client := connect(fabric)).attach("gpu-0", "a")
+    amend(fabric, f"{BLOCKS}/gpu-0", {"Status": {"State": "Updating"}})
+    assert [(gpu.state, gpu.node, gpu.restriction) for gpu in client.list()] == [
+        ("attached", "a", "in the state 'Updating'")
+    ]
+    client.attach("gpu-0", "a")
+    client.detach("gpu-0", "a")
+    assert (fabric.attached(), states(client)) == ({}, {"gpu-0": "busy"})
+
+
+def test_a_block_that_our_own_request_makes_busy_is_waited_for(make_fabric, connect):
+    fabric, lagging = make_fabric(gpus=1), [unused() | {"Status": {"State": "Starting"}}]
+
+    def handler(request, answer):
+        reply = answer(request)
+        is_late = request.target == f"{BLOCKS}/gpu-0" and fabric.log() and lagging
+        return replace(reply, body=reply.body | lagging.pop()) if is_late else reply
+
+    intercept(fabric, handler)
+    connect(fabric).attach("gpu-0", "a")
+    assert (fabric.attached(), lagging) == ({"gpu-0": "a"}, [])
+
+
+def without_etags(reply):
+    body = reply.body and {key: value for key, value in reply.body.items() if key != "@odata.etag"}
+    return Reply(reply.status, body, {key: value for key, value in reply.headers.items() if key != "ETag"})
+
+
+def test_without_etags_a_reservation_during_our_other_reads_is_honoured(make_fabric, connect):
+    fabric = make_fabric(gpus=1)
+
+    def handler(request, answer):
+        if "Processors" in request.target:
+            fabric.inject("reserve", "gpu-0")
+        return without_etags(answer(request))
+
+    intercept(fabric, handler)
+    with pytest.raises(FabricRefusedError, match="taken by another client"):
+        connect(fabric).attach("gpu-0", "a")
+    assert not fabric.log()
+
+
+def test_without_etags_a_block_that_two_clients_got_is_refused_and_given_back(make_fabric, connect):
+    fabric, shared = make_fabric(gpus=1), {}
+    amend(fabric, f"{BLOCKS}/gpu-0", shared)
+
+    def handler(request, answer):
+        if is_change(request):
+            both = {"Links": {"ComputerSystems": [link(f"{SYSTEMS}/system-{n}") for n in (0, 1)]}}
+            shared.update(both) if "AddResourceBlock" in request.target else shared.clear()
+        return without_etags(answer(request))
+
+    intercept(fabric, handler)
+    client = connect(fabric)
+    with pytest.raises(FabricRefusedError, match=f"taken by {SYSTEMS}/system-1"):
+        client.attach("gpu-0", "a")
+    client.detach("gpu-0", "a")
+    assert moves(fabric) == [("attach", "gpu-0", "a", "done"), ("detach", "gpu-0", "a", "done")]
+
+
 def test_refusals(make_fabric, connect):
     fabric = make_fabric(gpus=6, zones={"near": ["a"]})
     client = connect(fabric)

@@ -1,10 +1,18 @@
-"""Attach and detach: read the block, decide, ask once, follow the task, and read the block again."""
+"""Attach and detach: read the block, decide, ask once, follow the task, and read the block again.
+
+Where the request cannot carry the block's ETag, another client can come between our read and our request. The service
+then refuses one of the two or, if it shares blocks, grants both. So an attach counts only if the node is the block's
+sole holder afterwards. We honour `Reserved` but do not set it: that write would race in the same way, and since the
+flag names no owner, one that a killed controller left behind could never be cleared safely.
+"""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from deviceplugin.fabric.backends.redfish.availability import why_not_free
 from deviceplugin.fabric.backends.redfish.blocks import Blocks
 from deviceplugin.fabric.backends.redfish.collection import canonical
 from deviceplugin.fabric.backends.redfish.schema import Block, System
@@ -16,6 +24,9 @@ from deviceplugin.fabric.types import FabricError, FabricGpu, FabricRefusedError
 _STALE = (412, 428)
 _TRIES = 6
 _LAG_SECONDS = 10  # between a task's end and the block showing it
+
+# Reads the block and the system again, and returns them unless the move is done.
+_Check = Callable[[], tuple[Block, System] | None]
 
 
 class Redfish:
@@ -37,29 +48,45 @@ class Redfish:
 
     def attach(self, gpu_id: str, node: str) -> None:
         deadline = Deadline(f"attaching {gpu_id} to {node}", self._move_seconds, self._closed)
-        self._move(lambda: self._needs_attach(gpu_id, node, deadline), deadline, add=True)
+        needed = functools.partial(self._needs_attach, gpu_id, node, deadline)
+        # Our own request can make the block look busy before it looks composed, which must not count as a refusal.
+        self._move(needed, lambda: self._unattached(gpu_id, node, deadline), deadline, add=True)
 
     def detach(self, gpu_id: str, node: str) -> None:
         deadline = Deadline(f"detaching {gpu_id} from {node}", self._move_seconds, self._closed)
-        self._move(lambda: self._needs_detach(gpu_id, node, deadline), deadline, add=False)
+        needed = functools.partial(self._needs_detach, gpu_id, node, deadline)
+        self._move(needed, needed, deadline, add=False)
 
     def close(self) -> None:
         self._closed.set()
         self._session.close()
 
     def _needs_attach(self, gpu_id: str, node: str, deadline: Deadline) -> tuple[Block, System] | None:
+        """As `_unattached`, but it also refuses a block that is not ours to take."""
+        if (pair := self._unattached(gpu_id, node, deadline)) is None:
+            return None
+        block, system = pair
+        if (card := self._blocks.only_gpu(block, deadline)) is None:
+            raise FabricRefusedError(f"the block {gpu_id} is not a single GPU", "split it in the fabric's manager")
+        if not (block.etag and system.actions.add):  # The request cannot name what we saw, so the block is read last.
+            block = self._settled(gpu_id, deadline) or block
+        if why := why_not_free(block, card, self._session.client):
+            raise FabricRefusedError(f"{gpu_id} is {why}", "see to it in the fabric's manager")
+        return block, system
+
+    def _unattached(self, gpu_id: str, node: str, deadline: Deadline) -> tuple[Block, System] | None:
+        """None once the node alone has the block."""
         if (block := self._settled(gpu_id, deadline)) is None:
             raise FabricRefusedError(f"the fabric has no block {gpu_id}")
         if block.fault:
             raise FabricRefusedError(f"the fabric says that {gpu_id} is {block.fault}", "repair it there")
         system = self._systems.of(node, deadline)
-        if _holds(system, block):
+        others = [holder.path for holder in block.holders if canonical(holder.path) != canonical(system.path)]
+        if _holds(system, block) and not others:
             return None
-        if block.state != "Unused" or block.composition_status.reserved:
-            holder = block.holders[0].path if block.holders else "another client"
+        if block.state != "Unused":
+            holder = others[0] if others else "another client"
             raise FabricRefusedError(f"{gpu_id} is taken by {holder}", "release it there")
-        if not self._blocks.is_one_gpu(block, deadline):
-            raise FabricRefusedError(f"the block {gpu_id} is not a single GPU", "split it in the fabric's manager")
         return block, system
 
     def _needs_detach(self, gpu_id: str, node: str, deadline: Deadline) -> tuple[Block, System] | None:
@@ -74,8 +101,8 @@ class Redfish:
             deadline.pause()
         return block
 
-    def _move(self, needed: Callable[[], tuple[Block, System] | None], deadline: Deadline, *, add: bool) -> None:
-        """`needed` reads the block and the system again, and returns them unless the move is done."""
+    def _move(self, needed: _Check, pending: _Check, deadline: Deadline, *, add: bool) -> None:
+        """`needed` is asked before each request, and `pending` after it."""
         for tries_left in reversed(range(_TRIES)):
             if (pair := needed()) is None:
                 return
@@ -93,7 +120,7 @@ class Redfish:
                     first = self._patch(*pair, deadline, add=add)
                     last = self._follow(first, deadline)
             if last.status not in _STALE and first.status not in OVERLOADED:
-                self._confirm(needed, first, last, deadline)
+                self._confirm(pending, first, last, deadline)
                 return
             if tries_left:
                 deadline.pause(retry_after(first.headers))
@@ -132,12 +159,12 @@ class Redfish:
                 break  # it may be the task's own result, so the block's state has to decide
         return reply
 
-    def _confirm(self, needed: Callable[[], object], first: Reply, last: Reply, deadline: Deadline) -> None:
+    def _confirm(self, pending: _Check, first: Reply, last: Reply, deadline: Deadline) -> None:
         """Only the block's state counts: an error can hide a success, and the other way round."""
         unknown = first.status == 202 and last.status in (404, 410, *OVERLOADED)
         failed = outcome_of(last).failed or (last.status >= 300 and not unknown)
         end = time.monotonic() + _LAG_SECONDS
-        while needed():
+        while pending():
             if last.status == 403:
                 raise FabricError(self._session.complaint(last), "give the account the right to compose systems")
             if failed:

@@ -2,10 +2,12 @@
 
 import logging
 import time
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
+from deviceplugin.fabric.backends.redfish.availability import card_restriction, restriction, state_of
 from deviceplugin.fabric.backends.redfish.collection import Collection, canonical, read_each
 from deviceplugin.fabric.backends.redfish.schema import Block, Composition, Link, Processor, Resource
 from deviceplugin.fabric.backends.redfish.session import Session
@@ -38,8 +40,11 @@ class Blocks:
             self._path = self._session.read(service.path, Composition, deadline).resource_blocks.path
         return self._path
 
-    def is_one_gpu(self, block: Block, deadline: Deadline) -> bool:
-        return not block.holds_more_than_a_processor and self._first_gpu(block, deadline) is not None
+    def only_gpu(self, block: Block, deadline: Deadline) -> Processor | None:
+        """The block's card, read just now. None unless the block is a single GPU."""
+        for link in block.processors or ():
+            self._processors.pop(link.path, None)
+        return None if block.holds_more_than_a_processor else self._first_gpu(block, deadline)
 
     def _first_gpu(self, block: Block, deadline: Deadline) -> Processor | None:
         for link in block.processors or ():
@@ -47,7 +52,7 @@ class Blocks:
             if processor is None or time.monotonic() > until:
                 processor = self._session.read(link.path, Processor, deadline, wait_if_busy=False)
                 self._processors[link.path] = processor, time.monotonic() + _CARD_SECONDS
-            if block.fault:  # its repair may be another card
+            if block.fault or card_restriction(processor):  # A repair may bring another card, and an update ends.
                 self._processors.pop(link.path, None)
             if processor.processor_type == "GPU":
                 return processor
@@ -68,7 +73,7 @@ class Blocks:
             raise errors[0]
         if errors:
             warnings.append(f"{len(errors)} block(s) count as busy until they can be read; the first: {errors[0]}")
-        self._warnings.log(warnings)
+        self._warnings.log([*warnings, *_restricted(gpu for gpu in described.values() if isinstance(gpu, FabricGpu))])
         self._listed = {
             path: self._unreadable(path, blocks[path]) if isinstance(gpu, FabricError) else gpu
             for path, gpu in described.items()
@@ -97,7 +102,8 @@ class Blocks:
             model=(processor.model or "").strip(),
             memory=processor.memory,
             zones=tuple(self._zone(link, deadline) for link in block.links.zones or ()),
-            state=_state(block),
+            state=state_of(block, processor, self._session.client),
+            restriction=restriction(block, processor, self._session.client),
             node=nodes[holder] if holder else None,
         )
 
@@ -107,9 +113,11 @@ class Blocks:
         return self._zones[link.path]
 
 
-def _state(block: Block) -> Literal["free", "attached", "busy", "failed"]:
-    if block.fault:
-        return "failed"
-    if block.state in ("Composed", "ComposedAndAvailable") and len(block.holders) == 1:
-        return "attached"
-    return "free" if block.state == "Unused" and not block.composition_status.reserved else "busy"
+def _restricted(gpus: Iterable[FabricGpu]) -> Iterator[str]:
+    """One line for each reason, since another client can have hundreds of blocks."""
+    blocks: dict[str, list[str]] = defaultdict(list)
+    for gpu in gpus:
+        if gpu.state == "busy" and gpu.restriction:
+            blocks[gpu.restriction].append(gpu.id)
+    for why, names in blocks.items():
+        yield f"{len(names)} block(s) are not offered; the first, {names[0]}, is {why}"

@@ -48,21 +48,30 @@ class Composition(_Pascal, frozen=True):
 class _Status(_Pascal, frozen=True):
     state: str | None = None
     health: str | None = None
+    health_rollup: str | None = None  # with that of its parts
+
+    @property
+    def is_critical(self) -> bool:
+        return "Critical" in (self.health, self.health_rollup)
 
 
 class _CompositionStatus(_Pascal, frozen=True):
     composition_state: str | None = None
     reserved: bool | None = None
+    number_of_compositions: int | None = None
 
 
 class _BlockLinks(_Pascal, frozen=True):
     computer_systems: tuple[Link, ...] | None = None
+    consuming_resource_blocks: tuple[Link, ...] | None = None
     zones: tuple[Link, ...] | None = None
 
 
 class Block(Resource, frozen=True, kw_only=True):
     composition_status: _CompositionStatus
     status: _Status | None = None
+    client: str | None = None
+    pool: str | None = None
     links: _BlockLinks = _BlockLinks()
     processors: tuple[Link, ...] | None = None
     memory: tuple[Link, ...] | None = None
@@ -90,7 +99,7 @@ class Block(Resource, frozen=True, kw_only=True):
     @property
     def fault(self) -> str | None:
         status = self.status or _Status()
-        if status.health == "Critical":
+        if status.is_critical:
             return "in critical health"
         if status.state in ("Absent", "Disabled", "UnavailableOffline"):
             return status.state
@@ -108,6 +117,7 @@ class _ProcessorMemory(_Pascal, frozen=True):
 
 class Processor(_Pascal, frozen=True):
     processor_type: str | None = None
+    status: _Status | None = None
     model: str | None = None
     uuid: str | None = field(name="UUID", default=None)
     serial_number: str | None = None

@@ -41,7 +41,8 @@ class Session:
 
     def __init__(self, config: RedfishConfig) -> None:
         self._transport = Transport(config)
-        self._folder = config.credentials
+        self._folder, self._configured_client = config.credentials, config.client
+        self.client = config.client  # our name in a block's `Client`; by default the login's user name
         self._root: Root | None = None
         self._logging_in = threading.Lock()
         self._token = self._location = self._password = ""
@@ -117,6 +118,7 @@ class Session:
 
     def _log_in(self, deadline: Deadline) -> None:
         username, self._password = (_credential(Path(self._folder, name)) for name in ("username", "password"))
+        self.client = self._configured_client or username
         login = {"UserName": username, "Password": self._password}
         rejection = LoginError(f"{self._transport.origin} rejects the login", f"correct the files in {self._folder}")
         if self._rejected[0] == login and time.monotonic() < self._rejected[1]:

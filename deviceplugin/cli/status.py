@@ -22,12 +22,14 @@ from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.model.fleet import Filter, NodeView, filtered, fleet_of
 from deviceplugin.model.status import Problem, Status
 from deviceplugin.parsing.text import one_line, printable
+from deviceplugin.parsing.times import duration_text
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.paths import Paths
 from deviceplugin.state.reports import live_reports
 
 if TYPE_CHECKING:
+    from deviceplugin.fabric.status import GpuStatus as FabricGpuStatus
     from deviceplugin.kube.client import Client
 
 _WIDTH_IN_A_PIPE = 10_000  # Nothing is cut there.
@@ -72,13 +74,13 @@ def status(
     refuse_together({"--check-free": check_free is not None, "--all-nodes": all_nodes})
     if filters and not all_nodes:
         raise BadInputError(f"--{filters[0]} filters the fleet's GPUs", "add --all-nodes")
-    if context and not (node or all_nodes):
-        raise BadInputError("--context needs --node or --all-nodes", "add one of them, or leave it out")
+    if context and not (node or all_nodes or fabric):
+        raise BadInputError("--context needs --node, --all-nodes or --fabric", "add one of them, or leave it out")
     if not (node or all_nodes or fabric):
         require_own_node()
     settings = resolver().settings
     if fabric:
-        _show_fabric(settings, output)
+        _show_fabric(connect(settings, context), settings.fabric_namespace, output)
     elif all_nodes:
         _show_all_nodes(connect(settings, context), filters, output)
     elif node and check_free is not None:
@@ -167,16 +169,26 @@ def _check_free(word: str, current: Status) -> None:
     click.echo(f"{', '.join(atoms)} is free")
 
 
-def _show_fabric(settings: Settings, output: str) -> None:
+def _show_fabric(api: "Client", namespace: str, output: str) -> None:
     from deviceplugin.fabric.status import fabric_status
 
-    found = fabric_status(settings)
+    found = fabric_status(api, namespace)
     if output == "json":
         click.echo(stored.encode(found), nl=False)
         return
-    rows = [(g.id, g.pool, g.state, g.node or NONE, g.claim or NONE, g.waiting_for or NONE) for g in found.gpus]
+    rows = [(g.id, g.pool, g.state, g.node or NONE, g.claim or NONE, _wait_text(g)) for g in found.gpus]
     problems = [f"problem: {printable(problem)}" for problem in found.problems]
     show([*table(("ID", "POOL", "STATE", "NODE", "CLAIM", "WAITING FOR"), rows), *problems])
+    if any(gpu.state == "resting" for gpu in found.gpus):
+        click.echo("To offer a resting GPU now: gpuplug uncordon --fabric --gpu ID")
+
+
+def _wait_text(gpu: "FabricGpuStatus") -> str:
+    if gpu.retry_at is None:
+        return gpu.waiting_for or NONE
+    if (left := gpu.retry_at - time.time()) <= 0:
+        return f"{gpu.waiting_for}; its rest is over, but no controller has offered it yet"
+    return f"{gpu.waiting_for}; rests for another {duration_text(left, units=2)}"
 
 
 def _plugin_notes(settings: Settings) -> Iterator[str]:

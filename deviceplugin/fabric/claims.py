@@ -6,12 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.fabric.types import FAILED, READY, AllocatedDevice, Condition
-from deviceplugin.kube.client import ApiError, Client, timestamp
+from deviceplugin.kube.client import ApiError, Client, PartialObject, timestamp
 from deviceplugin.kube.resources import GROUP, ClaimObject, DeviceResult, claim_path, device_key
 from deviceplugin.model.claims import DRIVER, Json
 
 _PATH = f"{GROUP}/resourceclaims"
 _TRIES = 3
+_LIST_SECONDS = 30  # for each page
 
 
 class FabricClaim(Struct, frozen=True):
@@ -57,12 +58,16 @@ class FabricClaims:
         self._client = client
 
     def all(self) -> tuple[dict[str, FabricClaim], str]:
-        found, version = self._client.items(_PATH, ClaimObject)
+        found, version = self._client.items(_PATH, ClaimObject, seconds=_LIST_SECONDS)
         return {claim.uid: claim for claim in map(_fabric_claim, found) if claim.devices}, version
 
-    def changes(self, version: str) -> Iterator[tuple[str, FabricClaim, str]]:
+    def newest_version(self) -> str:
+        """The version that a list would have now, at the cost of one claim."""
+        return self._client.request("GET", _PATH, PartialObject, params={"limit": "1"}).metadata.resource_version
+
+    def changes(self, version: str, seconds: int | None = None) -> Iterator[tuple[str, FabricClaim, str]]:
         """A claim without a fabric GPU counts as deleted, so that the cluster's other claims cost nothing."""
-        for change, found, new_version in self._client.changes(_PATH, ClaimObject, None, version):
+        for change, found, new_version in self._client.changes(_PATH, ClaimObject, None, version, seconds=seconds):
             claim = _fabric_claim(found)
             yield change if claim.devices or change == "BOOKMARK" else "DELETED", claim, new_version
 

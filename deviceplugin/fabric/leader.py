@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from deviceplugin.fabric.calls import Calls, Lister
+from deviceplugin.fabric.claim_feed import ClaimFeed
 from deviceplugin.fabric.claims import FabricClaims
 from deviceplugin.fabric.policy.attachments import CALLS, is_withdrawn, next_record, next_timeout, request_of
 from deviceplugin.fabric.policy.observation import Observation, Timeouts
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 _RESYNC_SECONDS = 30
 _RETRY_SECONDS = 2
 _RELOAD_SECONDS = 60  # an operator may have removed a record
+_REST_POLL_SECONDS = 2  # The controller has no right to watch ConfigMaps, so it asks while a GPU rests.
 
 
 class Leader:
@@ -56,9 +58,10 @@ class Leader:
         self._lister = Lister(backend, settings.fabric_poll, wake)
         self._calls = Calls(backend, self._lister, may_act, wake)
         self._store = Attachments(client, settings.fabric_namespace)
-        self._loaded_at = -math.inf
+        self._loaded_at = self._rests_checked_at = -math.inf
         self._claims, self._nodes = FabricClaims(client), NodeAnnotationClient(client)
-        self._claim_watch = Watch(self._claims.all, self._claims.changes, wake)
+        feed = ClaimFeed(self._claims)
+        self._claim_watch = Watch(feed.current, feed.changes, wake)
         self._node_watch = Watch(self._nodes.all, self._nodes.changes, wake)
         self._publisher = PoolPublisher(client, wake)
         self._gpus: tuple[FabricGpu, ...] | None = None  # the fabric's list, from which the next two were made
@@ -75,9 +78,7 @@ class Leader:
         self._failures = []
         claims, nodes = self._claim_watch.objects, self._node_watch.objects
         with self._trying("read the records"):
-            if time.monotonic() - self._loaded_at > _RELOAD_SECONDS:
-                self._store.load()
-                self._loaded_at = time.monotonic()
+            self._read_records()
         self._failures += [f"cannot follow the cluster: {s.why}" for s in (claims, nodes) if isinstance(s, Unknown)]
         # Without the claims, every attached GPU would look unneeded.
         if self._failures or isinstance(claims, Unknown) or isinstance(nodes, Unknown):
@@ -105,7 +106,23 @@ class Leader:
         self._post_events()
         self._update_report(observations)
         next_change = min(map(next_timeout, observations.values()), default=math.inf) - time.time()
-        return min(next_call, next_change, _RETRY_SECONDS if self._failures else _RESYNC_SECONDS)
+        resync = _REST_POLL_SECONDS if self._any_rests() else _RESYNC_SECONDS
+        return min(next_call, next_change, _RETRY_SECONDS if self._failures else resync)
+
+    def _any_rests(self) -> bool:
+        return any(record.phase == "resting" for record in self._store.records.values())
+
+    def _read_records(self) -> None:
+        """Reads them all now and then, and as soon as `gpuplug uncordon --fabric` has removed one."""
+        if self._any_rests() and time.monotonic() - self._rests_checked_at >= _REST_POLL_SECONDS:
+            self._rests_checked_at = time.monotonic()
+            for record in self._store.ended_rests():
+                log.info("%s: its rest was ended early", record.uuid)
+                self._loaded_at = -math.inf
+                self._lister.refresh()  # The last list can be from before its repair.
+        if time.monotonic() - self._loaded_at > _RELOAD_SECONDS:
+            self._store.load()
+            self._loaded_at = time.monotonic()
 
     @contextmanager
     def _trying(self, what: str, *, reload: bool = False) -> Iterator[None]:

@@ -14,6 +14,7 @@ from deviceplugin.model.assignments import Record
 LEASE = "gpuplug-fabric"
 FABRIC_LABELS = {"app.kubernetes.io/managed-by": "gpuplug-fabric"}
 FABRIC_SELECTOR = {"labelSelector": ",".join(map("=".join, FABRIC_LABELS.items()))}
+_RESTING_LABEL = "gpuplug.dev/resting"
 _KEY = "attachment.json"
 _PREFIX = "gpuplug-fabric-"
 
@@ -45,6 +46,13 @@ class Attachments:
             else:
                 self.records[device], self._versions[device] = record, one.metadata.resource_version
 
+    def ended_rests(self) -> list[Attachment]:
+        """The resting records that somebody else has removed. The label keeps this small however many are attached."""
+        selector = {"labelSelector": f"{_RESTING_LABEL}=true"}
+        found = self._client.items(self._path, PartialObject, selector, metadata_only=True)[0]
+        stored = {one.metadata.name.removeprefix(_PREFIX) for one in found}
+        return [record for device, record in self.records.items() if record.retry_at and device not in stored]
+
     def save(self, device: str, record: Attachment | None) -> None:
         name, version = _PREFIX + device, self._versions.get(device)
         if record is None:
@@ -52,7 +60,8 @@ class Attachments:
             self._client.request("DELETE", f"{self._path}/{name}", object, json=options)
             del self.records[device], self._versions[device]
             return
-        metadata = {"name": name, "namespace": self._namespace, "labels": FABRIC_LABELS}
+        labels = FABRIC_LABELS | ({_RESTING_LABEL: "true"} if record.phase == "resting" else {})
+        metadata = {"name": name, "namespace": self._namespace, "labels": labels}
         body = {"metadata": metadata, "data": {_KEY: msgspec.json.encode(record).decode()}}
         stored = self._client.save(self._path, _ConfigMap, body, version)
         self.records[device], self._versions[device] = record, stored.metadata.resource_version

@@ -11,7 +11,6 @@ from deviceplugin.kube.lease import lease_exists
 from deviceplugin.kube.resources import ResourceSlices
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.attach import AttachStatus
-from deviceplugin.settings.table import Settings
 
 
 class GpuStatus(Record, frozen=True, kw_only=True):
@@ -27,6 +26,7 @@ class GpuStatus(Record, frozen=True, kw_only=True):
     since: float | None = None
     waiting_for: str = ""
     failure: str = ""
+    retry_at: float | None = None  # when a resting GPU is offered again
 
 
 class FabricOverview(Record, frozen=True):
@@ -35,16 +35,24 @@ class FabricOverview(Record, frozen=True):
     problems: tuple[str, ...]
 
 
-def fabric_status(settings: Settings) -> FabricOverview:
-    client = Client(settings.kubeconfig)
-    namespace = settings.fabric_namespace
+def load_records(client: Client, namespace: str) -> Attachments:
     if not lease_exists(client, namespace, LEASE):  # a wrong namespace has no records, which would read as "all free"
         raise GpuplugError(f"no fabric controller has run in the namespace {namespace}", "set --fabric-namespace")
     store = Attachments(client, namespace)
     store.load()
-    nodes = NodeAnnotationClient(client).all()[0] if store.records else {}
+    return store
+
+
+def offered_devices(client: Client) -> dict[str, str]:
+    """The pool of each device that is published."""
     slices = ResourceSlices(client, FABRIC_SELECTOR).all()[0].values()
-    pools = {name: one.spec["pool"]["name"] for one in slices for name in one.devices}
+    return {name: one.spec["pool"]["name"] for one in slices for name in one.devices}
+
+
+def fabric_status(client: Client, namespace: str) -> FabricOverview:
+    store = load_records(client, namespace)
+    nodes = NodeAnnotationClient(client).all()[0] if store.records else {}
+    pools = offered_devices(client)
     gpus = {
         name: GpuStatus(id=f"GPU-{name.removeprefix('gpu-')}", pool=pool, device=name, state="free", offered=True)
         for name, pool in pools.items()
@@ -72,4 +80,5 @@ def _gpu_status(record: Attachment, node_status: AttachStatus | None, *, offered
         since=record.idle_since or record.since,
         waiting_for=waits_for(record, node_status),
         failure=record.failure,
+        retry_at=record.retry_at,
     )

@@ -102,6 +102,11 @@ class FabricHost(DraHost):
         gpus = json.loads(self.node.gpuplug("status", "--fabric", "-o", "json").stdout)["gpus"]
         return next(one for one in gpus if one["id"] == self.fabric.uuids[gpu])
 
+    def uncordon(self, gpu):
+        """With the controller's own rights, as through `kubectl exec`."""
+        flags = "--fabric", "--gpu", self.fabric.uuids[gpu], "--kubeconfig", self._folder / "kubeconfig"
+        return self.node.gpuplug("uncordon", *flags).stdout
+
     def offered(self):
         slices = self.node.items("resourceslice", "spec.nodeName=")
         names = {device["name"] for one in slices for device in one["spec"].get("devices", ())}

@@ -87,6 +87,11 @@ def failed_attach_ends_on_another_device(host):
     assert [(move.action, move.outcome) for move in host.log(bad)] == [("attach", "failed")]
     place = host.place(bad)
     assert not place["offered"] and "the fabric refuses to attach it" in place["failure"]
+    assert place["retryAt"] - place["since"] == pytest.approx(600)
+
+    host.fabric.inject("mend", bad)
+    assert "is offered again" in host.uncordon(bad)
+    assert bad in host.offered() and host.place(bad)["state"] == "free"
 
 
 def pod_deleted_while_it_waits_leaves_nothing_attached(host, gpu="gpu-3"):

@@ -1,6 +1,7 @@
 """The leader's reconciles and calls, in this process, on a fabric in memory."""
 
 import pytest
+from msgspec.structs import replace
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.fabric.calls import Calls, Lister
@@ -44,10 +45,10 @@ def nothing():
     pass
 
 
-def lead(api, may_act=lambda: True):
+def lead(api, may_act=lambda: True, wake=nothing):
     """Until the leader has the fabric's list, and then for one more reconcile."""
     config = FabricConfig(("true",), (Pool("rack", {"rack": "1"}),))
-    leader = Leader(Settings(fabric_poll=NEVER), config, Fabric(), api.client, may_act, nothing)
+    leader = Leader(Settings(fabric_poll=NEVER), config, Fabric(), api.client, may_act, wake)
     wait_for(lambda: (leader.reconcile(), leader.report.states)[1], "the list")
     leader.reconcile()
     return leader
@@ -65,6 +66,24 @@ def test_the_fabric_is_listed_again_after_a_call_that_failed():
     wait_for(lambda: lister.latest[0], "the first list")
     Calls(fabric, lister, lambda: True, nothing).make([ATTACHING])
     wait_for(lambda: lister.latest[0][0].state == "busy", "the next list")
+
+
+@pytest.mark.parametrize(
+    ("listed", "failure", "state"),
+    [
+        ({"state": "attached", "node": "node"}, "", "free"),
+        ({"state": "attached", "node": "node", "restriction": "in the state 'Updating'"}, "", "busy"),
+        ({"state": "attached", "node": "another client's"}, "the fabric refuses", "attached"),
+    ],
+)
+def test_a_detach_frees_only_a_gpu_that_nothing_else_keeps(listed, failure, state):
+    fabric, record = Fabric(), replace(ATTACHING, phase="detaching", failure=failure)
+    fabric.list, fabric.detach = lambda: (FabricGpu(id="0", uuid=UUID, **listed),), lambda *_: None
+    lister = Lister(fabric, NEVER, nothing)
+    wait_for(lambda: lister.latest[0], "the first list")
+    (calls := Calls(fabric, lister, lambda: True, nothing)).make([record])
+    wait_for(lambda: calls.outcome(record).state == "done", "the detach")
+    assert lister.latest[0][0].state == state
 
 
 def test_a_deposed_leader_touches_neither_slices_nor_requests(api):
@@ -88,7 +107,7 @@ def test_status_calls_no_gpu_free_when_it_looks_in_the_wrong_namespace(api):
     lead(api)
     election = Election(api.client, "theirs", "gpuplug-fabric", "leader", 15, nothing)
     election.resign()
-    (gpu,) = fabric_status(Settings(kubeconfig=str(api.kubeconfig), fabric_namespace="theirs")).gpus
+    (gpu,) = fabric_status(api.client, "theirs").gpus
     assert (gpu.id, gpu.state) == (UUID, "free")
     with pytest.raises(GpuplugError, match="set --fabric-namespace"):
-        fabric_status(Settings(kubeconfig=str(api.kubeconfig)))
+        fabric_status(api.client, "gpuplug-fabric")

@@ -13,16 +13,19 @@ YES = Condition(READY, True, "Attached", "")
 OTHERS = {"driver": "nic.example.com", "pool": "p", "device": "d", "data": {"mac": "1"}}
 
 
-def allocate(api, node="a", second="00"):
+def fabric_claim(node, second="00"):
     result = {"request": "r", "driver": "gpu.nvidia.com", "pool": "p", "device": "d", "bindingConditions": [READY]}
     allocation = {
         "devices": {"results": [result]},
         "nodeSelector": {"nodeSelectorTerms": [{"matchFields": [{"values": [node]}]}]},
         "allocationTimestamp": f"2026-01-01T00:00:{second}Z",
     }
+    return {"metadata": {"namespace": "ml", "name": "c"}, "status": {"allocation": allocation, "devices": [OTHERS]}}
+
+
+def allocate(api, node="a", second="00"):
     claims = api.objects["resourceclaims"]
-    body = {"metadata": {"namespace": "ml", "name": "c"}, "status": {"allocation": allocation, "devices": [OTHERS]}}
-    claims.put(body, create=not claims.items)
+    claims.put(fabric_claim(node, second), create=not claims.items)
     return next(iter(FabricClaims(api.client).all()[0].values())).devices[0]
 
 

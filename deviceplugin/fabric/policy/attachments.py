@@ -74,7 +74,8 @@ def _begin(observed: Observation) -> Attachment | None:
 
 def _advance(record: Attachment, observed: Observation) -> Attachment | None:
     def enter(phase: Phase, failure: str = "") -> Attachment:
-        return replace(record, phase=phase, since=observed.now, idle_since=None, failure=record.failure or failure)
+        entered = replace(record, phase=phase, since=observed.now, idle_since=None, failure=record.failure or failure)
+        return _with_retry_time(entered, observed) if phase == "resting" else entered
 
     claimant, age = observed.claimant, observed.now - record.since
     outcome = observed.outcome.state if observed.outcome else None
@@ -114,7 +115,13 @@ def _advance(record: Attachment, observed: Observation) -> Attachment | None:
             return enter("resting") if record.failure else None
         case "resting" if age >= observed.timeouts.retry:
             return None
+        case "resting":  # The record may be from an earlier release, or from before a change of --fabric-retry.
+            return _with_retry_time(record, observed)
     return record
+
+
+def _with_retry_time(record: Attachment, observed: Observation) -> Attachment:
+    return replace(record, retry_at=record.since + observed.timeouts.retry)
 
 
 def _came_to_nothing(observed: Observation) -> bool:

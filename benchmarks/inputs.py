@@ -14,7 +14,7 @@ from deviceplugin.agent.events import journal
 from deviceplugin.agent.privileged import protocol
 from deviceplugin.cdi import folders
 from deviceplugin.dra.policy.config import config_for
-from deviceplugin.explain import cel, cel_syntax
+from deviceplugin.explain import cel
 from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
 from deviceplugin.kubelet import checkpoint
@@ -146,7 +146,7 @@ def selector(_folder: Path, size: int) -> Job:
     expression = " || ".join(f"device.attributes['gpu.nvidia.com'].uuid == '{_uuid(n)}'" for n in range(size))
 
     def job() -> object:
-        cel_syntax.parse.cache_clear()
+        cel.parse.cache_clear()
         return cel.selects(expression, "gpu.nvidia.com", device)
 
     return job

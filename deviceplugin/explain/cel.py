@@ -1,212 +1,111 @@
 """Evaluates a device selector as the scheduler would, or says that it cannot.
 
-CEL libraries for Python lack Kubernetes' quantities and versions, which most GPU selectors use.
+cel-python parses and walks the expression. This module adds what Kubernetes has on top: optional fields, `cel.bind`,
+and the functions of `cel_functions.py`. The API server has type-checked the selector, so only attributes, whose types
+it does not know, can be of the wrong type here.
 """
 
-import operator
+import functools
 import re
-from collections.abc import Callable, Iterator
-from fractions import Fraction
 from typing import Any
 
-from msgspec import Struct
+from celpy import celtypes
+from celpy.celparser import CELParseError, CELParser
+from celpy.evaluation import Activation, CELEvalError, Evaluator
+from lark import Token, Tree
 
-from deviceplugin.explain.cel_syntax import Tree, UnsupportedError, parse
+from deviceplugin.explain.cel_functions import OPERATORS, Domains, Failure, attribute_value, call
 from deviceplugin.explain.resource import Device, qualified
-from deviceplugin.parsing import quantities
+from deviceplugin.parsing.quantities import amount
 
-Scope = dict[str, Any]
-
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-_COMPARISONS: dict[str, Callable[[Any, Any], object]] = {
-    "compareTo": lambda left, right: (left > right) - (left < right),
-    "isGreaterThan": operator.gt,
-    "isLessThan": operator.lt,
-}
-_TEXT_TESTS: dict[str, Callable[[str, str], bool]] = {
-    "startsWith": str.startswith,
-    "endsWith": str.endswith,
-    "contains": operator.contains,
-}
-# RE2 and Python read these patterns alike. No group repeats, so Python cannot backtrack for long.
-_PLAIN_PATTERN = re.compile(r"(\(\?i\))?(([\w .,:/-]|\[\^?\w[\w-]*\])[*+?]?|[|^$()])*", re.ASCII)
-_MOST_CHOICES = 4
-_LONGEST_TEXT = 64  # An attribute is no longer. On a longer literal, even those few choices take too long.
+# The parser lacks `a.?b` and `a[?b]`. A field of an optional is optional too, so they become `a.optional().b` and
+# `a.optional()[b]`. Strings and comments are matched only to be left as they are.
+_OPTIONAL = re.compile(r"""(?s)[rR]('.*?'|".*?")|'(\\.|[^'])*'|"(\\.|[^"])*"|//[^\n]*|(?P<access>[.\[])\s*\?""")
+_WRAPPERS = "expr conditionalor conditionaland relation addition multiplication unary member"
+_REQUIRED_DRIVER = re.compile(r"""(?:^|&&)\s*device\.driver\s*==\s*['"]([^'"]+)['"]\s*(?:$|&&)""")
 
 
 class EvaluationError(Exception):
-    """The scheduler fails on this expression too."""
+    """The scheduler fails on this selector too."""
 
 
-class _Version(Struct, frozen=True, order=True):
-    major: int
-    minor: int
-    patch: int
-
-
-class _Unreadable(Struct, frozen=True):
-    """A value that we cannot represent. Only a selector that uses it is unsupported."""
-
-    what: str
-
-
-class _Domains(dict[str, Any]):
-    """A device's attributes or capacities by domain. A domain that the device lacks reads as empty."""
+class UnsupportedError(Exception):
+    """We cannot tell what the scheduler makes of this selector."""
 
 
 def selects(expression: str, driver: str, device: Device) -> bool:
     """Raises EvaluationError or UnsupportedError."""
+    variable = {
+        "driver": celtypes.StringType(driver),
+        "allowMultipleAllocations": celtypes.BoolType(device.allow_multiple_allocations),
+        "attributes": _by_domain({name: attribute_value(one) for name, one in device.attributes.items()}, driver),
+        "capacity": _by_domain({name: amount(one.value) for name, one in device.capacity.items()}, driver),
+    }
     try:
-        return _boolean(_evaluate(parse(expression), {"device": _variable(driver, device)}))
-    except RecursionError:
-        raise UnsupportedError("nesting this deep") from None
+        value = _Evaluator(parse(expression), Activation(functions=OPERATORS)).with_variable("device", variable)
+    except CELParseError:
+        raise UnsupportedError("its syntax") from None
+    except Exception as error:  # The library lets Python's own errors through, such as for deep nesting.
+        raise UnsupportedError(f"{type(error).__name__} in the CEL library") from error
+    if isinstance(value, CELEvalError):
+        raise (EvaluationError if isinstance(value, Failure) else UnsupportedError)(str(value.args[0])[:200])
+    if not isinstance(value, celtypes.BoolType):
+        raise EvaluationError("the value is not a bool")
+    return bool(value)
 
 
 def required_driver(expression: str) -> str | None:
-    """X, if the expression can only be true with `device.driver == X`."""
-    try:
-        tests = [tree.operands for tree in _conjuncts(parse(expression)) if tree.kind == "=="]
-    except (UnsupportedError, RecursionError):
-        return None
-    driver = parse("device.driver")
-    return next((str(right.value) for left, right in tests if left == driver and right.kind == "literal"), None)
+    """X, if the expression plainly needs `device.driver == X`."""
+    found = _REQUIRED_DRIVER.search(expression)
+    return found[1] if found and not re.search(r"\|\||\?|!\s*\(", expression) else None
 
 
-def _conjuncts(tree: Tree) -> Iterator[Tree]:
-    if tree.kind == "&&":
-        for operand in tree.operands:
-            yield from _conjuncts(operand)
-    else:
-        yield tree
+@functools.cache
+def parse(expression: str) -> Tree[Token]:
+    text = _OPTIONAL.sub(lambda found: f".optional(){found['access']}" if found["access"] else found[0], expression)
+    tree = CELParser().parse(text)
+    # Each operand is wrapped once for every level of precedence. Walking those would take most of the time.
+    for node in tree.iter_subtrees():
+        if node.data in _WRAPPERS.split() and len(node.children) == 1 and isinstance(only := node.children[0], Tree):
+            node.set(only.data, only.children)
+    return tree
 
 
-def _variable(driver: str, device: Device) -> dict[str, Any]:
-    def by_domain(values: dict[str, object]) -> _Domains:
-        domains = _Domains()
-        for name, value in values.items():
-            domain, _, own = qualified(name, driver).partition("/")
-            domains.setdefault(domain, {})[own] = value
-        return domains
-
-    return {
-        "driver": driver,
-        "allowMultipleAllocations": device.allow_multiple_allocations,
-        "attributes": by_domain({name: _attribute(typed) for name, typed in device.attributes.items()}),
-        "capacity": by_domain({name: quantities.amount(one.value) for name, one in device.capacity.items()}),
-    }
+def _by_domain(values: dict[str, object], driver: str) -> Domains:
+    domains = Domains()
+    for name, value in values.items():
+        domain, _, own = qualified(name, driver).partition("/")
+        domains.setdefault(domain, {})[own] = value
+    return domains
 
 
-def _attribute(typed: dict[str, Any]) -> object:
-    if "version" in typed:
-        return _version(str(typed["version"]))
-    return next((typed[kind] for kind in ("string", "int", "bool") if kind in typed), _Unreadable("a list attribute"))
+class _Evaluator(Evaluator):
+    """Errors are values in CEL, since `||` and `&&` can overrule them."""
 
+    def with_variable(self, name: str, value: Any) -> Any:
+        return self.set_activation({name: value}).visit(self.ast)
 
-def _version(text: str) -> _Version | _Unreadable:
-    match = re.fullmatch(r"\.".join([r"(0|[1-9][0-9]{0,17})"] * 3), text)
-    return _Version(*map(int, match.groups())) if match else _Unreadable(f"the version {text!r}")
+    def sub_evaluator(self, ast: Any) -> "_Evaluator":
+        return _Evaluator(ast, self.activation)
 
+    def function_eval(self, name_token: Token, exprlist: Any = None) -> Any:
+        return call(name_token.value, *exprlist)
 
-def _evaluate(tree: Tree, scope: Scope) -> Any:
-    """Handles the forms that do not evaluate all their operands, and leaves the others to `_apply`."""
-    match tree:
-        case Tree("literal", value, _):
-            return value
-        case Tree("name", name, _) if name in scope:
-            return scope[name]
-        case Tree("&&" | "||" as kind, _, operands):
-            return _logical(operands, scope, decisive=kind == "||")
-        case Tree("?", _, (test, chosen, other)):
-            return _evaluate(chosen if _boolean(_evaluate(test, scope)) else other, scope)
-        case Tree("function", "has", (Tree("field", name, (owner,)),)):
-            return _apply("in", None, [name, _evaluate(owner, scope)])
-        case Tree("method", "bind", (Tree("name", "cel", _), Tree("name", name, _), bound, body)):
-            try:
-                value = _evaluate(bound, scope)
-            except EvaluationError as error:  # The failure counts only if the body uses the name.
-                raise UnsupportedError(f"cel.bind of a value that fails ({error})") from None
-            return _evaluate(body, scope | {name: value})
-    if tree.kind == "method" and tree.value in ("all", "exists", "exists_one", "map", "filter"):
-        raise UnsupportedError(f"{tree.value}()")
-    value = _apply(tree.kind, tree.value, [_evaluate(operand, scope) for operand in tree.operands])
-    if isinstance(value, _Unreadable):
-        raise UnsupportedError(value.what)
-    return value
+    def method_eval(self, object: Any, method_ident: Token, exprlist: Any = None) -> Any:
+        return call(method_ident.value, object, *([exprlist] if isinstance(exprlist, Exception) else exprlist or ()))
 
+    def member_dot(self, tree: Any) -> Any:
+        return call("_[_]", self.visit(tree.children[0]), tree.children[1].value)
 
-def _logical(operands: tuple[Tree, ...], scope: Scope, *, decisive: bool) -> bool:
-    """A decisive operand wins on either side, even over an error."""
-    problems: list[Exception] = []
-    for operand in operands:
+    def macro_has_eval(self, exprlist: Any) -> Any:
+        owner, field = exprlist.children[0].children
+        return call("hasValue", call("_[_]", call("optional", self.visit(owner)), field.value))
+
+    def member_dot_arg(self, tree: Any) -> Any:
+        if tree.children[1] == "bind":
+            name, value, body = tree.children[2].children
+            return self.sub_evaluator(body).with_variable(name.children[0].children[0].value, self.visit(value))
         try:
-            if _boolean(_evaluate(operand, scope)) == decisive:
-                return decisive
-        except (EvaluationError, UnsupportedError) as problem:
-            problems.append(problem)
-    if problems:
-        raise next((problem for problem in problems if isinstance(problem, UnsupportedError)), problems[0])
-    return not decisive
-
-
-def _boolean(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise EvaluationError("the value is not a bool")
-    return value
-
-
-def _apply(kind: str, name: Any, values: list[Any]) -> object:
-    match kind, name, values:
-        case "list", _, _:
-            return values
-        case ("field", key, [dict() as owner]) | ("index", _, [dict() as owner, str() as key]):
-            if key not in owner and not isinstance(owner, _Domains):
-                raise EvaluationError(f"no such key: {key}")
-            return owner.get(key, {})
-        case "!", _, [bool() as value]:
-            return not value
-        case "-", _, [value] if type(value) is int:
-            return -value
-        case "==" | "!=", _, [left, right]:
-            return _equal(left, right) == (kind == "==")
-        case "in", _, [str() as key, dict() as owner] if key in owner or not isinstance(owner, _Domains):
-            return key in owner
-        case "in", _, [value, list() as items]:
-            return any(_equal(value, item) for item in items)
-        case _, _, [left, right] if kind in _ORDERINGS and type(left) is type(right) in (int, str):
-            return _ORDERINGS[kind](left, right)
-        case "function", "quantity", [str() as text]:
-            if (number := quantities.parse(text)) is None:
-                raise EvaluationError(f"{text!r} is not a quantity")
-            return number
-        case "function", "semver", [str() as text]:
-            return _version(text)
-        case "method", _, [left, right] if name in _COMPARISONS and type(left) is type(right) in (Fraction, _Version):
-            return _COMPARISONS[name](left, right)
-        case "method", "major" | "minor" | "patch", [_Version() as version]:
-            return getattr(version, name)
-        case "method", _, [str() as text, str() as part] if name in _TEXT_TESTS:
-            return _TEXT_TESTS[name](text, part)
-        case "method", "lowerAscii" | "upperAscii", [str() as text] if text.isascii():
-            return text.lower() if name == "lowerAscii" else text.upper()
-        case "method", "matches", [str() as text, str() as pattern]:
-            return _matches(text, pattern)
-    raise UnsupportedError(f"this use of {name or kind}")
-
-
-def _equal(left: object, right: object) -> bool:
-    kinds = {type(left), type(right)}
-    if kinds <= {str, int, bool} or kinds in ({Fraction}, {_Version}):
-        return len(kinds) == 1 and left == right
-    raise UnsupportedError("== between these types")
-
-
-def _matches(text: str, pattern: str) -> bool:
-    choices = sum(map(pattern.count, "*+?("))
-    if len(text) > _LONGEST_TEXT:
-        raise UnsupportedError(f"matches() on more than {_LONGEST_TEXT} characters")
-    if not (text.isascii() and text.isprintable()) or choices > _MOST_CHOICES or not _PLAIN_PATTERN.fullmatch(pattern):
-        raise UnsupportedError(f"the pattern {pattern!r}")
-    try:
-        return bool(re.search(pattern, text))
-    except re.error:
-        raise UnsupportedError(f"the pattern {pattern!r}") from None
+            return super().member_dot_arg(tree)
+        except CELEvalError as error:  # The library's filter() and map() raise theirs.
+            return error

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.explain import cel
-from deviceplugin.explain.cel_syntax import UnsupportedError
+from deviceplugin.explain.cel import UnsupportedError
 from deviceplugin.explain.pools import PublishedDevice
 from deviceplugin.explain.resource import DeviceClass, ExactRequest
 from deviceplugin.model.claims import DRIVER

@@ -124,9 +124,9 @@ def test_a_template_that_has_come_late_is_no_longer_missing(cluster, explain):
 
 
 def test_a_selector_beyond_the_evaluator_is_unknown_and_the_scheduler_decides(cluster, explain):
-    cluster.request("no-match")["selectors"][0]["cel"]["expression"] = "1 + 1 == 3"
+    cluster.request("no-match")["selectors"][0]["cel"]["expression"] = "'a'.indexOf('a') == 3"
     result = explain("no-match")
-    result.assert_state("class", "unknown", "1 + 1 == 3")
+    result.assert_state("class", "unknown", "'a'.indexOf('a') == 3")
     result.assert_broken("allocation", "cannot allocate all claims")
     assert "free devices" not in result.boundaries["allocation"].evidence
 

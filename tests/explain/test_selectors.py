@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from deviceplugin.explain import cel
-from deviceplugin.explain.cel_syntax import UnsupportedError
+from deviceplugin.explain.cel import UnsupportedError
 from deviceplugin.explain.resource import Device
 
 GPU, MEMORY = "device.attributes['gpu.nvidia.com']", "device.capacity['gpu.nvidia.com'].memory"
@@ -49,7 +49,7 @@ def selects(expression):
         (f"{MEMORY} == quantity('40960Mi')", True),
         (f"{MEMORY}.isGreaterThan(quantity('42G'))", True),
         (f"{MEMORY}.compareTo(quantity('4.3e10')) >= 0", False),
-        (f"{MEMORY}.isLessThan(quantity('40 Gi'))", "not a quantity"),
+        (f"{MEMORY}.isLessThan(quantity('40 Gi'))", "no quantity"),
         (f"{GPU}.cudaComputeCapability.isGreaterThan(semver('7.10.0'))", True),
         (f"{GPU}.cudaComputeCapability == semver('8.0.0')", True),
         (f"{GPU}.cudaComputeCapability.major() in [9, 10]", False),
@@ -82,6 +82,13 @@ def test_agrees_with_the_scheduler(expression, answer):
         (f"{MEMORY}.isLessThan(quantity('40.5Gi'))", True),
         (f"false && {GPU}.numa.unheardOf()", False),
         ("device.allowMultipleAllocations", False),
+        (f"{GPU}.numa + 1 == 2 && {GPU}.numa == 1.0 && {GPU}.numa == 0x1", True),
+        (rf"{GPU}.productName.matches(r'A\d+') && {GPU}.productName.contains('A\x31')", True),
+        (f"['H100', 'A100'].exists(name, {GPU}.productName.contains(name))", True),
+        (f"{GPU}.?absent.orValue('.?') == '.' + '?' && {GPU}[?'numa'].orValue(0) == 1", True),
+        (f"cel.bind(unused, {GPU}.absent, true)", True),
+        (f"[1].filter(n, {GPU}.absent == n).size() == 0 || true", True),
+        (f"{GPU}.cudaComputeCapability != '8.0.0'", True),
     ],
 )
 def test_answers(expression, answer):
@@ -91,22 +98,13 @@ def test_answers(expression, answer):
 @pytest.mark.parametrize(
     "expression",
     [
-        f"{GPU}.numa + 1 == 2",
-        f"{GPU}.numa == 1.0",
-        f"{GPU}.numa == 0x1",
-        rf"{GPU}.productName == 'A\x31'",
-        f"{GPU}.productName == r'A100'",
-        f"{GPU}.productName == '''A100'''",
-        f"{GPU}.productName.matches('(.*)*x')",
-        f"{GPU}.productName.matches('[[:alpha:]]')",
+        f"{GPU}.productName.indexOf('A') == 7",
+        f"string({GPU}.iommuFDEnabled) == 'false'",
         f"{GPU}.candidate.isLessThan(semver('1.0.0'))",
-        f"['A100'].exists(name, {GPU}.absent == name)",
         f"{GPU}.absent == 1 || {GPU}.numa.unheardOf()",
-        f"cel.bind(unused, {GPU}.absent, true)",
-        f"{MEMORY} == '40Gi'",
         "device.driver ==",
         "",
-        pytest.param("(" * 500 + "true" + ")" * 500, id="deep"),
+        pytest.param("(" * 2000 + "true" + ")" * 2000, id="deep"),
     ],
 )
 def test_never_guesses(expression):

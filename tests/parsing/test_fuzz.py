@@ -22,7 +22,7 @@ from deviceplugin.cdi.folders import read_spec
 from deviceplugin.dra.policy.config import config_for
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.explain import cel
-from deviceplugin.explain.cel_syntax import UnsupportedError
+from deviceplugin.explain.cel import UnsupportedError
 from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import parse_config
 from deviceplugin.fabric.records import NodeAnnotationClient

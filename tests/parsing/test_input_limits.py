@@ -12,7 +12,6 @@ from deviceplugin.agent.events import signing
 from deviceplugin.cdi.folders import read_spec
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.explain import cel
-from deviceplugin.explain.cel_syntax import UnsupportedError
 from deviceplugin.explain.resource import Device
 from deviceplugin.fabric.config import read_config
 from deviceplugin.host.files import write_if_changed
@@ -184,6 +183,5 @@ def test_list_limits(text, entries, cause):
 
 
 def test_slow_pattern():
-    """A match that could take hours is not tried."""
-    with pytest.raises(UnsupportedError, match="more than 64 characters"):
-        cel.selects(f"'{'a' * 65}'.matches('a*a*a*a*b')", "d", Device(name="gpu-0"))
+    """A backtracking matcher would take hours over this."""
+    assert not cel.selects(f"'{'a' * 5000}'.matches('(a*)*a*a*a*b')", "d", Device(name="gpu-0"))

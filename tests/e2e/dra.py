@@ -158,6 +158,13 @@ class DraHost(Host):
         assert done.stdout, done.stderr
         return json.loads(done.stdout)
 
+    def doctor(self):
+        """The findings of its step for DRA, by code, under the agent's account."""
+        flags = "--simulate", self.simulated, "--kubeconfig", self.kubeconfig, "-o", "json"
+        done = self.node.gpuplug("doctor", *flags, check=False)
+        assert done.stdout, done.stderr
+        return {finding["code"]: finding for finding in json.loads(done.stdout)["steps"]["DRA"]}
+
     # The simulated hardware
 
     def cards(self):

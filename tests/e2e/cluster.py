@@ -29,7 +29,25 @@ on_both_runtimes = pytest.mark.parametrize("node", SUITES, indirect=True)
 BUNDLED_KUBERNETES, OLD_KUBERNETES = "1.34", "1.33"
 KUBERNETES = os.environ.get("KUBERNETES") or BUNDLED_KUBERNETES
 
-# Each cluster's runtime, feature gates and version. Consumable capacity upsets the scheduler of 1.34, so it is apart.
+# The gates that tests rely on, each with the minor versions in which it can be set. Their defaults change in 1.36, so
+# every cluster sets all of them. Whoever runs a version after 1.37 has to look up which gates it has locked.
+_SETTABLE = {
+    "DRAConsumableCapacity": range(34, 38),
+    "DRADeviceBindingConditions": range(34, 38),
+    "DRADeviceTaints": range(33, 38),
+    "DRAExtendedResource": range(34, 37),
+    "DRAPartitionableDevices": range(33, 38),
+    "ResourceHealthStatus": range(31, 38),
+}
+# No component starts with one of these on while the gate that it needs is off. Each has the version that turns it on.
+_DEPENDENT = {
+    "DRADeviceTaintRules": ("DRADeviceTaints", 37),
+    "DRAFractionalCapacityRange": ("DRAConsumableCapacity", 37),
+    "ResourceHealthStatusMessage": ("ResourceHealthStatus", 36),
+}
+
+# Each cluster's runtime, the gates that are on, and its version. Consumable capacity upsets the scheduler of 1.34, so
+# it is apart.
 PLAIN, GATED, SHARES, REAL_DRIVER, OLD, FLEET = "containerd1", "containerd2", "shares", "driver", "old", "fleet"
 _DRA_GATES = "DRADeviceBindingConditions", "DRAPartitionableDevices", "DRADeviceTaints", "DRAExtendedResource"
 CLUSTERS = {
@@ -76,6 +94,14 @@ def run(*command, check=True, stdin="", timeout=PATIENCE):
     done = subprocess.run(words, input=stdin, capture_output=True, text=True, timeout=timeout, check=False)
     assert not (check and done.returncode), f"{shlex.join(words)} exited {done.returncode}\n{done.stdout}{done.stderr}"
     return done
+
+
+def feature_gates(version, on=()):
+    """Whether each gate is on, for those that this version of Kubernetes can set."""
+    assert set(on) <= _SETTABLE.keys(), f"add {set(on) - _SETTABLE.keys()} to the gates that tests rely on"
+    minor = int(version.split(".")[1])
+    gates = {gate: gate in on for gate, minors in _SETTABLE.items() if minor in minors}
+    return gates | {gate: needs in on for gate, (needs, since) in _DEPENDENT.items() if minor >= since}
 
 
 def whole_lines(path):
@@ -154,7 +180,7 @@ class Process:
 
 class Node:
     def __init__(self, runtime, gates=(), kubernetes=KUBERNETES):
-        self.runtime, self._gates, self.kubernetes = runtime, gates, kubernetes
+        self.runtime, self.gates, self.kubernetes = runtime, feature_gates(kubernetes, gates), kubernetes
         self._folder = Path(tempfile.mkdtemp(prefix="gp-e2e-"))
         self._state = self._folder / "node"
         self.prefix = [HERE / "node.sh", "exec", self._state]
@@ -163,8 +189,8 @@ class Node:
 
     def up(self):
         tools = tools_for(self.runtime)
-        env = {"FEATURE_GATES": ",".join(f"{gate}=true" for gate in self._gates)}
-        if "DRADeviceTaints" in self._gates:  # else the scheduler waits for DeviceTaintRules, and places no pod
+        env = {"FEATURE_GATES": ",".join(f"{gate}={json.dumps(on)}" for gate, on in self.gates.items())}
+        if self.gates.get("DRADeviceTaints"):  # else the scheduler waits for DeviceTaintRules, and places no pod
             env["RUNTIME_CONFIG"] = "resource.k8s.io/v1alpha3=true"
         if self.kubernetes != BUNDLED_KUBERNETES:
             env["KUBERNETES_BIN"] = kubernetes_programs(self.kubernetes)

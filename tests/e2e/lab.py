@@ -30,6 +30,7 @@ _KIND_CONFIG = {
     "kind": "Cluster",
     "apiVersion": "kind.x-k8s.io/v1alpha4",
     "nodes": [{"role": "control-plane"}, {"role": "worker"}],
+    "featureGates": {"DRADeviceBindingConditions": False},  # A test shows what the fabric controller does without it.
     "containerdConfigPatches": ['[plugins."io.containerd.grpc.v1.cri"]\n  enable_cdi = false'],
     # By default each change of what a node offers shows up to 10 s late.
     "kubeadmConfigPatches": [

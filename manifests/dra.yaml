@@ -533,6 +533,8 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   # To publish the node's devices, and again when the kubelet removes them. An admission policy confines it.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
+  # For `gpuplug doctor` to tell whether pods that ask for nvidia.com/gpu can get DRA's GPUs.
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list]}
   # To read which devices a claim was given: the kubelet passes only its name.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   # To see that no claim has a GPU that leaves DRA.
@@ -856,10 +858,14 @@ metadata:
   labels:
     app.kubernetes.io/instance: gpuplug
     app.kubernetes.io/name: gpuplug
+  annotations:
+    # Without the gate DRAExtendedResource the cluster drops extendedResourceName. By this, `gpuplug doctor` notices.
+    gpuplug.dev/extended-resource-name: "nvidia.com/gpu"
 spec:
   selectors:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'
+  extendedResourceName: "nvidia.com/gpu"
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -16,6 +16,7 @@ write() { # FILE TEXT
 }
 
 # Each file is rendered for the oldest Kubernetes that it is meant for. Helm's own choice changes with its version.
+# The file is for the later versions too, so the chart's warning about that one is left out.
 render() { # FILE KUBERNETES DESCRIPTION HELM_ARGS...
     local text
     text=$(
@@ -23,7 +24,7 @@ render() { # FILE KUBERNETES DESCRIPTION HELM_ARGS...
         echo "# Rendered from the Helm chart by \`make manifests\`. No image is published: see docs/guides/install.md."
         helm template gpuplug helm/gpuplug --namespace kube-system --values helm/plain-values.yaml \
             --kube-version "$2" "${@:4}" |
-            grep -v -e '^# Source: ' -e '^ *$'
+            grep -v -e '^# Source: ' -e '^# Warning: On Kubernetes ' -e '^ *$'
     )
     write "$1" "$text"
 }

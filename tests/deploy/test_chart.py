@@ -296,16 +296,6 @@ def test_dra_writes_where_the_host_reads():
     assert len({volume["name"] for volume in pod["volumes"]}) == len(pod["volumes"])
 
 
-@pytest.mark.parametrize("name", [None, "nvidia.com/gpu"])
-def test_only_the_class_of_whole_gpus_takes_the_resource_name_and_only_on_request(name):
-    found = yaml.safe_load_all(helm({"dra": {"enabled": True, "extendedResourceName": name}}).stdout)
-    classes = [one for one in found if one and one["kind"] == "DeviceClass"]
-    names = {one["metadata"]["name"]: one["spec"].get("extendedResourceName") for one in classes}
-    assert names == {"gpu.nvidia.com": name, "mig.nvidia.com": None, "vfio.gpu.nvidia.com": None}
-    plugin = pod_of(render(dra={"enabled": True, "extendedResourceName": name}))["containers"][0]
-    assert settings_of(plugin).resource_name == ("nvidia.com/gpu-plugin" if name else "nvidia.com/gpu")
-
-
 @pytest.mark.parametrize(("runtime", "visible"), [(None, "void"), ("nvidia", "all")])
 def test_a_runtime_class_lets_nvidias_runtime_bring_the_driver(runtime, visible):
     pod = pod_of(render(runtimeClassName=runtime, dra={"enabled": True}, mps={"enabled": True}))

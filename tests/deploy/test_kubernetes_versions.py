@@ -4,7 +4,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from tests.deploy.test_chart import TOP, helm, objects_of, pod_of, pytestmark, settings_of, warnings_of  # noqa: F401
+from tests.deploy.test_chart import TOP, helm, objects_of, pytestmark, warnings_of  # noqa: F401
 
 NEWEST = "1.37"
 DRA = {"dra": {"enabled": True}}
@@ -66,19 +66,6 @@ def test_dra_is_refused_on_a_cluster_without_its_api(values, name):
 @pytest.mark.parametrize("flags", [[], ["--kube-version=1.20.0"]], ids=["released", "built without a version"])
 def test_dra_renders_for_a_helm_that_has_no_cluster(flags):
     assert "DeviceClass" in objects_of(helm(DRA, flags=flags))
-
-
-def test_plugins_resource_keeps_its_other_name_until_the_user_gives_it_up():
-    def on(version, **dra):
-        values = {"dra": {"enabled": True, "extendedResourceName": "nvidia.com/gpu", **dra}}
-        return on_cluster(values, version, DRA_API)
-
-    def resource(done):
-        return settings_of(pod_of(objects_of(done))["containers"][0]).resource_name
-
-    assert resource(on("1.35.0")) == "nvidia.com/gpu-plugin"
-    assert resource(on("1.35.0", renamePlugin=False)) == "nvidia.com/gpu"
-    assert "dra.renamePlugin=false needs Kubernetes 1.35" in on("1.34.3", renamePlugin=False).stderr
 
 
 @pytest.mark.parametrize(

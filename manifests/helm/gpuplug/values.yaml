@@ -104,8 +104,10 @@ dra:
   unassigned: dra # who gets the GPUs that no assignment names: dra, kubernetes (the device plugin) or none
   featureGates: {} # NVIDIA's, such as DynamicMIG: true
   consumableShares: null # memory, unlimited or a number; needs the gate ConsumableShares
-  extendedResourceName: null # DRA also serves the pods that ask for this resource
-  renamePlugin: true # if that is nvidia.com/gpu, the plugin's becomes nvidia.com/gpu-plugin; false needs Kubernetes 1.35
+  # DRA also serves the pods that ask for this resource; "" for none. null: nvidia.com/gpu if unassigned is dra
+  extendedResourceName: null
+  # If you set that to nvidia.com/gpu yourself, the plugin's resource becomes nvidia.com/gpu-plugin, as 1.34 needs
+  renamePlugin: true
   port: 9412
   resources:
     requests:

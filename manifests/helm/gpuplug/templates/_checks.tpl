@@ -86,7 +86,7 @@ real cluster, and one that knows DRA's API assumes at least 1.34, unless it was 
     {{- $switch := empty $.Values.fabric.enabled | ternary "dra.enabled" "fabric.enabled" }}
     {{- fail (printf "%s needs the API resource.k8s.io/v1, which came with Kubernetes 1.34, and this cluster (1.%d) does not serve it; upgrade the cluster, or turn %s off and keep the device plugin" $switch . $switch) }}
   {{- end }}
-  {{- if and (eq . 34) (include "gpuplug.draHasGpuName" $) (not (include "gpuplug.renamesPlugin" $)) }}
+  {{- if and (eq . 34) (include "gpuplug.asksForGpuName" $) (not (include "gpuplug.renamesPlugin" $)) }}
     {{- fail "dra.renamePlugin=false needs Kubernetes 1.35: the scheduler of 1.34 never gives DRA a resource that the Node lists, even at 0; leave it true" }}
   {{- end }}
 {{- end }}
@@ -135,6 +135,7 @@ podSecurityContext asks for a user other than root, who cannot open the kubelet'
 {{- if $values.devicePlugin.enabled }}
 {{- include "gpuplug.pluginWarnings" . }}
 {{- end }}
+{{- include "gpuplug.gpuNameWarnings" . }}
 {{- end }}
 
 {{- define "gpuplug.pluginWarnings" -}}

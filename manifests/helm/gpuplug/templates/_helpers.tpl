@@ -64,16 +64,6 @@ labels:
 {{- if or .Values.dra.enabled .Values.fabric.enabled }}true{{ end }}
 {{- end }}
 
-{{/* Not empty if DRA serves the pods that ask for nvidia.com/gpu. */}}
-{{- define "gpuplug.draHasGpuName" -}}
-{{- if and (include "gpuplug.dra" .) (eq (toString .Values.dra.extendedResourceName) "nvidia.com/gpu") }}true{{ end }}
-{{- end }}
-
-{{/* Not empty if the plugin's resource is nvidia.com/gpu-plugin. Only 1.34 needs that, but pods ask for the name, so it never ends by itself. */}}
-{{- define "gpuplug.renamesPlugin" -}}
-{{- if and (include "gpuplug.draHasGpuName" .) (ne (toString .Values.dra.renamePlugin) "false") }}true{{ end }}
-{{- end }}
-
 {{/* The variables that every container of a DaemonSet gets, as JSON. null sets nothing. */}}
 {{- define "gpuplug.sharedEnv" -}}
 {{- $values := .Values }}

@@ -60,6 +60,8 @@ rules:
   {{- if include "gpuplug.dra" . }}
   # To publish the node's devices, and again when the kubelet removes them. An admission policy confines it.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
+  # For `gpuplug doctor` to tell whether pods that ask for nvidia.com/gpu can get DRA's GPUs.
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list]}
   # To read which devices a claim was given: the kubelet passes only its name.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
   # To see that no claim has a GPU that leaves DRA.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, failure, ok, warning
+from deviceplugin.doctor.gpu_name import check_gpu_name
 from deviceplugin.doctor.plugin import registered
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import ProblemKind
@@ -33,3 +34,5 @@ def check_dra(facts: NodeFacts) -> Iterator[Finding]:
             yield failure("dra-not-ready", report.not_ready, _LOG)
         yield from (registered(resource) for resource in report.resources if resource.registered)
         yield from (warning("dra-warning", text, _LOG) for text in report.warnings if text != report.not_ready)
+    if owned and reports:
+        yield from check_gpu_name(facts)

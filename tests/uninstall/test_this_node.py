@@ -89,6 +89,7 @@ def test_everything_of_gpuplugs_goes_and_nothing_else(host):
     ours = {name.replace("*", "owners.json"): "" for name in names} | IDLE
     assert {f"{STATE}/node.key", f"{RUN}/plugins/1.json"} <= ours.keys()
     ours |= {"run/cdi/k8s.device-plugin.nvidia.com-gpu.json": spec(PLUGIN_KIND, MARK), f"{STATE}/.mps.json.1.tmp": ""}
+    ours |= {"var/lib/kubelet/plugins/gpu.nvidia.com/device-metadata/u1_gpu.json": ""}
     others = {
         f"{STATE}/notes.txt": "",
         "etc/gpuplug/assignments.yaml": "assignments: []",

@@ -1,11 +1,13 @@
-"""Reads which extended resource each DeviceClass serves."""
+"""Reads which devices each DeviceClass selects, and which extended resource it serves."""
 
 from deviceplugin.kube.client import Client, Metadata
 from deviceplugin.kube.resources import GROUP
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.claims import Json
 
 
 class _Spec(Record, frozen=True):
+    selectors: tuple[Json, ...] = ()
     extended_resource_name: str = ""
 
 

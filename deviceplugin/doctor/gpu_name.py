@@ -13,6 +13,7 @@ from msgspec import Struct
 from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, ok, unchecked, warning
 from deviceplugin.errors import GpuplugError
+from deviceplugin.kubelet.checkpoint import read_checkpoint
 
 NAME = "nvidia.com/gpu"
 _INTENDED_NAME = "gpuplug.dev/extended-resource-name"  # The chart's annotation, which no feature gate drops.
@@ -27,6 +28,7 @@ class NameFacts(Struct, frozen=True, kw_only=True):
     kubelet_version: str
     allocatable: int | None  # None if the Node does not list the name
     plugin_has_name: bool
+    kubelet_has_name: bool  # It remembers a plugin's resource for five minutes after that plugin has gone.
     classes: tuple[str, ...]  # the DeviceClasses that have the name
     intended: tuple[str, ...]  # those that were applied with it
 
@@ -48,11 +50,13 @@ def _read(facts: NodeFacts) -> NameFacts:
     api = Api(facts.settings.kubeconfig, facts.settings.own_node)
     allocatable = api.allocatable()
     classes = device_classes(api.client)
+    checkpoint = read_checkpoint(facts.settings.plugin_dir)
     return NameFacts(
         node=api.node,
         kubelet_version=api.kubelet_version,
         allocatable=allocatable.get(NAME),
         plugin_has_name=any(resource.name == NAME for report in facts.reports for resource in report.resources),
+        kubelet_has_name=checkpoint is not None and NAME in (checkpoint.registered or ()),
         classes=tuple(one.metadata.name for one in classes if one.spec.extended_resource_name == NAME),
         intended=tuple(one.metadata.name for one in classes if one.metadata.annotations.get(_INTENDED_NAME) == NAME),
     )
@@ -91,12 +95,10 @@ def _how_to_unlist(found: NameFacts) -> str:
             f"rename the plugin's resource, with the chart's dra.extendedResourceName={NAME} or with "
             f"GPUPLUG_RESOURCE_NAME={NAME}-plugin in its container; run this again once its pods have ended"
         )
-    # Until then the kubelet lists the name again, or asks the plugin for the GPU of a pod that has a claim.
+    if found.kubelet_has_name:  # After a patch now, it would ask the plugin for the GPU of a pod, and fail that pod.
+        return "run this again in five minutes, when the kubelet has forgotten the plugin's old name"
     patch = f'{{"status":{{"capacity":{{"{NAME}":null}},"allocatable":{{"{NAME}":null}}}}}}'
-    return (
-        "wait until the pods that got the name from the plugin have ended, and the rename is five minutes old; "
-        f"then run `kubectl patch node {found.node} --subresource status -p '{patch}'`"
-    )
+    return f"run `kubectl patch node {found.node} --subresource status -p '{patch}'`"
 
 
 def _minor(version: str) -> int:

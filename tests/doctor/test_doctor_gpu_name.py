@@ -5,7 +5,9 @@ import pytest
 from deviceplugin.doctor.gpu_name import NameFacts, judge
 
 OURS = ("gpu.nvidia.com",)
-AS_SHIPPED = {"node": "gpu-7", "allocatable": 0, "plugin_has_name": True, "classes": OURS, "intended": OURS}
+REGISTERED = {"plugin_has_name": True, "kubelet_has_name": True}
+FORGOTTEN = dict.fromkeys(REGISTERED, False)
+AS_SHIPPED = {"node": "gpu-7", "allocatable": 0, "classes": OURS, "intended": OURS, **REGISTERED}
 
 
 @pytest.mark.parametrize(
@@ -14,8 +16,9 @@ AS_SHIPPED = {"node": "gpu-7", "allocatable": 0, "plugin_has_name": True, "class
         ("v1.36.2", {}, "ok ok", "served through the DeviceClass gpu.nvidia.com ->"),
         ("v1.35.0-gke.1", {}, "ok ok", "if the kubelet has the gate DRAExtendedResource"),
         ("v1.34.3", {}, "warning gpu-name-listed", "GPUPLUG_RESOURCE_NAME=nvidia.com/gpu-plugin"),
-        ("v1.34.3", {"plugin_has_name": False}, "warning gpu-name-listed", "kubectl patch node gpu-7"),
-        ("v1.34.3", {"plugin_has_name": False, "allocatable": None}, "ok ok", "served through"),
+        ("v1.34.3", {"plugin_has_name": False}, "warning gpu-name-listed", "again in five minutes"),
+        ("v1.34.3", FORGOTTEN, "warning gpu-name-listed", "kubectl patch node gpu-7"),
+        ("v1.34.3", FORGOTTEN | {"allocatable": None}, "ok ok", "served through"),
         ("v1.34.3", {"classes": ()}, "warning gpu-name-dropped", "turn that gate on"),
         ("v1.36.2", {"classes": ()}, "warning gpu-name-dropped", "apply the manifest or chart again"),
         ("v1.34.3", {"classes": (), "intended": ()}, "ok ok", "no DeviceClass has the name"),

@@ -127,15 +127,21 @@ def test_gpu_moves_from_dra_to_the_plugin_and_back_when_its_pod_has_gone(dra):
     dra.wait_blocked(T4, "PodsHoldDevices: default/counted holds it")
     dra.node.wait_allocatable(0)
     dra.ask("claiming", request(uuid=dra.uuids[T4]))
-    dra.node.create_pod("late", resources={"limits": {RESOURCE: 1}})
     dra.wait_beat("counted", 20)
     assert not dra.is_placed("claiming")
 
     dra.quit("counted")
     assert dra.wait_beat("claiming") == [T4]
     assert dra.users(T4, dra.beats("claiming")[0].time) == {"claiming"}
+
+
+def test_without_the_clusters_gate_a_pod_that_asks_by_the_name_waits_and_the_doctor_says_why(dra):
+    if "DRAExtendedResource" not in dra.node.gates:
+        pytest.skip("this version has the gate always on")
+    dra.node.create_pod("late", resources={"limits": {RESOURCE: 1}})
     dra.node.wait_unschedulable("late")
     assert dra.explain("late")["firstBroken"] == "publication"
+    assert "without the gate DRAExtendedResource" in dra.doctor()["gpu-name-dropped"]["evidence"]
 
 
 def test_slices_come_back_after_the_kubelet_has_wiped_them(dra):

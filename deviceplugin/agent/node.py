@@ -9,9 +9,10 @@ from pathlib import Path
 
 import msgspec
 
+from deviceplugin.daemon.folder_watch import FolderWatch
 from deviceplugin.daemon.label_writer import LabelWriter
 from deviceplugin.daemon.own_node import OwnNode, store_choice
-from deviceplugin.daemon.wake import FolderWatch, Waker
+from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.host.backoff import jittered
 from deviceplugin.host.logs import ChangeLog

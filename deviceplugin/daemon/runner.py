@@ -5,6 +5,7 @@ timer that each result sets backs them up. A restart is just another reconcile, 
 process whenever something cannot change in place: a new driver, or settings that the daemon reads only once.
 """
 
+import functools
 import logging
 import sys
 import time
@@ -16,12 +17,13 @@ from msgspec.structs import replace
 from deviceplugin.daemon.process import finish_start, reexec
 from deviceplugin.daemon.reconciler import STARTING, Reconciler, Registry, Result
 from deviceplugin.daemon.reload import Reloader
-from deviceplugin.daemon.wake import FolderWatch, Signals, Waker
+from deviceplugin.daemon.wake import Signals, Waker
 from deviceplugin.errors import DriverReplacedError
 from deviceplugin.host.logs import ChangeLog
 from deviceplugin.settings.table import Settings
 
 if TYPE_CHECKING:
+    from deviceplugin.daemon.folder_watch import FolderWatch
     from deviceplugin.daemon.http_server import Server
     from deviceplugin.daemon.singleton import Singleton
 
@@ -45,7 +47,6 @@ class Runner:
         self._config = config
         self._waker = Waker()
         self._signals = Signals(self._waker)
-        self._watch = FolderWatch(self._on_file_change)
         self._notes, self._warnings = ChangeLog(log, logging.INFO), ChangeLog(log)
         self._result = STARTING
         self._heartbeat = time.monotonic()
@@ -114,6 +115,13 @@ class Runner:
             self._reconcile()
             self._wait()
 
+    @functools.cached_property
+    def _watch(self) -> "FolderWatch":
+        from deviceplugin.daemon.folder_watch import FolderWatch  # late, so as not to delay the plugin's first list
+
+        ignored, delay = self._reconciler.ignored_files, self._reconciler.event_delay
+        return FolderWatch(self._on_file_change, ignored=ignored, delay=delay)
+
     def _follow_folders(self) -> None:
         self._watch.follow([*self._reconciler.watched_folders(), *self._config.folders()])
 
@@ -149,7 +157,8 @@ class Runner:
         while (left := end - time.monotonic()) > 0:
             self._heartbeat = time.monotonic()
             if self._waker.wait(min(left, result.poll_interval)) or self._reconciler.poll():
-                return
+                time.sleep(self._reconciler.event_delay)
+                break
         self._waker.wait(0)  # the reconcile that follows answers the events so far
 
 

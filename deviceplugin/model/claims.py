@@ -191,5 +191,9 @@ class PreparedClaims(Record, frozen=True):
     claims: dict[str, PreparedClaim] = {}
 
 
+def claim_spec_name(claim_uid: str) -> str:
+    return f"{CLAIM_KIND.replace('/', '-')}_{claim_uid}.json"
+
+
 def cdi_name(claim_uid: str, device: str) -> str:
     return f"{claim_uid}-{device}"

@@ -21,6 +21,7 @@ from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.summary import summarize, unmet_requirements
+from deviceplugin.model.claims import claim_spec_name
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.report import PluginReport
 from deviceplugin.plugin.endpoints import Endpoints
@@ -65,6 +66,8 @@ _serving_findings = _cache_last(serving_findings)
 
 class Plugin(Reconciler):
     """Offers the kubelet the GPUs that the ledger gives to Kubernetes, and keeps their CDI specs true."""
+
+    ignored_files = ("claims.json", "claims.reserve", claim_spec_name("*"))  # the DRA driver writes them for each pod
 
     def __init__(self, config: Reloader, waker: Waker, gpus: GpuObserver) -> None:
         self._config = config

@@ -5,7 +5,7 @@ import resource
 import pytest
 
 from deviceplugin.agent.events import journal
-from deviceplugin.daemon.wake import FolderWatch
+from deviceplugin.daemon.folder_watch import FolderWatch
 from deviceplugin.host.files import write_if_changed
 from deviceplugin.model.ledger import Event
 from deviceplugin.simulation.kubelet import wait_for
@@ -28,20 +28,20 @@ def test_failed_writes_wake_nobody(tmp_path, little_room):
     events.touch()
 
     class Watch(FolderWatch):
-        def dispatch(self, event):
-            self.cause = event.dest_path or event.src_path
-            super().dispatch(event)
+        def is_change(self, event):
+            if super().is_change(event):
+                woken_by.append(event.name)
 
-    watch = Watch(lambda: woken_by.append(watch.cause))
+    watch = Watch(lambda: None)
     watch.follow([tmp_path])
     with pytest.raises(OSError, match="too large"):
         write_if_changed(tmp_path / "owners.json", TOO_MUCH.encode())
     with pytest.raises(OSError, match="too large"):
         journal.append(events, [Event(version=1, sequence=1, time=0, type="AllocationBound", message=TOO_MUCH)])
     write_if_changed(tmp_path / "last.json", b"{}")
-    wait_for(lambda: str(tmp_path / "last.json") in woken_by)
+    wait_for(lambda: "last.json" in woken_by)
     watch.follow([])
-    assert woken_by == [str(tmp_path / "last.json")]
+    assert woken_by == ["last.json"]
 
 
 def test_agent_goes_on_soon_after_there_is_room(make_rig):

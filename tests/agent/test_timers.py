@@ -12,7 +12,7 @@ DEAF_AGENT = """
 import sys
 from deviceplugin.agent import run
 from deviceplugin.cli import main
-from deviceplugin.daemon.wake import FolderWatch
+from deviceplugin.daemon.folder_watch import FolderWatch
 FolderWatch.follow = lambda *_: None
 assert hasattr(run, sys.argv[1])
 setattr(run, sys.argv[1], 0.2)

@@ -20,7 +20,7 @@ WRAPPER = """
 import os, signal, socket, subprocess, sys
 import click, httpx2, lightkube  # They choose by the real system.
 
-for name in ("fcntl", "pwd", "grp", "resource", "termios", "pynvml", "grpc", "watchdog"):
+for name in ("fcntl", "pwd", "grp", "resource", "termios", "pynvml", "grpc", "inotify_simple"):
     sys.modules[name] = None
 for module, names in (
     (signal, "SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGCHLD SIGKILL SIGPIPE"),

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from deviceplugin.daemon import wake
+from deviceplugin.daemon import folder_watch
 from deviceplugin.errors import GpuplugError
 from deviceplugin.host.process_table import read_processes
 from deviceplugin.host.processes import wait_until_unused
@@ -29,10 +29,10 @@ def test_a_folder_is_polled_when_inotify_is_used_up(tmp_path, monkeypatch, caplo
     def refuse(*_, **__):
         raise OSError(errno.ENOSPC, "inotify watch limit reached")
 
-    monkeypatch.setattr("watchdog.observers.api.BaseObserver.schedule", refuse)
-    monkeypatch.setattr(wake, "_POLL_SECONDS", 0.01)
+    monkeypatch.setattr("inotify_simple.INotify.add_watch", refuse)
+    monkeypatch.setattr(folder_watch, "_POLL_SECONDS", 0.01)
     changed = threading.Event()
-    watch = wake.FolderWatch(changed.set)
+    watch = folder_watch.FolderWatch(changed.set)
     watch.follow([tmp_path])
     for text in ("made", "saved in place"):
         changed.clear()
@@ -69,7 +69,7 @@ def test_a_node_that_was_made_again_still_counts_as_open(tmp_path):
 
 
 def test_a_folder_that_appears_while_its_parent_is_being_watched_is_not_missed(tmp_path, monkeypatch):
-    folder, nearest, changed = tmp_path / "a/b", wake._nearest_existing, threading.Event()
+    folder, nearest, changed = tmp_path / "a/b", folder_watch._nearest_existing, threading.Event()
 
     def look_and_fall_behind(path):
         found = nearest(path)
@@ -77,9 +77,25 @@ def test_a_folder_that_appears_while_its_parent_is_being_watched_is_not_missed(t
             folder.mkdir(parents=True, exist_ok=True)
         return found
 
-    monkeypatch.setattr(wake, "_nearest_existing", look_and_fall_behind)
-    watch = wake.FolderWatch(changed.set)
+    monkeypatch.setattr(folder_watch, "_nearest_existing", look_and_fall_behind)
+    watch = folder_watch.FolderWatch(changed.set)
     watch.follow([folder])
+    (folder / "hold.yaml").touch()
+    assert changed.wait(10)
+    watch.follow([])
+
+
+def test_a_folder_that_is_made_again_with_its_old_inode_is_watched_again(tmp_path, monkeypatch):
+    folder, changed = tmp_path / "folder", threading.Event()
+    folder.mkdir()
+    monkeypatch.setattr(folder_watch, "_nearest_existing", lambda path: (path, 1))
+    watch = folder_watch.FolderWatch(changed.set)
+    watch.follow([folder])
+    folder.rmdir()
+    assert changed.wait(10)
+    folder.mkdir()
+    watch.follow([folder])
+    changed.clear()
     (folder / "hold.yaml").touch()
     assert changed.wait(10)
     watch.follow([])

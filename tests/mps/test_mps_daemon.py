@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from deviceplugin.daemon.wake import FolderWatch
+from deviceplugin.daemon.folder_watch import FolderWatch
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import programs
 from deviceplugin.host.view import HostView
@@ -104,7 +104,7 @@ def test_asking_wakes_nobody(scripted, tmp_path, monkeypatch):
     """Asking a daemon raises no event in the run folder, which would make a failing supervisor spin."""
     control, events = scripted("true"), []
     control.is_running()
-    monkeypatch.setattr(FolderWatch, "dispatch", lambda _, event: events.append(Path(event.src_path).name))
+    monkeypatch.setattr(FolderWatch, "is_change", lambda _, event: events.append(event.name))
     watch = FolderWatch(lambda: None)
     watch.follow([tmp_path / "run"])
     assert control.is_running()

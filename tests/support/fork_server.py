@@ -24,6 +24,7 @@ LIBRARIES = (
     "http.server",
     "httpcore2",
     "httpx2",
+    "inotify_simple",
     "lightkube",
     "msgspec",
     "prometheus_client",
@@ -31,7 +32,6 @@ LIBRARIES = (
     "rich.console",
     "rich.table",
     "uuid",
-    "watchdog.observers",
     "yaml",
 )
 _MAX_REQUEST_BYTES = 1 << 20

@@ -1,5 +1,6 @@
 """Turns requirements into a spec. It is pure, and does not depend on where the requirements came from."""
 
+import functools
 import posixpath
 import re
 from collections.abc import Mapping
@@ -106,6 +107,7 @@ def _gids(requirements: Requirements) -> set[int]:
     return {node.gid for node in requirements.nodes if node.gid and (node.mode >> 3) & ~node.mode & 0o006}
 
 
+@functools.lru_cache(maxsize=64)  # Each claim's spec needs the driver's edits again, and those of its GPUs.
 def _edits(requirements: Requirements, style: Style) -> Edits:
     """Hooks make the links and update the linker's cache. Where a hook cannot run, further mounts do its job."""
     nodes = {node.path: node for node in sorted(requirements.nodes)}

@@ -1,5 +1,6 @@
 """The CDI format, and the rules by which a runtime would reject a whole file."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -136,10 +137,17 @@ def _problems(spec: Spec) -> Iterator[str]:
         if device.container_edits == Edits():
             yield f"{device.name} has no edits"
     for edits in spec.all_edits:
-        yield from (f"{pair!r} is not KEY=VALUE" for pair in edits.env if pair.find("=") < 1)
-        yield from (f"{hook.hook_name!r} is no hook" for hook in edits.hooks if hook.hook_name not in _HOOK_NAMES)
-        inside = [node.path for node in edits.device_nodes] + [mount.container_path for mount in edits.mounts]
-        yield from (f"{p!r} is not absolute" for p in (*inside, *edits.host_paths()) if not p.startswith("/"))
+        yield from _problems_of_edits(edits)
+
+
+@functools.lru_cache(maxsize=64)
+def _problems_of_edits(edits: Edits) -> tuple[str, ...]:
+    inside = [node.path for node in edits.device_nodes] + [mount.container_path for mount in edits.mounts]
+    return (
+        *(f"{pair!r} is not KEY=VALUE" for pair in edits.env if pair.find("=") < 1),
+        *(f"{hook.hook_name!r} is no hook" for hook in edits.hooks if hook.hook_name not in _HOOK_NAMES),
+        *(f"{path!r} is not absolute" for path in (*inside, *edits.host_paths()) if not path.startswith("/")),
+    )
 
 
 def encode(spec: Spec, form: str = "json") -> bytes:

@@ -11,6 +11,10 @@ Prepare works in this order:
 3. It writes the CDI spec, which is what lets a container have the devices.
 4. It marks the record as completed, and only then responds to the kubelet.
 
+Most claims change no hardware, and have only GPUs that are not leaving. Step 1 stores such a record as completed, which
+spares the second write to the disk. After a kill its spec is missing at worst, and the kubelet's next call checks the
+ledger again before it is answered.
+
 Undoing goes backwards: the spec first, then each change from the last to the first, then the record.
 
 A kill at any point is safe, because the checkpoint always covers at least what was done, and undoing a change that
@@ -39,7 +43,14 @@ from msgspec.structs import replace
 from deviceplugin.dra.hardware import Hardware, same_change
 from deviceplugin.dra.policy.allocatable import Allocatable
 from deviceplugin.dra.policy.features import Features
-from deviceplugin.dra.policy.preparation import NotYetError, has_vanished, require_permission, resolve
+from deviceplugin.dra.policy.preparation import (
+    NotYetError,
+    has_vanished,
+    is_prepared_as_allocated,
+    needs_only_a_spec,
+    require_permission,
+    resolve,
+)
 from deviceplugin.dra.specs import ClaimSpecs
 from deviceplugin.dra.users import PodProcesses, is_used
 from deviceplugin.errors import GpuplugError, describe
@@ -78,7 +89,7 @@ class Preparer:
         self._node = settings.own_node
         self._paths = Paths(settings)
         self._nvml, self._scanner, self._claims, self._ledger_client = nvml, scanner, claims, ledger
-        self._processes = PodProcesses(settings)
+        self.processes = PodProcesses(settings)
         self._failed_rollbacks: dict[str, tuple[float, str]] = {}  # by UID, when and why
         self.checkpoint = Checkpoint(self._paths.claims, HostView(settings).boot_id())
         # NVML can take a minute to answer, and the specs of an earlier boot must not stay for that long.
@@ -121,7 +132,7 @@ class Preparer:
         """Undoes the claims that were kept for their pods, once those have ended. Call without the lock."""
         for record in self.checkpoint.claims.values():
             # The processes are checked first, so that waiting for a running pod costs the API server nothing.
-            if not (record.completed and record.unprepared) or self._processes.in_use(record):
+            if not (record.completed and record.unprepared) or self.processes.in_use(record):
                 continue
             claim, shared = self._read_with_sharers(record)
             with self.lock:
@@ -154,7 +165,7 @@ class Preparer:
         record = record.with_pods_of(claim if isinstance(claim, Claim) else None)
         why = None
         if record.completed and record.owned:
-            why = shared or self._processes.in_use(record)
+            why = shared or self.processes.in_use(record)
             # Another pod may have joined the claim. The scheduler keeps the device reserved for that pod, but undoing
             # the changes would take its MIG instance or MPS daemon away.
             if why is None and record.changes and isinstance(claim, ApiError):
@@ -202,8 +213,8 @@ class Preparer:
             return None
         scan = self._scan()
         record = record.with_pods_of(claim if isinstance(claim, Claim) else None)
-        if isinstance(claim, Claim) and not record.is_allocated_to(claim):
-            if is_used(record, scan, self._nvml):
+        if isinstance(claim, Claim) and not is_prepared_as_allocated(record, claim):
+            if is_used(record, self.processes, self._nvml):
                 problem = f"claim {record.name} is allocated again, and a process still has its earlier devices"
                 raise NotYetError(problem, "end the pods that got them")
         elif record.completed and not has_vanished(record, scan.inventory):
@@ -227,11 +238,17 @@ class Preparer:
         allocatable = Allocatable(scan.inventory, scan.settings, owners, others)
         devices = {f"{self._node}/{device.name}": device for device in allocatable.local(self.features)}
         record = resolve(claim, devices | allocatable.attached(), others, self.features.gates)
-        self._require_permission(record)  # this early check only spares the disk while Prepare retries
+        if needs_only_a_spec(record, owners):
+            record = replace(record, completed=True)
+        else:
+            self._require_permission(record)  # this early check only spares the disk while Prepare retries
         self.checkpoint.save(record)
         try:
             self._require_permission(record)
-            self._complete(record, scan, [change for other in others for change in other.changes])
+            if record.completed:
+                self.specs.write(record, scan)
+            else:
+                self._complete(record, scan, [change for other in others for change in other.changes])
         except (GpuplugError, OSError):
             with contextlib.suppress(GpuplugError, OSError):  # `repair` tries again
                 self._roll_back(claim.uid)

@@ -72,22 +72,25 @@ class StaleClaimCleaner:
         self._cleaned_at = time.monotonic()
         self._suspects: list[PreparedClaim] = []
 
-    def clean_if_due(self, scan: Scan) -> None:
+    def clean_if_due(self) -> None:
         self._preparer.finish_unprepared()
         if time.monotonic() - self._cleaned_at >= _CLEANUP_SECONDS:
             self._cleaned_at = time.monotonic()
-            self.clean(scan)
+            self.clean()
 
-    def clean(self, scan: Scan) -> None:
+    def clean(self) -> None:
         earlier, self._suspects = self._suspects, []
         for record in self._preparer.checkpoint.claims.values():
             # The processes are checked first, so that a claim in use costs the API server nothing.
-            if is_used(record, scan, self._nvml) or record.is_allocated_to(claim := self._read_claim(record.name)):
+            if self._is_used(record) or record.is_allocated_to(claim := self._read_claim(record.name)):
                 continue
-            if not is_used(record.with_pods_of(claim), scan, self._nvml):
+            if not self._is_used(record.with_pods_of(claim)):
                 self._suspects.append(record)
         with self._preparer.lock:
             for record in self._suspects:
                 if record in earlier and self._preparer.checkpoint.claims.get(record.uid) == record:
                     log.warning("claim %s is gone, and the kubelet has not had it unprepared", record.name)
                     self._preparer.undo(record)
+
+    def _is_used(self, record: PreparedClaim) -> bool:
+        return is_used(record, self._preparer.processes, self._nvml)

@@ -61,6 +61,8 @@ class Driver(Reconciler):
     """Publishes the devices of the GPUs that the ledger gives to DRA, and keeps prepared claims true."""
 
     min_interval = 0.05
+    # Prepare and Unprepare cause events before they end, and a reconcile would take the interpreter from them.
+    event_delay = 0.01
 
     def __init__(self, settings: Settings, waker: Waker, discovery: Discovery) -> None:
         gates = enabled_gates(settings.feature_gates, settings.consumable_shares)
@@ -130,7 +132,7 @@ class Driver(Reconciler):
         places = {f"{self._api.node}/{d.name}": str(d.atom) for d in allocatable.local(self._preparer.features)}
         self._gpus.ledger.acknowledge({DRIVER: offer}, places=places, not_ready=not_ready)
         try:
-            self._cleaner.clean_if_due(scan)
+            self._cleaner.clean_if_due()
         except (GpuplugError, OSError) as failure:
             log.warning("cannot look for forgotten claims: %s", describe(failure))
         warnings += filter(None, [error, unregistered if step == "withdraw" else None])

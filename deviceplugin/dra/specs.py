@@ -21,7 +21,7 @@ from deviceplugin.gpu import vfio
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
 from deviceplugin.host.view import HostView
-from deviceplugin.model.claims import CLAIM_KIND, PreparedClaim, PreparedDevice, cdi_name
+from deviceplugin.model.claims import CLAIM_KIND, PreparedClaim, PreparedDevice, cdi_name, claim_spec_name
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.settings.table import Settings
 
@@ -42,10 +42,15 @@ def host_requirements(scan: Scan) -> HostRequirements:
 def specs_error(scan: Scan) -> str | None:
     """Why no claim can have a spec on this node, whatever its devices."""
     try:
-        usable_style(scan.view, scan.settings, scan.inventory)
+        _style(scan)
     except SpecError as error:
         return str(error)
     return None
+
+
+@functools.lru_cache(maxsize=1)
+def _style(scan: Scan) -> Style:
+    return usable_style(scan.view, scan.settings, scan.inventory)
 
 
 class ClaimSpecs:
@@ -93,7 +98,7 @@ class ClaimSpecs:
         return [path for path in paths if (spec := read_spec(path).spec) and spec.is_ours]
 
     def _path(self, uid: str) -> Path:
-        return self._folder / f"{CLAIM_KIND.replace('/', '-')}_{uid}.json"
+        return self._folder / claim_spec_name(uid)
 
 
 def _is_known(record: PreparedClaim, device: PreparedDevice, scan: Scan) -> bool:
@@ -114,7 +119,7 @@ def usable_style(view: HostView, settings: Settings, inventory: Inventory | None
 
 
 def _render(record: PreparedClaim, scan: Scan) -> bytes:
-    style = usable_style(scan.view, scan.settings, scan.inventory)
+    style = _style(scan)
     own = {device: _requirements(record, device, scan) for device in record.devices}
     common = host_requirements(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files

@@ -42,7 +42,7 @@ _KEEP_SCAN_SECONDS = 60
 _MIN_INTERVAL_SECONDS = 0.2
 
 
-class Scan(Struct, frozen=True, kw_only=True):
+class Scan(Struct, frozen=True, kw_only=True, cache_hash=True):
     """The GPUs that one scan found, or why it found none, with the settings and the files that it used."""
 
     settings: Settings

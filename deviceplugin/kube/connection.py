@@ -21,6 +21,8 @@ _KEEP_ALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     *((socket.IPPROTO_TCP, getattr(socket, name), value) for name, value in _PROBES.items() if hasattr(socket, name)),
 )
+# A new connection costs more than the request on it. The API server closes an idle one after 90 s, and we do so first.
+_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=80)
 
 
 class Connection:
@@ -62,7 +64,7 @@ def _open(target: Target, headers: dict[str, str]) -> httpx2.Client:
         base_url=cluster.server,
         headers=headers,
         auth=ProgramAuth(by_program, tls) if by_program else client_adapter.user_auth(user),
-        transport=httpx2.HTTPTransport(verify=tls, proxy=proxy, socket_options=_KEEP_ALIVE),
+        transport=httpx2.HTTPTransport(verify=tls, proxy=proxy, socket_options=_KEEP_ALIVE, limits=_LIMITS),
         event_hooks={"request": [name_server]},
         trust_env=False,
     )

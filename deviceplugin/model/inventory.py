@@ -97,7 +97,7 @@ class Toolkit(Struct, frozen=True):
     version: tuple[int, ...] | None
 
 
-class Inventory(Struct, frozen=True, kw_only=True):
+class Inventory(Struct, frozen=True, kw_only=True, cache_hash=True):
     """A node's GPUs, with the driver and the toolkit around them."""
 
     platform: Platform

@@ -15,7 +15,7 @@ docs/dev/ownership.md has the whole protocol.
 import contextlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from csvdiscovery import Root
@@ -127,12 +127,12 @@ class LedgerClient:
         except OSError:
             return False
 
-    def _locations(self, path: Path) -> list[Path]:
+    def _locations(self, path: Path) -> Iterator[Path]:
         """The path itself and, for a pod that lacks the mount, the same through the host's root."""
-        if self._host_root == "/":
-            return [path]
-        root = Root(self._host_root)
-        return [path, Path(root.local(root.resolve(str(path.parent)) or str(path.parent)), path.name)]
+        yield path
+        if self._host_root != "/":
+            root = Root(self._host_root)
+            yield Path(root.local(root.resolve(str(path.parent)) or str(path.parent)), path.name)
 
     def _first_ledger_is_due(self) -> bool:
         """An agent records its first moves a moment before it writes its first ledger."""

@@ -254,3 +254,13 @@ def test_a_second_driver_is_refused(hopper):
     done = hopper.run("dra")
     assert (done.returncode, "another `gpuplug dra` is running" in done.stderr) == (1, True)
     hopper.prepare(hopper.claim("gpu-0"))
+
+
+def test_a_claim_that_is_allocated_the_same_gpu_again_gets_its_new_config(hopper):
+    """Its DeviceClass can change in between."""
+    mps = config("GpuConfig", source="FromClass", sharing={"strategy": "MPS"})
+    hopper.prepare(claim := hopper.claim("gpu-1", configs=[mps]))
+    assert hopper.card(1).compute_mode == 3
+    hopper.prepare(hopper.claim("gpu-1", name=claim.name, uid=claim.uid, pods=["later"]))
+    assert hopper.card(1).compute_mode == 0
+    assert "CUDA_MPS" not in hopper.spec_file(claim).read_text()

@@ -1,6 +1,7 @@
 """The preparer and the stale-claim cleaner in this process, where their waits can be cut short."""
 
 import errno
+import os
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from deviceplugin.cli.wiring import discovery_for
 from deviceplugin.dra import preparer as preparing
 from deviceplugin.dra.repair import StaleClaimCleaner, repair
 from deviceplugin.dra.sockets import Sockets
-from deviceplugin.dra.users import is_used
+from deviceplugin.dra.users import PodProcesses, is_used
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.host import files
@@ -73,7 +74,7 @@ class Inside:
 
     def clean(self, times=2):
         for _ in range(times):
-            self.cleaner.clean(self.scan)
+            self.cleaner.clean()
         return set(self.rig.records())
 
 
@@ -179,7 +180,7 @@ def test_nothing_is_cleaned_while_the_api_server_is_away(node):
     cleaner = StaleClaimCleaner(node.preparer, node.nvml, away)
     for _ in range(2):
         with pytest.raises(GpuplugError):
-            cleaner.clean(node.scan)
+            cleaner.clean()
     assert node.rig.records()
 
 
@@ -188,9 +189,9 @@ def test_a_gpu_process_or_any_unknown_counts_as_use(node):
     node.rig.fault("use", "0", str(node.run(LATER)))
     node.rig.fault("lose", "1")
     records = node.preparer.checkpoint.claims
-    assert [is_used(record, node.scan, node.nvml) for record in records.values()] == [True, True, False]
+    assert [is_used(record, node.preparer.processes, node.nvml) for record in records.values()] == [True, True, False]
     without_proc = replace(node.settings, proc_root=str(Path(node.rig.folder, "absent")), host_root="/absent")
-    assert is_used(records["c"], Scan(settings=without_proc, view=HostView(without_proc), inventory=None), node.nvml)
+    assert is_used(records["c"], PodProcesses(without_proc), node.nvml)
 
 
 def test_claims_can_end_on_a_full_disk(node, monkeypatch):
@@ -228,3 +229,44 @@ def test_a_shared_claim_stays_while_the_pods_cannot_be_listed(node):
     node.api.node_pods = list
     node.preparer.finish_unprepared()
     assert not node.rig.records()
+
+
+def test_a_claim_that_changes_no_hardware_is_written_to_the_disk_once(node, monkeypatch):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda fd: (synced.append(Path(f"/proc/self/fd/{fd}").resolve()), fsync(fd)))
+    node.prepared("a", 0)
+    file, folder = synced
+    assert file.name.startswith(".claims.json.") and folder == node.rig.paths.claims.parent
+    assert node.rig.records()["a"]["completed"]
+
+
+def test_a_kill_before_the_spec_leaves_a_record_that_grants_nothing_by_itself(node, monkeypatch):
+    class KilledError(BaseException):
+        pass
+
+    def killed(*_):
+        raise KilledError
+
+    claim = node.allocate("a", 0)
+    with monkeypatch.context() as patch, pytest.raises(KilledError):
+        patch.setattr(node.preparer.specs, "write", killed)
+        node.ask(claim)
+    node.rig.own("hold", 0)
+    assert "is not DRA's" in node.ask(claim)[0]
+    assert not node.rig.spec_file(claim).exists()
+    node.rig.own("dra", 0)
+    assert node.ask(claim) == [""] and node.rig.spec_file(claim).exists()
+
+
+def test_a_claim_that_is_allocated_the_same_gpu_again_gets_its_new_share(node):
+    def allocate(share, pod):
+        claim = node.allocate("a", 0, pod)
+        node.claims["ml/a"] = replace(node.claims["ml/a"], results=(Result("r", "node", "gpu-0", share=share),))
+        return claim
+
+    assert node.ask(allocate("first", FIRST)) == [""]
+    pid = node.run(FIRST)
+    assert "is allocated again" in node.ask(allocate("second", LATER))[0]
+    node.rig.kubelet.proc.end(pid)
+    assert node.ask(allocate("second", LATER)) == [""]
+    assert [device["share"] for device in node.rig.records()["a"]["devices"]] == ["second"]

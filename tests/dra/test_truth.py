@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from deviceplugin.dra import preparer as preparing
 from deviceplugin.dra import users
 from deviceplugin.dra.repair import repair
-from deviceplugin.host import files
+from deviceplugin.host import files, process_table
 from deviceplugin.host.view import HostView
 from deviceplugin.kube.client import ApiError
 from deviceplugin.model.claims import TimeSlice
@@ -117,10 +117,10 @@ def test_the_next_claim_waits_for_a_pod_that_came_to_share_an_unprepared_one(nod
     pid = node.run(LATER)
     node.preparer.unprepare("a")
     del node.claims["ml/a"]
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert "still held by claim ml/a" in node.ask(node.allocate("b", 0))[0]
     node.rig.kubelet.proc.end(pid)
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert not node.rig.records()
 
 
@@ -131,7 +131,7 @@ def test_a_claim_that_is_prepared_again_outlives_the_pod_that_it_was_kept_for(no
     assert node.rig.records()["a"]["unprepared"]
     claim = node.prepared("a", 0, LATER)
     node.rig.kubelet.proc.end(pid)
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert node.rig.spec_file(claim).exists()
 
 
@@ -142,10 +142,10 @@ def test_unprepare_keeps_a_claim_whose_pods_cannot_be_looked_for(node, monkeypat
     node.prepared("a", 0)
     node.run(LATER)
     with monkeypatch.context() as patch:
-        patch.setattr(users, "open", exhausted, raising=False)
+        patch.setattr(process_table, "read", exhausted)
         node.preparer.unprepare("a")
     assert node.rig.records()
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert not node.rig.records()
 
 
@@ -160,7 +160,7 @@ def test_without_the_api_server_unprepare_keeps_only_a_claim_that_changed_its_gp
     node.preparer.unprepare("sliced")
     assert set(node.rig.records()) == {"sliced"}
     node.api.get = node.claims.get
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert not node.rig.records()
 
 
@@ -171,7 +171,7 @@ def test_unprepare_takes_no_empty_folder_for_a_host_without_pods(node, caplog):
     assert "the host's processes are not listed" in caplog.text
     assert "still held by claim ml/a" in node.ask(node.allocate("b", 0))[0]
     entry.mkdir()
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     node.prepared("b", 0)
 
 

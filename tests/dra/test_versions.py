@@ -38,10 +38,10 @@ def test_a_shared_claim_stays_for_a_pod_that_has_no_process_between_two_containe
     pods = [Pod(LATER, "ml/crashing", "Running"), Pod("other", "ml/unrelated", "Running")]
     node.api.node_pods = lambda: pods
     node.preparer.unprepare("a")
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert node.rig.spec_file(claim).exists()
     pods[0] = replace(pods[0], **end)
-    node.cleaner.clean_if_due(node.scan)
+    node.cleaner.clean_if_due()
     assert not node.rig.records()
 
 

@@ -15,6 +15,7 @@ _API_VERSION = "resource.nvidia.com/v1beta1"
 _KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
 _INTERVALS = ("Default", "Short", "Medium", "Long")
 _GATES = {"TimeSlicing": TIME_SLICING, "MPS": MPS}
+STRATEGY_GATES = frozenset(_GATES.values())
 _LEAST_MEMORY = 1 << 20
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from deviceplugin.dra.policy.config import config_for
+from deviceplugin.dra.policy.config import STRATEGY_GATES, config_for
 from deviceplugin.dra.policy.devices import Device
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, MpsConfig, MpsDaemon, PreparedClaim, PreparedDevice, Result
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger, Release
-from deviceplugin.model.owners import Owner, units_of
+from deviceplugin.model.owners import Owner, Owners, units_of
 
 
 class NotYetError(GpuplugError):
@@ -80,6 +80,26 @@ def _clash(new: PreparedDevice, old: PreparedDevice) -> bool:
     if (new.placement or old.placement) and new.type == old.type:  # beside an instance that existed before
         return new.name == old.name
     return atom(new.atom).overlaps(atom(old.atom))
+
+
+def needs_only_a_spec(record: PreparedClaim, owners: Owners) -> bool:
+    """Whether the claim changes no hardware, and no move of its GPUs can end while it is being prepared.
+
+    A move waits for the driver's acknowledgement, and the reconcile that gives it waits for the preparer's lock.
+    """
+    changes = any(d.placement or d.pci or d.config.mps or d.config.time_slice is not None for d in record.devices)
+    return not changes and all(owners.may_offer(atom(device.atom)) for device in record.devices)
+
+
+def is_prepared_as_allocated(record: PreparedClaim, claim: Claim) -> bool:
+    """A claim that is freed and allocated again can get the same devices with another share, request or config."""
+    prepared = {Result(d.request, d.pool, d.name, d.admin, d.share) for d in record.devices}
+    if prepared != set(claim.results):
+        return False
+    try:  # A gate that was turned off since does not make the allocation another one.
+        return all((d.group, d.config) == config_for(claim, d.request, d.type, STRATEGY_GATES) for d in record.owned)
+    except GpuplugError:
+        return False
 
 
 def require_permission(

@@ -66,14 +66,19 @@ class Hardware:
         self._limited: set[MpsDaemon] = set()  # the daemons whose limits have been read back
 
     def make(
-        self, device: PreparedDevice, scan: Scan, theirs: Collection[Change], store: Store, group: Collection[str] = ()
+        self,
+        device: PreparedDevice,
+        scan: Scan,
+        theirs: Collection[Change],
+        store: Store,
+        claimed: Collection[str] = (),
     ) -> PreparedDevice:
         """Brings a device into being. `theirs` are the changes of the other claims.
 
-        `group` has the PCI addresses of all the claim's VFIO devices, which may share an IOMMU group.
+        `claimed` has the PCI addresses of all the claim's VFIO devices, which may share an IOMMU group.
         """
         if device.pci:
-            self._pass_through(_gpu(device, scan), device.pci, scan.view, store, group)
+            self._pass_through(_gpu(device, scan), device.pci, scan.view, store, claimed)
         elif device.placement:
             if MigMode(device.gpu) in theirs or not _gpu(device, scan).mig_enabled:
                 store(MigMode(device.gpu))
@@ -190,9 +195,9 @@ class Hardware:
     def _daemon(self, change: MpsDaemon, view: HostView) -> Daemon:
         return Daemon(view, self._settings.run_dir, change.target, *change.devices)
 
-    def _pass_through(self, gpu: Gpu, pci: str, view: HostView, store: Store, group: Collection[str]) -> None:
+    def _pass_through(self, gpu: Gpu, pci: str, view: HostView, store: Store, claimed: Collection[str]) -> None:
         vfio.check(view, gpu)
-        functions = iommu_group.functions_to_take(view, pci, group)
+        functions = iommu_group.functions_to_take(view, pci, claimed)
         store(VfioBinding(pci, functions=functions))
         with self._unused(pci, gpu.node, view):
             for function in functions:

@@ -41,8 +41,10 @@ from http import HTTPStatus
 from msgspec.structs import replace
 
 from deviceplugin.dra.hardware import Hardware, same_change
+from deviceplugin.dra.metadata import MetadataFiles
 from deviceplugin.dra.policy.allocatable import Allocatable
 from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.metadata import with_metadata
 from deviceplugin.dra.policy.preparation import (
     NotYetError,
     has_vanished,
@@ -62,7 +64,7 @@ from deviceplugin.kube.resources import Claims
 from deviceplugin.model.claims import DRIVER, Change, Claim, PreparedClaim
 from deviceplugin.model.ledger import Release, Releases
 from deviceplugin.model.owners import NOTHING, Owner
-from deviceplugin.settings.gates import enabled_gates
+from deviceplugin.settings.gates import DEVICE_METADATA, enabled_gates
 from deviceplugin.settings.table import Settings
 from deviceplugin.state import stored
 from deviceplugin.state.claims import Checkpoint
@@ -85,9 +87,9 @@ class Preparer:
         # Prepare knows every device that our gates allow, whatever the cluster lets us publish.
         self.features = Features(enabled_gates(settings.feature_gates, settings.consumable_shares), counters="together")
         self.hardware = Hardware(settings, nvml, scanner)
-        self.specs = ClaimSpecs(settings.cdi_dir)
         self._node = settings.own_node
         self._paths = Paths(settings)
+        self.specs = ClaimSpecs(settings.cdi_dir, MetadataFiles(self._paths.device_metadata))
         self._nvml, self._scanner, self._claims, self._ledger_client = nvml, scanner, claims, ledger
         self.processes = PodProcesses(settings)
         self._failed_rollbacks: dict[str, tuple[float, str]] = {}  # by UID, when and why
@@ -237,7 +239,10 @@ class Preparer:
         owners = ledger.view(Owner.DRA) if (ledger := self._ledger_client.ledger()) else NOTHING
         allocatable = Allocatable(scan.inventory, scan.settings, owners, others)
         devices = {f"{self._node}/{device.name}": device for device in allocatable.local(self.features)}
-        record = resolve(claim, devices | allocatable.attached(), others, self.features.gates)
+        devices |= allocatable.attached()
+        record = resolve(claim, devices, others, self.features.gates)
+        if DEVICE_METADATA in self.features.gates:
+            record = with_metadata(record, claim, devices)
         if needs_only_a_spec(record, owners):
             record = replace(record, completed=True)
         else:
@@ -267,9 +272,10 @@ class Preparer:
         made = {d: self.hardware.make(d, scan, theirs, store) for d in record.devices if d.type != "vfio"}
         record = replace(record, devices=tuple(made.get(device, device) for device in record.devices))
         self.hardware.share(record, scan, theirs, store)
+        passed_through = [device.pci for device in record.devices if device.pci]
         for device in record.devices:
             if device.type == "vfio":  # VFIO comes last, because it closes NVML
-                self.hardware.make(device, scan, theirs, store)
+                self.hardware.make(device, scan, theirs, store, passed_through)
         if any(device.placement or device.pci for device in record.devices):
             scan = self.hardware.rescan()
         self.specs.write(record, scan)

@@ -1,4 +1,8 @@
-"""One CDI spec for each prepared claim. It defines only the devices whose nodes are known now."""
+"""One CDI spec for each prepared claim. It defines only the devices whose nodes are known now.
+
+The device metadata files that a spec mounts are written before it and removed after it, so that no kill leaves a spec
+whose mount has no file.
+"""
 
 import functools
 import posixpath
@@ -15,6 +19,7 @@ from deviceplugin.cdi.render import NO_RUNTIME_INJECTION, Style, render
 from deviceplugin.cdi.requirements import File, HostRequirements, Requirements, merged
 from deviceplugin.cdi.sources import find_requirements
 from deviceplugin.cdi.spec import SpecError, allows, encode
+from deviceplugin.dra.metadata import MetadataFiles
 from deviceplugin.dra.policy.preparation import mps_folder
 from deviceplugin.errors import GpuplugError
 from deviceplugin.gpu import vfio
@@ -56,14 +61,15 @@ def _style(scan: Scan) -> Style:
 class ClaimSpecs:
     """The claims' files in the CDI folder. A spec is rendered again only when its devices or the scan have changed."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder = Path(folder)
+    def __init__(self, folder: str, metadata: MetadataFiles) -> None:
+        self._folder, self._metadata = Path(folder), metadata
         self._rendered: dict[str, tuple[object, bytes]] = {}
 
     def write(self, record: PreparedClaim, scan: Scan) -> None:
         inputs = record.devices, scan
         if record.uid not in self._rendered or self._rendered[record.uid][0] != inputs:
-            self._rendered[record.uid] = inputs, _render(record, scan)
+            self._rendered[record.uid] = inputs, _render(record, scan, self._metadata)
+        self._metadata.write(record)
         path, data = self._path(record.uid), self._rendered[record.uid][1]
         if not files.has_content(path, data):
             with files.replacing(path, data, 0o644, durable=False):  # a reboot ends the preparation anyway
@@ -87,10 +93,12 @@ class ClaimSpecs:
     def remove(self, uid: str) -> None:
         self._rendered.pop(uid, None)
         self._path(uid).unlink(missing_ok=True)
+        self._metadata.remove(uid)
 
     def remove_others(self, uids: Collection[str]) -> None:
         for path in self.ours(other_than=uids):
             path.unlink(missing_ok=True)
+        self._metadata.remove_others(uids)
 
     def ours(self, other_than: Collection[str] = ()) -> list[Path]:
         """Raises if the folder cannot be read, because an empty list means that no claim is prepared."""
@@ -118,9 +126,13 @@ def usable_style(view: HostView, settings: Settings, inventory: Inventory | None
     return style
 
 
-def _render(record: PreparedClaim, scan: Scan) -> bytes:
+def _render(record: PreparedClaim, scan: Scan, metadata: MetadataFiles) -> bytes:
     style = _style(scan)
     own = {device: _requirements(record, device, scan) for device in record.devices}
+    if record.metadata:
+        own = {
+            device: replace(part, files=part.files | {metadata.mount(record, device)}) for device, part in own.items()
+        }
     common = host_requirements(scan).common
     if any(device.type == "vfio" for device in own):  # a VM's container gets no driver files
         own |= {device: merged([common, part]) for device, part in own.items() if device.type != "vfio"}

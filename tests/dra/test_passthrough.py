@@ -34,3 +34,11 @@ def test_the_cards_functions_follow_its_claim_once_none_is_in_use(node):
     assert bindings(node) == [("vfio-pci", "vfio-pci")] * 3
     node.unprepare(claim)
     assert bindings(node) == AS_FOUND
+
+
+def test_gpus_that_share_an_iommu_group_go_only_together(hopper):
+    with hopper.host.changing() as machine:
+        machine.gpus[2].iommu_group = machine.gpus[3].iommu_group = 40
+    assert "is not part of the card and is bound to nvidia" in hopper.refusal(hopper.claim("gpu-vfio-2"))
+    hopper.prepare(both := hopper.claim("gpu-vfio-2", "gpu-vfio-3"))
+    assert [hopper.nodes(both, name) for name in ("gpu-vfio-2", "gpu-vfio-3")] == [["/dev/vfio/40"]] * 2

@@ -1,5 +1,7 @@
 """Dynamic MIG, VFIO, taints and sharing, with the gates of the cluster and of the driver on."""
 
+import json
+
 import pytest
 
 from tests.e2e.cluster import GATED, wait_for
@@ -9,6 +11,7 @@ pytestmark = pytest.mark.cluster(GATED)
 
 HOST = "h100"
 GATES = "DynamicMIG", "PassthroughSupport", "NVMLDeviceHealthCheck", "TimeSlicingSettings", "MPSSupport"
+GATES += ("DeviceMetadata",)
 DRIVER_FLAGS = "--feature-gates", ",".join(f"{gate}=true" for gate in GATES)
 EXCLUSIVE_PROCESS = 3
 PUBLISHED_BY_THE_AGENT = "/apis/gpuplug.dev/", "/api/v1/nodes/node/status"
@@ -31,6 +34,15 @@ def vfio_nodes(dra, name):
 
 def iommu_node(dra, gpu):
     return f"/dev/vfio/{dra.sysfs_link(gpu, 'iommu_group')}"
+
+
+def metadata_in(dra, name, folder):
+    """The request that a pod finds in a folder, read as KubeVirt does: the one file's first object that it knows."""
+    pattern = f"/var/run/kubernetes.io/dra-device-attributes/{folder}/*-metadata.json"
+    objects = map(json.loads, dra.node.exec(name, "sh", "-c", f"cat {pattern}").splitlines())
+    (known,) = (one for one in objects if one["apiVersion"] == "metadata.resource.k8s.io/v1alpha1")
+    (found,) = known["requests"]
+    return found["name"], {device["name"]: device["attributes"] for device in found["devices"]}
 
 
 def test_fault_taints_every_device_of_the_gpu_and_then_nothing_is_written(dra):
@@ -101,6 +113,30 @@ def test_of_two_racing_claims_for_a_gpu_and_its_vfio_sibling_one_wins(dra):
             assert seen == (as_gpu if kind == "gpu" else as_vfio)
         for kind, gpu in turn:
             dra.quit(f"{kind}-{gpu}")
+
+
+def test_pods_find_their_devices_in_the_metadata_files(dra):
+    """A VM's pod without root, from a template; and a named claim whose subrequest has two devices."""
+    node, published = dra.node, dra.devices()
+    dra.apply_example("device-metadata")
+    dra.ask("pair", {"name": "two", "firstAvailable": [{"name": "whole", "deviceClassName": GPU_CLASS, "count": 2}]})
+    dra.wait_beat("pair")
+    address = wait_for("the address in the log", lambda: node.kubectl("logs", "pci-address", check=False).strip())
+    assert [card.pci for card in dra.cards() if card.bound_to == "vfio-pci"] == [address]
+    assert "Uid:\t107\t" in node.exec("pci-address", "sh", "-c", "cat /proc/self/status")
+
+    for name, folder, asked, count in (
+        ("pci-address", "resourceclaimtemplates/gpu/gpu", "gpu", 1),
+        ("pair", "resourceclaims/pair/two", "two/whole", 2),
+    ):
+        devices = {device: published[device]["attributes"] for device in dra.allocated(name)}
+        assert (metadata_in(dra, name, folder), len(devices)) == ((asked, devices), count)
+
+    on_host = node.path("/var/lib/kubelet/plugins/gpu.nvidia.com/device-metadata")
+    assert len(list(on_host.iterdir())) == 2
+    dra.quit("pair")
+    node.kubectl("delete", "pod", "pci-address")
+    wait_for("the files to go", lambda: not list(on_host.iterdir()))
 
 
 def test_driver_killed_in_mid_prepare_leaves_nothing_behind(dra):

@@ -19,48 +19,66 @@ if TYPE_CHECKING:
     from deviceplugin.explain.report import Explanation
 
 _NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
+_KINDS = {
+    "pod": ("pod", "pods", "po"),
+    "claim": ("claim", "claims", "resourceclaim", "resourceclaims"),
+    "job": ("job", "jobs"),
+    "deployment": ("deployment", "deployments", "deploy"),
+}
+_OUTLOOKS = {
+    "never": "It can never fit as things are: waiting will not help.",
+    "wait": "It must wait: what it asks for exists, but is not available now.",
+}
 _COLOURS = {"ok": "green", "broken": "red", "waiting": "yellow", "unknown": "blue"}
 
 
 @click.command(short_help="Find out why a pod gets no GPU, from any machine.")
-@click.argument("pod")
-@click.option("-n", "--namespace", metavar="NAME", help="The pod's namespace. Unset: that of the kubeconfig's context.")
+@click.argument("target")
+@click.option("-n", "--namespace", metavar="NAME", help="Its namespace. Unset: that of the kubeconfig's context.")
 @context_option
 @output_option
 @with_settings("cluster")
-def explain(resolver: Resolver, pod: str, namespace: str | None, context: str, output: str) -> None:
+def explain(resolver: Resolver, target: str, namespace: str | None, context: str, output: str) -> None:
     """Follow a pod's GPUs from publication to release, and name the first broken boundary. Changes nothing.
 
-    Works for DRA claims and for nvidia.com/gpu. Exits 1 if a boundary is broken.
+    TARGET is a pod's name, or claim/NAME, job/NAME or deployment/NAME. Works for DRA claims and for nvidia.com/gpu.
+    Exits 1 if a boundary is broken.
 
     \b
-    Example:
+    Examples:
       gpuplug explain trainer-0 -n research
+      gpuplug explain job/finetune
     """
-    from deviceplugin.explain.checks import explain_pod
-    from deviceplugin.explain.observe import observe
+    from deviceplugin.explain.checks import explain_target
 
-    name = pod.removeprefix("pod/")
-    if not _NAME.fullmatch(name):
-        remedy = "give it as `kubectl get pods` does, and use -n NAMESPACE"
-        raise BadInputError(f"{pod!r:.80} is not a pod's name", remedy)
+    kind, name = _kind_and_name(target)
     if namespace is not None and not _NAME.fullmatch(namespace):
         raise BadInputError(f"{namespace!r:.80} is not a namespace's name", "see `kubectl get namespaces`")
     client = connect(resolver().settings, context)
     try:
-        snapshot = observe(client, namespace or client.namespace, name, datetime.now(timezone.utc))
-        explanation = explain_pod(snapshot)
+        explanation = explain_target(client, namespace or client.namespace, kind, name, datetime.now(timezone.utc))
     except GpuplugError as error:
         raise GpuplugError(printable(error.problem), printable(error.remedy)) from error
     if output == "json":
         click.echo(json.dumps(msgspec.to_builtins(explanation), indent=2))  # ASCII, so it cannot drive a terminal
     else:
-        click.echo("\n".join(_lines(explanation)))
+        click.echo("\n".join(_lines(explanation, "" if kind == "pod" else f"{kind} {name}")))
     sys.exit(1 if explanation.first_broken else 0)
 
 
-def _lines(explanation: "Explanation") -> Iterator[str]:
-    yield printable(f"pod {explanation.pod}: {explanation.status}")
+def _kind_and_name(target: str) -> tuple[str, str]:
+    prefix, slash, name = target.rpartition("/")
+    word = prefix.partition(".")[0].lower() if slash else "pod"  # `kubectl get -o name` adds the API group.
+    kind = next((kind for kind, words in _KINDS.items() if word in words), None)
+    if kind is None or not _NAME.fullmatch(name):
+        remedy = "give a pod's name, or claim/NAME, job/NAME or deployment/NAME, and use -n NAMESPACE"
+        raise BadInputError(f"{target!r:.80} is not a name that can be explained", remedy)
+    return kind, name
+
+
+def _lines(explanation: "Explanation", owner: str) -> Iterator[str]:
+    subject = ", ".join(filter(None, (owner, explanation.pod and f"pod {explanation.pod}")))
+    yield printable(f"{subject}: {explanation.status}")
     if explanation.evicted:
         yield printable(explanation.evicted)
     yield ""
@@ -84,8 +102,11 @@ def _lines(explanation: "Explanation") -> Iterator[str]:
         yield ""
         yield from (f"{label:<13}{printable(value)}" for label, value in labelled.items() if value)
     yield ""
+    yield from (printable(f"warning: {warning}") for warning in explanation.warnings)
     yield from (printable(reason) for reason in explanation.unread)
     if explanation.first_broken:
+        outlooks = {boundary.outlook for boundary in explanation.boundaries}
+        yield from [text for outlook, text in _OUTLOOKS.items() if outlook in outlooks][:1]
         yield f"The first broken boundary is: {explanation.first_broken}"
     else:
         unknown = any(boundary.state == "unknown" for boundary in explanation.boundaries)

@@ -1,128 +1,111 @@
 """Finds why a device that matches a request cannot be allocated to it."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from deviceplugin.explain.pools import PublishedDevice, PublishedPool
+from deviceplugin.explain.placement import untolerated
 from deviceplugin.explain.report import listed
-from deviceplugin.explain.resource import Amount, Claim, ExactRequest, Taint, Toleration, qualified
-from deviceplugin.kube.resources import DeviceKey, DeviceResult
+from deviceplugin.explain.resource import Amount, Claim, ExactRequest, Pools, PublishedDevice, qualified
+from deviceplugin.kube.resources import DeviceKey
 from deviceplugin.parsing.quantities import amount, spell
 
-_Counter = tuple[str, str, str]  # driver, pool, set/name
-
-_TAINTED = "see why with `gpuplug status` on the device's node, or tolerate the taint in the request"
+_Supply = tuple[str, ...]  # a whole device, one capacity of a shared device, or a pool's counter
 _TAKEN = "wait for one of those claims to be freed, or end its pods"
-_TOO_SMALL = "ask for an amount that the device offers"
 
 
 class Unavailable(NamedTuple):
     reason: str
     remedy: str
+    offered: Fraction = Fraction(0)  # of a capacity that is too small
 
 
-class DeviceUsage:
-    """The devices, capacity and shared counters that the cluster's claims have taken."""
+class _Use(NamedTuple):
+    amount: Fraction
+    device: str
+    claim: str
 
-    def __init__(self, pools: Iterable[PublishedPool], claims: Iterable[Claim]) -> None:
-        self._allocations: dict[DeviceKey, list[tuple[Claim, DeviceResult]]] = {}
-        self._left: dict[_Counter, Fraction] = {}
-        self._consumers: dict[_Counter, list[PublishedDevice]] = {}
-        for claim in claims:
-            for result in claim.results:
-                if not result.admin_access:
-                    self._allocations.setdefault(result.key, []).append((claim, result))
-        for pool in pools:
-            for counters in (counters for one in pool.slices for counters in one.shared_counters):
-                for name, total in counters.counters.items():
-                    self._left[pool.driver, pool.name, f"{counters.name}/{name}"] = amount(total.value)
-            for taken in (device for device in pool.devices if device.key in self._allocations):
-                for counter, used in _consumption(taken):
-                    self._left[counter] = self._left.get(counter, Fraction(0)) - used
-                    self._consumers.setdefault(counter, []).append(taken)
 
-    def available(self, devices: Iterable[PublishedDevice], request: ExactRequest) -> list[PublishedDevice]:
-        return [found for found in devices if not self.why_unavailable(found, request)]
+class DeviceUsage(NamedTuple):
+    """What claims have taken. An `idle` cluster is the best that waiting can bring, so its taints are gone too."""
+
+    pools: Pools
+    uses: ChainMap[_Supply, tuple[_Use, ...]]  # The search records its choices in child maps.
+    idle: bool = False
 
     def why_unavailable(self, found: PublishedDevice, request: ExactRequest) -> Unavailable | None:
-        for taint in found.device.taints:
-            if taint.effect in ("NoSchedule", "NoExecute") and not any(_covers(t, taint) for t in request.tolerations):
-                value = f"={taint.value}" if taint.value else ""
-                return Unavailable(f"{found} has the taint {taint.key}{value}:{taint.effect}", _TAINTED)
-        if request.admin_access:
-            return None
-        if shortage := self._capacity_shortage(found, request):
-            return shortage
-        if found.key not in self._allocations:  # A shared device consumes its counters only once.
-            return self._counter_shortage(found)
-        if found.device.allow_multiple_allocations:
-            return None
-        return Unavailable(f"{found} is allocated to {self._claims_on(found)}", _TAKEN)
+        if not self.idle and (taint := untolerated(found.device.taints, request.tolerations)):
+            step = f"mend the fault that `gpuplug status --node {found.node or 'NODE'}` shows"
+            other = ", or tolerate the taint in the request" if taint.effect == "NoSchedule" else ""
+            return Unavailable(f"{found} has the taint {taint}", step + other)
+        if (misfit := _misfit(found, request)) or request.admin_access:
+            return misfit
+        for supply, needed, total in self._needs(found, request.capacity.get("requests", {})):
+            uses = self.uses.get(supply, ())
+            if uses and needed > (left := total - sum(use.amount for use in uses)):
+                users = listed(use.claim + (f" on {use.device}" if supply[2] != found.key[2] else "") for use in uses)
+                if supply == found.key:
+                    return Unavailable(f"{found} is allocated to {users}", _TAKEN)
+                state = f"{spell(needed)} of {supply[-1]}, and {spell(left)} of {spell(total)} is left"
+                return Unavailable(f"{found} needs {state}; the rest is consumed by {users}", _TAKEN)
+        return None
 
-    def _capacity_shortage(self, found: PublishedDevice, request: ExactRequest) -> Unavailable | None:
-        driver = found.slice.driver
-        offered = {qualified(name, driver): one for name, one in found.device.capacity.items()}
-        asked = {qualified(name, driver): amount(text) for name, text in request.capacity.requests.items()}
-        for name, wanted in asked.items():
-            if name not in offered or wanted > amount(offered[name].value):
-                has = offered[name].value if name in offered else "no"
-                return Unavailable(f"{found} has {has} {name}, and the request asks for {spell(wanted)}", _TOO_SMALL)
+    def record(self, found: PublishedDevice, asked: dict[str, str], claim: str) -> None:
+        for supply, needed, _ in self._needs(found, asked):
+            self.uses[supply] = *self.uses.get(supply, ()), _Use(needed, found.device.name, claim)
+
+    def _needs(self, found: PublishedDevice, asked: dict[str, str]) -> Iterator[tuple[_Supply, Fraction, Fraction]]:
+        """How much the device would take of each supply, and how much there is in all."""
         if not found.device.allow_multiple_allocations:
-            return None
-        shares = [one for _, result in self._allocations.get(found.key, ()) for one in result.consumed_capacity.items()]
-        for name, capacity in offered.items():
-            left = amount(capacity.value) - sum(amount(text) for key, text in shares if qualified(key, driver) == name)
-            if (needed := _share(capacity, asked.get(name))) is None:
-                reason = f"{found} has a request policy that does not allow {spell(asked[name])} of {name}"
-                return Unavailable(reason, _TOO_SMALL)
-            if needed > left:
-                state = f"{spell(left)} of {capacity.value} {name} left, and the request needs {spell(needed)}"
-                return Unavailable(f"{found} has {state}; the rest is consumed by {self._claims_on(found)}", _TAKEN)
-        return None
-
-    def _counter_shortage(self, found: PublishedDevice) -> Unavailable | None:
-        for counter, needed in _consumption(found):
-            if counter in self._consumers and needed > self._left[counter]:
-                users = listed(f"{one.device.name} of {self._claims_on(one)}" for one in self._consumers[counter])
-                reason = f"{found} needs the shared counter {counter[-1]}, which is used up by {users}"
-                return Unavailable(reason, _TAKEN)
-        return None
-
-    def _claims_on(self, found: PublishedDevice) -> str:
-        return listed(_with_pods(claim) for claim, _ in self._allocations.get(found.key, ()))
+            yield found.key, Fraction(1), Fraction(1)
+        else:
+            for name, capacity in found.device.capacity.items():
+                share = _share(capacity, asked.get(name) or asked.get(qualified(name, found.slice.driver)))
+                yield (*found.key, name), share or Fraction(0), amount(capacity.value)
+        for consumed in found.device.consumes_counters:
+            sets = (one for spec in self.pools[found.key[:2]] for one in spec.shared_counters)
+            totals = next((one.counters for one in sets if one.name == consumed.counter_set), {})
+            for name in (name for name in consumed.counters if name in totals):
+                supply = *found.key[:2], f"the shared counter {consumed.counter_set}/{name}"
+                # A shared device consumes its counters only once.
+                if all(use.device != found.device.name for use in self.uses.get(supply, ())):
+                    yield supply, amount(consumed.counters[name].value), amount(totals[name].value)
 
 
-def _with_pods(claim: Claim) -> str:
-    pods = listed(consumer.name for consumer in claim.status.reserved_for if consumer.is_pod)
-    groups = [f"{one.resource}/{one.name}" for one in claim.status.reserved_for if not one.is_pod]
-    consumers = listed([f"pod {pods}", *groups] if pods else groups)
-    return f"claim {claim.name} ({consumers})" if consumers else f"claim {claim.name}"
+def usage_by(claims: Iterable[Claim], pools: Pools, published: Mapping[DeviceKey, PublishedDevice]) -> DeviceUsage:
+    usage = DeviceUsage(pools, ChainMap())
+    for claim in claims:
+        users = listed(f"{'pod ' if one.is_pod else f'{one.resource}/'}{one.name}" for one in claim.status.reserved_for)
+        for result in (one for one in claim.results if one.key in published and not one.admin_access):
+            usage.record(published[result.key], result.consumed_capacity, f"claim {claim.name} ({users or 'no pod'})")
+    return usage
 
 
-def _consumption(found: PublishedDevice) -> Iterator[tuple[_Counter, Fraction]]:
-    for consumed in found.device.consumes_counters:
-        for name, used in consumed.counters.items():
-            yield (found.slice.driver, found.slice.pool.name, f"{consumed.counter_set}/{name}"), amount(used.value)
+def _misfit(found: PublishedDevice, request: ExactRequest) -> Unavailable | None:
+    offered = {qualified(name, found.slice.driver): one for name, one in found.device.capacity.items()}
+    for name, asked in request.capacity.get("requests", {}).items():
+        if not (capacity := offered.get(qualified(name, found.slice.driver))):
+            step = f"take {name} out of capacity.requests, or ask for {listed(found.device.capacity) or 'no capacity'}"
+            other = "; or run `gpuplug dra` with --consumable-shares N" if name.endswith("shares") else ""
+            return Unavailable(f"{found} has no capacity {name}", step + other)
+        policy = capacity.request_policy
+        limits = capacity.value, policy.valid_range.get("max"), *policy.valid_values[-1:]
+        most, share = min(amount(limit) for limit in limits if limit), _share(capacity, asked)
+        if share is None or share > most:
+            reason = f"{found} gives at most {spell(most)} of {name}, and the request asks for {asked}"
+            return Unavailable(reason, f"ask for at most {spell(most)} of {name}", most)
+    return None
 
 
-def _covers(toleration: Toleration, taint: Taint) -> bool:
-    same_value = toleration.operator == "Exists" or toleration.value == taint.value
-    return same_value and toleration.key in ("", taint.key) and toleration.effect in ("", taint.effect)
-
-
-def _share(capacity: Amount, asked: Fraction | None) -> Fraction | None:
-    """What a request consumes once the device's policy has rounded it up, or None if the policy refuses it."""
+def _share(capacity: Amount, asked: str | None) -> Fraction | None:
+    """What a request consumes once the device's policy has rounded it up, or None if it has no such value."""
     policy = capacity.request_policy
     if asked is None:
         return amount(policy.default or capacity.value)
     if policy.valid_values:
-        return min((value for value in map(amount, policy.valid_values) if value >= asked), default=None)
-    if not (allowed := policy.valid_range):
-        return asked
-    least, step = amount(allowed.min), amount(allowed.step or "0")
-    share = max(asked, least)
-    if step:
-        share = least + math.ceil((share - least) / step) * step
-    return None if allowed.max and share > amount(allowed.max) else share
+        return min((value for value in map(amount, policy.valid_values) if value >= amount(asked)), default=None)
+    least, step = amount(policy.valid_range.get("min", "0")), amount(policy.valid_range.get("step", "0"))
+    share = max(amount(asked), least)
+    return least + math.ceil((share - least) / step) * step if step else share

@@ -8,7 +8,6 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from celpy import celtypes
 from celpy.adapter import json_to_cel
 from celpy.celtypes import BoolType, IntType
 from celpy.evaluation import CELEvalError, base_functions
@@ -64,9 +63,13 @@ def call(name: str, *values: Any) -> Any:
         if any(isinstance(value, BoolType) and bool(value) == (name == "_||_") for value in values):
             return BoolType(name == "_||_")
         errors.sort(key=lambda error: isinstance(error, Failure))  # What we cannot tell might have been decisive.
+    if name == "orValue" and isinstance(values[0], _Optional):  # Its argument can fail without being needed.
+        return values[1] if values[0].value is None else values[0].value
     if errors:
         return errors[0]
     types = [next((word for kind, word in _TYPES.items() if isinstance(value, kind)), "") for value in values]
+    if "double" in types and {*types} <= {"int", "double"}:
+        return CELEvalError("a double")
     result = _apply(name, values, types)
     if result is not NotImplemented:
         return json_to_cel(result) if type(result) in (bool, int, str, list) else result
@@ -87,20 +90,14 @@ def _apply(name: str, values: tuple[Any, ...], types: list[str]) -> Any:
             return value if isinstance(value, _Optional) else _Optional(value)
         case "hasValue", _Optional(value):
             return value is not None
-        case "orValue", _Optional(value), default:
-            return default if value is None else value
         case "_==_", Fraction() | _Version(), _ if types[0] != types[1]:
             return NotImplemented  # Only in this order, and not for `!=`, is it an error to compare unlike types.
         case "_==_" | "_!=_", left, right if all(types):
-            if {*types} == {"int", "double"}:
-                return (float(left) == float(right)) == (name == "_==_")
             return (types[0] == types[1] and bool(left == right)) == (name == "_==_")
         case "_in_", str() as key, dict() as owner:
             return key in owner
         case "_in_", item, list() as items if types[0] != "version":
             return functools.reduce(OPERATORS["_||_"], (call("_==_", item, one) for one in items), BoolType(False))
-        case _, left, right if name in _ORDERINGS and {*types} == {"int", "double"}:
-            return base_functions[name](celtypes.DoubleType(left), celtypes.DoubleType(right))
         case _, left, right if name in _COMPARISONS and {*types} in ({"quantity"}, {"version"}):
             order = (left > right) - (left < right)
             return {"compareTo": order, "isGreaterThan": order > 0, "isLessThan": order < 0}[name]
@@ -121,13 +118,8 @@ def _library_agrees(name: str, values: tuple[Any, ...], types: set[str]) -> bool
     """The library takes more types than the scheduler does, such as a bool for a number."""
     if name in ("size", "_[_]"):
         return isinstance(values[0], list) or (name == "size" and isinstance(values[0], str | dict))
-    allowed = {
-        "bool": (*_ORDERINGS, "!_", "_&&_", "_||_"),
-        "int": (*_ORDERINGS, *_ARITHMETIC, "-_"),
-        "double": (*_ORDERINGS, *_ARITHMETIC, "-_"),
-        "string": (*_ORDERINGS, *_TEXT_TESTS, "_+_"),
-    }
-    return name in allowed.get(types.pop(), ()) and not types
+    allowed = {"bool": ("!_", "_&&_", "_||_"), "int": (*_ARITHMETIC, "-_"), "string": (*_TEXT_TESTS, "_+_")}
+    return any(types == {kind} and name in (*_ORDERINGS, *names) for kind, names in allowed.items())
 
 
 OPERATORS: dict[str, Any] = {name: functools.partial(call, name) for name in base_functions if "_" in name}

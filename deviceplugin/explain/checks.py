@@ -1,13 +1,17 @@
 """Runs the check of each boundary, in the order in which a pod's GPUs pass them, and puts the explanation together."""
 
-from deviceplugin.explain import requests
+from datetime import datetime
+
+from deviceplugin.errors import GpuplugError
 from deviceplugin.explain.boundaries import allocation, classes, injection, prepare, publication, reference, unprepare
 from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
+from deviceplugin.explain.observe import observe
 from deviceplugin.explain.report import AllocatedDevice, Boundary, Explanation, boundary, broken
 from deviceplugin.explain.resource import Claim
-from deviceplugin.explain.snapshot import Snapshot
-from deviceplugin.explain.withheld import withheld_gpus
+from deviceplugin.explain.targets import find_pod
+from deviceplugin.explain.withheld import with_withheld_gpus
+from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.resources import DeviceResult
 from deviceplugin.model.claims import CLAIM_KIND, DRIVER, cdi_name
 
@@ -21,35 +25,41 @@ _CHECKS = {
     "unprepare": unprepare.check,
 }
 # A failure at these boundaries does not follow from an earlier one, so it is shown as well.
-_INDEPENDENT = ("reference", "unprepare")
-# A GPU that is held or unhealthy is not offered, which breaks one of these.
-_SHORTAGES = ("publication", "allocation")
+_INDEPENDENT = ("class", "reference", "unprepare")
 _NO_REQUEST = broken(
     "the pod asks for no GPU: it has no resourceClaims, and no container has a limit on nvidia.com/*",
     next="give a container a claim, or `resources: {limits: {nvidia.com/gpu: 1}}`, and create the pod again",
 )
 
 
-def explain_pod(snapshot: Snapshot) -> Explanation:
-    devices: tuple[AllocatedDevice, ...] = ()
-    if pod := snapshot.pod:
+def explain_target(client: Client, namespace: str, kind: str, name: str, now: datetime) -> Explanation:
+    try:
+        pod = find_pod(client, namespace, kind, name)
+    except ApiError as error:
+        rights = "get pods" if kind == "pod" else "list pods" if kind == "claim" else f"get {kind}s and list pods"
+        remedy = f"ask for the right to {rights} there" if error.code == 403 else "check the kubeconfig and its context"
+        raise GpuplugError(f"cannot read {kind} {namespace}/{name}: {error}", remedy) from error
+    snapshot = observe(client, namespace, pod.metadata.name if pod else name, pod, now)
+    if pod:
         facts = PodFacts(snapshot, pod)
-        boundaries, devices = _check_boundaries(facts), _allocated_devices(facts)
+        boundaries, warnings = _check_boundaries(facts), list(reference.unused_configs(facts))
+        devices = [_describe(facts, entry, claim, r) for entry, claim in facts.claims.items() for r in claim.results]
         phase = "Terminating" if pod.metadata.deletion_timestamp else pod.status.phase
         status = f"{phase} on node {facts.node}" if facts.node else phase
     else:
         boundaries = [Boundary(name, "unknown", "the pod is gone") for name in _CHECKS if name != "unprepare"]
         boundaries.append(boundary("unprepare", list(unprepare.check_deleted_pod(snapshot))))
-        status = "gone"
+        status, devices, warnings = "gone", [], []
     eviction = snapshot.last_event("EvictedForHold", "EvictedForGpuMove")
     return Explanation(
         version=1,
-        pod=f"{snapshot.namespace}/{snapshot.name}",
-        status=status,
+        pod=f"{namespace}/{snapshot.name}" if snapshot.name else None,
+        status=status if snapshot.name else "no pod uses it",
         evicted=str(eviction) if eviction else None,
         first_broken=next((one.name for one in boundaries if one.state == "broken"), None),
         boundaries=tuple(boundaries),
-        devices=devices,
+        devices=tuple(devices),
+        warnings=tuple(warnings),
         unread=snapshot.unread,
     )
 
@@ -59,19 +69,12 @@ def _check_boundaries(facts: PodFacts) -> list[Boundary]:
         return [boundary(name, [_NO_REQUEST] if name == "reference" else []) for name in _CHECKS]
     boundaries, stopped = [], False
     for name, check in _CHECKS.items():
-        findings = list(check(facts))
-        if name in _SHORTAGES and any(finding.state == "broken" for finding in findings):
-            findings += withheld_gpus(facts)
-        checked = boundary(name, findings)
+        checked = boundary(name, [with_withheld_gpus(facts, one) if one.missing else one for one in check(facts)])
         shown = not stopped or (name in _INDEPENDENT and checked.state == "broken")
         boundaries.append(checked if shown else Boundary(name))
-        stopped = stopped or checked.state in ("broken", "waiting")
+        # A pod keeps a GPU that fails, and goes on to the later boundaries with it.
+        stopped = stopped or (checked.state in ("broken", "waiting") and not (facts.node and name == "publication"))
     return boundaries
-
-
-def _allocated_devices(facts: PodFacts) -> tuple[AllocatedDevice, ...]:
-    claims = facts.claims.items()
-    return tuple(_describe(facts, entry, claim, result) for entry, claim in claims for result in claim.results)
 
 
 def _describe(facts: PodFacts, entry: ClaimEntry, claim: Claim, result: DeviceResult) -> AllocatedDevice:
@@ -92,5 +95,5 @@ def _describe(facts: PodFacts, entry: ClaimEntry, claim: Claim, result: DeviceRe
         pci_address=attribute("resource.kubernetes.io/pciBusID"),
         uuid=reported if isinstance(reported, str) else attribute("uuid"),
         parent_uuid=attribute("parentUUID"),
-        containers=requests.containers_using(facts.pod, entry, result.request),
+        containers=facts.pod.containers_using(entry, result.request),
     )

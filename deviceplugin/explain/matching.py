@@ -6,58 +6,53 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deviceplugin.explain import cel
-from deviceplugin.explain.cel import UnsupportedError
-from deviceplugin.explain.pools import PublishedDevice
-from deviceplugin.explain.resource import DeviceClass, ExactRequest
+from deviceplugin.explain.resource import Constraint, ExactRequest, PublishedDevice, expressions
+from deviceplugin.kube.device_classes import DeviceClass
 from deviceplugin.model.claims import DRIVER
 
 OUR_CLASSES = (DRIVER, "mig.nvidia.com", f"vfio.{DRIVER}")
 
 
-class Option(Struct, frozen=True, kw_only=True):
+class Option(Struct, frozen=True):
     """One way to meet a request, with the devices that match it. A request with firstAvailable has several."""
 
     label: str
     request: ExactRequest
-    device_class: DeviceClass | None
-    driver: str | None  # None if the class does not name one
+    constraints: tuple[Constraint, ...] = ()
+    device_class: DeviceClass | None = None
+    driver: str | None = None  # None if the class does not name one
     devices: Sequence[PublishedDevice] = ()  # those that match, or may
-    errors: tuple[str, ...] = ()  # the selectors on which the scheduler fails too
-    unevaluated: tuple[str, ...] = ()  # the selectors that our evaluator does not support
-    # If no device matches: the last selector that was tried (in words, and its CEL), and the devices that it rejected.
-    last_selector: str = ""
-    last_expression: str = ""
-    last_devices: Sequence[PublishedDevice] = ()
+    errors: tuple[str, ...] = ()  # why the scheduler fails on `suspect`
+    unevaluated: tuple[str, ...] = ()  # the selectors of which we cannot tell
+    suspect: str = ""  # the first selector that fails, or else the one that leaves no device
+    tried: Sequence[PublishedDevice] = ()  # the devices that come as far as `suspect`
+
+    @property
+    def takes_any_gpu(self) -> bool:
+        return self.request.device_class_name == DRIVER and not (self.request.selectors or self.constraints)
 
 
-def match(
-    label: str, request: ExactRequest, device_class: DeviceClass | None, devices: Sequence[PublishedDevice]
-) -> Option:
-    name = request.device_class_name
-    driver = DRIVER if name in OUR_CLASSES else None
-    if device_class is None:
-        return Option(label=label, request=request, device_class=None, driver=driver)
-    selectors = [(f"DeviceClass {name}", one.cel.expression) for one in device_class.spec.selectors]
-    selectors += [("the request", one.cel.expression) for one in request.selectors]
-    driver = next(filter(None, (cel.required_driver(expression) for _, expression in selectors)), driver)
-    option = Option(label=label, request=request, device_class=device_class, driver=driver)
-    errors: dict[str, str] = {}  # for each distinct error, one example
-    unevaluated: dict[str, None] = {}
-    for source, expression in selectors:
-        selector, passed = f"the selector `{expression}` of {source}", []
+def match(option: Option, device_class: DeviceClass | None, devices: Sequence[PublishedDevice]) -> Option:
+    of_class = expressions(device_class.spec.selectors) if device_class else []
+    driver = DRIVER if option.request.device_class_name in OUR_CLASSES else None
+    driver = next(filter(None, map(cel.required_driver, of_class)), driver)
+    option = replace(option, device_class=device_class, driver=driver)
+    devices = [found for found in devices if device_class and driver in (None, found.slice.driver)]
+    for expression in (*of_class, *expressions(option.request.selectors)):
+        passed = []
+        errors: dict[str, str] = {}  # for each distinct error, one example
         for found in devices:
             try:
                 if cel.selects(expression, found.slice.driver, found.device):
                     passed.append(found)
             except cel.EvaluationError as error:
-                # After an unevaluated selector, the scheduler may never have come as far as this device.
-                if not unevaluated:
-                    errors.setdefault(str(error), f"{selector} fails on {found}: {error}")
-            except UnsupportedError as error:
-                unevaluated[f"{selector} is not evaluated here, because of {error}"] = None
+                errors.setdefault(str(error), f"the selector `{expression}` fails on {found}: {error}")
+            except cel.UnsupportedError as error:
+                doubt = f"cannot tell what the selector `{expression}` matches, because of {error}"
+                option = replace(option, unevaluated=tuple(dict.fromkeys((*option.unevaluated, doubt))))
                 passed.append(found)
-        option = replace(option, errors=tuple(errors.values()))
-        if not passed:
-            return replace(option, last_selector=selector, last_expression=expression, last_devices=devices)
+        # After a selector of which we cannot tell, the scheduler may never come as far as the device that fails.
+        if not option.suspect and ((errors and not option.unevaluated) or not passed):
+            option = replace(option, errors=tuple(errors.values()), suspect=expression, tried=devices)
         devices = passed
-    return replace(option, devices=devices, unevaluated=tuple(unevaluated))
+    return replace(option, devices=devices)

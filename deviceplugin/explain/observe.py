@@ -1,66 +1,95 @@
-"""Reads the snapshot. A part that cannot be read becomes Unknown; only the pod itself is indispensable."""
+"""Reads the objects around a pod into a snapshot. A part that cannot be read becomes Unknown."""
 
 from datetime import datetime
 from typing import TypeVar
 from urllib.parse import quote
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.errors import GpuplugError
-from deviceplugin.explain import requests
-from deviceplugin.explain.core import Event, Node, Pod
-from deviceplugin.explain.resource import Claim, DeviceClass, Slice
-from deviceplugin.explain.snapshot import Snapshot
+from deviceplugin.explain.core import Event, Node, Pod, condition
+from deviceplugin.explain.resource import Claim, Slice
 from deviceplugin.kube.client import ApiError, Client, PartialObject
-from deviceplugin.kube.gpu_nodes import read_nodes
-from deviceplugin.kube.resources import GROUP
+from deviceplugin.kube.device_classes import DeviceClass
+from deviceplugin.kube.gpu_nodes import read_node, read_nodes
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.fleet import NodeView
 
 T = TypeVar("T")
+_Listed = tuple[T, ...] | Unknown
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+_GROUPS = {"pods": "api", "nodes": "api", "events": "api", "jobs": "apis/batch", "deployments": "apis/apps"}
 
 
-def observe(client: Client, namespace: str, name: str, now: datetime) -> Snapshot:
-    try:
-        pod = read_object(client, "pods", Pod, name, namespace)
-    except ApiError as error:
-        remedy = "ask for the right to get pods there" if error.code == 403 else "check the kubeconfig and its context"
-        raise GpuplugError(f"cannot read pod {namespace}/{name}: {error}", remedy) from error
-    snapshot = Snapshot(namespace=namespace, name=name, now=now, pod=pod)
-    events = _events(client, namespace, name, pod)
+def known(listed: tuple[T, ...] | Unknown) -> tuple[T, ...]:
+    """The items, or none if the list is unreadable. Use it only for detail: an empty result proves nothing."""
+    return () if isinstance(listed, Unknown) else listed
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """The objects around a pod. None means "does not exist", and Unknown "could not be read"."""
+
+    namespace: str
+    name: str
+    now: datetime
+    events: tuple[Event, ...] | Unknown = ()  # oldest first
+    claims: dict[str, Claim | Unknown | None] = {}
+    templates: dict[str, PartialObject | Unknown | None] = {}
+    classes: tuple[DeviceClass, ...] | Unknown = ()
+    slices: tuple[Slice, ...] | Unknown = ()
+    nodes: tuple[Node, ...] | Unknown = ()  # the pod's node, or all while it has none
+    other_claims: tuple[Claim, ...] | Unknown = ()  # only while the pod has no node, or is gone
+    other_pods: tuple[Pod, ...] | Unknown = ()  # only while it waits for an extended resource
+    gpu_nodes: tuple[NodeView, ...] = ()  # of the same nodes, if they can be read
+
+    @property
+    def unread(self) -> tuple[str, ...]:
+        lists = self.events, self.classes, self.slices, self.nodes, self.other_claims, self.other_pods
+        parts = *self.claims.values(), *self.templates.values(), *lists
+        return tuple(part.why for part in parts if isinstance(part, Unknown))
+
+    def last_event(self, *reasons: str) -> Event | None:
+        return next((event for event in reversed(known(self.events)) if event.reason in reasons), None)
+
+    def node_problem(self, name: str) -> str:
+        if isinstance(self.nodes, Unknown):
+            return ""
+        if not (node := next((node for node in self.nodes if node.metadata.name == name), None)):
+            return f"node {name} does not exist"
+        ready = condition(node.status.conditions, "Ready")
+        return "" if ready.status == "True" else f"node {name} is not Ready: {ready.message or ready.reason}"
+
+
+def observe(client: Client, namespace: str, name: str, pod: Pod | None, now: datetime) -> Snapshot:
+    snapshot = Snapshot(namespace=namespace, name=name, now=now, events=_events(client, namespace, name, pod))
     if pod is None:
-        claims = _all(client, "resourceclaims", Claim, namespace, optional=True)
-        return replace(snapshot, events=events, other_claims=claims)
-    entries, extended = requests.claim_entries(pod), requests.extended_resources(pod)
+        return replace(snapshot, other_claims=_all(client, "resourceclaims", Claim, namespace))
+    entries, extended = pod.claim_entries, pod.extended_resources
     if not (entries or extended):
         return snapshot
     node = pod.spec.node_name
     may_use_dra = bool(entries) or not node
-    optional = not entries  # An extended resource also works on a cluster without DRA.
+    claims = {e.claim: _one(client, "resourceclaims", Claim, e.claim, namespace) for e in entries if e.claim}
+    # The name of a claim that does not exist may be a template's.
+    templates = [e.template or e.claim or "" for e in entries if e.name and not claims.get(e.claim or "")]
     return replace(
         snapshot,
-        events=events,
-        claims={e.claim: _one(client, "resourceclaims", Claim, e.claim, namespace) for e in entries if e.claim},
-        templates={
-            e.template: _one(client, "resourceclaimtemplates", PartialObject, e.template, namespace)
-            for e in entries
-            if e.template and not e.claim
-        },
-        classes=_all(client, "deviceclasses", DeviceClass, optional=optional) if may_use_dra else (),
-        slices=_all(client, "resourceslices", Slice, optional=optional) if may_use_dra else (),
-        nodes=_node(client, node) if node else _all(client, "nodes", Node),
-        other_claims=() if node else _all(client, "resourceclaims", Claim, optional=optional),
+        claims=claims,
+        templates={name: _one(client, "resourceclaimtemplates", PartialObject, name, namespace) for name in templates},
+        classes=_all(client, "deviceclasses", DeviceClass) if may_use_dra else (),
+        slices=_all(client, "resourceslices", Slice) if may_use_dra else (),
+        nodes=_all(client, "nodes", Node, fields=f"metadata.name={node}" if node else ""),
+        other_claims=() if node else _all(client, "resourceclaims", Claim),
         other_pods=_all(client, "pods", Pod, fields=_UNFINISHED) if extended and not node else (),
-        gpu_nodes=() if node else _gpu_nodes(client),
+        gpu_nodes=_gpu_nodes(client, node),
     )
 
 
-def _gpu_nodes(client: Client) -> tuple[NodeView, ...]:
+def _gpu_nodes(client: Client, node: str) -> tuple[NodeView, ...]:
     """They only add detail, so a cluster or a user without them is not told that something is unread."""
     try:
-        return tuple(read_nodes(client))
+        return (read_node(client, node, check=False),) if node else tuple(read_nodes(client))
     except ApiError:
         return ()
 
@@ -75,13 +104,6 @@ def _events(client: Client, namespace: str, name: str, pod: Pod | None) -> tuple
     return tuple(event for event in events if event.involved_object.uid == uid)
 
 
-def _node(client: Client, name: str) -> tuple[Node, ...] | Unknown:
-    node = _one(client, "nodes", Node, name)
-    if node is None:
-        return ()
-    return node if isinstance(node, Unknown) else (node,)
-
-
 def read_object(client: Client, resource: str, kind: type[T], name: str, namespace: str = "") -> T | None:
     try:
         return client.request("GET", f"{_path(resource, namespace)}/{quote(name, safe='')}", kind)
@@ -92,28 +114,26 @@ def read_object(client: Client, resource: str, kind: type[T], name: str, namespa
         raise
 
 
+def list_objects(client: Client, resource: str, kind: type[T], namespace: str, **selectors: str) -> list[T]:
+    return client.items(_path(resource, namespace), kind, selectors)[0]
+
+
 def _one(client: Client, resource: str, kind: type[T], name: str, namespace: str = "") -> T | Unknown | None:
     try:
         return read_object(client, resource, kind, name, namespace)
     except ApiError as error:
-        return _unknown(f"get {resource}/{name}", error)
+        cause = "the cluster has no resource.k8s.io/v1, which came with Kubernetes 1.34" if error.code == 404 else error
+        return Unknown(f"cannot get {resource}/{name}: {cause}")
 
 
-def _all(
-    client: Client, resource: str, kind: type[T], namespace: str = "", fields: str = "", *, optional: bool = False
-) -> tuple[T, ...] | Unknown:
-    selector = {"fieldSelector": fields} if fields else None
+def _all(client: Client, resource: str, kind: type[T], namespace: str = "", fields: str = "") -> _Listed[T]:
     try:
-        return tuple(client.items(_path(resource, namespace), kind, selector)[0])
+        return tuple(list_objects(client, resource, kind, namespace, fieldSelector=fields))
     except ApiError as error:
-        return () if optional and error.code == 404 else _unknown(f"list {resource}", error)
-
-
-def _unknown(attempt: str, error: ApiError) -> Unknown:
-    cause = "the cluster has no resource.k8s.io/v1, which came with Kubernetes 1.34" if error.code == 404 else error
-    return Unknown(f"cannot {attempt}: {cause}")
+        # A cluster without DRA has no such objects, and serves extended resources all the same.
+        return () if error.code == 404 else Unknown(f"cannot list {resource}: {error}")
 
 
 def _path(resource: str, namespace: str) -> str:
     scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
-    return f"{'api/v1' if resource in ('pods', 'nodes', 'events') else GROUP}{scope}/{resource}"
+    return f"{_GROUPS.get(resource, 'apis/resource.k8s.io')}/v1{scope}/{resource}"

@@ -9,6 +9,7 @@ from deviceplugin.model.assignments import Record
 from deviceplugin.model.evidence import Unknown
 
 State = Literal["broken", "waiting", "unknown", "ok", "not reached"]
+Outlook = Literal["never", "wait"] | None  # whether waiting can place the pod; None if that is not known
 
 _WORST_FIRST: tuple[State, ...] = ("broken", "waiting", "unknown", "ok", "not reached")
 _MOST_ITEMS = 8
@@ -20,14 +21,20 @@ class Finding(Struct, frozen=True):
     state: State
     evidence: tuple[str, ...]
     next: str = ""
+    outlook: Outlook = None
+    missing: int = 0  # how many more GPUs on one node might mend it
 
 
 def ok(*evidence: str) -> Finding:
     return Finding("ok", evidence)
 
 
-def broken(*evidence: str, next: str) -> Finding:
-    return Finding("broken", evidence, next)
+def broken(*evidence: str, next: str, outlook: Outlook = None, missing: int = 0) -> Finding:
+    return Finding("broken", evidence, next, outlook, missing)
+
+
+def never(*evidence: str, next: str, missing: int = 0) -> Finding:
+    return Finding("broken", evidence, next, "never", missing)
 
 
 def waiting(*evidence: str, next: str = "") -> Finding:
@@ -65,16 +72,18 @@ class Boundary(Record, frozen=True):
     state: State = "not reached"
     evidence: str = ""  # one fact a line
     next: str = ""
+    outlook: Outlook = None
 
 
 def boundary(name: str, findings: Sequence[Finding]) -> Boundary:
     """Sums up a boundary's findings. The worst one decides its state."""
-    if not findings:
-        return Boundary(name)
     ordered = sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.state))
-    state = ordered[0].state
-    steps = dict.fromkeys(finding.next for finding in ordered if finding.state == state)
-    return Boundary(name, state, _text(line for one in dict.fromkeys(ordered) for line in one.evidence), _text(steps))
+    state = ordered[0].state if ordered else "not reached"
+    worst = [finding for finding in ordered if finding.state == state]
+    outlooks = {finding.outlook for finding in worst}
+    outlook: Outlook = "never" if "never" in outlooks else "wait" if outlooks == {"wait"} else None
+    evidence = _text(line for one in dict.fromkeys(ordered) for line in one.evidence)
+    return Boundary(name, state, evidence, _text(dict.fromkeys(finding.next for finding in worst)), outlook)
 
 
 def _text(lines: Iterable[str]) -> str:
@@ -98,10 +107,11 @@ class AllocatedDevice(Record, frozen=True, kw_only=True):
 
 class Explanation(Record, frozen=True, kw_only=True):
     version: Literal[1]
-    pod: str
+    pod: str | None  # None for a claim that no pod uses
     status: str
     evicted: str | None  # the Event that says why gpuplug has evicted the pod
     first_broken: str | None
     boundaries: tuple[Boundary, ...]
     devices: tuple[AllocatedDevice, ...]
+    warnings: tuple[str, ...]
     unread: tuple[str, ...]  # why parts of the cluster could not be read

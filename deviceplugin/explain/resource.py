@@ -1,56 +1,27 @@
-"""The fields of resource.k8s.io/v1 that an explanation needs: ResourceClaims, DeviceClasses and ResourceSlices.
+"""The fields of resource.k8s.io/v1 that an explanation needs: ResourceClaims and ResourceSlices.
 
 They add to `kube/resources.py` what the daemons must not depend on: requests, selectors and typed devices.
 """
 
-from typing import Any
+from collections.abc import Iterable
 
 import msgspec
 
-from deviceplugin.explain.core import Condition, NodeSelector
-from deviceplugin.kube.client import Metadata
-from deviceplugin.kube.resources import ClaimObject, DeviceResult
+from deviceplugin.explain.core import Condition, Taint
+from deviceplugin.kube.resources import ClaimObject, DeviceKey, DeviceResult
 from deviceplugin.model.assignments import Record
+from deviceplugin.model.claims import Json
 
 
-class Cel(Record, frozen=True):
-    expression: str = ""
-
-
-class Selector(Record, frozen=True):
-    cel: Cel = Cel()
-
-
-class ClassSpec(Record, frozen=True):
-    selectors: tuple[Selector, ...] = ()
-    extended_resource_name: str = ""
-
-
-class DeviceClass(Record, frozen=True):
-    metadata: Metadata
-    spec: ClassSpec = ClassSpec()
-
-
-class Toleration(Record, frozen=True):
-    key: str = ""
-    operator: str = "Equal"
-    value: str = ""
-    effect: str = ""
-
-
-class CapacityRequests(Record, frozen=True):
-    requests: dict[str, str] = {}
-
-
-class ExactRequest(Record, frozen=True, kw_only=True):
+class ExactRequest(Record, frozen=True):
     device_class_name: str
     name: str = ""  # within firstAvailable
-    selectors: tuple[Selector, ...] = ()
+    selectors: tuple[Json, ...] = ()
     allocation_mode: str = "ExactCount"
     count: int = 1
     admin_access: bool = False
-    tolerations: tuple[Toleration, ...] = ()
-    capacity: CapacityRequests = CapacityRequests()
+    tolerations: tuple[Json, ...] = ()
+    capacity: Json = {}
 
 
 class Request(Record, frozen=True):
@@ -62,19 +33,22 @@ class Request(Record, frozen=True):
     def options(self) -> tuple[ExactRequest, ...]:
         return (self.exactly,) if self.exactly else self.first_available
 
-    def label(self, option: ExactRequest, claim: str) -> str:
-        name = f"{self.name}/{option.name}" if option.name else self.name
-        return f"request {name} of claim {claim}"
-
 
 class Constraint(Record, frozen=True):
+    requests: tuple[str, ...] = ()  # all, if it names none
     match_attribute: str = ""
     distinct_attribute: str = ""
+    claim: str = ""  # not in the API: it tells the equal constraints of two claims apart
+
+    @property
+    def attribute(self) -> str:
+        return self.match_attribute or self.distinct_attribute
 
 
 class DeviceClaim(Record, frozen=True):
-    requests: tuple[Request, ...] | None = None
+    requests: tuple[Request, ...] = ()
     constraints: tuple[Constraint, ...] = ()
+    config: tuple[Json, ...] = ()
 
 
 class ClaimSpec(Record, frozen=True):
@@ -84,24 +58,14 @@ class ClaimSpec(Record, frozen=True):
 class Claim(ClaimObject, frozen=True):
     spec: ClaimSpec = ClaimSpec()
 
-    @property
-    def requests(self) -> tuple[Request, ...]:
-        return self.spec.devices.requests or ()
-
     def conditions_of(self, result: DeviceResult) -> tuple[Condition, ...]:
         return msgspec.convert(self.status_of(result).get("conditions") or (), tuple[Condition, ...])
-
-
-class ValidRange(Record, frozen=True):
-    min: str = "0"
-    max: str | None = None
-    step: str | None = None
 
 
 class RequestPolicy(Record, frozen=True):
     default: str | None = None
     valid_values: tuple[str, ...] = ()
-    valid_range: ValidRange | None = None
+    valid_range: dict[str, str] = {}  # min, max and step
 
 
 class Amount(Record, frozen=True):
@@ -111,31 +75,23 @@ class Amount(Record, frozen=True):
     request_policy: RequestPolicy = RequestPolicy()
 
 
-class CounterSet(Record, frozen=True):
-    name: str
+class Counters(Record, frozen=True):
+    """A counter set with its `name`, or what a device consumes of the set `counter_set`."""
+
+    name: str = ""
+    counter_set: str = ""
     counters: dict[str, Amount] = {}
-
-
-class Consumption(Record, frozen=True):
-    counter_set: str
-    counters: dict[str, Amount] = {}
-
-
-class Taint(Record, frozen=True):
-    key: str
-    effect: str
-    value: str = ""
 
 
 class Device(Record, frozen=True, kw_only=True):
     name: str
-    attributes: dict[str, dict[str, Any]] = {}  # each as {type: value}
+    attributes: dict[str, Json] = {}  # each as {type: value}
     capacity: dict[str, Amount] = {}
-    consumes_counters: tuple[Consumption, ...] = ()
+    consumes_counters: tuple[Counters, ...] = ()
     taints: tuple[Taint, ...] = ()
     allow_multiple_allocations: bool = False
     node_name: str = ""
-    node_selector: NodeSelector | None = None
+    node_selector: Json | None = None
 
 
 class Pool(Record, frozen=True):
@@ -148,13 +104,54 @@ class SliceSpec(Record, frozen=True):
     driver: str
     pool: Pool
     node_name: str = ""
-    node_selector: NodeSelector | None = None
+    node_selector: Json | None = None
     devices: tuple[Device, ...] = ()
-    shared_counters: tuple[CounterSet, ...] = ()
+    shared_counters: tuple[Counters, ...] = ()
 
 
 class Slice(Record, frozen=True):
     spec: SliceSpec
+
+
+Pools = dict[tuple[str, str], list[SliceSpec]]  # by driver and name
+
+
+class PublishedDevice(Record, frozen=True):
+    """A device, with the ResourceSlice that publishes it."""
+
+    slice: SliceSpec
+    device: Device
+
+    @property
+    def key(self) -> DeviceKey:
+        return self.slice.driver, self.slice.pool.name, self.device.name
+
+    @property
+    def node(self) -> str:
+        """The device's node, or "" if several nodes can use it."""
+        return self.slice.node_name or self.device.node_name
+
+    def __str__(self) -> str:
+        return f"{self.device.name} in pool {self.slice.pool.name}"
+
+    def attribute(self, name: str) -> str | None:
+        attributes = self.device.attributes
+        typed = attributes.get(qualified(name, self.key[0])) or attributes.get(name.removeprefix(f"{self.key[0]}/"))
+        return next(map(str, (typed or {}).values()), None)
+
+
+def current_pools(slices: Iterable[Slice]) -> Pools:
+    """Only a pool's newest generation counts."""
+    pools: Pools = {}
+    for spec in sorted((one.spec for one in slices), key=lambda spec: -spec.pool.generation):
+        pool = pools.setdefault((spec.driver, spec.pool.name), [])
+        if not pool or pool[0].pool.generation == spec.pool.generation:
+            pool.append(spec)
+    return dict(sorted(pools.items()))
+
+
+def expressions(selectors: tuple[Json, ...]) -> list[str]:
+    return [one["cel"]["expression"] for one in selectors if "cel" in one]
 
 
 def qualified(name: str, driver: str) -> str:

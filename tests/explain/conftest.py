@@ -15,8 +15,7 @@ from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 import msgspec
 import pytest
 
-from deviceplugin.explain.checks import explain_pod
-from deviceplugin.explain.observe import observe
+from deviceplugin.explain.checks import explain_target
 from deviceplugin.kube.client import ApiError, Client
 
 RECORDING = Path(__file__).with_name("recorded.json")
@@ -26,7 +25,7 @@ class Cluster:
     def __init__(self):
         self.objects = msgspec.json.decode(RECORDING.read_bytes())
         self.now = datetime.fromisoformat(self.objects.pop("time"))
-        self.objects["gpunodes"] = []
+        self.objects |= {"gpunodes": [], "jobs": [], "deployments": []}
         self.forbidden, self.unserved, self.paths = set(), set(), []
 
     def get(self, resource, name):
@@ -58,7 +57,10 @@ class Cluster:
         items = self.objects[resource]
         if resource == "events":
             items = self.events(query["fieldSelector"][0].rpartition("involvedObject.name=")[2])
-        if resource == "pods":
+        if resource == "pods" and "labelSelector" in query:
+            wanted = {tuple(one.split("=")) for one in query["labelSelector"][0].split(",")}
+            items = [pod for pod in items if wanted <= pod["metadata"].get("labels", {}).items()]
+        if resource == "pods" and "fieldSelector" in query:
             items = [pod for pod in items if f"status.phase!={pod['status']['phase']}" not in query["fieldSelector"][0]]
         return 200, {"metadata": {}, "items": items if namespace == "default" else []}
 
@@ -109,12 +111,12 @@ class DirectClient(Client):
     def __init__(self, cluster):
         self._cluster = cluster
 
-    def request(self, method, path, reply, params=None, **_):
+    def _send(self, method, path, _seconds, params=None, **_):
         assert method == "GET"
         code, body = self._cluster.answer(f"/{path}?{urlencode(params or {})}")
         if code != 200:
             raise ApiError(body["message"], code=code, name=body.get("details", {}).get("name", ""))
-        return msgspec.json.decode(msgspec.json.encode(body), type=reply)
+        return msgspec.json.encode(body)
 
 
 @pytest.fixture
@@ -128,6 +130,7 @@ class Result:
 
     def __init__(self, explanation):
         self.first_broken, self.devices, self.unread = explanation.first_broken, explanation.devices, explanation.unread
+        self.pod, self.warnings = explanation.pod, explanation.warnings
         self.boundaries = {boundary.name: boundary for boundary in explanation.boundaries}
         self.states = {boundary.name: boundary.state for boundary in explanation.boundaries}
 
@@ -135,6 +138,10 @@ class Result:
         assert self.first_broken == name, self.boundaries
         self.assert_state(name, "broken", *evidence)
         assert self.boundaries[name].next
+
+    def assert_step(self, outlook, step):
+        found = self.boundaries[self.first_broken]
+        assert (found.outlook, step in found.next) == (outlook, True), found
 
     def assert_state(self, name, state, *evidence):
         boundary = self.boundaries[name]
@@ -144,4 +151,4 @@ class Result:
 
 @pytest.fixture
 def explain(cluster):
-    return lambda pod: Result(explain_pod(observe(DirectClient(cluster), "default", pod, cluster.now)))
+    return lambda name, kind="pod": Result(explain_target(DirectClient(cluster), "default", kind, name, cluster.now))

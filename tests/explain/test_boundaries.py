@@ -8,19 +8,19 @@ from deviceplugin.errors import GpuplugError
 
 BROKEN = {
     "incomplete": ("publication", "pool half of half.example.com is incomplete: 1 of 2 slices"),
-    "unadvertised": ("publication", "no node advertises nvidia.com/mig-1g.5gb", "nvidia.com/gpu.shared"),
-    "sick": ("publication", "has 1, but they are unhealthy"),
+    "unadvertised": ("publication", "no node advertises nvidia.com/mig-1g.5gb"),
+    "sick": ("publication", "has some, but they are unhealthy"),
     "no-claim": ("class", "ResourceClaim default/absent does not exist"),
     "no-template": ("class", "ResourceClaimTemplate default/absent does not exist"),
     "no-class": ("class", "DeviceClass absent"),
     "first-absent": ("class", "DeviceClass absent, which request gpu/b"),
-    "no-match": ("class", "quantity('80Gi')", "their memory: 40Gi"),
-    "selector-fails": ("class", "CEL runtime error", "of the request fails on gpu-"),
+    "no-match": ("class", "quantity('80Gi')", "memory is a capacity on", ": 40Gi"),
+    "selector-fails": ("class", "fails on gpu-", "no such key: model"),
     "taken": ("allocation", "gpu-20 in pool node is allocated to claim default/holder (pod holder)"),
     "tainted": ("allocation", "gpu.nvidia.com/xid=79:NoSchedule"),
-    "part": ("allocation", "shared counter set/memory", "gpu-30 of claim default/whole"),
+    "part": ("allocation", "shared counter set/memory", "claim default/whole (pod whole) on gpu-30"),
     "no-share": ("allocation", "10Gi of 40Gi", "needs 30Gi", "claim default/sharer"),
-    "constrained": ("allocation", "the same gpu.nvidia.com/parentUUID", "free devices that match in pool node"),
+    "constrained": ("allocation", "the same gpu.nvidia.com/parentUUID", "which none of them has"),
     "binding-failed": ("allocation", "the switch port is down"),
     "bypassed": ("allocation", "is not allocated, though the pod is on node"),
     "insufficient": ("allocation", "has 1, used by default/plugin\n"),
@@ -114,8 +114,8 @@ def test_devices_on_nodes_that_the_pod_may_not_use_do_not_count(cluster, explain
     required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
     cluster.get("pods", "no-cpu")["spec"]["affinity"] = {"nodeAffinity": required}
     cluster.get("pods", "insufficient")["spec"]["nodeSelector"] = {"zone": "b"}
-    explain("no-cpu").assert_broken("publication", "a node that the pod may use (cpu-only)")
-    explain("insufficient").assert_broken("publication", "these do: node")
+    explain("no-cpu").assert_broken("publication", "no node that the pod may use (cpu-only)")
+    explain("insufficient").assert_broken("publication", "node node has, but is ruled out by the pod's nodeSelector")
 
 
 def test_a_template_that_has_come_late_is_no_longer_missing(cluster, explain):
@@ -128,7 +128,8 @@ def test_a_selector_beyond_the_evaluator_is_unknown_and_the_scheduler_decides(cl
     result = explain("no-match")
     result.assert_state("class", "unknown", "'a'.indexOf('a') == 3")
     result.assert_broken("allocation", "cannot allocate all claims")
-    assert "free devices" not in result.boundaries["allocation"].evidence
+    result.assert_step(None, "check the selector first")
+    assert "allocated to" not in result.boundaries["allocation"].evidence
 
 
 @pytest.mark.parametrize(

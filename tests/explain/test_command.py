@@ -23,7 +23,7 @@ def test_json_has_the_boundaries_in_order_and_each_name_of_a_device(cluster, run
     assert (done.exit_code, result["version"], result["pod"], result["firstBroken"]) == (0, 1, "default/holder", None)
     names = "publication", "class", "allocation", "prepare", "injection", "reference", "unprepare"
     assert tuple(boundary["name"] for boundary in result["boundaries"]) == names
-    assert set(result["boundaries"][0]) == {"name", "state", "evidence", "next"}
+    assert set(result["boundaries"][0]) == {"name", "state", "evidence", "next", "outlook"}
     assert result["devices"] == [
         {
             "name": "gpu-20",
@@ -87,3 +87,45 @@ def test_a_missing_kubeconfig_is_bad_usage(run, tmp_path):
     done = run("holder", kubeconfig=str(tmp_path / "absent"))
     assert done.exit_code == 2
     assert "--kubeconfig" in done.stderr
+
+
+def own(cluster, kind, *pods, **selector):
+    for name in pods:
+        cluster.get("pods", name)["metadata"]["labels"] = {"app": "train", "pod": name}
+    spec = {"selector": {"matchLabels": {"app": "train"}, **selector}}
+    cluster.objects[kind].append({"metadata": {"name": "train"}, "spec": spec})
+
+
+@pytest.mark.parametrize(("kind", "target"), [("jobs", "job.batch/train"), ("deployments", "deploy/train")])
+def test_a_workload_is_explained_by_the_pod_that_has_come_least_far(cluster, run, kind, target):
+    others = [{"key": "pod", "operator": "NotIn", "values": ["no-class"]}]
+    own(cluster, kind, "completed", "healthy", "no-class", "taken", matchExpressions=others)
+    lines = run(target).stdout.splitlines()
+    assert lines[0] == f"{kind[:-1]} train, pod default/taken: Pending"
+    assert lines[-2].startswith("It must wait")
+
+
+def test_a_workload_without_a_pod_is_an_error_with_its_conditions(cluster, run):
+    assert "there is no deployment train in the namespace default" in run("deployment/train").stderr
+    own(cluster, "deployments")
+    cluster.objects["deployments"][0]["status"] = {"conditions": [{"message": "exceeded quota: gpus"}, {}]}
+    done = run("deployment/train")
+    assert (done.exit_code, "has no pod; exceeded quota: gpus" in done.stderr) == (1, True)
+    cluster.forbidden.add("deployments")
+    assert "the right to get deployments and list pods" in run("deployment/train").stderr
+
+
+def test_a_claim_is_explained_by_its_pod_or_else_alone(cluster, run):
+    assert json.loads(run("claim/no-match", "-o", "json").stdout)["pod"] == "default/no-match"
+    for pod in ("no-match", "no-cpu"):
+        cluster.remove("pods", pod)
+    lines = run("resourceclaim/no-match").stdout.splitlines()
+    assert (lines[0], lines[-2][:16]) == ("claim no-match: no pod uses it", "It can never fit")
+    done = run("claim/no-cpu", "-o", "json")
+    told = json.loads(done.stdout)
+    assert (done.exit_code, told["pod"], told["boundaries"][2]["next"]) == (
+        0,
+        None,
+        "create a pod that names the claim",
+    )
+    assert "ResourceClaim default/typo does not exist" in run("claim/typo").stdout

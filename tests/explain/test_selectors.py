@@ -58,6 +58,8 @@ def selects(expression):
         (f"{GPU}.productName.contains('A100')", True),
         (f"cel.bind(g, {GPU}, g.numa == 1 ? g.type == 'gpu' : false)", True),
         (f"{GPU}.productName", "not a bool"),
+        (f"{GPU}.cudaComputeCapability >= 0.5", "for version and double"),
+        (f"{GPU}[?'numa'].orValue(semver('7.5')) == true", False),
         ("device.attributes['resource.kubernetes.io'].pciBusID.startsWith('0000:65')", True),
     ],
 )
@@ -82,7 +84,7 @@ def test_agrees_with_the_scheduler(expression, answer):
         (f"{MEMORY}.isLessThan(quantity('40.5Gi'))", True),
         (f"false && {GPU}.numa.unheardOf()", False),
         ("device.allowMultipleAllocations", False),
-        (f"{GPU}.numa + 1 == 2 && {GPU}.numa == 1.0 && {GPU}.numa == 0x1", True),
+        (f"{GPU}.numa + 1 == 2 && {GPU}.numa == 0x1", True),
         (rf"{GPU}.productName.matches(r'A\d+') && {GPU}.productName.contains('A\x31')", True),
         (f"['H100', 'A100'].exists(name, {GPU}.productName.contains(name))", True),
         (f"{GPU}.?absent.orValue('.?') == '.' + '?' && {GPU}[?'numa'].orValue(0) == 1", True),
@@ -100,6 +102,7 @@ def test_answers(expression, answer):
     [
         f"{GPU}.productName.indexOf('A') == 7",
         f"string({GPU}.iommuFDEnabled) == 'false'",
+        f"{GPU}.numa == 1.0",
         f"{GPU}.candidate.isLessThan(semver('1.0.0'))",
         f"{GPU}.absent == 1 || {GPU}.numa.unheardOf()",
         "device.driver ==",

@@ -6,15 +6,18 @@ from collections.abc import Iterator
 from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.matching import OUR_CLASSES, Option
-from deviceplugin.explain.report import Finding, abridged, broken, listed, ok, plural, unknown, unread, waiting
-from deviceplugin.explain.snapshot import known
+from deviceplugin.explain.observe import known
+from deviceplugin.explain.report import Finding, abridged, broken, listed, never, ok, plural, unknown, unread, waiting
+from deviceplugin.explain.resource import ExactRequest, expressions
+from deviceplugin.explain.suggestions import nearest, suggest
+from deviceplugin.kube.client import PartialObject
 from deviceplugin.model.evidence import Unknown
 
-_SELECTOR_FAILURE = re.compile(r"CEL (runtime|compile) error")
-_NO_CLASS = re.compile(r"device class \S+ does not exist")
-_FIX_CLASS = "create the DeviceClass, or make the claim again with the name of one that exists"
-_FIX_SELECTOR = "a claim cannot be edited, so make it again with a selector that"
-_FIX_FAILURE = f"{_FIX_SELECTOR} tests with has() before it reads an attribute, and is spelled as in the slices"
+_ABOUT_CLASSES = re.compile(r"CEL (runtime|compile) error|device class \S+ does not exist")
+_HOW_TO_GET = {
+    "mig.nvidia.com": "make MIG instances with `gpuplug mig apply`",
+    "vfio.gpu.nvidia.com": "run `gpuplug dra` with --feature-gates PassthroughSupport=true",
+}
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
@@ -22,16 +25,14 @@ def check(facts: PodFacts) -> Iterator[Finding]:
         yield ok(f"{resource} comes from a device plugin, and needs no class")
     for resource, name in facts.dra_resources.items():
         yield ok(f"{resource} is served by DRA, through {f'DeviceClass {name}' if name else 'a DeviceClass'}")
-    for entry in facts.entries:
+    for entry in facts.pod.claim_entries:
         yield _exists(facts, entry)
+    findings = [finding for options in facts.pending_requests for finding in _matches(facts, options)]
+    yield from findings
     # The scheduler's message outlasts the allocation, so it counts only while a request may be unallocated.
-    message = f"the scheduler says: {facts.pod.scheduler_message}"
-    if (facts.pending_requests or facts.snapshot.unread) and _SELECTOR_FAILURE.search(message):
-        yield broken(message, next=_FIX_FAILURE)
-    if facts.snapshot.unread and _NO_CLASS.search(message):
-        yield broken(message, next=_FIX_CLASS)
-    for options in facts.pending_requests:
-        yield from _matches(facts, options)
+    unexplained = facts.snapshot.unread or any(finding.state == "unknown" for finding in findings)
+    if unexplained and _ABOUT_CLASSES.search(facts.pod.scheduler_message):
+        yield never(f"the scheduler says: {facts.pod.scheduler_message}", next="mend what it names in a new claim")
 
 
 def _exists(facts: PodFacts, entry: ClaimEntry) -> Finding:
@@ -41,19 +42,23 @@ def _exists(facts: PodFacts, entry: ClaimEntry) -> Finding:
     if isinstance(claim, Unknown):
         return unread(claim)
     if claim:
-        classes = listed(one.device_class_name for request in claim.requests for one in request.options)
+        classes = listed(one.device_class_name for request in claim.spec.devices.requests for one in request.options)
         return ok(f"claim {claim.name} asks for {classes or 'no device'}")
     if facts.pod.ended:
         return ok(f"the pod has ended, and claim {entry.claim or entry.name} is gone")
     if entry.claim:
         generated = entry.template or not entry.name
         step = "create the pod again: its claim was deleted" if generated else create_it
-        return broken(f"ResourceClaim {namespace}/{entry.claim} does not exist", next=step)
+        if not generated and isinstance(facts.snapshot.templates.get(entry.claim), PartialObject):
+            step = "that is a template's name: create the pod again with it in `resourceClaimTemplateName`"
+        return never(f"ResourceClaim {namespace}/{entry.claim} does not exist", next=step)
     template = facts.snapshot.templates.get(entry.template or "")
     name = f"{namespace}/{entry.template}"
     failure = facts.snapshot.last_event("FailedResourceClaimCreation")
     if template is None:
-        return broken(f"ResourceClaimTemplate {name} does not exist", next=create_it)
+        is_claim = any(one.name == name for one in known(facts.snapshot.other_claims))
+        step = "that is a claim's name: create the pod again with it in `resourceClaimName`" if is_claim else create_it
+        return never(f"ResourceClaimTemplate {name} does not exist", next=step)
     # An event that says "not found" is out of date once the template exists.
     if failure and (isinstance(template, Unknown) or "not found" not in failure.message):
         return broken(f"no claim was made from template {name}", str(failure), next="mend what the event names")
@@ -71,19 +76,22 @@ def _matches(facts: PodFacts, options: list[Option]) -> Iterator[Finding]:
         yield from (_no_class(facts, option) for option in missing)
     elif isinstance(facts.snapshot.slices, Unknown):
         yield unread(facts.snapshot.slices)
+    elif "CEL runtime error" in facts.pod.scheduler_message and any(option.errors for option in options):
+        # The scheduler gives up at the first device on which a selector fails, whatever else would match.
+        yield from (_no_match(facts, option) for option in options if option.errors)
     elif matching := [option for option in options if option.devices]:
         yield from map(_some_match, matching)
     else:
-        yield from map(_no_match, options)
+        yield from (_no_match(facts, option) for option in options if option.tried)
 
 
 def _no_class(facts: PodFacts, option: Option) -> Finding:
-    name = option.request.device_class_name
-    return broken(
-        f"DeviceClass {name}, which {option.label} names, does not exist",
-        f"the cluster's classes: {listed(one.metadata.name for one in known(facts.snapshot.classes)) or 'none'}",
-        next="apply manifests/dra.yaml" if name in OUR_CLASSES else _FIX_CLASS,
-    )
+    name, step = option.request.device_class_name, "create it, or ask for one of those"
+    if meant := nearest(name, facts.classes):
+        step = f"ask for the class `{meant}`"
+    others = listed(facts.classes) or "none"
+    evidence = f"DeviceClass {name}, which {option.label} names, does not exist", f"there are: {others}"
+    return never(*evidence, next="apply manifests/dra.yaml" if name in OUR_CLASSES else step)
 
 
 def _some_match(option: Option) -> Finding:
@@ -92,26 +100,15 @@ def _some_match(option: Option) -> Finding:
     return ok(f"{option.label} matches {plural(len(option.devices), 'device')}", *abridged(option.errors))
 
 
-def _no_match(option: Option) -> Finding:
+def _no_match(facts: PodFacts, option: Option) -> Finding:
+    name, tried = option.request.device_class_name, plural(len(option.tried), "device")
+    lines, example = suggest(option.suspect, option.errors, option.tried)
+    step = f"make the claim again {f'with a selector such as `{example}`' if example else 'without that selector'}"
+    if option.suspect not in expressions(option.request.selectors):
+        others = (one for one in facts.classes if facts.matched(Option("", ExactRequest(one))).devices)
+        step = _HOW_TO_GET.get(name, f"mend the selector of DeviceClass {name}")
+        step += f", or ask for a class that has devices: {usable}" if (usable := listed(others)) else ""
     if option.errors:
-        return broken(*abridged(option.errors), next=_FIX_FAILURE)
-    if not option.last_devices:
-        return broken(f"{option.label} has no device to match", next="mend publication first")
-    tried = plural(len(option.last_devices), "device")
-    return broken(
-        f"{option.label} matches nothing: {option.last_selector} is false for the {tried} that it is tried on",
-        *abridged(_values_tested(option)),
-        next=f"compare with `kubectl get resourceslices -o yaml`; {_FIX_SELECTOR} fits",
-    )
-
-
-def _values_tested(option: Option) -> list[str]:
-    """The rejected devices' values of each attribute or capacity that the selector names."""
-    words = set(re.findall(r"\w+", option.last_expression))
-    values: dict[str, list[str]] = {}
-    for found in option.last_devices:
-        for name in found.device.attributes:
-            values.setdefault(name, []).append(found.attribute(name) or "")
-        for name, capacity in found.device.capacity.items():
-            values.setdefault(name, []).append(capacity.value)
-    return [f"their {name}: {listed(values[name])}" for name in values if name.rpartition("/")[2] in words]
+        return never(*abridged(option.errors), *lines, next=step)
+    summary = f"{option.label} matches nothing: the selector `{option.suspect}` is false for {tried}"
+    return never(summary, *lines, next=step, missing=1)

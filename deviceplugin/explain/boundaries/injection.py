@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from deviceplugin.explain import requests
 from deviceplugin.explain.core import ContainerStatus, StateDetail
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import Finding, broken, ok, unknown, waiting
@@ -15,7 +14,7 @@ _ABOUT_GPUS = re.compile(r"\bCDI\b|/dev/(nvidia|vfio)|lib(cuda|nv)|nvidia-(ctk|c
 def check(facts: PodFacts) -> Iterator[Finding]:
     if not (facts.node and facts.pod.statuses):
         return
-    users = {one.name for one in facts.pod.containers if one.resources.claims or requests.limits(one)}
+    users = {one.name for one in facts.pod.containers if one.resources.claims or one.gpu_limits}
     if not users:
         yield ok("no container asks for a device, so the runtime has nothing to inject")
     yield from (_started(facts, status) for status in facts.pod.statuses if status.name in users)

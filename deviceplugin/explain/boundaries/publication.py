@@ -2,118 +2,109 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from deviceplugin.explain.facts import PodFacts
-from deviceplugin.explain.matching import Option
-from deviceplugin.explain.report import Finding, abridged, broken, listed, ok, plural, unknown, unread
-from deviceplugin.explain.snapshot import known
-from deviceplugin.kube.resources import DeviceKey
+from deviceplugin.explain.matching import Option, match
+from deviceplugin.explain.observe import known
+from deviceplugin.explain.placement import why_excluded
+from deviceplugin.explain.report import Finding, abridged, broken, listed, never, ok, plural, unknown, unread
+from deviceplugin.explain.search import fits
 from deviceplugin.model.claims import DRIVER
 from deviceplugin.model.evidence import Unknown
-from deviceplugin.parsing.quantities import amount
-
-_CANNOT_ALLOCATE = "cannot allocate all claims"
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
-    for resource in facts.plugin_resources:
-        yield _advertised(facts, resource)
-    if not facts.uses_dra:
-        return
-    if isinstance(facts.snapshot.slices, Unknown):
+    yield from (_advertised(facts, resource) for resource in facts.plugin_resources)
+    if facts.node and not facts.pod.ended and (faults := abridged(_faults(facts))):
+        step = f"delete the pod, so that its successor gets another GPU; see `gpuplug status --node {facts.node}`"
+        yield broken(*faults, next=step)
+    if facts.uses_dra and isinstance(facts.snapshot.slices, Unknown):
         yield unread(facts.snapshot.slices)
-        return
-    for options in facts.pending_requests:
-        yield _offered(facts, options)
-    for result in facts.results:
-        if result.key in facts.published:
-            yield ok(f"{result.driver} publishes {result}")
-        else:
-            yield ok(f"{result.driver} published {result} for the allocation, but does so no longer")
-    if not (facts.pending_requests or facts.results):  # Without a claim to read, the driver is not known.
-        if facts.pools or facts.node:
-            yield ok(f"drivers with ResourceSlices: {listed(pool.driver for pool in facts.pools) or 'none'}")
-        else:
-            yield _not_published(facts, None)
+    elif facts.uses_dra:
+        yield from (_offered(facts, options) for options in facts.pending_requests)
+        for result in facts.results:
+            yield ok(f"{result.driver} {'publishes' if result.key in facts.published else 'has withdrawn'} {result}")
+        if not (facts.pending_requests or facts.results):  # Without a claim to read, the driver is not known.
+            drivers = ok(f"drivers with ResourceSlices: {listed(driver for driver, _ in facts.pools) or 'none'}")
+            yield drivers if facts.pools or facts.node or facts.snapshot.unread else _not_published(facts, None)
+
+
+def _faults(facts: PodFacts) -> Iterator[str]:
+    """Of the GPUs that the pod has. One source needs the right to read GPUNodes, and the other a feature gate."""
+    name = f"{facts.snapshot.namespace}/{facts.snapshot.name}"
+    for gpu in (gpu for view in facts.snapshot.gpu_nodes for gpu in view.status.gpus):
+        if gpu.fault and any(pod.name == name for pod in gpu.pods or ()):
+            yield f"the pod's GPU {gpu.index} is unhealthy: {gpu.fault}"
+    for resource in (one for status in facts.pod.statuses for one in status.allocated_resources_status):
+        for device in (one for one in resource.get("resources", ()) if one.get("health") == "Unhealthy"):
+            yield f"the kubelet says that {device['resourceID']} is unhealthy. {device.get('message', '')}"
 
 
 def _offered(facts: PodFacts, options: list[Option]) -> Finding:
-    drivers = dict.fromkeys(option.driver for option in options)
-    devices = [found for found in facts.reachable if found.slice.driver in drivers or None in drivers]
-    if not devices:
+    drivers = {option.driver for option in options}
+    if not (devices := [found for found in facts.reachable if drivers & {found.slice.driver, None}]):
         return _not_published(facts, options[0].driver)
-    used = {(found.slice.driver, found.slice.pool.name) for found in devices}
-    pools = [pool for pool in facts.pools if (pool.driver, pool.name) in used]
-    gaps = abridged(
-        f"pool {one.name} of {one.driver} is incomplete: {len(one.slices)} of {plural(one.expected_slices, 'slice')}"
-        for one in pools
-        if not one.is_complete
-    )
-    # The scheduler of 1.34 allocates from an incomplete pool, and later ones never do. So such a pool's devices count
-    # only until the scheduler says that it cannot allocate.
-    refused = _CANNOT_ALLOCATE in facts.pod.scheduler_message
-    unused = {device.key for one in pools if refused and not one.is_complete for device in one.devices}
-    served = any(_can_serve(facts, option, unused) for option in options)
-    if gaps and not served and any(option.device_class for option in options):
-        return broken(*gaps, next="read the log of the pool's driver: it has failed to write a ResourceSlice")
-    names = listed(pool.driver for pool in pools)
-    return ok(f"{names} publishes {plural(len(devices), 'device')} in {plural(len(pools), 'pool')}", *gaps)
-
-
-def _can_serve(facts: PodFacts, option: Option, unused: set[DeviceKey]) -> bool:
-    """Where a pool is incomplete. No version serves a request for all devices then."""
-    free = facts.usage.available((one for one in option.devices if one.key not in unused), option.request)
-    return option.request.allocation_mode != "All" and len(free) >= option.request.count
+    if not any(option.devices or option.errors for option in options):
+        matching = (match(option, option.device_class, list(facts.published.values())) for option in options)
+        if nodes := {found.node for option in matching if not option.unevaluated for found in option.devices}:
+            return _elsewhere(facts, f"a device that matches {options[0].label}", nodes)
+    pools = {key: facts.pools[key] for key in (found.key[:2] for found in devices)}
+    counts = {key: (len(slices), slices[0].pool.resource_slice_count) for key, slices in pools.items()}
+    gaps = {k: f"pool {k[1]} of {k[0]} is incomplete: {n} of {due} slices" for k, (n, due) in counts.items() if n < due}
+    if gaps and all(option.device_class and not option.errors for option in options):
+        # The scheduler of 1.34 may allocate from an incomplete pool. Later ones never do, and no kubelet is newer.
+        is_later = not all(node.is_on_134 for node in facts.eligible_nodes.values())
+        wants_all = any(option.request.allocation_mode == "All" for option in options)
+        unused = gaps if is_later or wants_all or facts.is_refused else {}
+        usable = [replace(one, devices=[d for d in one.devices if d.key[:2] not in unused]) for one in options]
+        if fits([usable], facts.usage) is False:
+            step = "read the log of the pool's driver: it has failed to write a ResourceSlice"
+            return broken(*abridged(gaps.values()), next=step)
+    summary = f"{listed(driver for driver, _ in pools)} publishes {plural(len(devices), 'device')}"
+    return ok(f"{summary} in {plural(len(pools), 'pool')}", *abridged(gaps.values()))
 
 
 def _not_published(facts: PodFacts, driver: str | None) -> Finding:
-    pools = [pool for pool in facts.pools if driver in (None, pool.driver)]
-    whose = f"of {driver}" if driver else "of any driver"
-    ours = driver in (None, DRIVER)
-    if not pools:
-        start = "run `gpuplug dra` on the GPU nodes (manifests/dra.yaml)" if ours else f"install the driver {driver}"
-        return broken(f"there is no ResourceSlice {whose}", next=f"{start}; if it runs, read its log")
-    if not any(pool.devices for pool in pools):
+    whose, ours = driver or "any driver", driver in (None, DRIVER)
+    if nodes := {found.node for found in facts.published.values() if driver in (None, found.slice.driver)}:
+        return _elsewhere(facts, f"a device of {whose}", nodes)
+    if any(driver in (None, name) for name, _ in facts.pools):
         step = "see `gpuplug status` on the node: a GPU is published only while it is healthy and `dra` owns it"
-        return broken(f"the ResourceSlices {whose} have no device", next=step if ours else "read the driver's log")
-    return broken(
-        f"no device {whose} is on a node that the pod may use ({listed(facts.eligible_nodes)})",
-        f"there are devices in the pools {listed(pool.name for pool in pools if pool.devices)}",
-        next="run the driver on those nodes, or change the pod's nodeSelector or node affinity",
+        return never(f"the ResourceSlices of {whose} have no device", next=step if ours else "read its log", missing=1)
+    start = "run `gpuplug dra` on the GPU nodes (manifests/dra.yaml)" if ours else f"install the driver {driver}"
+    return never(f"there is no ResourceSlice of {whose}", next=f"{start}; if it runs, read its log", missing=1)
+
+
+def _elsewhere(facts: PodFacts, what: str, names: set[str]) -> Finding:
+    nodes = [node for node in known(facts.snapshot.nodes) if node.metadata.name in names]
+    reasons = {node.metadata.name: why_excluded(facts.pod, node) for node in nodes}
+    steps = sorted({f"{'tolerate' if why.startswith('the taint') else 'change'} {why}" for why in reasons.values()})
+    return never(
+        f"no node that the pod may use ({listed(facts.eligible_nodes) or 'there is none'}) has {what}",
+        *abridged(f"node {name} has, but is ruled out by {why}" for name, why in reasons.items()),
+        next=", or ".join([*abridged(steps), "run gpuplug on a node that the pod may use"]),
+        missing=1,
     )
 
 
 def _advertised(facts: PodFacts, resource: str) -> Finding:
-    if isinstance(facts.snapshot.nodes, Unknown):
-        return unread(facts.snapshot.nodes)
-    if offering := [node for node in facts.eligible_nodes.values() if node.allocatable(resource)]:
-        counts = listed(f"{node.allocatable(resource)} on node {node.metadata.name}" for node in offering)
+    if isinstance(nodes := facts.snapshot.nodes, Unknown):
+        return unread(nodes)
+    if counts := listed(f"{count} on node {name}" for name, count in facts.advertised(resource).items()):
         return ok(f"{resource} is advertised: {counts}")
     if facts.node and facts.pod.status.reason != f"OutOf{resource}":
         return ok(f"node {facts.node} advertises no {resource} now, which does not take it from a pod that has it")
     if isinstance(facts.snapshot.classes, Unknown) and resource not in facts.pod.scheduler_message:
         return unknown(f"no node advertises {resource}, but a DeviceClass may serve it", facts.snapshot.classes.why)
-    return _not_advertised(facts, resource)
-
-
-def _not_advertised(facts: PodFacts, resource: str) -> Finding:
-    everywhere = known(facts.snapshot.nodes)
-    if elsewhere := listed(node.metadata.name for node in everywhere if node.allocatable(resource)):
-        return broken(
-            f"no node that the pod may use advertises {resource}; these do: {elsewhere}",
-            next="change the pod's nodeSelector or node affinity, or run the device plugin on its nodes",
-        )
-    evidence = [f"no node advertises {resource}"]
-    evidence += abridged(
-        f"node {node.metadata.name} has {node.status.capacity[resource]}, but they are unhealthy or the plugin is down"
-        for node in facts.eligible_nodes.values()
-        if amount(node.status.capacity.get(resource, "0"))
-    )
-    offered = (name for node in everywhere for name in node.status.allocatable if node.allocatable(name))
+    if elsewhere := {node.metadata.name for node in nodes if node.allocatable(resource)}:
+        return _elsewhere(facts, resource, elsewhere)
+    listing = [name for name, node in facts.eligible_nodes.items() if node.status.capacity.get(resource, "0") != "0"]
+    sick = abridged(f"node {name} has some, but they are unhealthy or the plugin is down" for name in listing)
+    names = sorted({name for node in facts.eligible_nodes.values() for name in node.status.allocatable})
+    offered, step = [*filter(facts.advertised, names), *facts.class_for], "run `gpuplug doctor` on a GPU node"
     if others := listed(name for name in offered if name.startswith("nvidia.com/")):
-        evidence.append(f"nodes advertise {others}")
-    step = "check the resource's name, then run `gpuplug doctor` on a GPU node"
-    if any(found.slice.driver == DRIVER for found in facts.reachable):
-        evidence.append(f"{DRIVER} publishes devices through DRA")
-        step += f"; to use DRA's GPUs, ask with a claim or give a DeviceClass `extendedResourceName: {resource}`"
-        step += ", which Kubernetes 1.34 heeds only where the Node does not list that name, even at 0"
-    return broken(*evidence, next=step)
+        step = f"{step}, or ask for a resource that is offered: {others}"
+    if resource == "nvidia.com/gpu" and any(found.slice.driver == DRIVER for found in facts.reachable):
+        step = f"ask for DRA's GPUs with a claim, or {step}"
+    return broken(f"no node advertises {resource}", *sick, next=step, outlook=None if sick else "never", missing=1)

@@ -9,8 +9,8 @@ from datetime import datetime, timedelta
 from deviceplugin.errors import GpuplugError
 from deviceplugin.explain.core import Pod
 from deviceplugin.explain.facts import PodFacts
+from deviceplugin.explain.observe import Snapshot, known
 from deviceplugin.explain.report import Finding, broken, listed, ok, unknown, unread, waiting
-from deviceplugin.explain.snapshot import Snapshot, known
 from deviceplugin.model.evidence import Unknown
 
 # Containers take a while to be killed and reported, and our clock may differ from the cluster's.
@@ -70,11 +70,8 @@ def _ending(facts: PodFacts, due: datetime) -> Finding:
 def check_deleted_pod(snapshot: Snapshot) -> Iterator[Finding]:
     """Checks the claims and events that a pod has left behind. Raises GpuplugError if there are none."""
     name, events = snapshot.name, known(snapshot.events)
-    claims = [
-        claim
-        for claim in known(snapshot.other_claims)
-        if any(one.is_pod and one.name == name for one in claim.status.reserved_for)
-    ]
+    others = known(snapshot.other_claims)
+    claims = [one for one in others if any(user.is_pod and user.name == name for user in one.status.reserved_for)]
     if not (claims or events):
         remedy = "; ".join(("check its name and -n", *snapshot.unread))
         raise GpuplugError(f"there is no pod {name} in the namespace {snapshot.namespace}", remedy)

@@ -23,7 +23,7 @@ def shortages(requests: Requests, usage: DeviceUsage) -> Iterator[Finding]:
         usable = ((d, one.request) for one in options for d in one.devices if not idle.why_unavailable(d, one.request))
         reasons = [why for found, request in usable if (why := usage.why_unavailable(found, request))]
         evidence = f"too few devices are free for {labels}", *abridged(why.reason for why in reasons)
-        step = "; ".join(dict.fromkeys(why.remedy for why in reasons))
+        step = "; ".join(dict.fromkeys(why.remedy for why in reasons)) or "wait for other claims to be freed"
         yield broken(*evidence, next=step, outlook="wait" if later else None, missing=1)
     elif alone := [option for one in loose if fits([one], idle) is False for option in one if option.devices]:
         yield from (_too_large(option, idle) for option in alone)

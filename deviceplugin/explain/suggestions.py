@@ -36,11 +36,12 @@ def suggest(selector: str, errors: Iterable[str], devices: Sequence[PublishedDev
         kind = "a capacity" if typed[0][0] == "quantity" else f"an attribute of type {typed[0][0]}"
         lines.append(f"{name} is {kind} on {len(typed)} of {len(tables)}: {listed(value for _, value in typed)}")
     literals = re.findall(r"""['"]([^'"]+)['"]""", selector) or [""]
+    size = max(amount(one.removesuffix("B")) for one in literals)
 
     def closeness(table: dict[str, tuple[str, str]]) -> tuple[int, float, float]:
         typed = [table[name] for name in meant if name in table]
         texts = sum(max(_likeness(one, value) for one in literals) for kind, value in typed if kind != "quantity")
-        return len(typed), texts, float(sum(amount(value) for kind, value in typed if kind == "quantity"))
+        return len(typed), texts, -float(sum(abs(amount(value) - size) for kind, value in typed if kind == "quantity"))
 
     best = max(tables, key=closeness)
     tests = (_test(name, *best[name], everywhere=all(name in one for one in tables)) for name in meant if name in best)

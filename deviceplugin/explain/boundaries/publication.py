@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.matching import Option, match
 from deviceplugin.explain.observe import known
-from deviceplugin.explain.placement import why_excluded
+from deviceplugin.explain.placement import reaches, why_excluded
 from deviceplugin.explain.report import Finding, abridged, broken, listed, never, ok, plural, unknown, unread
 from deviceplugin.explain.search import fits
 from deviceplugin.model.claims import DRIVER
@@ -46,7 +46,8 @@ def _offered(facts: PodFacts, options: list[Option]) -> Finding:
     if not (devices := [found for found in facts.reachable if drivers & {found.slice.driver, None}]):
         return _not_published(facts, options[0].driver)
     if not any(option.devices or option.errors for option in options):
-        matching = (match(option, option.device_class, list(facts.published.values())) for option in options)
+        others = [found for found in facts.published.values() if not reaches(found, facts.eligible_nodes)]
+        matching = (match(option, option.device_class, others) for option in options)
         if nodes := {found.node for option in matching if not option.unevaluated for found in option.devices}:
             return _elsewhere(facts, f"a device that matches {options[0].label}", nodes)
     pools = {key: facts.pools[key] for key in (found.key[:2] for found in devices)}

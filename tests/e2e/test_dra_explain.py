@@ -4,7 +4,8 @@ import json
 
 from tests.e2e.cluster import wait_for
 from tests.e2e.dra import claim, claimant, request
-from tests.e2e.holds import container
+from tests.e2e.holds import GPUS, container
+from tests.e2e.mistakes_scenes import first_broken
 
 HOST, DRIVER_FLAGS = "a100", ()
 
@@ -65,3 +66,29 @@ def test_each_boundary(dra):
     assert_broken(dra, "taken", "publication", "gpu.nvidia.com")
     wait_for("explain to stop waiting for the pod to end", lambda: dra.explain("stuck")["firstBroken"], pause=0.5)
     assert_broken(dra, "stuck", "unprepare", "stuck")
+
+
+def test_a_hold_that_has_the_last_gpu_is_named(dra):
+    node = dra.node
+    node.gpuplug("hold", "burn-in", *(f"--gpu={index}" for index in range(GPUS)))
+    wait_for("the GPUs to be withdrawn", lambda: not dra.devices())
+    dra.ask("tenant")
+    assert not dra.is_placed("tenant")
+    wait_for("the GPUNode to show the hold", lambda: "is held by" in str(dra.explain("tenant")), pause=0.5)
+    found = first_broken(dra.explain("tenant"))
+    assert (found["name"], found["outlook"]) == ("publication", "wait")
+    assert found["next"] == "wait for the hold burn-in to end, or have it released"
+    node.gpuplug("release", "burn-in")
+    assert dra.results("tenant")
+
+
+def test_a_running_pod_is_told_of_an_unused_config_and_of_its_gpus_fault(dra):
+    dra.ask("tenant", request(uuid=dra.uuids[0]), config={"kind": "MigDeviceConfig"})
+    dra.node.wait_running("tenant")
+    told = dra.explain("tenant")
+    assert told["firstBroken"] is None, told
+    assert ["from MigDeviceConfig to GpuConfig" in warning for warning in told["warnings"]] == [True]
+    dra.fault("lose", 0)
+    wait_for("the fault to be named", lambda: dra.explain("tenant")["firstBroken"], pause=0.5)
+    assert_broken(dra, "tenant", "publication", "the pod's GPU 0 is unhealthy")
+    dra.fault("mend", 0)

@@ -3,6 +3,7 @@
 import os
 import pwd
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +19,15 @@ _FORWARDED = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, sign
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _SI_KERNEL = 0x80
 _CANNOT_RUN = 126  # as in a shell
+
+
+def why_no_program(program: str, search_path: str | None = None) -> tuple[str, int] | None:
+    """With a shell's exit code."""
+    if shutil.which(program, path=search_path):
+        return None
+    if os.path.isfile(program) and "/" in program:
+        return f"{program} is not executable; use `chmod +x`", _CANNOT_RUN
+    return f"{program} is no program on the PATH; give its path", 127
 
 
 def identity(user: str | None) -> tuple[list[Callable[[], None]], dict[str, str]]:

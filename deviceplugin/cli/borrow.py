@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 import sys
 from typing import Any
 
@@ -55,9 +54,10 @@ def borrow(
     if in_slice and "devices.limits" in status.capabilities and not can_join_slices():
         raise GpuplugError("a command can be put into a slice only on the host itself", "run `gpuplug borrow` there")
     become_user, variables = borrowed_command.identity(user)
-    if shutil.which(command[0], path=(variables | request.env).get("PATH")) is None:  # before any pod is evicted
-        click.echo(f"gpuplug: {command[0]} is no program on the PATH; give its path", err=True)
-        sys.exit(127)
+    search_path = (variables | request.env).get("PATH")
+    if missing := borrowed_command.why_no_program(command[0], search_path):  # before any pod is evicted
+        click.echo(f"gpuplug: {missing[0]}", err=True)
+        sys.exit(missing[1])
     with store.borrowing(request, timeout) as (file, bound):
         lines = paths.env_file(request.id).read_text(encoding="utf-8").split("\n")
         own = dict(line.split("=", 1) for line in lines if line)

@@ -37,9 +37,7 @@ def refuse_holds(status: Status) -> None:
 def why_not_runnable(program: str) -> tuple[str, int] | None:
     """With a shell's exit code. This is asked beforehand, since every pod is evicted for the command."""
     if (path := shutil.which(program)) is None:
-        if os.path.isfile(program) and "/" in program:
-            return f"{program} is not executable; use `chmod +x`", 126
-        return f"{program} is no program on the PATH; give its path", 127
+        return borrowed_command.why_no_program(program)
     with open(path, "rb") as file:
         first_line = file.readline(_FIRST_LINE_BYTES)
     if first_line.startswith(b"\x7fELF"):

@@ -34,9 +34,12 @@ def test_environment_and_exit_code(alone):
     assert alone.event_types(allocation_id) == ["AllocationBound", "AllocationReleased"]
 
 
-def test_nothing_is_taken_for_a_mistake(alone):
-    """A missing program or user is found out before any GPU is asked for."""
+def test_nothing_is_taken_for_a_mistake(alone, tmp_path):
+    """A missing program or user, or a script that is not executable, is found out before any GPU is asked for."""
     before = alone.events()
+    script = tmp_path / "train.sh"
+    script.write_text("#!/bin/sh\n")
+    assert "chmod +x" in alone.cli("borrow", "--gpu", "1", str(script), code=126).stderr
     assert "is no program" in alone.cli("borrow", "--gpu", "1", "no-such-program", code=127).stderr
     assert "has no user" in alone.cli("borrow", "--gpu", "1", "--user", "no-such-user", "true", code=2).stderr
     assert alone.events() == before

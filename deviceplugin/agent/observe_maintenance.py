@@ -2,12 +2,11 @@
 
 import time
 from collections.abc import Collection
-from pathlib import Path
 
 from deviceplugin.errors import GpuplugError, describe
 from deviceplugin.gpu.daemons import has_fabric_manager
 from deviceplugin.gpu.scanner import Scan
-from deviceplugin.host.files import identity
+from deviceplugin.host.files import folders_to_watch, identity
 from deviceplugin.maintenance.blockers import reset_blockers
 from deviceplugin.maintenance.mig.config_file import config_path, read_configs
 from deviceplugin.maintenance.peers import reset_peers
@@ -28,9 +27,9 @@ class MaintenanceReader:
         self._peers: tuple[Scan, dict[str, tuple[str, ...]]] | None = None
         self._blockers: dict[str, tuple[float, tuple[str, ...]]] = {}
 
-    def folders(self) -> list[Path]:
+    def folders(self) -> list[str]:
         path = config_path(self._settings)
-        return [path.parent] if path and self._settings.mig_manager else []
+        return folders_to_watch(path) if path and self._settings.mig_manager else []
 
     def mig_configs(self) -> MigConfigs | Unknown:
         if not self._settings.mig_manager or (path := config_path(self._settings)) is None:

@@ -1,12 +1,11 @@
 """Settings that follow their files."""
 
 import logging
-import os
 import time
 from collections.abc import Callable
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.host.files import identity
+from deviceplugin.host.files import folders_to_watch, identity
 from deviceplugin.settings.choice import choice_file
 from deviceplugin.settings.table import Settings
 
@@ -29,7 +28,7 @@ class Reloader:
 
     def folders(self) -> list[str]:
         settings = self.settings
-        own = [os.path.dirname(os.path.abspath(settings.config_file))] if settings.config_file else []
+        own = folders_to_watch(settings.config_file) if settings.config_file else []
         return own + ([settings.config_choices, settings.state_dir] if settings.config_choices else [])
 
     def reload_if_due(self, *, forced: bool) -> bool:

@@ -20,6 +20,11 @@ def identity(path: str | Path) -> FileIdentity | None:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+def folders_to_watch(file: str | Path) -> list[str]:
+    """An edit through a link shows only in its target's folder, and a new link only in its own."""
+    return [os.path.dirname(path) for path in (os.path.abspath(file), os.path.realpath(file))]
+
+
 def list_folder(folder: Path, pattern: str) -> list[Path]:
     """The entries that match, sorted. Unlike `Path.glob`, it does not take a folder that it cannot read for empty."""
     try:

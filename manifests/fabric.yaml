@@ -524,6 +524,8 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list]
+  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
 ---
 # For people who use `kubectl gpuplug`. It is bound to nobody.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -540,6 +542,8 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list]
+  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   # To hold, cordon, drain, reset and release any GPU. A hold can evict any pod that has one.
   - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}
   # To ask for the doctor's result or a support bundle, which has the logs of gpuplug.
@@ -579,10 +583,8 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
   # For `gpuplug doctor` to tell whether pods that ask for nvidia.com/gpu can get DRA's GPUs.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list]}
-  # To read which devices a claim was given: the kubelet passes only its name.
+  # To read which devices a claim was given, for Prepare and to see that no pod has a GPU that leaves DRA.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
-  # To see that no claim has a GPU that leaves DRA.
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

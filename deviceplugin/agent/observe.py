@@ -27,12 +27,12 @@ from deviceplugin.host.files import list_folder
 from deviceplugin.host.live import read_live
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.resources import Claims, ResourceSlices
+from deviceplugin.kube.resources import PodClaims, ResourceSlices
 from deviceplugin.kube.watch import Watch
 from deviceplugin.model.assignments import DesiredState
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.attach import AttachRequest
-from deviceplugin.model.claims import Claim, PreparedClaim
+from deviceplugin.model.claims import PLACEHOLDER, Claim, PreparedClaim
 from deviceplugin.model.evidence import (
     HIDDEN,
     GpuProcesses,
@@ -85,6 +85,7 @@ class Observer:
         self._api = cluster[0] if cluster else None
         self._pod_watch = cluster[1] if cluster else None
         self._pod_lists = PacedPodLists()
+        self._pod_claims: PodClaims | None = None
         self.maintenance = MaintenanceReader(settings)
 
     def observe(
@@ -237,9 +238,25 @@ class Observer:
                 usage = replace(usage, next_list_in=next_list_in)
             usage = replace(usage, pod_resources=listing, allocatable=allocatable, foreign_plugins=others)
         if Owner.DRA in old_owners:
-            published, claims = _dra_usage(self._api)
+            published, claims = self._dra_usage(self._api, pods)
             usage = replace(usage, published=published, claims=claims)
         return usage, pods
+
+    def _dra_usage(self, api: Api, pods: Pods) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:
+        """The devices in this node's ResourceSlices, and the claims that its pods have on it.
+
+        The DRA driver refuses to prepare a leaving GPU for a pod that this has missed because it came too late.
+        """
+        self._pod_claims = self._pod_claims or PodClaims(api.client)
+        try:
+            slices = ResourceSlices.of_node(api.client, api.node).all()[0].values()
+            claims = self._pod_claims.read(known_or(pods, {}).values())
+        except ApiError as error:
+            if error.code == 404:  # The cluster has no DRA.
+                return frozenset(), ()
+            return Unknown(str(error)), Unknown(str(error))
+        published = frozenset(name for one in slices for name in one.devices if not name.startswith(PLACEHOLDER))
+        return published, pods if isinstance(pods, Unknown) else tuple(c for c in claims if c.node == api.node)
 
     def _forced_releases(self) -> frozenset[str]:
         """A request counts only while its command runs, so it cannot force a later release."""
@@ -296,19 +313,3 @@ def _query(gpu_processes: GpuProcesses, ledger: Ledger | None, newest: int) -> P
     return ProcessQuery(
         pids, newest=newest, without_marks=ledger is None or not (ledger.terminating or ledger.released)
     )
-
-
-def _dra_usage(api: Api) -> tuple[frozenset[str] | Unknown, tuple[Claim, ...] | Unknown]:
-    """The devices in this node's ResourceSlices, and the claims that are allocated on it.
-
-    The ResourceSlices are read first. A claim that the second read misses was then allocated after its device had been
-    withdrawn, and the DRA driver refuses to prepare such a claim.
-    """
-    try:
-        slices = ResourceSlices.of_node(api.client, api.node).all()[0].values()
-        claims = tuple(claim for claim in Claims(api.client, api.pods).allocated() if claim.node == api.node)
-    except ApiError as error:
-        if error.code == 404:  # The cluster has no DRA.
-            return frozenset(), ()
-        return Unknown(str(error)), Unknown(str(error))
-    return frozenset(name for one in slices for name in one.devices), claims

@@ -9,7 +9,8 @@ from deviceplugin.daemon.reconciler import Reconciler
 from deviceplugin.daemon.reload import Reloader
 from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
-from deviceplugin.settings.gates import enabled_gates, gates_without_effect
+from deviceplugin.errors import BadInputError
+from deviceplugin.settings.gates import HEALTH_TAINTS, enabled_gates, gates_without_effect
 from deviceplugin.settings.resolve import Resolved
 from deviceplugin.settings.table import Settings
 
@@ -30,7 +31,11 @@ def dra(resolver: Resolver) -> None:
 
 def _checked(resolved: Resolved) -> Resolved:
     """A reload has to refuse what the re-executed driver would exit on."""
-    enabled_gates(resolved.settings.feature_gates, resolved.settings.consumable_shares)
+    gates = enabled_gates(resolved.settings.feature_gates, resolved.settings.consumable_shares)
+    if resolved.settings.lost_gpu_taint == "NoExecute" and HEALTH_TAINTS not in gates:
+        raise BadInputError(
+            "lost-gpu-taint is NoExecute, but taints are off", f"add --feature-gates {HEALTH_TAINTS}=true"
+        )
     return resolved
 
 

@@ -265,7 +265,7 @@ class Preparer:
         def releases() -> tuple[Release, ...]:
             return (stored.load(self._paths.releases, Releases) or Releases(1, ())).releases
 
-        require_permission(record, self._ledger_client.ledger(), releases, self._claims.get)
+        require_permission(record, self._ledger_client.ledger(), releases, self._claims.get, self._claims.node_pods)
 
     def _complete(self, record: PreparedClaim, scan: Scan, theirs: list[Change]) -> None:
         store = functools.partial(self._store_change, record.uid)

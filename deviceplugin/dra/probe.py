@@ -13,6 +13,7 @@ _COUNTERS = {"sharedCounters": [{"name": "set", "counters": quantities({"one": 1
 _CONSUMER = {"consumesCounters": [{"counterSet": "set", "counters": quantities({"one": 1})}]}
 _TAINTED = {"taints": [{"key": "probe", "effect": "NoSchedule"}]}
 _INVALID = 422
+_NEEDS_PLACEHOLDERS = "v1.34."
 
 
 def probe(slices: ResourceSlices, node: str, features: Features) -> Features:
@@ -29,4 +30,5 @@ def probe(slices: ResourceSlices, node: str, features: Features) -> Features:
             features = replace(features, counters="apart" if keeps(None, _COUNTERS) else "dropped")
     taints = HEALTH_TAINTS in features.gates and keeps(_TAINTED)
     sharing = SHARES in features.gates and keeps({"allowMultipleAllocations": True})
-    return replace(features, taints=taints, sharing=sharing)
+    placeholders = sharing and slices.server_version().startswith(_NEEDS_PLACEHOLDERS)
+    return replace(features, taints=taints, sharing=sharing, placeholders=placeholders)

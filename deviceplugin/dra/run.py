@@ -20,6 +20,7 @@ from deviceplugin.daemon.singleton import Singleton
 from deviceplugin.daemon.wake import Waker
 from deviceplugin.dra.policy.allocatable import Allocatable, Offered
 from deviceplugin.dra.policy.features import Features
+from deviceplugin.dra.policy.health import health_of_devices
 from deviceplugin.dra.policy.publication import Publication, publication
 from deviceplugin.dra.policy.slices import node_pool
 from deviceplugin.dra.policy.taints import Taints, fault_taints, reported_faults, setup_taints
@@ -124,7 +125,9 @@ class Driver(Reconciler):
         usable = replace(owners, offered=frozenset()) if node_error or step == "withdraw" else owners
         allocatable = Allocatable(scan.inventory, scan.settings, usable, prepared)
 
-        # Act.
+        # Act. The health comes first, because the API server may be slow.
+        have = replace(allocatable, owners=owners)
+        self.sockets.health.update(health_of_devices(self._api.node, have, self._features, taints))
         error = self._publish(step, allocatable, taints) or node_error
         not_ready = error or unregistered
         offer = allocatable.offer(self._features, taints)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import grpc
 
+from deviceplugin.dra.health_stream import HEALTH_SERVICES, HealthStream
 from deviceplugin.dra.preparer import Preparer
 from deviceplugin.errors import BadInputError, GpuplugError, describe
 from deviceplugin.host.files import FileIdentity, identity, make_folder
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _WORKERS = 32  # a Prepare that waits for another claim must leave room for that one's Unprepare
 _GRACE_SECONDS = 5
+
+_Methods = dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]
 
 
 def registration_socket(settings: Settings) -> Path:
@@ -35,6 +38,7 @@ class Sockets:
         self.problem: str | None = "the kubelet has not registered the driver yet"
         self.service = Path(settings.kubelet_plugins_dir, DRIVER, "dra.sock")
         self.registration = registration_socket(settings)
+        self.health = HealthStream()
         self._preparer, self._on_change = preparer, on_change
         self._servers: list[grpc.Server] = []
         self._bound: list[FileIdentity | None] = []
@@ -54,22 +58,28 @@ class Sockets:
         self.close()
         self.problem = f"the kubelet has not found {self.registration}; check --kubelet-registrar-directory-path"
         calls: dict[str, Handler] = {"NodePrepareResources": self._prepare, "NodeUnprepareResources": self._unprepare}
-        self._serve(self.service, "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin", calls)
+        watch: _Methods = {"NodeWatchResources": grpc.unary_stream_rpc_method_handler(self.health.watch)}
+        services = {"k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin": self._unary(calls)}
+        self._serve(self.service, services | dict.fromkeys(HEALTH_SERVICES, watch))
         calls = {"GetInfo": self._info, "NotifyRegistrationStatus": self._notified}
-        self._serve(self.registration, "pluginregistration.Registration", calls)
+        self._serve(self.registration, {"pluginregistration.Registration": self._unary(calls)})
         self._bound = [identity(self.service), identity(self.registration)]
 
     def close(self) -> None:
+        self.health.end_streams()
         while self._servers:  # gRPC removes the sockets, the watched one first
             self._servers.pop().stop(_GRACE_SECONDS).wait()
 
-    def _serve(self, path: Path, service: str, calls: dict[str, Handler]) -> None:
-        make_folder(path.parent)
-        path.unlink(missing_ok=True)
-        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+    def _unary(self, calls: dict[str, Handler]) -> _Methods:
+        return {
             name: grpc.unary_unary_rpc_method_handler(timed(call, name, self.meter)) for name, call in calls.items()
         }
-        server = grpc.server(self._workers, [grpc.method_handlers_generic_handler(service, handlers)])
+
+    def _serve(self, path: Path, services: dict[str, _Methods]) -> None:
+        make_folder(path.parent)
+        path.unlink(missing_ok=True)
+        handlers = [grpc.method_handlers_generic_handler(name, methods) for name, methods in services.items()]
+        server = grpc.server(self._workers, handlers)
         try:
             server.add_insecure_port(address(str(path)))
         except RuntimeError as error:
@@ -80,7 +90,7 @@ class Sockets:
 
     def _info(self, _request: bytes, _context: grpc.ServicerContext) -> bytes:
         info = registration_pb2.PluginInfo(type="DRAPlugin", name=DRIVER, endpoint=str(self.service))
-        info.supported_versions.append("v1.DRAPlugin")
+        info.supported_versions.extend(["v1.DRAPlugin", *HEALTH_SERVICES])
         return info.SerializeToString()
 
     def _notified(self, data: bytes, _context: grpc.ServicerContext) -> bytes:

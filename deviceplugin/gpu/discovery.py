@@ -184,7 +184,11 @@ class Discovery:
             else:
                 self._passed_through_until.pop(gpu.id, None)
         wedged = {index for index, error in errors.items() if error.reset_required}
-        return [replace(gpu, reset_required=gpu.missing and gpu.index in wedged) for gpu in absent]
+        lost = {index for index, error in errors.items() if error.lost}
+        return [
+            replace(gpu, reset_required=gpu.missing and gpu.index in wedged, lost=gpu.missing and gpu.index in lost)
+            for gpu in absent
+        ]
 
     def _missing(self, view: HostView, gpu: Gpu, why: str, *, timed_out: bool) -> Gpu:
         now = time.monotonic()

@@ -35,6 +35,10 @@ class NvmlError(GpuplugError):
         return bool(self.code == pynvml.NVML_ERROR_IN_USE)
 
     @property
+    def lost(self) -> bool:
+        return bool(self.code == pynvml.NVML_ERROR_GPU_IS_LOST)
+
+    @property
     def reset_required(self) -> bool:
         return bool(self.code == pynvml.NVML_ERROR_RESET_REQUIRED)
 

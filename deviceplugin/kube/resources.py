@@ -2,8 +2,7 @@
 
 import contextlib
 import datetime
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
 
@@ -30,6 +29,10 @@ class ResourceSlice(Record, frozen=True):
     @property
     def devices(self) -> list[str]:
         return [device["name"] for device in self.spec.get("devices", ())]
+
+
+class _Version(Record, frozen=True):
+    git_version: str = ""
 
 
 DeviceKey = tuple[str, str, str]  # driver, pool, device
@@ -162,14 +165,36 @@ class Claims:
         found = self._client.find(claim_path(name), ClaimObject)
         return _claim(found, self.node_pods) if found else None
 
-    def allocated(self) -> tuple[Claim, ...]:
-        """Those of the whole cluster, because claims cannot be selected by node."""
-        found = self._client.items(f"{GROUP}/resourceclaims", ClaimObject)[0]
-        node_pods = functools.cache(self.node_pods)
-        return tuple(_claim(one, node_pods) for one in found if any(r.driver == DRIVER for r in one.results))
-
     def node_pods(self) -> list[Pod]:
         return list(self._pods.all()[0].values())
+
+
+class PodClaims:
+    """The claims of a node's pods. Claims cannot be selected by node, and a list of all would grow with the cluster."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._known: dict[tuple[str, frozenset[str]], Claim] = {}  # by name, and the pods that named it
+
+    def read(self, pods: Iterable[Pod]) -> tuple[Claim, ...]:
+        """A claim is read once for the same pods, because its allocation cannot change until they have ended."""
+        active = [pod for pod in pods if not pod.ended]
+        users: dict[str, set[str]] = {}
+        for pod in active:
+            for name in pod.claims:
+                users.setdefault(name, set()).add(pod.uid)
+        keys = [(name, frozenset(uids)) for name, uids in sorted(users.items())]
+        self._known = {key: self._known[key] for key in keys if key in self._known}
+        claims = []
+        for name, uids in keys:
+            claim = self._known.get((name, uids))
+            if claim is None and (found := self._client.find(claim_path(name), ClaimObject)):
+                claim = _claim(found, lambda: active)
+                if uids.issubset(claim.pods):  # else it is yet to be allocated or reserved, for a pod with `nodeName`
+                    self._known[name, uids] = claim
+            if claim and claim.results:
+                claims.append(claim)
+        return tuple(claims)
 
 
 class ResourceSlices(Collection[ResourceSlice]):
@@ -195,6 +220,10 @@ class ResourceSlices(Collection[ResourceSlice]):
         spec = {"driver": DRIVER, "pool": {"name": "probe", "generation": 1, "resourceSliceCount": 1}} | body
         with _naming_a_missing_api():
             return is_kept(spec, self.write({"generateName": "gpuplug-probe-"}, spec, dry=True).spec)
+
+    def server_version(self) -> str:
+        """Such as v1.34.3-eks-1. It stands in for the scheduler's version, which no API tells."""
+        return self._client.request("GET", "version", _Version).git_version
 
     def delete(self, name: str) -> None:
         self._client.find(f"{self._path}/{name}", object, "DELETE")

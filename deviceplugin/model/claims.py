@@ -11,6 +11,7 @@ from deviceplugin.model.attributes import Placement
 
 DRIVER = "gpu.nvidia.com"
 CLAIM_KIND = f"k8s.{DRIVER}/claim"
+PLACEHOLDER = "placeholder"  # the type of a published device that is no GPU, and the start of its name
 DeviceType = Literal["gpu", "mig", "vfio"]
 Json = dict[str, Any]
 

@@ -70,6 +70,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     passed_through: bool = False  # bound to VFIO, so the driver rightly does not answer for it
     timed_out: bool = False  # the fault is a call that hangs, not an error
     reset_required: bool = False  # the fault is that the driver answers nothing else
+    lost: bool = False  # the fault is that it has fallen off the bus, so nothing can be running on it
     warnings: tuple[str, ...] = ()  # queries that the driver refuses; the GPU may still be used
     missing: bool = False  # listed only because it was here before
     remembered: bool = False  # missing since before this process started

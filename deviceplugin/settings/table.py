@@ -376,6 +376,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         "dra", "--consumable-shares CONSUMABLE_SHARES gpuplug.consumableShares",
         kinds.matching(r"(disabled|memory|unlimited|[1-9][0-9]{0,3})?", "memory, unlimited, or a number", "MODE"),
         "How claims share a device. Needs the gate `ConsumableShares`.")] = ""
+    lost_gpu_taint: Annotated[str, _ours(
+        "dra", "lost-gpu-taint", one_of("NoSchedule", "NoExecute"),
+        "The effect of a lost GPU's taint. `NoExecute` evicts its pods, and needs the gate `NVMLDeviceHealthCheck`.",
+        )] = "NoSchedule"
     registrar_dir: Annotated[str, _named(
         "dra", "--kubelet-registrar-directory-path KUBELET_REGISTRAR_DIRECTORY_PATH", kinds.HOST_FOLDER,
         "The folder in which the kubelet looks for plugins.")] = "/var/lib/kubelet/plugins_registry"

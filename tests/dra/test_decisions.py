@@ -161,7 +161,7 @@ def test_only_our_own_instance_is_destroyed(gi, uuid, found, ours):
 )
 def test_shares(mode, default, shares):
     features = Features(frozenset({gates.SHARES}), mode, sharing=True)
-    (device,) = node_slices(devices(features=features).values(), {}, features)["gpu-3"]["devices"]
+    (device,) = node_slices(devices(features=features).values(), {}, features)["0"]["devices"]
     memory = device["capacity"]["memory"]
     assert (device["allowMultipleAllocations"], memory["value"], memory["requestPolicy"]["default"]) == (
         True,
@@ -169,6 +169,25 @@ def test_shares(mode, default, shares):
         default,
     )
     assert device["capacity"].get("shares", {}).get("value") == shares
+
+
+def test_a_whole_gpu_has_the_largest_capacities_only_where_it_can_be_partitioned():
+    assert devices()["gpu-3"].capacity == {"memory": 40 * GI, "copyEngines": 7, "jpegEngines": 1}
+    for unpartitioned in (devices(features=Features()), devices(replace(GPU, compute_capability=(8, 0)))):
+        assert unpartitioned["gpu-3"].capacity == {"memory": GPU.memory_bytes}
+
+
+def test_every_slice_of_shares_begins_with_placeholders_that_no_claim_can_prepare():
+    features = Features(frozenset({gates.SHARES}), "4", sharing=True, placeholders=True)
+    many = [replace(devices(SPLIT, features)[LEFT_NAME], name=f"d{n}") for n in range(56)]
+    slices = [body["devices"] for body in node_slices(many, {}, features).values()]
+    assert [[one["attributes"]["type"]["string"] for one in body] for body in slices] == [
+        ["placeholder"] * 32 + ["mig"] * count for count in (32, 24)
+    ]
+    assert all(body[0]["capacity"].keys() == body[-1]["capacity"].keys() for body in slices)
+    assert len({one["name"] for body in slices for one in body}) == 120
+    with pytest.raises(GpuplugError, match="select by the attribute `type`"):
+        resolve(Claim("uid", "ml/c", (Result("r", "node", slices[0][0]["name"]),)), {}, (), ())
 
 
 def test_many_devices_are_spread_over_slices():

@@ -24,14 +24,21 @@ def test_a_gpu_goes_from_the_plugin_to_dra_and_from_a_claim_to_a_hold(make_rig):
 
     rig.prepare(claim := rig.claim("gpu-0"))
     late = rig.claim("gpu-1", pods=["late"])
+    late_pod = {
+        "metadata": {"namespace": "ml", "name": "late", "uid": "late"},
+        "spec": {"nodeName": "node", "resourceClaims": [{"name": "gpu", "resourceClaimName": late.name}]},
+        "status": {"phase": "Pending"},
+    }
+    rig.api.record("pods", "ADDED", late_pod)
     rig.prepare(rig.claim("gpu-0", adminAccess=True))
     rig.assign({"id": "job", "devices": rig.gpus[:2], "ifBusy": "wait"}, unassigned="kubernetes")
     rig.publishes()
-    wanted = [f"claim ml/{claim.name} is prepared", f"claim ml/{late.name} is allocated"]
+    wanted = [f"claim ml/{claim.name} is prepared", "ml/late holds it", f"claim ml/{late.name} is allocated"]
     wait_for(lambda: blockers() == wanted, "both claims to block")
     rig.prepare(late)
     rig.delete(claim)
     rig.delete(late)
+    rig.api.record("pods", "DELETED", late_pod)
     wait_for(lambda: blockers() == [wanted[0], f"claim ml/{late.name} is prepared"], "the records to block")
     rig.unprepare(claim, late)
     rig.assignment("job", "bound")

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from deviceplugin.dra.policy.preparation import NotYetError, require_permission
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
+from deviceplugin.model.evidence import Pod
 from deviceplugin.model.ledger import Holder, Ledger, OwnerRecord, Release
 
 LEDGER = Ledger(
@@ -12,16 +13,18 @@ LEDGER = Ledger(
 )
 DEVICE = PreparedDevice(name="mig", pool="node", request="r", type="mig", atom="GPU-a/gi1/ci0", uuid="MIG-1")
 CLAIM = Claim("uid", "ml/c", (Result("r", "node", "mig"),), pods=("pod",))
+POD = Pod("pod", "ml/pod", "Pending")
 RELEASE = Release(atoms=("GPU-a/gi1",), generation="", time=0, source="dra", to="hold", holders=(Holder("pod"),))
 
 
-def is_permitted(device=DEVICE, release=RELEASE, claim=CLAIM):
+def is_permitted(device=DEVICE, release=RELEASE, claim=CLAIM, pods=(POD,)):
     try:
         require_permission(
             PreparedClaim(uid="uid", name="ml/c", pods=("pod",), devices=(device,)),
             LEDGER,
             lambda: (release,),
             lambda _: claim,
+            lambda: pods,
         )
     except NotYetError:
         return False
@@ -41,8 +44,10 @@ def test_an_awaited_pod_is_permitted_and_so_is_admin_access():
         {"claim": None},
         {"claim": replace(CLAIM, uid="successor")},
         {"claim": replace(CLAIM, pods=("later",))},
+        {"pods": ()},
+        {"pods": (replace(POD, phase="Failed"),)},
     ],
-    ids=["another pod", "another unit", "deleted", "recreated", "allocated again"],
+    ids=["another pod", "another unit", "deleted", "recreated", "allocated again", "pod deleted", "pod ended"],
 )
 def test_no_permission_unless_the_agent_waits_for_this_allocation(change):
     assert not is_permitted(**change)

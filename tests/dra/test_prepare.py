@@ -24,7 +24,7 @@ def test_registration_names_the_service_socket_and_returns_when_deleted(hopper):
         answer = channel.unary_unary("/pluginregistration.Registration/GetInfo")(b"", timeout=10)
     info = registration_pb2.PluginInfo.FromString(answer)
     assert (info.type, info.name, info.endpoint) == ("DRAPlugin", "gpu.nvidia.com", hopper.socket)
-    assert list(info.supported_versions) == ["v1.DRAPlugin"]
+    assert list(info.supported_versions) == ["v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"]
     hopper.register()  # as the kubelet does next
 
 

@@ -102,6 +102,19 @@ def test_nothing_overlaps_where_the_cluster_drops_counters(make_rig):
     wait_for(lambda: "needs the cluster's feature gate DRAPartitionableDevices" in rig.log("dra"), "the reason")
 
 
+def test_shares_lose_their_placeholders_when_the_cluster_is_upgraded(make_rig):
+    rig = make_rig("pcie")
+    rig.own()
+    rig.api.version = "v1.34.9-eks-1"
+    rig.start_driver("ConsumableShares", CONSUMABLE_SHARES="memory")
+    wait_for(lambda: len(rig.devices()) == 32 + len(rig.gpus), "placeholders")
+    rig.api.version = "v1.35.0"
+    (only,) = rig.slices()
+    rig.edit("resourceslices", lambda objects: objects.delete("", only["metadata"]["name"]))  # as a new kubelet does
+    wait_for(lambda: len(rig.devices()) == len(rig.gpus), "the GPUs alone")
+    assert len(rig.slices()) == 1
+
+
 def test_a_jetson_is_published_and_prepared(make_rig):
     rig = make_rig("orin")
     rig.gpus = ["tegra"]

@@ -10,7 +10,7 @@ from deviceplugin.dra import hardware, specs
 from deviceplugin.dra.policy.publication import publication
 from deviceplugin.kube.api import Api
 from deviceplugin.kube.client import ApiError
-from deviceplugin.kube.resources import Claims
+from deviceplugin.kube.resources import Claims, PodClaims
 from deviceplugin.model.claims import Result
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.status import Problem, ProblemKind, Status
@@ -57,8 +57,28 @@ def test_a_claim_that_is_reserved_for_a_group_has_the_groups_pods(idle_hopper):
         Pod("other", "ml/other", "Running", claims=("ml/other",)),
     ]
     listing = SimpleNamespace(all=lambda: ({pod.uid: pod for pod in pods}, "1"))
-    claims = Claims(Api(str(rig.api.kubeconfig), "node").client, listing)
-    assert [one.pods for one in (claims.get(name), *claims.allocated()) if one.name == name] == [(FIRST, LATER)] * 2
+    client = Api(str(rig.api.kubeconfig), "node").client
+    assert [one.pods for one in (Claims(client, listing).get(name), *PodClaims(client).read(pods))] == [
+        (FIRST, LATER)
+    ] * 2
+
+
+def test_the_claims_of_a_nodes_pods_are_read_once_while_they_cannot_change(idle_hopper):
+    rig = idle_hopper
+    ours, _ = rig.claim("gpu-0", pods=[FIRST]), rig.claim("gpu-0", node="elsewhere")
+    claims, name = PodClaims(Api(str(rig.api.kubeconfig), "node").client), f"ml/{ours.name}"
+    first, later = (Pod(uid, "ml/pod", "Running", claims=(name,)) for uid in (FIRST, LATER))
+
+    def reads(*pods):
+        before = len(rig.api.requests)
+        assert [[claim.name for claim in claims.read(pods)] for _ in range(3)] == [[name]] * 3
+        return len(rig.api.requests) - before
+
+    assert reads(first) == 1
+    assert reads(first, later) == 3  # It is not reserved for the later pod yet.
+    rig.claim("gpu-1", pods=[LATER], name=ours.name, uid=ours.uid)
+    assert reads(replace(first, phase="Succeeded"), later) == 1
+    assert claims.read([later])[0].results[0].device == "gpu-1"
 
 
 def test_a_conflict_on_the_budget_is_no_eviction(idle_hopper, monkeypatch):

@@ -10,6 +10,7 @@ from tests.e2e.dra import claimant
 pytestmark = pytest.mark.cluster(SHARES)
 
 HOST = HERE / "hosts/pair.yaml"
+GPUS = "gpu-0", "gpu-1"
 GATE = "--feature-gates", "ConsumableShares=true"
 DRIVER_FLAGS = *GATE, "--consumable-shares", "memory"
 
@@ -37,7 +38,7 @@ def test_two_claims_of_16_gib_fit_a_gpu_of_40(dra):
 def test_ordinary_claims_take_one_share_each(dra):
     assert dra.driver.stop() == 0
     dra.start_driver(*GATE, "--consumable-shares", 2)
-    wait_for("shares on both GPUs", lambda: sum("shares" in d["capacity"] for d in dra.devices().values()) == 2)
+    wait_for("shares on both GPUs", lambda: all("shares" in dra.devices().get(g, {}).get("capacity", ()) for g in GPUS))
     dra.apply_example("claim-per-pod")
     names = [f"own-gpu-{number}" for number in range(1, 6)]
     dra.node.apply(*(claimant(name, template="one-gpu") for name in names[2:]))

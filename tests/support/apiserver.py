@@ -26,6 +26,7 @@ class ApiServer(SimulatedApi):
         self.node_changes = self.objects["nodes"].changes
         self.node_patches = []
         self.events = []
+        self.version = "v1.37.0"
         self.requests = []  # the method and target of each, once its reply is decided
         self.denied = set()  # verb and resource, for access reviews
         self.refuse = lambda _method, _target: None  # may return the HTTP status with which a request fails
@@ -50,6 +51,8 @@ class ApiServer(SimulatedApi):
                 version = {"resourceVersion": body["metadata"]["resourceVersion"]}
                 body = stored | {"metadata": stored["metadata"] | version, "status": body["status"]}
             return self._serve(self.objects[kind], method, (namespace, name), dict(parse_qsl(url.query)), body)
+        if url.path == "/version":
+            return 200, {"gitVersion": self.version}
         if url.path == "/apis/gpuplug.dev/v1alpha1":
             return 200, {"resources": [{"name": kind} for kind in _CUSTOM]}
         if url.path.endswith("/selfsubjectaccessreviews"):

@@ -49,7 +49,7 @@ class Allocatable(Struct, frozen=True):
         offered = []
         for device in (*self.local(features), *self.attached().values()):
             if self.owners.may_offer(device.atom):
-                taint = taint_of(device, taints)
+                taint = taint_of(device.atom, device.type, taints)
                 offered.append(OfferedDevice(device.name, str(device.atom), taint.reason if taint else None))
         return tuple(offered)
 

@@ -63,6 +63,7 @@ def devices_of(gpu: Gpu, inventory: Inventory, features: Features, changes: Coll
     can_switch = (gpu.compute_capability or ()) >= _SWITCHES_WITHOUT_RESET
     if features.dynamic_mig and gpu.attributes.profiles and (gpu.mig_enabled or can_switch):
         counters = _counters(gpu, foreign)
+        overlapping = [replace(d, capacity=_largest_capacities(gpu)) if d.type == "gpu" else d for d in overlapping]
         overlapping += (d for d in _placements(name, gpu, inventory) if Counter(d.consumes) <= Counter(counters))
     if len(overlapping) > 1 or any(device.placement for device in overlapping):
         shared = {"counter_set": f"{name}-counter-set", "counters": counters}
@@ -89,6 +90,14 @@ def _whole(name: str, gpu: Gpu, inventory: Inventory, features: Features) -> Ite
         name = f"gpu-vfio-{gpu.attributes.bus_index}"
         capacity = {"addressableMemory": gpu.memory_bytes} if gpu.memory_bytes else {}
         yield replace(whole, name=name, type="vfio", uuid=None, attributes=of_vfio(gpu), capacity=capacity, pci=gpu.pci)
+
+
+def _largest_capacities(gpu: Gpu) -> dict[str, int]:
+    """The most that any profile has, which NVIDIA's driver publishes for a whole GPU that can be partitioned."""
+    largest: dict[str, int] = {}
+    for profile in gpu.attributes.profiles:
+        largest |= {name: max(value, largest.get(name, 0)) for name, value in profile.capacities}
+    return largest
 
 
 def _mig_name(parent: str, profile: str, place: str) -> str:

@@ -17,6 +17,7 @@ class Features(Struct, frozen=True):
     counters: Literal["dropped", "together", "apart"] = "dropped"
     taints: bool = False  # our gate is on, and the cluster keeps the field
     sharing: bool = False  # likewise
+    placeholders: bool = False  # devices are shared, and the scheduler is that of 1.34; see `shares.py`
 
     @property
     def dynamic_mig(self) -> bool:

@@ -9,7 +9,17 @@ from deviceplugin.dra.policy.config import STRATEGY_GATES, config_for
 from deviceplugin.dra.policy.devices import Device
 from deviceplugin.errors import GpuplugError
 from deviceplugin.model.atoms import atom
-from deviceplugin.model.claims import Claim, MpsConfig, MpsDaemon, PreparedClaim, PreparedDevice, Result
+from deviceplugin.model.claims import (
+    DRIVER,
+    PLACEHOLDER,
+    Claim,
+    MpsConfig,
+    MpsDaemon,
+    PreparedClaim,
+    PreparedDevice,
+    Result,
+)
+from deviceplugin.model.evidence import Pod
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.ledger import Ledger, Release
 from deviceplugin.model.owners import Owner, Owners, units_of
@@ -28,6 +38,9 @@ def resolve(
     """
     found: list[PreparedDevice] = []
     for result in claim.results:
+        if result.device.startswith(PLACEHOLDER):
+            remedy = f"let the DeviceClass select by the attribute `type`, as {DRIVER} does"
+            raise GpuplugError(f"the claim was given {result.device}, which is no GPU", remedy)
         if result.address not in devices:
             raise NotYetError(f"this node has no device {result.address}", "delete the pod, to have it scheduled again")
         new = _device(claim, result, devices[result.address], others, gates)
@@ -107,6 +120,7 @@ def require_permission(
     ledger: Ledger | None,
     read_releases: Callable[[], tuple[Release, ...]],
     read_claim: Callable[[str], Claim | None],
+    read_pods: Callable[[], Collection[Pod]],
 ) -> None:
     """Raises NotYetError unless every device of the record may go to the claim's pods.
 
@@ -114,7 +128,8 @@ def require_permission(
     after, so either it sees the record or this check sees the mark.
 
     A GPU that is leaving may still go to a pod that was scheduled before, or a hold that waits for that pod would
-    wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod.
+    wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod. It finds
+    claims by the node's pods, so it may have stopped waiting for one that has gone, although its claim still names it.
     """
     if ledger is None:
         raise NotYetError("there is no ledger, so DRA has no GPU", "run `gpuplug agent` on this node")
@@ -127,7 +142,8 @@ def require_permission(
     if not leaving:
         return
     releases, claim = read_releases(), read_claim(record.name)
-    pods = claim.pods if claim and record.is_allocated_to(claim) else ()
+    reserved = claim.pods if claim and record.is_allocated_to(claim) else ()
+    pods = {pod.uid for pod in read_pods() if pod.uid in reserved and not pod.ended}
     awaited = {atom(r.atoms[0]) for r in releases if r.source == Owner.DRA and any(h.uid in pods for h in r.holders)}
     if refused := sorted(map(str, leaving - awaited)):
         raise NotYetError(f"{refused[0]} is leaving DRA, as `gpuplug status` shows", "delete the pod")

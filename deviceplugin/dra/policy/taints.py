@@ -5,15 +5,15 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deviceplugin.dra.policy.devices import Device
 from deviceplugin.health.policy import reasons
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.claims import DRIVER
+from deviceplugin.model.claims import DRIVER, DeviceType
 from deviceplugin.model.health import HealthMemory
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.owners import Owners
 from deviceplugin.settings.table import Settings
 
+_FALLEN_OFF_THE_BUS = 79
 _MIG_ON_FABRIC = "MIG mode is on, and a fabric GPU is given whole; turn it off"
 
 
@@ -23,6 +23,7 @@ class Taint(Struct, frozen=True):
     reason: str
     key: str = f"{DRIVER}/unhealthy"
     value: str = ""
+    effect: str = "NoSchedule"
     spares_vfio: bool = False  # the fault does not concern a virtual machine
 
 
@@ -36,12 +37,15 @@ def fault_taints(inventory: Inventory, settings: Settings, faults: Mapping[Atom,
     taints = {}
     for where, reason in faults.items():
         gpu = inventory.gpu(where.gpu)
+        # A driver that hangs or does not start is no reason to evict: the pods may still be working.
+        is_lost = (gpu and gpu.lost) or xids.get(where) == _FALLEN_OFF_THE_BUS
+        effect = settings.lost_gpu_taint if is_lost else "NoSchedule"
         if gpu and gpu.fault:
-            taints[where] = Taint(reason, f"{DRIVER}/gpu-lost")
+            taints[where] = Taint(reason, f"{DRIVER}/gpu-lost", effect=effect)
         elif where not in besides_nvlink:  # a GPU on VFIO joins its NVLink fabric in the virtual machine
             taints[where] = Taint(reason, spares_vfio=True)
         elif where in xids:
-            taints[where] = Taint(reason, f"{DRIVER}/xid", str(xids[where]))
+            taints[where] = Taint(reason, f"{DRIVER}/xid", str(xids[where]), effect)
         else:
             taints[where] = Taint(reason)
     return taints
@@ -59,10 +63,10 @@ def setup_taints(inventory: Inventory, without_spec: Mapping[str, str], fabric_g
     return taints
 
 
-def taint_of(device: Device, taints: Taints) -> Taint | None:
+def taint_of(device: Atom, kind: DeviceType, taints: Taints) -> Taint | None:
     """Devices that share counters have one atom, so they come and go together and the counters stay true."""
-    overlapping = (taint for where, taint in taints.items() if where.overlaps(device.atom))
-    return next((taint for taint in overlapping if not (taint.spares_vfio and device.type == "vfio")), None)
+    overlapping = (taint for where, taint in taints.items() if where.overlaps(device))
+    return next((taint for taint in overlapping if not (taint.spares_vfio and kind == "vfio")), None)
 
 
 def reported_faults(taints: Taints, faults: Collection[Atom], owners: Owners) -> dict[str, str]:

@@ -104,6 +104,7 @@ dra:
   unassigned: dra # who gets the GPUs that no assignment names: dra, kubernetes (the device plugin) or none
   featureGates: {} # NVIDIA's, such as DynamicMIG: true
   consumableShares: null # memory, unlimited or a number; needs the gate ConsumableShares
+  lostGpuTaint: null # NoExecute evicts the pods of a lost GPU; needs the gate NVMLDeviceHealthCheck
   # DRA also serves the pods that ask for this resource; "" for none. null: nvidia.com/gpu if unassigned is dra
   extendedResourceName: null
   # If you set that to nvidia.com/gpu yourself, the plugin's resource becomes nvidia.com/gpu-plugin, as 1.34 needs

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deviceplugin.dra.policy.preparation import NotYetError, require_permission
 from deviceplugin.model.assignments import Assignment
 from deviceplugin.model.claims import Claim, PreparedClaim, PreparedDevice, Result
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.evidence import Pod, Unknown
 from deviceplugin.model.ledger import Offer, OfferedDevice
 from tests.agent.planner.world import IDS, RealPod, World, cells
 
@@ -114,12 +114,15 @@ class DraWorld(World):
             return False
         return True
 
+    def api_pods(self):
+        return [Pod(pod.uid, pod.name, pod.phase) for pod in self.pods if pod.active]
+
     def prepare(self, claim):
         def is_permitted():
             if isinstance(self.releases, Unknown) and cell in self.leaving():
                 return False
             try:
-                require_permission(record, self.ledger, lambda: self.releases, lambda _: claim.stored())
+                require_permission(record, self.ledger, lambda: self.releases, lambda _: claim.stored(), self.api_pods)
             except NotYetError:
                 return False
             return True
@@ -243,8 +246,9 @@ class DraWorld(World):
         usage = super().usage()
         if not any(unit.leaving_since and unit.owner == "dra" for unit in self.ledger.units.values()):
             return usage
+        named = {name for pod in self.pods if pod.active for name in pod.claims}
         published = frozenset(NAMES[cell] for cell in self.published)
-        claims = tuple(claim.stored() for claim in self.claims if claim.cell)
+        claims = tuple(claim.stored() for claim in self.claims if claim.cell and claim.name in named)
         return replace(usage, published=self.read("api", published), claims=self.read("api", claims))
 
     def observe(self):

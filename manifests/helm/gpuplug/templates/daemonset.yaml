@@ -83,6 +83,7 @@
             {{- $own := dict "GPUPLUG_METRICS_ADDRESS" (printf ":%d" (int .Values.dra.port)) }}
             {{- $_ := set $own "FEATURE_GATES" ($gates | default nil) }}
             {{- $_ := set $own "CONSUMABLE_SHARES" .Values.dra.consumableShares }}
+            {{- $_ := set $own "GPUPLUG_LOST_GPU_TAINT" .Values.dra.lostGpuTaint }}
             {{- $_ := set $own "GPUPLUG_STAND_BY" true }}
             {{- include "gpuplug.env" (list . $own "dra") | trim | nindent 12 }}
           # It opens /dev/nvidia*. As claims ask, it makes MIG instances, sets compute modes and changes a GPU's driver.

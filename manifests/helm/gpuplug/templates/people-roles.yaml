@@ -14,6 +14,8 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceclaims, resourceclaimtemplates, resourceslices]
     verbs: [get, list]
+  - {apiGroups: [apps], resources: [deployments], verbs: [get]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   {{- if eq $role "gpuplug-operator" }}
   # To hold, cordon, drain, reset and release any GPU. A hold can evict any pod that has one.
   - {apiGroups: [gpuplug.dev], resources: [gpuholds], verbs: [create, update, patch, delete]}

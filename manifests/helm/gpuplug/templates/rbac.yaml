@@ -62,10 +62,8 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
   # For `gpuplug doctor` to tell whether pods that ask for nvidia.com/gpu can get DRA's GPUs.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list]}
-  # To read which devices a claim was given: the kubelet passes only its name.
+  # To read which devices a claim was given, for Prepare and to see that no pod has a GPU that leaves DRA.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
-  # To see that no claim has a GPU that leaves DRA.
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

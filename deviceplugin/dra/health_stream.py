@@ -45,7 +45,10 @@ class HealthStream:
             self._changed.notify_all()
 
     def watch(self, _request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
-        generation, sent = self._generation, 0
+        # The kubelet dates a status by its arrival, so one that is overdue for renewal must not reach a new stream.
+        with self._changed:
+            is_overdue = time.monotonic() - self._sent_at > 2 * _RENEW_SECONDS
+            generation, sent = self._generation, self._number if is_overdue else 0
         context.add_callback(self._wake)
         while True:
             with self._changed:

@@ -1,6 +1,7 @@
 """The health stream as a later kubelet reads it, with the reasons that 1.34 drops."""
 
 import contextlib
+import threading
 import time
 from types import SimpleNamespace
 
@@ -11,12 +12,12 @@ from deviceplugin.dra import health_stream
 from deviceplugin.dra.policy.allocatable import Allocatable
 from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.health import Health, health_of_devices
-from deviceplugin.dra.policy.taints import Taint, fault_taints
+from deviceplugin.dra.policy.taints import Taint, fault_taints, taint_of
 from deviceplugin.kubelet.api import drahealth_pb2 as api
 from deviceplugin.kubelet.channel import dial
 from deviceplugin.model.atoms import Atom
 from deviceplugin.model.claims import PreparedClaim, PreparedDevice
-from deviceplugin.model.health import HealthMemory
+from deviceplugin.model.health import Fault, HealthMemory, History
 from deviceplugin.model.inventory import Inventory
 from deviceplugin.model.owners import Owners
 from deviceplugin.settings.table import Settings
@@ -64,6 +65,16 @@ def test_only_a_reconcile_renews_the_health_and_a_stop_ends_the_stream(monkeypat
     assert list(messages) == []
 
 
+def test_a_kubelet_that_connects_to_a_hanging_driver_gets_no_old_health(monkeypatch):
+    stream = health_stream.HealthStream()
+    stream.update({("node", "gpu-0"): Health("HEALTHY")})
+    monkeypatch.setattr(health_stream, "_RENEW_SECONDS", 0)
+    threading.Timer(0.1, stream.update, [{("node", "gpu-0"): Health("UNHEALTHY")}]).start()
+    messages = stream.watch(b"", SimpleNamespace(add_callback=lambda _: None, is_active=lambda: True))
+    (device,) = api.NodeWatchResourcesResponse.FromString(next(messages)).devices
+    assert api.HealthStatus.Name(device.health) == "UNHEALTHY"
+
+
 @pytest.mark.parametrize(
     ("device", "gpus", "owners", "taints", "status", "reason"),
     [
@@ -93,6 +104,19 @@ def test_no_pod_is_evicted_for_a_driver_that_hangs_or_does_not_start(state, sett
     inventory = Inventory(platform="nvml", gpus=(replace(GPU, fault="silent", missing=True, **state),))
     taints = fault_taints(inventory, Settings(lost_gpu_taint=setting), {Atom("GPU-a"): "silent"}, HealthMemory(1))
     assert [taint.effect for taint in taints.values()] == [effect]
+
+
+@pytest.mark.parametrize("xids", [(79, 119), (119, 79)])
+def test_a_gpu_that_has_fallen_off_the_bus_evicts_whatever_other_xid_it_has(xids):
+    faults = tuple(Fault(atom="GPU-a", reason=f"Xid {xid}", kind="reset", xid=xid) for xid in xids)
+    memory, inventory = HealthMemory(1, gpus={"GPU-a": History(faults=faults)}), Inventory(platform="nvml", gpus=(GPU,))
+    (taint,) = fault_taints(inventory, Settings(lost_gpu_taint="NoExecute"), {Atom("GPU-a"): "Xid"}, memory).values()
+    assert (taint.value, taint.effect) == ("79", "NoExecute")
+
+
+def test_the_earlier_fault_of_an_instance_does_not_keep_its_pod_on_a_lost_gpu():
+    instance, lost = Atom("GPU-a", 1, 0), Taint("lost", effect="NoExecute")
+    assert taint_of(instance, "mig", {instance: Taint("Xid 95"), Atom("GPU-a"): lost}) == lost
 
 
 def test_eviction_without_taints_is_refused(idle_hopper):

@@ -33,7 +33,10 @@ Taints = dict[Atom, Taint]
 def fault_taints(inventory: Inventory, settings: Settings, faults: Mapping[Atom, str], health: HealthMemory) -> Taints:
     """The taints of the faults in the GPU snapshot."""
     besides_nvlink = reasons(health, inventory, replace(settings, check_nvlink_fabric=False))
-    xids = {atom(f.atom): f.xid for history in health.gpus.values() for f in history.faults if f.xid is not None}
+    remembered = [fault for history in health.gpus.values() for fault in history.faults if fault.xid is not None]
+    xids = {atom(fault.atom): fault.xid for fault in remembered}
+    # Other Xids follow that of a lost GPU, and must not hide it.
+    xids |= {atom(fault.atom): fault.xid for fault in remembered if fault.xid == _FALLEN_OFF_THE_BUS}
     taints = {}
     for where, reason in faults.items():
         gpu = inventory.gpu(where.gpu)
@@ -66,7 +69,8 @@ def setup_taints(inventory: Inventory, without_spec: Mapping[str, str], fabric_g
 def taint_of(device: Atom, kind: DeviceType, taints: Taints) -> Taint | None:
     """Devices that share counters have one atom, so they come and go together and the counters stay true."""
     overlapping = (taint for where, taint in taints.items() if where.overlaps(device))
-    return next((taint for taint in overlapping if not (taint.spares_vfio and kind == "vfio")), None)
+    relevant = (taint for taint in overlapping if not (taint.spares_vfio and kind == "vfio"))
+    return max(relevant, key=lambda taint: taint.effect == "NoExecute", default=None)
 
 
 def reported_faults(taints: Taints, faults: Collection[Atom], owners: Owners) -> dict[str, str]:

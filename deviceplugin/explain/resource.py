@@ -10,7 +10,7 @@ import msgspec
 from deviceplugin.explain.core import Condition, Taint
 from deviceplugin.kube.resources import ClaimObject, DeviceKey, DeviceResult
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.claims import Json
+from deviceplugin.model.claims import DRIVER, PLACEHOLDER, Json
 
 
 class ExactRequest(Record, frozen=True):
@@ -130,6 +130,11 @@ class PublishedDevice(Record, frozen=True):
     def node(self) -> str:
         """The device's node, or "" if several nodes can use it."""
         return self.slice.node_name or self.device.node_name
+
+    @property
+    def is_placeholder(self) -> bool:
+        """The scheduler tries it like any device, but it is no GPU."""
+        return self.slice.driver == DRIVER and self.device.name.startswith(PLACEHOLDER)
 
     def __str__(self) -> str:
         return f"{self.device.name} in pool {self.slice.pool.name}"

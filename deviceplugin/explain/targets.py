@@ -25,6 +25,8 @@ def find_pod(client: Client, namespace: str, kind: str, name: str) -> Pod | None
     pods = [pod for pod in pods if all(meets(one, pod.metadata.labels) for one in selector.get("matchExpressions", ()))]
     if not pods:
         messages = [one["message"] for one in workload.get("status", {}).get("conditions", ()) if "message" in one]
+        if workload["spec"].get("replicas") == 0:  # Its conditions then say that all is well.
+            messages = ["it is scaled to 0"]
         problem = "; ".join((f"{kind} {namespace}/{name} has no pod", *messages))
         raise GpuplugError(problem, f"see why with `kubectl describe {kind} {name} -n {namespace}`")
     return min(pods, key=_progress)

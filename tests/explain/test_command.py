@@ -111,6 +111,8 @@ def test_a_workload_without_a_pod_is_an_error_with_its_conditions(cluster, run):
     cluster.objects["deployments"][0]["status"] = {"conditions": [{"message": "exceeded quota: gpus"}, {}]}
     done = run("deployment/train")
     assert (done.exit_code, "has no pod; exceeded quota: gpus" in done.stderr) == (1, True)
+    cluster.objects["deployments"][0]["spec"]["replicas"] = 0
+    assert "has no pod; it is scaled to 0; see why" in run("deployment/train").stderr
     cluster.forbidden.add("deployments")
     assert "the right to get deployments and list pods" in run("deployment/train").stderr
 

@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from deviceplugin.dra.policy.shares import placeholders
 from deviceplugin.model.gpu_node import AgentInfo, node_status
 from deviceplugin.model.status import AssignmentStatus, GpuStatus, PodStatus, Status
 
@@ -48,6 +49,30 @@ def test_a_hold_is_worth_waiting_for_only_if_it_has_enough(cluster, explain, req
     report(cluster, held=GPUS[:1])
     request_of["count"] = count
     explain("taken").assert_step(outlook, step)
+
+
+def test_placeholders_are_not_counted_as_devices(cluster, explain, request_of):
+    publish(cluster, placeholders("0", []) + gpus(2))
+    explain("taken").assert_state("publication", "ok", "publishes 2 devices")
+
+
+@pytest.mark.parametrize("selectors", [[], where("productName == 'A100'")])
+def test_a_class_that_meets_placeholders_is_told_to_test_the_type(cluster, explain, request_of, selectors):
+    publish(cluster, placeholders("0", []) + gpus(2, productName="A100"))
+    cluster.objects["deviceclasses"] += [
+        {"metadata": {"name": "own"}, "spec": {"selectors": selectors}},
+        {"metadata": {"name": "loose"}},
+    ]
+    request_of["deviceClassName"] = "own"
+    cluster.get("pods", "taken")["status"]["conditions"][0]["message"] = "CEL runtime error" if selectors else ""
+    result = explain("taken")
+    result.assert_broken("class", "placeholder-0-0")
+    step, _, others = result.boundaries["class"].next.partition("has devices: ")
+    assert step.startswith("give DeviceClass own the first selector") and others == "gpu.nvidia.com"
+
+    first = {"cel": {"expression": step.split("`")[1]}}
+    cluster.get("deviceclasses", "own")["spec"]["selectors"] = [first, *selectors]
+    explain("taken").assert_state("class", "ok", "matches 2 devices")
 
 
 def test_a_tainted_gpu_is_not_counted_twice(cluster, explain, request_of):

@@ -11,6 +11,7 @@ from deviceplugin.explain.report import Finding, abridged, broken, listed, never
 from deviceplugin.explain.resource import ExactRequest, expressions
 from deviceplugin.explain.suggestions import nearest, suggest
 from deviceplugin.kube.client import PartialObject
+from deviceplugin.model.claims import DRIVER, PLACEHOLDER
 from deviceplugin.model.evidence import Unknown
 
 _ABOUT_CLASSES = re.compile(r"CEL (runtime|compile) error|device class \S+ does not exist")
@@ -18,6 +19,7 @@ _HOW_TO_GET = {
     "mig.nvidia.com": "make MIG instances with `gpuplug mig apply`",
     "vfio.gpu.nvidia.com": "run `gpuplug dra` with --feature-gates PassthroughSupport=true",
 }
+_SKIP_PLACEHOLDERS = f"device.driver == '{DRIVER}' && device.attributes['{DRIVER}'].type != '{PLACEHOLDER}'"
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
@@ -81,6 +83,10 @@ def _matches(facts: PodFacts, options: list[Option]) -> Iterator[Finding]:
         yield from (_no_match(facts, option) for option in options if option.errors)
     elif matching := [option for option in options if option.devices]:
         yield from map(_some_match, matching)
+        # Placeholders come first in their ResourceSlice. They lack the attribute of a constraint, which rules them out.
+        first = matching[0]
+        if (found := first.devices[0]).is_placeholder and not (first.constraints or first.unevaluated):
+            yield broken(f"{first.label} can get {found}, which is no GPU", next=_step_for_class(facts, first))
     else:
         yield from (_no_match(facts, option) for option in options if option.tried)
 
@@ -101,14 +107,28 @@ def _some_match(option: Option) -> Finding:
 
 
 def _no_match(facts: PodFacts, option: Option) -> Finding:
-    name, tried = option.request.device_class_name, plural(len(option.tried), "device")
+    tried = plural(len(option.tried), "device")
     lines, example = suggest(option.suspect, option.errors, option.tried)
     step = f"make the claim again {f'with a selector such as `{example}`' if example else 'without that selector'}"
     if option.suspect not in expressions(option.request.selectors):
-        others = (one for one in facts.classes if facts.matched(Option("", ExactRequest(one))).devices)
-        step = _HOW_TO_GET.get(name, f"mend the selector of DeviceClass {name}")
-        step += f", or ask for a class that has devices: {usable}" if (usable := listed(others)) else ""
+        step = _step_for_class(facts, option)
     if option.errors:
         return never(*abridged(option.errors), *lines, next=step)
     summary = f"{option.label} matches nothing: the selector `{option.suspect}` is false for {tried}"
     return never(summary, *lines, next=step, missing=1)
+
+
+def _step_for_class(facts: PodFacts, option: Option) -> str:
+    name = option.request.device_class_name
+    step = _HOW_TO_GET.get(name, f"mend the selector of DeviceClass {name}")
+    if _meets_placeholders(option):
+        step = f"give DeviceClass {name} the first selector `{_SKIP_PLACEHOLDERS}`"
+    others = {one: facts.matched(Option("", ExactRequest(one))) for one in facts.classes if one != name}
+    usable = listed(one for one, found in others.items() if found.devices and not _meets_placeholders(found))
+    return f"{step}, or ask for a class that has devices: {usable}" if usable else step
+
+
+def _meets_placeholders(option: Option) -> bool:
+    """Whether it would get one, or its selector fails on one."""
+    fails = any(f" fails on {PLACEHOLDER}-" in error for error in option.errors)
+    return fails or any(found.is_placeholder for found in option.devices)

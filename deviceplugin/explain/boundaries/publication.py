@@ -62,7 +62,8 @@ def _offered(facts: PodFacts, options: list[Option]) -> Finding:
         if fits([usable], facts.usage) is False:
             step = "read the log of the pool's driver: it has failed to write a ResourceSlice"
             return broken(*abridged(gaps.values()), next=step)
-    summary = f"{listed(driver for driver, _ in pools)} publishes {plural(len(devices), 'device')}"
+    count = sum(not found.is_placeholder for found in devices)
+    summary = f"{listed(driver for driver, _ in pools)} publishes {plural(count, 'device')}"
     return ok(f"{summary} in {plural(len(pools), 'pool')}", *abridged(gaps.values()))
 
 

@@ -1,9 +1,14 @@
 """A whole card goes to VFIO for a claim, and comes back."""
 
+import contextlib
+import errno
+
 import pynvml
 import pytest
 from msgspec.structs import replace
 
+from deviceplugin.errors import GpuplugError
+from deviceplugin.gpu import sysfs
 from deviceplugin.model.claims import Result
 from deviceplugin.simulation.machine import Companion
 from tests.dra.test_preparer import Inside
@@ -72,3 +77,27 @@ def test_gpus_that_share_an_iommu_group_go_only_together(node):
     assert [node.rig.nodes(both, name) for name in ("gpu-vfio-2", "gpu-vfio-3")] == [["/dev/vfio/40"]] * 2
     node.preparer.unprepare("both")
     assert [node.rig.card(position).bound_to for position in (2, 3)] == ["nvidia"] * 2
+
+
+@pytest.mark.parametrize("writes", range(22))  # Prepare and Unprepare make 21 in all
+def test_the_next_driver_gives_the_card_back_after_a_stop_at_any_write(node, monkeypatch, writes):
+    rig, left, write = node.rig, iter(range(writes)), sysfs.write
+    with rig.host.changing() as machine:
+        machine.gpus[1].companions = [
+            Companion(pci="0000:2a:00.1", kind="audio", bound_to="snd_hda_intel"),
+            Companion(pci="0000:2a:00.2", kind="usb", bound_to="xhci_hcd"),
+        ]
+
+    def until_stopped(*arguments):
+        if next(left, None) is None:
+            raise OSError(errno.EIO, "stopped")
+        write(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sysfs, "write", until_stopped)
+        node.ask(node.vfio_claim("a", 1))
+        with contextlib.suppress(GpuplugError):
+            node.preparer.unprepare("a")
+    assert rig.records() or bindings(rig) == AS_FOUND
+    Passthrough(rig).preparer.unprepare("a")
+    assert (bindings(rig), rig.records()) == (AS_FOUND, {})

@@ -97,6 +97,9 @@ def check_capacity(facts: NodeFacts) -> Iterator[Finding]:
         if hold.action and hold.state != "refused" and all(gpu.id in hold.atoms for gpu in gpus):
             yield unchecked(f"who has which GPU: {hold.id} takes them all for maintenance")
             return
+    if len(gpus) < len(all_gpus) and _are_held_from_dra(facts, gpus):
+        yield ok("DRA has every GPU that is not held; `gpuplug explain POD` tells why a claim waits")
+        return
     users = _users_by_agent(facts, gpus) or _users_by_checkpoint(facts)
     if isinstance(users, Unknown):
         yield unchecked(f"who has which GPU: {users.why}")
@@ -107,6 +110,16 @@ def check_capacity(facts: NodeFacts) -> Iterator[Finding]:
         yield failure("all-gpus-taken", who, "end one of these; until then a new GPU pod stays Pending")
     else:
         yield ok(f"{sum(not user for user in users.values())} of {len(users)} are free")
+
+
+def _are_held_from_dra(facts: NodeFacts, gpus: tuple[GpuStatus, ...]) -> bool:
+    """Whether holds have them all, and the plugin would get none if those ended."""
+    owners = {unit: owner for gpu in gpus for unit, owner in gpu.owners.items() if owner != Owner.DRA}
+    if set(owners.values()) != {Owner.HOLD} or not (ledger := stored.load(facts.paths.ledger, Ledger)):
+        return False
+    if (ledger.unassigned or facts.settings.unassigned) == Owner.DRA:
+        return True
+    return all(unit in ledger.units and ledger.units[unit].taken_from == Owner.DRA for unit in owners)
 
 
 def _users_by_agent(facts: NodeFacts, gpus: tuple[GpuStatus, ...]) -> dict[str, str]:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from deviceplugin.doctor import checks
@@ -13,6 +14,8 @@ from deviceplugin.doctor.plugin import check_capacity
 from deviceplugin.host.live import LiveFile
 from deviceplugin.kube import gpu_reports
 from deviceplugin.kubelet import evidence
+from deviceplugin.model.ledger import Ledger, OwnerRecord
+from deviceplugin.model.owners import Owner
 from deviceplugin.model.report import PluginReport, ResourceReport
 from deviceplugin.model.status import GpuStatus, Status
 from deviceplugin.settings.table import Settings
@@ -418,3 +421,29 @@ def test_a_missing_gpu_does_not_hide_the_free_one_that_has_its_index(tmp_path):
         settings=Settings(kubelet_socket=str(tmp_path / "kubelet.sock")),
     )
     assert [finding.evidence for finding in check_capacity(facts)] == ["1 of 2 are free"]
+
+
+@pytest.mark.parametrize(
+    ("other", "taken_from", "unassigned", "code"),
+    [
+        (Owner.DRA, Owner.DRA, "kubernetes", "ok"),
+        (Owner.DRA, Owner.KUBERNETES, "dra", "ok"),
+        (Owner.DRA, Owner.KUBERNETES, "kubernetes", "all-gpus-taken"),
+        (Owner.HOLD, Owner.DRA, "dra", "all-gpus-taken"),
+    ],
+)
+def test_one_hold_does_not_fill_a_node_whose_gpus_dra_has(tmp_path, other, taken_from, unassigned, code):
+    units = {"GPU-0": OwnerRecord(Owner.HOLD, taken_from=taken_from), "GPU-1": OwnerRecord(other)}
+    (ledger := tmp_path / "owners.json").write_bytes(
+        msgspec.json.encode(Ledger(version=1, epoch="a", sequence=1, units=units))
+    )
+    idle = {"name": None, "fault": None, "holds": (), "pods": (), "processes": ()}
+    gpus = tuple(GpuStatus(id=unit, index=unit[-1], owners={unit: one.owner}, **idle) for unit, one in units.items())
+    facts = SimpleNamespace(
+        status=SimpleNamespace(gpus=gpus, assignments=()),
+        paths=SimpleNamespace(ledger=ledger),
+        plugin=PluginReport(version=1, instance="a", resources=()),
+        settings=Settings(kubelet_socket=str(tmp_path / "kubelet.sock"), unassigned=unassigned),
+    )
+    (finding,) = check_capacity(facts)
+    assert finding.code == code

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from deviceplugin.model.attributes import Placement
+from deviceplugin.model.claims import Claim, Result
 from tests.agent.planner.dra_world import DraWorld, dra_binding
 from tests.agent.planner.test_moves import edit
 from tests.agent.planner.world import IDS, M1, M2, A, B, binding, hold
@@ -28,6 +29,14 @@ def test_a_hold_evicts_every_pod_of_the_claim_and_no_other(world):
     later = started(world, A, claim=world.claim_of(first))
     edit(world, hold("x", A), seconds=8)
     assert world.evicted == [first, later] and world.state("x") == ["bound"]
+
+
+@pytest.mark.parametrize(("device", "is_bound"), [("placeholder-0-0", True), ("gpu-9", False)])
+def test_a_claim_on_an_unknown_device_blocks_a_hold_unless_that_is_a_placeholder(world, monkeypatch, device, is_bound):
+    claim, usage = Claim("u", "ml/stuck", (Result("r", "node", device),), node="node"), world.usage
+    monkeypatch.setattr(world, "usage", lambda: replace(usage(), claims=(claim,)))
+    edit(world, hold("x", A), seconds=8)
+    assert (world.state("x") == ["bound"]) == is_bound
 
 
 def test_unassigned_waits_for_pods_and_a_binding_evicts_them(world):

@@ -83,6 +83,7 @@ class Agent(Reconciler):
     """Moves GPUs between owners. It is the only writer of the ledger."""
 
     min_interval = 0.02
+    event_delay = 0.005  # Prepare changes `claims.json`, and with few cores a reconcile would delay its answer.
 
     def __init__(self, settings: Settings, waker: Waker, discovery: Discovery, slices: SliceManager) -> None:
         self._settings = settings

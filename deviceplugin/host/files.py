@@ -62,11 +62,12 @@ def replacing(path: Path, data: bytes, mode: int, *, durable: bool = True) -> It
                 os.fsync(file.fileno())
         yield temporary
         os.replace(temporary, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             temporary.unlink()
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     if durable:
         sync_folder(path.parent)
 
@@ -77,7 +78,8 @@ def is_temporary(path: str) -> bool:
 
 def has_content(path: Path, data: bytes, mode: int = 0o644) -> bool:
     try:
-        return path.stat().st_mode & 0o777 == mode and read_file(path, len(data)) == data
+        status = path.stat()
+        return (status.st_size, status.st_mode & 0o777) == (len(data), mode) and read_file(path, len(data)) == data
     except OSError:
         return False
 

@@ -537,7 +537,7 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
   # To publish the node's devices, and again when the kubelet removes them. An admission policy confines it.
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [get, list, watch, create, update, delete]}
-  # For `gpuplug doctor` to tell whether pods that ask for nvidia.com/gpu can get DRA's GPUs.
+  # To lay shares out on 1.34, and for `gpuplug doctor` to tell whether DRA serves nvidia.com/gpu.
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [list]}
   # To read which devices a claim was given, for Prepare and to see that no pod has a GPU that leaves DRA.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

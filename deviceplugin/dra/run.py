@@ -168,7 +168,7 @@ class Driver(Reconciler):
     def _probe(self) -> None:
         if self._publisher.published_on is None:  # With no GPU to publish yet, only a dry run shows that we may write.
             self._resource_slices.would_keep({"nodeName": self._api.node})
-        self._features = probe(self._resource_slices, self._api.node, self._features)
+        self._features = probe(self._api.client, self._resource_slices, self._api.node, self._features)
 
     def _slice_metadata(self) -> Json:
         node = {"apiVersion": "v1", "kind": "Node", "name": self._api.node, "uid": self._api.node_uid()}

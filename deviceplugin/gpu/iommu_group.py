@@ -1,7 +1,8 @@
 """What else has to go to VFIO with a GPU.
 
 The kernel opens an IOMMU group for a guest only while no device in it has a driver of the host. So the card's other
-functions, such as its HDMI audio and its USB-C port, go along. Any other device is not ours to take.
+functions, such as its HDMI audio and its USB-C port, go along. Any other device is not ours to take, nor to give: the
+group's node would also open one that somebody else has bound to VFIO.
 """
 
 from collections.abc import Collection
@@ -20,10 +21,11 @@ def functions_to_take(view: HostView, pci: str, claimed: Collection[str] = ()) -
     functions = []
     for member in group_members(view, pci):
         driver = driver_of(view, member)
-        if is_vfio(driver) or member in claimed:
+        if member in (pci, *claimed):
             continue
         if is_function_of(view, member, pci):
-            functions.append(PciFunction(member, driver, override_of(view, member)))
+            if not is_vfio(driver):
+                functions.append(PciFunction(member, driver, override_of(view, member)))
         elif driver not in _HARMLESS_DRIVERS and not any(is_function_of(view, member, gpu) for gpu in claimed):
             raise GpuplugError(
                 f"{pci} shares its IOMMU group with {member}, which is not part of the card and is bound to {driver}",

@@ -62,7 +62,7 @@ def _open(target: Target, headers: dict[str, str]) -> httpx2.Client:
     proxy = target.proxy or proxy_for(cluster.server, getproxies_environment())
     return httpx2.Client(
         base_url=cluster.server,
-        headers=headers,
+        headers=headers or target.impersonation,
         auth=ProgramAuth(by_program, tls) if by_program else client_adapter.user_auth(user),
         transport=httpx2.HTTPTransport(verify=tls, proxy=proxy, socket_options=_KEEP_ALIVE, limits=_LIMITS),
         event_hooks={"request": [name_server]},

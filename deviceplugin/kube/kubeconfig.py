@@ -1,7 +1,9 @@
 """Where the API server is and who we are there: the pod's service account, or kubeconfigs merged as kubectl does."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 import yaml
@@ -26,6 +28,7 @@ class Target(Struct, frozen=True, kw_only=True):
     kubeconfigs: tuple[str, ...] = ()
     proxy: str | None = None
     server_name: str | None = None
+    impersonation: tuple[tuple[str, str], ...] = ()  # as headers
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -68,15 +71,27 @@ def _merged(paths: tuple[str, ...], context: str | None) -> Target:
     cluster = _entry(entries, "cluster", chosen.get("cluster", ""))
     if not cluster.get("server"):
         raise ValueError(f"the cluster of {context} has no server")
+    user = _entry(entries, "user", chosen["user"]) if chosen.get("user") else {}
     return Target(
         context=context,
         namespace=chosen.get("namespace") or "default",
         cluster=msgspec.convert(cluster, Cluster),
-        user=msgspec.convert(_entry(entries, "user", chosen["user"]) if chosen.get("user") else {}, User),
+        user=msgspec.convert(user, User),
         kubeconfigs=paths,
         proxy=cluster.get("proxy-url"),
         server_name=cluster.get("tls-server-name"),
+        impersonation=tuple(_impersonation(user)),
     )
+
+
+def _impersonation(user: Json) -> Iterator[tuple[str, str]]:
+    """Without these, a context that is meant to have few rights would act with all those of its credentials."""
+    for key, header in (("as", "Impersonate-User"), ("as-uid", "Impersonate-Uid")):
+        if user.get(key):
+            yield header, user[key]
+    yield from (("Impersonate-Group", group) for group in user.get("as-groups") or ())
+    for key, values in (user.get("as-user-extra") or {}).items():
+        yield from ((f"Impersonate-Extra-{quote(key, safe='')}", value) for value in values)
 
 
 def _entry(entries: _Entries, kind: str, name: str) -> Json:

@@ -35,6 +35,11 @@ class _Version(Record, frozen=True):
     git_version: str = ""
 
 
+def server_version(client: Client) -> str:
+    """Such as v1.34.3-eks-1."""
+    return client.request("GET", "version", _Version).git_version
+
+
 DeviceKey = tuple[str, str, str]  # driver, pool, device
 
 
@@ -220,10 +225,6 @@ class ResourceSlices(Collection[ResourceSlice]):
         spec = {"driver": DRIVER, "pool": {"name": "probe", "generation": 1, "resourceSliceCount": 1}} | body
         with _naming_a_missing_api():
             return is_kept(spec, self.write({"generateName": "gpuplug-probe-"}, spec, dry=True).spec)
-
-    def server_version(self) -> str:
-        """Such as v1.34.3-eks-1. It stands in for the scheduler's version, which no API tells."""
-        return self._client.request("GET", "version", _Version).git_version
 
     def delete(self, name: str) -> None:
         self._client.find(f"{self._path}/{name}", object, "DELETE")

@@ -7,6 +7,7 @@ from deviceplugin.dra.policy.config import config_for
 from deviceplugin.dra.policy.devices import devices_of, is_made_by
 from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.preparation import NotYetError, mps_daemons, resolve
+from deviceplugin.dra.policy.shares import may_meet_placeholders
 from deviceplugin.dra.policy.slices import node_slices
 from deviceplugin.errors import BadInputError, GpuplugError
 from deviceplugin.kube.pools import SliceState, differences
@@ -178,7 +179,7 @@ def test_a_whole_gpu_has_the_largest_capacities_only_where_it_can_be_partitioned
 
 
 def test_every_slice_of_shares_begins_with_placeholders_that_no_claim_can_prepare():
-    features = Features(frozenset({gates.SHARES}), "4", sharing=True, placeholders=True)
+    features = Features(frozenset({gates.SHARES}), "4", sharing=True, share_layout="behind placeholders")
     many = [replace(devices(SPLIT, features)[LEFT_NAME], name=f"d{n}") for n in range(56)]
     slices = [body["devices"] for body in node_slices(many, {}, features).values()]
     assert [[one["attributes"]["type"]["string"] for one in body] for body in slices] == [
@@ -188,6 +189,22 @@ def test_every_slice_of_shares_begins_with_placeholders_that_no_claim_can_prepar
     assert len({one["name"] for body in slices for one in body}) == 120
     with pytest.raises(GpuplugError, match="select by the attribute `type`"):
         resolve(Claim("uid", "ml/c", (Result("r", "node", slices[0][0]["name"]),)), {}, (), ())
+
+
+@pytest.mark.parametrize(
+    ("expression", "meets"),
+    [
+        ("device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == 'gpu'", False),
+        ('device.attributes["gpu.nvidia.com"]["type"] in ["gpu", "mig"]', False),
+        ("device.attributes['gpu.nvidia.com'].type != 'placeholder'", False),
+        ("device.driver == 'net.example.com'", False),
+        ("device.attributes['gpu.nvidia.com'].type != 'mig'", True),
+        ("device.driver == 'gpu.nvidia.com'", True),
+        ("true", True),
+    ],
+)
+def test_which_classes_may_meet_a_placeholder(expression, meets):
+    assert may_meet_placeholders([{"cel": {"expression": expression}}]) == meets
 
 
 def test_many_devices_are_spread_over_slices():

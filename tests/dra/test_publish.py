@@ -102,17 +102,25 @@ def test_nothing_overlaps_where_the_cluster_drops_counters(make_rig):
     wait_for(lambda: "needs the cluster's feature gate DRAPartitionableDevices" in rig.log("dra"), "the reason")
 
 
-def test_shares_lose_their_placeholders_when_the_cluster_is_upgraded(make_rig):
+def test_the_layout_of_shares_follows_the_clusters_version_and_classes(make_rig):
+    def publish_again():
+        """As when a new kubelet has removed the slices."""
+        rig.edit("resourceslices", lambda slices: [slices.delete(*key) for key in list(slices.items)])
+
     rig = make_rig("pcie")
     rig.own()
     rig.api.version = "v1.34.9-eks-1"
     rig.start_driver("ConsumableShares", CONSUMABLE_SHARES="memory")
     wait_for(lambda: len(rig.devices()) == 32 + len(rig.gpus), "placeholders")
+
+    rig.edit("deviceclasses", lambda classes: classes.put({"metadata": {"name": "any"}, "spec": {}}, create=True))
+    publish_again()
+    wait_for(lambda: len(rig.devices()) == len(rig.slices()) == len(rig.gpus), "a slice for each GPU")
+    wait_for(lambda: "shares do not pack" in rig.log("dra"), "the warning")
+
     rig.api.version = "v1.35.0"
-    (only,) = rig.slices()
-    rig.edit("resourceslices", lambda objects: objects.delete("", only["metadata"]["name"]))  # as a new kubelet does
-    wait_for(lambda: len(rig.devices()) == len(rig.gpus), "the GPUs alone")
-    assert len(rig.slices()) == 1
+    publish_again()
+    wait_for(lambda: (len(rig.slices()), len(rig.devices())) == (1, len(rig.gpus)), "the GPUs alone, in one slice")
 
 
 def test_a_jetson_is_published_and_prepared(make_rig):

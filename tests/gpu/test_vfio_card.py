@@ -90,8 +90,12 @@ def test_only_the_cards_own_functions_in_its_group_are_taken(make_rig):
 
 @pytest.mark.parametrize(
     "stranger",
-    [audio(pci="0000:2b:00.1"), Companion(pci=AUDIO, kind="network", bound_to="mlx5_core")],
-    ids=["another slot", "another vendor"],
+    [
+        audio(pci="0000:2b:00.1"),
+        Companion(pci=AUDIO, kind="network", bound_to="mlx5_core"),
+        audio(pci="0000:2b:00.1", bound_to="vfio-pci"),
+    ],
+    ids=["another slot", "another vendor", "somebody else's guest"],
 )
 def test_a_stranger_in_the_group_is_named(make_rig, stranger):
     rig = with_card(make_rig, stranger)

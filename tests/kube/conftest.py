@@ -25,6 +25,7 @@ class Handler(BaseHTTPRequestHandler):
             query=dict(parse_qsl(urlsplit(self.path).query)),
             token=self.headers.get("Authorization", "").removeprefix("Bearer "),
             impersonates=self.headers.get("Impersonate-User"),
+            groups=self.headers.get_all("Impersonate-Group"),
             certificate=self.connection.getpeercert(binary_form=True) if secure else None,
             port=self.client_address[1],
         )

@@ -55,6 +55,12 @@ def test_several_files_are_merged_and_the_first_wins(server, tmp_path):
     assert (client.namespace, server.asked[0].token) == ("ours", "beside-its-file")
 
 
+def test_a_user_who_is_to_impersonate_another_does(server, tmp_path):
+    save(tmp_path / "config", server.config({"token": "admins", "as": "viewer", "as-groups": ["ml", "ops"]}))
+    ask(Client(str(tmp_path / "config")))
+    assert (server.asked[0].impersonates, server.asked[0].groups) == ("viewer", ["ml", "ops"])
+
+
 def test_a_named_context_wins_over_the_pods_service_account(server, tmp_path, monkeypatch):
     save(tmp_path / ".kube/config", server.config({"token": "mine"}))
     save(tmp_path / "pod", server.config({"token": "the-pods"}))

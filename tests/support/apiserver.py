@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 from deviceplugin.kube.client import timestamp
 from deviceplugin.simulation.apiserver import SimulatedApi, Store
 
-_WRITABLE = ("resourceclaims", "resourceslices", "leases", "configmaps")
+_WRITABLE = ("deviceclasses", "resourceclaims", "resourceslices", "leases", "configmaps")
 _CUSTOM = ("gpuholds", "gpunodes", "gpureports")
 _WRITABLE_PATH = re.compile(
     rf"/api(?:s/[^/]+)?/v1\w*/(?:namespaces/([^/]+)/)?({'|'.join(_WRITABLE + _CUSTOM)})(?:/([^/]+))?.*"

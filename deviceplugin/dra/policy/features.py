@@ -17,7 +17,7 @@ class Features(Struct, frozen=True):
     counters: Literal["dropped", "together", "apart"] = "dropped"
     taints: bool = False  # our gate is on, and the cluster keeps the field
     sharing: bool = False  # likewise
-    placeholders: bool = False  # devices are shared, and the scheduler is that of 1.34; see `shares.py`
+    share_layout: Literal["one slice", "behind placeholders", "a slice each"] = "one slice"  # see `shares.py`
 
     @property
     def dynamic_mig(self) -> bool:
@@ -37,3 +37,8 @@ class Features(Struct, frozen=True):
         ):
             if gate in self.gates and not works:
                 yield f"{gate} needs the cluster's feature gate {theirs}, which is off, so {instead}"
+        if self.share_layout == "a slice each":
+            yield (
+                "shares do not pack: on Kubernetes 1.34, every DeviceClass for this driver has to select by `type`, "
+                "and the driver needs the right to list them; mend that, and restart it"
+            )

@@ -7,16 +7,19 @@ small claims were spread over six of eight GPUs.
 One slice alone fails on 1.34. For the Nth device of a request, that scheduler also tests whether the Nth device of the
 slice has room, whichever device it is about to take. So once the first GPU has a share, no claim gets a whole one, and
 a count beyond the slice's end crashes the scheduler. There, the slice begins with a placeholder for each position that
-a request can have. No DeviceClass selects a placeholder, so it always has room.
+a request can have. No DeviceClass selects a placeholder, so it always has room. If the cluster has a class that
+might, each device gets a slice of its own instead: shares then work, but do not pack.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
-from deviceplugin.model.claims import PLACEHOLDER, Json
+from deviceplugin.model.claims import DRIVER, PLACEHOLDER, Json
 from deviceplugin.parsing.quantities import spell
 
 PLACEHOLDERS = 32  # as many as a claim can have devices
 _STEP = 1 << 20
+_TESTS_TYPE = re.compile(rf"""\btype['"]?\]?\s*(==|in\b|!=\s*['"]{PLACEHOLDER})""")
 _ENDLESS = {"value": "1Ei"}
 
 
@@ -37,6 +40,13 @@ def _policy(value: int, default: int, least: int, step: int) -> Json:
     limits = {"min": spell(least), "max": spell(value)}
     limits |= {"step": spell(step)} if least + step <= value else {}
     return {"value": spell(value), "requestPolicy": {"default": spell(default), "validRange": limits}}
+
+
+def may_meet_placeholders(selectors: Iterable[Json]) -> bool:
+    """Whether a DeviceClass could select one, or fail on one. It goes by the text, since a daemon has no CEL."""
+    text = " ".join(one.get("cel", {}).get("expression", "") for one in selectors)
+    is_for_others = "device.driver" in text and DRIVER not in text
+    return not (is_for_others or _TESTS_TYPE.search(text))
 
 
 def placeholders(slice_ending: str, entries: list[Json]) -> list[Json]:

@@ -47,9 +47,13 @@ def node_slices(devices: Iterable[Device], taints: Taints, features: Features) -
             home["sharedCounters"] = [{"name": name, "counters": quantities(device.counters)}]
         else:
             plain.append(shared(entry, device.capacity, features.shares) if features.sharing else entry)
-    return (_behind_placeholders(plain) if features.placeholders else chunks(plain)) | slices
+    return _without_counters(plain, features) | slices
 
 
-def _behind_placeholders(entries: list[Json]) -> dict[str, Json]:
+def _without_counters(entries: list[Json], features: Features) -> dict[str, Json]:
+    if features.share_layout == "one slice":
+        return chunks(entries)
+    if features.share_layout == "a slice each":
+        return {entry["name"]: {"devices": [entry]} for entry in entries}
     bodies = chunks(entries, _PER_SLICE - PLACEHOLDERS)
     return {end: {"devices": placeholders(end, body["devices"]) + body["devices"]} for end, body in bodies.items()}

@@ -1,4 +1,4 @@
-# Two pods, each with a GPU of its own. See it with: kubectl exec own-gpu-1 -- nvidia-smi -L
+# Two pods, each with a GPU of its own. See it with: kubectl exec own-gpu-1 -- ls /dev
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

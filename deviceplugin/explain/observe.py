@@ -2,7 +2,6 @@
 
 from datetime import datetime
 from typing import TypeVar
-from urllib.parse import quote
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +11,7 @@ from deviceplugin.explain.resource import Claim, Slice
 from deviceplugin.kube.client import ApiError, Client, PartialObject
 from deviceplugin.kube.device_classes import DeviceClass
 from deviceplugin.kube.gpu_nodes import read_node, read_nodes
+from deviceplugin.kube.lookup import list_objects, read_object
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.fleet import NodeView
 
@@ -19,7 +19,6 @@ T = TypeVar("T")
 _Listed = tuple[T, ...] | Unknown
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
-_GROUPS = {"pods": "api", "nodes": "api", "events": "api", "jobs": "apis/batch", "deployments": "apis/apps"}
 
 
 def known(listed: tuple[T, ...] | Unknown) -> tuple[T, ...]:
@@ -104,20 +103,6 @@ def _events(client: Client, namespace: str, name: str, pod: Pod | None) -> tuple
     return tuple(event for event in events if event.involved_object.uid == uid)
 
 
-def read_object(client: Client, resource: str, kind: type[T], name: str, namespace: str = "") -> T | None:
-    try:
-        return client.request("GET", f"{_path(resource, namespace)}/{quote(name, safe='')}", kind)
-    except ApiError as error:
-        # A server that lacks the whole API answers 404 too, but does not name the object.
-        if error.code == 404 and error.name == name:
-            return None
-        raise
-
-
-def list_objects(client: Client, resource: str, kind: type[T], namespace: str, **selectors: str) -> list[T]:
-    return client.items(_path(resource, namespace), kind, selectors)[0]
-
-
 def _one(client: Client, resource: str, kind: type[T], name: str, namespace: str = "") -> T | Unknown | None:
     try:
         return read_object(client, resource, kind, name, namespace)
@@ -132,8 +117,3 @@ def _all(client: Client, resource: str, kind: type[T], namespace: str = "", fiel
     except ApiError as error:
         # A cluster without DRA has no such objects, and serves extended resources all the same.
         return () if error.code == 404 else Unknown(f"cannot list {resource}: {error}")
-
-
-def _path(resource: str, namespace: str) -> str:
-    scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
-    return f"{_GROUPS.get(resource, 'apis/resource.k8s.io')}/v1{scope}/{resource}"

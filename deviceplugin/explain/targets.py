@@ -2,9 +2,9 @@
 
 from deviceplugin.errors import GpuplugError
 from deviceplugin.explain.core import ClaimEntry, Pod, PodSpec, condition
-from deviceplugin.explain.observe import list_objects, read_object
 from deviceplugin.explain.placement import meets
 from deviceplugin.kube.client import Client, FullMetadata
+from deviceplugin.kube.lookup import list_objects, read_object
 from deviceplugin.model.claims import Json
 
 

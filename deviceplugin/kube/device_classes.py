@@ -1,7 +1,7 @@
 """Reads which devices each DeviceClass selects, and which extended resource it serves."""
 
 from deviceplugin.kube.client import Client, Metadata
-from deviceplugin.kube.resources import GROUP
+from deviceplugin.kube.lookup import list_objects
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
 
@@ -17,4 +17,4 @@ class DeviceClass(Record, frozen=True):
 
 
 def device_classes(client: Client) -> list[DeviceClass]:
-    return client.items(f"{GROUP}/deviceclasses", DeviceClass)[0]
+    return list_objects(client, "deviceclasses", DeviceClass)

@@ -4,11 +4,11 @@ import contextlib
 import datetime
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 
 from deviceplugin.kube.client import ApiError, Client, Metadata
+from deviceplugin.kube.lookup import path_of
 from deviceplugin.kube.pools import is_kept
 from deviceplugin.kube.watch import Collection
 from deviceplugin.model.assignments import Record
@@ -157,7 +157,7 @@ def _claim(found: ClaimObject, node_pods: Callable[[], list[Pod]]) -> Claim:
 
 def claim_path(name: str) -> str:
     namespace, _, own = name.partition("/")
-    return f"{GROUP}/namespaces/{quote(namespace, safe='')}/resourceclaims/{quote(own, safe='')}"
+    return path_of("resourceclaims", namespace, own)
 
 
 class Claims:

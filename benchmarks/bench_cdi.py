@@ -12,6 +12,8 @@ from statistics import median
 
 from benchmarks.row import Row, milliseconds
 from csvdiscovery import DEFAULT_FOLDER
+from deviceplugin.cdi import render
+from deviceplugin.cdi import spec as spec_format
 from deviceplugin.cdi.generate import generate
 from deviceplugin.cdi.spec import encode
 from deviceplugin.host.view import HostView
@@ -48,6 +50,8 @@ def _jobs(root: Path, scale: int) -> tuple[Callable[[], None], Callable[[], None
     paths = [f"{root}{name}" for name in tree]
 
     def spec() -> bytes:
+        render._edits.cache_clear()
+        spec_format._problems_of_edits.cache_clear()
         return encode(generate(HostView(settings), INVENTORY, settings, "nvidia.com/gpu").spec)
 
     def floor() -> None:

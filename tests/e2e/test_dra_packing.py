@@ -56,6 +56,23 @@ def test_a_claim_for_several_gpus_passes_over_a_shared_one_and_a_hold_waits_for_
     dra.node.gpuplug("release", "free")
 
 
+def test_a_class_that_does_not_test_the_type_still_gets_a_gpu(dra):
+    selectors = [{"cel": {"expression": f"device.driver == '{DRIVER}'"}}]
+    kind = {"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass"}
+    dra.node.apply(untyped := kind | {"metadata": {"name": "untyped"}, "spec": {"selectors": selectors}})
+    assert dra.driver.stop() == 0
+    dra.start_driver()
+    wait_for("a slice for each GPU", lambda: len(dra.slices()) == len(dra.devices()) == len(dra.uuids))
+    (device,) = place(dra, ["any"], share("untyped"))
+    dra.node.wait_running("any")
+    assert dra.node.gpu_nodes("any") == [f"/dev/nvidia{device.removeprefix('gpu-')}"]
+
+    dra.node.delete(untyped)
+    assert dra.driver.stop() == 0
+    dra.start_driver()
+    dra.wait_published()
+
+
 def test_a_claim_that_is_allocated_again_gets_its_new_share_and_config(dra):
     def sliced(interval):
         sharing = {"strategy": "TimeSlicing", "timeSlicingConfig": {"interval": interval}}

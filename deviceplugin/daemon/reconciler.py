@@ -40,7 +40,7 @@ class Reconciler(ABC):
     """One daemon's work. The runner calls it from the main thread, unless a method says otherwise."""
 
     min_interval: float = 0  # seconds between two reconciles, whatever wakes them
-    event_delay: float = 0  # seconds for which an event rests, before it is read and again before its reconcile
+    event_delay: float = 0  # seconds to wait before file events are read, and again before an early reconcile
     ignored_files: tuple[str, ...] = ()  # patterns of the names in `watched_folders` that start no reconcile
 
     @abstractmethod

@@ -5,7 +5,6 @@ Kubernetes 1.35 it is the plugin's while the Node offers at least one. On 1.34 i
 it at all, and only somebody's patch removes it from there.
 """
 
-import re
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -14,6 +13,7 @@ from deviceplugin.doctor.facts import NodeFacts
 from deviceplugin.doctor.finding import Finding, ok, unchecked, warning
 from deviceplugin.errors import GpuplugError
 from deviceplugin.kubelet.checkpoint import read_checkpoint
+from deviceplugin.parsing.versions import kubernetes_version
 
 NAME = "nvidia.com/gpu"
 _INTENDED_NAME = "gpuplug.dev/extended-resource-name"  # The chart's annotation, which no feature gate drops.
@@ -63,6 +63,7 @@ def _read(facts: NodeFacts) -> NameFacts:
 
 
 def judge(found: NameFacts) -> Iterator[Finding]:
+    version = kubernetes_version(found.kubelet_version)
     if len(found.classes) > 1:
         evidence = f"the DeviceClasses {', '.join(found.classes)} all have the name {NAME}, and the scheduler uses one"
         yield warning("gpu-name-twice", evidence, "remove extendedResourceName from all but one of them")
@@ -80,12 +81,12 @@ def judge(found: NameFacts) -> Iterator[Finding]:
         yield warning("gpu-name-dropped", evidence, fix)
     elif not found.classes:
         yield ok(f"no DeviceClass has the name {NAME}, so DRA's GPUs need a claim")
-    elif found.allocatable == 0 and _minor(found.kubelet_version) == 34:
+    elif found.allocatable == 0 and version == (1, 34):
         evidence = f"{_PODS} get no GPU here: Kubernetes 1.34 leaves that name to the plugin while the Node lists it"
         yield warning("gpu-name-listed", evidence, _how_to_unlist(found))
     elif len(found.classes) == 1:
         # The control plane can be newer than the kubelet, and have the gate by default.
-        proviso = ", if the kubelet has the gate DRAExtendedResource" if _minor(found.kubelet_version) < 36 else ""
+        proviso = ", if the kubelet has the gate DRAExtendedResource" if version is None or version < (1, 36) else ""
         yield ok(f"{_PODS} are served through the DeviceClass {found.classes[0]}{proviso}")
 
 
@@ -99,9 +100,3 @@ def _how_to_unlist(found: NameFacts) -> str:
         return "run this again in five minutes, when the kubelet has forgotten the plugin's old name"
     patch = f'{{"status":{{"capacity":{{"{NAME}":null}},"allocatable":{{"{NAME}":null}}}}}}'
     return f"run `kubectl patch node {found.node} --subresource status -p '{patch}'`"
-
-
-def _minor(version: str) -> int:
-    """0 if the version cannot be read."""
-    match = re.match(r"v?1\.(\d+)", version)
-    return int(match[1]) if match else 0

@@ -12,6 +12,7 @@ import grpc
 
 from deviceplugin.dra.policy.health import Address, Health
 from deviceplugin.kubelet.api import drahealth_pb2
+from deviceplugin.parsing.text import cut_to_bytes
 
 HEALTH_SERVICES = "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"  # the first from Kubernetes 1.37
 _RENEW_SECONDS = 8
@@ -71,6 +72,6 @@ def _encode(devices: Mapping[Address, Health]) -> bytes:
             device=drahealth_pb2.DeviceIdentifier(pool_name=pool, device_name=name),
             health=health.status,
             last_updated_time=now,
-            message=health.reason.encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore"),
+            message=cut_to_bytes(health.reason, _MAX_MESSAGE_BYTES),
         )
     return response.SerializeToString()

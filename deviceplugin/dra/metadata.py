@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from deviceplugin.cdi.requirements import File
-from deviceplugin.dra.policy.metadata import container_path, contents, request_of
+from deviceplugin.dra.policy.metadata import container_path, contents
 from deviceplugin.host import files
 from deviceplugin.model.claims import PreparedClaim, PreparedDevice
 
@@ -17,16 +17,14 @@ class MetadataFiles:
 
     def mount(self, record: PreparedClaim, device: PreparedDevice) -> File:
         """Every device of a request has the same mount, of which the runtime keeps one."""
-        request = request_of(device)
+        request = device.main_request
         return File(container_path(record, request), str(self._path(record.uid, request)))
 
     def write(self, record: PreparedClaim) -> None:
         """A file that is right is left alone, because running containers have that very inode mounted."""
         for request, data in contents(record).items():
-            if not files.has_content(path := self._path(record.uid, request), data):
-                # After a loss of power the kubelet asks for Prepare again, so there is no need to wait for the disk.
-                with files.replacing(path, data, 0o644, durable=False):
-                    pass
+            # After a loss of power the kubelet asks for Prepare again, so there is no need to wait for the disk.
+            files.write_if_changed(self._path(record.uid, request), data, durable=False)
 
     def remove(self, uid: str) -> None:
         for path in files.list_folder(self._folder, f"{uid}_*.json"):

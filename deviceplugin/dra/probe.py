@@ -11,13 +11,14 @@ from deviceplugin.kube.client import ApiError, Client
 from deviceplugin.kube.device_classes import device_classes
 from deviceplugin.kube.resources import ResourceSlices, server_version
 from deviceplugin.model.claims import Json
+from deviceplugin.parsing.versions import kubernetes_version
 from deviceplugin.settings.gates import DYNAMIC_MIG, HEALTH_TAINTS, PASSTHROUGH, SHARES
 
 _COUNTERS = {"sharedCounters": [{"name": "set", "counters": quantities({"one": 1})}]}
 _CONSUMER = {"consumesCounters": [{"counterSet": "set", "counters": quantities({"one": 1})}]}
 _TAINTED = {"taints": [{"key": "probe", "effect": "NoSchedule"}]}
 _INVALID = 422
-_NEEDS_PLACEHOLDERS = "v1.34."
+_NEEDS_PLACEHOLDERS = (1, 34)
 
 
 def probe(client: Client, slices: ResourceSlices, node: str, features: Features) -> Features:
@@ -36,7 +37,7 @@ def probe(client: Client, slices: ResourceSlices, node: str, features: Features)
     sharing = SHARES in features.gates and keeps({"allowMultipleAllocations": True})
     features = replace(features, taints=taints, sharing=sharing, share_layout="one slice")
     # No API tells the scheduler's version, so the server's stands in for it.
-    if sharing and server_version(client).startswith(_NEEDS_PLACEHOLDERS):
+    if sharing and kubernetes_version(server_version(client)) == _NEEDS_PLACEHOLDERS:
         return replace(features, share_layout="behind placeholders" if _allows_placeholders(client) else "a slice each")
     return features
 

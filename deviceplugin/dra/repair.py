@@ -18,7 +18,7 @@ from deviceplugin.gpu.nvml import Nvml
 from deviceplugin.gpu.scanner import Scan
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import Claim, MpsDaemon, PreparedClaim
-from deviceplugin.model.owners import Owners, units_of
+from deviceplugin.model.owners import Owners
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ def repair(preparer: Preparer, scan: Scan, owners: Owners) -> Iterator[str]:
 
 
 def _repair_completed(preparer: Preparer, record: PreparedClaim, scan: Scan, owners: Owners) -> None:
-    listed = owners.offered | owners.leaving | owners.elsewhere
-    taken = any(units_of(atom(device.atom), listed) & owners.elsewhere for device in record.devices)
+    taken = any(owners.is_elsewhere(atom(device.atom)) for device in record.devices)
     if taken or has_vanished(record, scan.inventory):
         preparer.specs.remove(record.uid)
     elif all(owners.may_inject(atom(device.atom)) for device in record.devices):

@@ -126,8 +126,8 @@ class Driver(Reconciler):
         allocatable = Allocatable(scan.inventory, scan.settings, usable, prepared)
 
         # Act. The health comes first, because the API server may be slow.
-        have = replace(allocatable, owners=owners)
-        self.sockets.health.update(health_of_devices(self._api.node, have, self._features, taints))
+        owned = replace(allocatable, owners=owners)  # A pod's device has a health even while none may be published.
+        self.sockets.health.update(health_of_devices(self._api.node, owned, self._features, taints))
         error = self._publish(step, allocatable, taints) or node_error
         not_ready = error or unregistered
         offer = allocatable.offer(self._features, taints)

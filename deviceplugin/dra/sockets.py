@@ -114,7 +114,7 @@ class Sockets:
                 continue
             for device in record.devices:
                 result.devices.add(
-                    request_names=[device.request.partition("/")[0]],
+                    request_names=[device.main_request],
                     pool_name=device.pool,
                     device_name=device.name,
                     cdi_device_ids=[f"{CLAIM_KIND}={cdi_name(record.uid, device.name)}"],

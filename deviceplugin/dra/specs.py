@@ -71,9 +71,7 @@ class ClaimSpecs:
             self._rendered[record.uid] = inputs, _render(record, scan, self._metadata)
         self._metadata.write(record)
         path, data = self._path(record.uid), self._rendered[record.uid][1]
-        if not files.has_content(path, data):
-            with files.replacing(path, data, 0o644, durable=False):  # a reboot ends the preparation anyway
-                pass
+        files.write_if_changed(path, data, durable=False)  # a reboot ends the preparation anyway
 
     def repair(self, record: PreparedClaim, scan: Scan) -> None:
         """As `write`. If that fails, the old spec may name another GPU's nodes, so it is cut down or removed."""

@@ -12,6 +12,7 @@ from deviceplugin.kube.client import FullMetadata, Metadata
 from deviceplugin.model.assignments import Record
 from deviceplugin.model.claims import Json
 from deviceplugin.parsing.quantities import amount
+from deviceplugin.parsing.versions import kubernetes_version
 
 LONG_AGO = datetime.fromtimestamp(0, timezone.utc)
 # Every DeviceClass can also be requested as an extended resource with this prefix.
@@ -60,7 +61,7 @@ class Node(Record, frozen=True):
     @property
     def is_on_134(self) -> bool:
         """Kubernetes 1.34 is the first with DRA, and differs from all later ones."""
-        return str(self.status.node_info.get("kubeletVersion")).startswith("v1.34.")
+        return kubernetes_version(self.status.node_info.get("kubeletVersion", "")) == (1, 34)
 
 
 class ClaimReference(Record, frozen=True):

@@ -21,7 +21,7 @@ def functions_to_take(view: HostView, pci: str, claimed: Collection[str] = ()) -
     functions = []
     for member in group_members(view, pci):
         driver = driver_of(view, member)
-        if member in (pci, *claimed):
+        if member in claimed:
             continue
         if is_function_of(view, member, pci):
             if not is_vfio(driver):

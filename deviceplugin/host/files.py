@@ -84,11 +84,11 @@ def has_content(path: Path, data: bytes, mode: int = 0o644) -> bool:
         return False
 
 
-def write_if_changed(path: Path, data: bytes, mode: int = 0o644) -> bool:
+def write_if_changed(path: Path, data: bytes, mode: int = 0o644, *, durable: bool = True) -> bool:
     """Returns whether it wrote."""
     if has_content(path, data, mode):
         return False
-    with replacing(path, data, mode):
+    with replacing(path, data, mode, durable=durable):
         return True
 
 

@@ -13,6 +13,7 @@ DRIVER = "gpu.nvidia.com"
 CLAIM_KIND = f"k8s.{DRIVER}/claim"
 PLACEHOLDER = "placeholder"  # the type of a published device that is no GPU, and the start of its name
 DeviceType = Literal["gpu", "mig", "vfio"]
+CONFIG_KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}  # by a device's type
 Json = dict[str, Any]
 
 
@@ -144,6 +145,11 @@ class PreparedDevice(Record, frozen=True, kw_only=True):
     @property
     def gpu(self) -> str:
         return atom(self.atom).gpu
+
+    @property
+    def main_request(self) -> str:
+        """The request as the pod names it, which is without the subrequest that firstAvailable has chosen."""
+        return self.request.partition("/")[0]
 
 
 class ClaimMetadata(Record, frozen=True):

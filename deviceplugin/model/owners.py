@@ -45,6 +45,10 @@ class Owners(Struct, frozen=True):
         """Also true while the atom is leaving, so that an admitted pod can still start and finish."""
         return self._all_in(atom, self.offered | self.leaving)
 
+    def is_elsewhere(self, atom: Atom) -> bool:
+        """Whether another owner has any part of it."""
+        return not units_of(atom, self.offered | self.leaving | self.elsewhere).isdisjoint(self.elsewhere)
+
     def held_back_by(self, other: "Owners") -> "Owners":
         """The same view, but no unit is nearer to being offered than `other` has it."""
         elsewhere = self.elsewhere | other.elsewhere

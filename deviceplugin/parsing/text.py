@@ -36,6 +36,11 @@ def shortened(text: str, limit: int) -> str:
     return text[: limit - len(ending)] + ending
 
 
+def cut_to_bytes(text: str, limit: int) -> str:
+    """For a field that takes only valid UTF-8, and whose limit counts bytes."""
+    return text.encode(errors="replace")[:limit].decode(errors="ignore")
+
+
 def printable(text: str) -> str:
     """Cut, and with a space for whatever cannot be printed, so that somebody's text cannot drive the terminal."""
     return "".join(c if c.isprintable() else " " for c in shortened(text, MAX_LINE))

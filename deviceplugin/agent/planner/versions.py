@@ -1,12 +1,12 @@
 """What the node's kubelet or its cluster cannot use. docs/reference/versions.md has the versions."""
 
-import re
 from collections.abc import Iterator
 
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.model.evidence import Unknown
 from deviceplugin.model.owners import Owner
 from deviceplugin.model.status import Problem
+from deviceplugin.parsing.versions import kubernetes_version
 
 _KUBELET_PASSES_CDI_SINCE = (1, 29)
 
@@ -23,8 +23,8 @@ def dra_unavailable(observed: Observation) -> str | None:
 
 def kubelet_problems(observed: Observation) -> Iterator[Problem]:
     """The device plugin cannot report this itself, because the kubelet never tells a plugin its version."""
-    version = re.match(r"v?(\d+)\.(\d+)", observed.kubelet_version)
-    if version is None or (int(version[1]), int(version[2])) >= _KUBELET_PASSES_CDI_SINCE:
+    version = kubernetes_version(observed.kubelet_version)
+    if version is None or version >= _KUBELET_PASSES_CDI_SINCE:
         return
     strategies = {strategy for report in observed.reports for strategy in report.list_strategies}
     if "cdi-cri" in strategies and "cdi-annotations" not in strategies:

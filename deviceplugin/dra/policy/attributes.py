@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping
 
 from deviceplugin.model.inventory import Gpu, Inventory
+from deviceplugin.parsing.text import cut_to_bytes
 
 Attributes = dict[str, dict[str, str | int | bool]]
 
@@ -20,7 +21,7 @@ def typed(values: Mapping[str, str | int | bool | None]) -> Attributes:
         if isinstance(value, int):
             attributes[name] = {"bool" if isinstance(value, bool) else "int": value}
         elif value and name not in VERSIONS:
-            attributes[name] = {"string": value.encode(errors="replace")[:_MAX_TEXT_BYTES].decode(errors="ignore")}
+            attributes[name] = {"string": cut_to_bytes(value, _MAX_TEXT_BYTES)}
         elif value and (numbers := re.findall("[0-9]{1,9}", value)):
             attributes[name] = {"version": ".".join(str(int(number)) for number in (*numbers, 0, 0)[:3])}
     return attributes

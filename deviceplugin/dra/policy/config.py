@@ -7,12 +7,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.model.claims import Claim, DeviceConfig, DeviceType, MpsConfig, OpaqueConfig
+from deviceplugin.model.claims import CONFIG_KINDS, Claim, DeviceConfig, DeviceType, MpsConfig, OpaqueConfig
 from deviceplugin.parsing.quantities import parse_size
 from deviceplugin.settings.gates import MPS, TIME_SLICING
 
 _API_VERSION = "resource.nvidia.com/v1beta1"
-_KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
 _INTERVALS = ("Default", "Short", "Medium", "Long")
 _GATES = {"TimeSlicing": TIME_SLICING, "MPS": MPS}
 STRATEGY_GATES = frozenset(_GATES.values())
@@ -52,15 +51,15 @@ class _Config(_Strict, frozen=True, tag_field="kind"):
     api_version: Literal["resource.nvidia.com/v1beta1"]
 
 
-class _GpuConfig(_Config, frozen=True, tag=_KINDS["gpu"]):
+class _GpuConfig(_Config, frozen=True, tag=CONFIG_KINDS["gpu"]):
     sharing: _GpuSharing | None = None
 
 
-class _MigConfig(_Config, frozen=True, tag=_KINDS["mig"]):
+class _MigConfig(_Config, frozen=True, tag=CONFIG_KINDS["mig"]):
     sharing: _MigSharing | None = None
 
 
-class _VfioConfig(_Config, frozen=True, tag=_KINDS["vfio"]):
+class _VfioConfig(_Config, frozen=True, tag=CONFIG_KINDS["vfio"]):
     iommu: _Iommu | None = None
 
 
@@ -75,10 +74,10 @@ def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[s
     entries = [(entry, _parse(entry)) for entry in sorted(claim.configs, key=lambda entry: entry.from_claim)]
     for number, (entry, parsed) in reversed(list(enumerate(entries, 1))):
         named = not {request, request.partition("/")[0]}.isdisjoint(entry.requests)
-        fits = entry.parameters["kind"] == _KINDS[kind]
+        fits = entry.parameters["kind"] == CONFIG_KINDS[kind]
         # From Kubernetes 1.35 the scheduler names a class's requests in each of its configs, whatever their kind.
         if named and not fits and entry.from_claim:
-            raise _refusal(entry, f"request {request} got a {kind} device, which takes a {_KINDS[kind]}")
+            raise _refusal(entry, f"request {request} got a {kind} device, which takes a {CONFIG_KINDS[kind]}")
         if fits and (named or not entry.requests):
             try:
                 return number, _meaning(parsed, gates)
@@ -99,8 +98,8 @@ def _parse(entry: OpaqueConfig) -> _Parsed:
         parsed: _Parsed = msgspec.convert(entry.parameters, _Parsed)
     except msgspec.ValidationError as error:
         fields = entry.parameters if isinstance(entry.parameters, dict) else {}
-        is_ours = fields.get("apiVersion") == _API_VERSION and fields.get("kind") in _KINDS.values()
-        allowed = f"allowed: apiVersion {_API_VERSION}, and the kinds {', '.join(_KINDS.values())}"
+        is_ours = fields.get("apiVersion") == _API_VERSION and fields.get("kind") in CONFIG_KINDS.values()
+        allowed = f"allowed: apiVersion {_API_VERSION}, and the kinds {', '.join(CONFIG_KINDS.values())}"
         raise _refusal(entry, str(error), "" if is_ours else allowed) from None
     return parsed
 

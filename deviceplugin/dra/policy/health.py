@@ -10,7 +10,6 @@ from deviceplugin.dra.policy.features import Features
 from deviceplugin.dra.policy.taints import Taints, taint_of
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import PreparedDevice
-from deviceplugin.model.owners import units_of
 
 Address = tuple[str, str]  # pool, device
 
@@ -20,30 +19,32 @@ class Health(Struct, frozen=True):
     reason: str = ""
 
 
-def health_of_devices(node: str, have: Allocatable, features: Features, taints: Taints) -> dict[Address, Health]:
+def health_of_devices(node: str, allocatable: Allocatable, features: Features, taints: Taints) -> dict[Address, Health]:
     """A device that no claim has yet is included, so that a new pod's first status is right."""
-    return dict(_unclaimed(node, have, features, taints)) | {
-        (device.pool, device.name): _of_prepared(device, have, taints)
-        for claim in have.prepared
+    return dict(_unclaimed(node, allocatable, features, taints)) | {
+        (device.pool, device.name): _of_prepared(device, allocatable, taints)
+        for claim in allocatable.prepared
         if claim.completed
         for device in claim.devices
     }
 
 
-def _unclaimed(node: str, have: Allocatable, features: Features, taints: Taints) -> Iterator[tuple[Address, Health]]:
-    for device in have.to_publish(features):
+def _unclaimed(
+    node: str, allocatable: Allocatable, features: Features, taints: Taints
+) -> Iterator[tuple[Address, Health]]:
+    for device in allocatable.to_publish(features):
         taint = taint_of(device.atom, device.type, taints)
         yield (node, device.name), Health("UNHEALTHY", taint.reason) if taint else Health("HEALTHY")
 
 
-def _of_prepared(device: PreparedDevice, have: Allocatable, taints: Taints) -> Health:
+def _of_prepared(device: PreparedDevice, allocatable: Allocatable, taints: Taints) -> Health:
     """By the record, not by the device's name: the pod keeps what it got, whatever is published under that name now."""
-    where, owners = atom(device.atom), have.owners
-    if units_of(where, owners.offered | owners.leaving | owners.elsewhere) & owners.elsewhere:
+    where = atom(device.atom)
+    if allocatable.owners.is_elsewhere(where):
         return Health("UNHEALTHY", "the GPU was taken from DRA, as `gpuplug status` shows")
     if taint := taint_of(where, device.type, taints):
         return Health("UNHEALTHY", taint.reason)
-    gpu = have.inventory.gpu(device.gpu) if have.inventory else None
+    gpu = allocatable.inventory.gpu(device.gpu) if allocatable.inventory else None
     if gpu is None:
         return Health("UNKNOWN", f"the driver does not show {device.gpu}")
     if gpu.passed_through:

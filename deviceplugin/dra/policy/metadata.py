@@ -29,17 +29,12 @@ def with_metadata(record: PreparedClaim, claim: Claim, devices: Mapping[str, Dev
             "which cannot name an entry of a pod's resourceClaims",
             "remove the annotation",
         )
-    names = [(claim.name.partition("/")[2], _SUBDOMAIN), *((request_of(device), _LABEL) for device in record.devices)]
+    names = [(claim.name.partition("/")[2], _SUBDOMAIN), *((device.main_request, _LABEL) for device in record.devices)]
     for name, form in names:
         if not form.fullmatch(name):
             raise GpuplugError(f"{name!r:.80} cannot name a folder for device metadata", "use a DNS name")
     attributes = {result.address: devices[result.address].attributes for result in claim.results}
     return replace(record, metadata=ClaimMetadata(claim.pod_claim_name or None, attributes))
-
-
-def request_of(device: PreparedDevice) -> str:
-    """The request as the pod names it, which is without the subrequest that firstAvailable has chosen."""
-    return device.request.partition("/")[0]
 
 
 def container_path(record: PreparedClaim, request: str) -> str:
@@ -57,7 +52,7 @@ def contents(record: PreparedClaim) -> dict[str, bytes]:
         return {}
     by_request: dict[str, list[PreparedDevice]] = {}
     for device in record.devices:
-        by_request.setdefault(request_of(device), []).append(device)
+        by_request.setdefault(device.main_request, []).append(device)
     return {request: _stream(_body(record, metadata, devices)) for request, devices in by_request.items()}
 
 

@@ -6,9 +6,7 @@ from deviceplugin.explain.core import ClaimEntry
 from deviceplugin.explain.facts import PodFacts
 from deviceplugin.explain.report import Finding, broken, listed, ok
 from deviceplugin.explain.resource import Claim
-from deviceplugin.model.claims import DRIVER
-
-_KINDS = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
+from deviceplugin.model.claims import CONFIG_KINDS, DRIVER
 
 
 def check(facts: PodFacts) -> Iterator[Finding]:
@@ -51,11 +49,13 @@ def unused_configs(facts: PodFacts) -> Iterator[str]:
         devices = [found for option in options for found in option.devices]
         devices += [facts.published[result.key] for result in claim.results if result.key in facts.published]
         drivers = {found.slice.driver for found in devices}
-        kinds = {_KINDS.get(found.attribute("type") or "", "") for found in devices if found.slice.driver == DRIVER}
+        kinds = {
+            CONFIG_KINDS.get(found.attribute("type") or "", "") for found in devices if found.slice.driver == DRIVER
+        }
         for opaque in (one["opaque"] for one in claim.spec.devices.config if devices and one.get("opaque")):
             kind = opaque["parameters"].get("kind") if isinstance(opaque.get("parameters"), dict) else None
             problem = f"a config of claim {claim.name} applies to nothing"
             if opaque["driver"] not in drivers:
                 yield f"{problem}: change its driver from {opaque['driver']} to {listed(sorted(drivers))}"
-            elif opaque["driver"] == DRIVER and kind in _KINDS.values() and kind not in kinds:
+            elif opaque["driver"] == DRIVER and kind in CONFIG_KINDS.values() and kind not in kinds:
                 yield f"{problem}: change its kind from {kind} to {listed(sorted(kinds))}"

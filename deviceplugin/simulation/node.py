@@ -56,11 +56,14 @@ class SimulatedNode:
     @contextlib.contextmanager
     def temporary(cls, host: str, **options: object) -> Iterator["SimulatedNode"]:
         """In a folder that is short enough for Unix sockets."""
-        with (
-            tempfile.TemporaryDirectory(prefix="gp-") as folder,
-            contextlib.closing(cls(Path(folder), host, **options)) as node,
-        ):
-            yield node
+        folder = Path(tempfile.mkdtemp(prefix="gp-"))
+        try:
+            with contextlib.closing(cls(folder, host, **options)) as node:
+                yield node
+        finally:
+            # A killed command's `nvidia-smi` may still be making files here. Once the folder has moved, it cannot.
+            with tempfile.TemporaryDirectory(prefix="gp-") as trash:
+                folder.rename(Path(trash, "node"))
 
     def start(self, *arguments: str, **env: str) -> subprocess.Popen[bytes]:
         """Starts a command in the background. Its output goes to `log(command)`."""

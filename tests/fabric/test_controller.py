@@ -1,8 +1,6 @@
 """The controller, the agent and the DRA driver as processes, on a simulated fabric."""
 
 import contextlib
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -13,12 +11,7 @@ from tests.fabric.rig import POOL, FabricRig
 @pytest.fixture
 def make_rig():
     with contextlib.ExitStack() as stack:
-
-        def make(host, **options):
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gp-")))
-            return stack.enter_context(contextlib.closing(FabricRig(folder, host, **options)))
-
-        yield make
+        yield lambda host, **options: stack.enter_context(FabricRig.temporary(host, **options))
 
 
 def test_a_gpu_comes_for_a_claim_is_never_the_nodes_own_and_goes_when_free(make_rig):

@@ -171,17 +171,21 @@ def describe_blocker(blocker: Blocker) -> str:
     return f"{blocker.message}, {max(blocker.until - time.time(), 0):.0f} s of grace left"
 
 
+def _ignore(_number: int, _frame: object) -> None:
+    """With SIG_IGN instead, Python would print a traceback for a signal that has already arrived."""
+
+
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Turns the signals that end a wait into an error, so that the request can be taken back."""
 
     def interrupt(number: int, _frame: object) -> None:
         for other in numbers:  # A second Ctrl-C must not interrupt the clean-up.
-            signal.signal(other, signal.SIG_IGN)
+            signal.signal(other, _ignore)
         raise Interrupt(f"interrupted by {signal.Signals(number).name}")
 
     present = [number for name in ("SIGINT", "SIGTERM", "SIGHUP") if (number := getattr(signal, name, None))]
-    numbers = [number for number in present if signal.getsignal(number) != signal.SIG_IGN]
+    numbers = [number for number in present if signal.getsignal(number) not in (signal.SIG_IGN, _ignore)]
     before = {number: signal.signal(number, interrupt) for number in numbers}
     try:
         yield

@@ -84,6 +84,7 @@ def run_program(
                 timeout=seconds,
                 check=False,
                 pass_fds=pass_fds,
+                start_new_session=True,  # Otherwise a terminal's Ctrl-C would end it in the middle of a reset.
             )
         except subprocess.TimeoutExpired:
             raise ProgramHungError(f"{command[0]} has not answered after {seconds:g} s") from None

@@ -16,6 +16,7 @@ from deviceplugin.host.processes import wait_until_unused
 from deviceplugin.host.view import HostView
 from deviceplugin.maintenance import persistence
 from deviceplugin.maintenance.mig import instances
+from deviceplugin.maintenance.signals import signals_postponed
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.mig import NewInstance
 from deviceplugin.settings.table import Settings
@@ -76,7 +77,7 @@ def alone_with_driver(settings: Settings, nvml: Nvml) -> Iterator[Driver]:
 
 def reset_and_check(settings: Settings, nvml: Nvml, gpus: Sequence[Gpu]) -> None:
     """Raises unless every GPU is sound afterwards. One that is not keeps its faults, and so stays out of service."""
-    with alone_with_driver(settings, nvml) as driver:
+    with alone_with_driver(settings, nvml) as driver, signals_postponed():
         lost = driver.instances_of(gpus)
         with driver.without_persistence(gpus):
             driver.reset(gpus)
@@ -85,5 +86,5 @@ def reset_and_check(settings: Settings, nvml: Nvml, gpus: Sequence[Gpu]) -> None
         # This comes before the plugins open NVML again, so that it cannot clear a fault from after the reset.
         request_clear(settings, [gpu.id for gpu in gpus if not left[gpu.id]], "reset")
         driver.restore({gpu_id: listed for gpu_id, listed in lost.items() if gpu_id in found})
-    if problems := [f"GPU {gpu.index} is reset, but {left[gpu.id]}" for gpu in gpus if left[gpu.id]]:
-        raise GpuplugError("; ".join(problems), "reboot the node, or have the GPU serviced")
+        if problems := [f"GPU {gpu.index} is reset, but {left[gpu.id]}" for gpu in gpus if left[gpu.id]]:
+            raise GpuplugError("; ".join(problems), "reboot the node, or have the GPU serviced")

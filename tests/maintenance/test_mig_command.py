@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 
 import pytest
 
@@ -12,7 +11,6 @@ from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.mig import Layout
 from deviceplugin.model.report import PluginReport
 from deviceplugin.simulation.kubelet import wait_for
-from tests.maintenance.rig import running_resets
 
 HALVES, WHOLE = Layout(True, (("3g.20gb", 2),)), Layout(True, (("7g.40gb", 1),))
 SMALLER = {"3g.20gb": 1, "1g.5gb": 3}
@@ -56,16 +54,6 @@ def test_a_peer_that_the_config_does_not_name_gets_its_instances_back(make_rig):
     node.start_alone()
     assert node.run("reset", "0").returncode == 0
     assert (node.profiles(0), node.instances(1)) == (["4g.24gb"], before)
-
-
-def test_an_interrupted_change_leaves_no_mode_pending(make_rig):
-    node = make_rig("mig")
-    node.fault("stall", "nvidia-smi/reset")
-    command = node.start("mig", "apply", "all-enabled")
-    wait_for(lambda: running_resets(command.pid), "the reset")
-    command.send_signal(signal.SIGTERM)
-    assert command.wait(20) == 1 and "interrupted by SIGTERM" in node.log("mig")
-    assert (node.card(1).mig, node.card(1).mig_pending) == (None, False)
 
 
 @pytest.mark.parametrize(

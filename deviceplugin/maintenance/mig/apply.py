@@ -4,7 +4,7 @@ Nothing is recorded on the way. Whatever a kill leaves is a layout like any othe
 """
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from deviceplugin.errors import GpuplugError, describe
@@ -14,6 +14,7 @@ from deviceplugin.host.view import HostView
 from deviceplugin.maintenance.mig import instances
 from deviceplugin.maintenance.mig.placement import Usage, plan_gpu
 from deviceplugin.maintenance.reset import Driver, alone_with_driver
+from deviceplugin.maintenance.signals import signals_postponed
 from deviceplugin.model.inventory import Gpu
 from deviceplugin.model.maintenance import Failure, LayoutChange
 from deviceplugin.model.mig import GpuPlan
@@ -32,14 +33,26 @@ def apply_changes(settings: Settings, nvml: Nvml, changes: Sequence[LayoutChange
     reset = {peer.id for change in changes for peer in change.peers}
     # The kernel refuses to destroy an instance that another client has open, as every scanner of ours does.
     with alone_with_driver(settings, nvml) as driver:
-        # Each step is done for all GPUs before the next, so that a peer's reset finds as few instances as it can.
-        for step in (_empty, _set_mode, partial(_fill, reset=reset)):
-            for change in (change for change in changes if change.gpu.id not in failures):
-                try:
-                    step(driver, change)
-                except (GpuplugError, OSError) as error:
-                    failures[change.gpu.id] = Failure(describe(error), isinstance(error, _NeedsRebootError))
+        try:
+            # Each step is done for all GPUs before the next, so that a peer's reset finds as few instances as it can.
+            for step in (_empty, _set_mode, partial(_fill, reset=reset)):
+                for change in (change for change in changes if change.gpu.id not in failures):
+                    _take_step(step, driver, change, failures)
+        except BaseException:  # An interrupted caller never gets the failures.
+            for failure in failures.values():
+                log.warning("%s", failure.message)
+            raise
     return failures
+
+
+def _take_step(
+    step: Callable[[Driver, LayoutChange], None], driver: Driver, change: LayoutChange, failures: dict[str, Failure]
+) -> None:
+    with signals_postponed():
+        try:
+            step(driver, change)
+        except (GpuplugError, OSError) as error:
+            failures[change.gpu.id] = Failure(describe(error), isinstance(error, _NeedsRebootError))
 
 
 def _empty(driver: Driver, change: LayoutChange) -> None:
@@ -58,18 +71,32 @@ def _set_mode(driver: Driver, change: LayoutChange) -> None:
         return
     lost = driver.instances_of(change.peers)
     with driver.without_persistence(group):
-        if not gpu.keeps_mig_mode:
+        if gpu.keeps_mig_mode:
+            _set_stored_mode(driver, change)
+        else:
             mig.set_mode(nvml, gpu.id, on)
-        elif not mig.request_mode(nvml, gpu.id, on) and change.needs_reset:
-            try:
-                driver.reset(group)
-            except BaseException:
-                # Also after Ctrl-C, the request is withdrawn, so that no later reset applies it to a GPU in service.
-                mig.set_mode(nvml, _read(driver, gpu).id, not on)
-                raise
     driver.restore(lost)
     if _read(driver, gpu).mig_enabled != on:
         raise _NeedsRebootError(f"GPU {gpu.index} turns MIG {'on' if on else 'off'} only at the next reboot")
+
+
+def _set_stored_mode(driver: Driver, change: LayoutChange) -> None:
+    gpu, on = change.gpu, change.layout.enabled
+    try:
+        if not mig.request_mode(driver.nvml, gpu.id, on) and change.needs_reset:
+            driver.reset((gpu, *change.peers))
+    except (GpuplugError, OSError):
+        _withdraw_request(driver, gpu, on)
+        raise
+
+
+def _withdraw_request(driver: Driver, gpu: Gpu, on: bool) -> None:
+    """Keeps a later reset from applying a pending mode to a GPU in service."""
+    try:
+        if _read(driver, gpu).mig_enabled != on:
+            mig.set_mode(driver.nvml, gpu.id, not on)
+    except GpuplugError as error:
+        log.warning("the next reset may turn MIG %s for GPU %s: %s", "on" if on else "off", gpu.index, error)
 
 
 def _fill(driver: Driver, change: LayoutChange, reset: Collection[str]) -> None:

@@ -104,11 +104,11 @@ def test_asking_wakes_nobody(scripted, tmp_path, monkeypatch):
     """Asking a daemon raises no event in the run folder, which would make a failing supervisor spin."""
     control, events = scripted("true"), []
     control.is_running()
-    monkeypatch.setattr(FolderWatch, "is_change", lambda _, event: events.append(event.name))
     watch = FolderWatch(lambda: None)
+    monkeypatch.setattr(watch, "is_change", lambda event: events.append(event.name))
     watch.follow([tmp_path / "run"])
     assert control.is_running()
     (tmp_path / "run/last").touch()
     wait_for(lambda: "last" in events)
-    watch.follow([])
     assert set(events) == {"last"}
+    watch.follow([])  # This comes last, because ending a watch is an event too.

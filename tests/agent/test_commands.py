@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -151,9 +153,11 @@ def unprivileged(rig):
             folder.chmod(0o755)
 
 
-def test_missing_rights(alone):
+def test_missing_rights(alone, monkeypatch):
     """Anybody can read status and events and try a dry run, and a change asks for sudo."""
     alone.cli("hold", "mine", "--gpu", "1")
+    now = time.time()
+    monkeypatch.setattr("deviceplugin.cli.status.time", SimpleNamespace(time=lambda: now))  # It prints the hold's age.
     readers = (("status",), ("events",), ("hold", "x", "--gpu", "0", "--dry-run"))
     expected = [alone.cli(*command).output for command in readers]
     for command in ("borrow", "release"):

@@ -185,6 +185,7 @@ def interruptible() -> Iterator[None]:
         raise Interrupt(f"interrupted by {signal.Signals(number).name}")
 
     present = [number for name in ("SIGINT", "SIGTERM", "SIGHUP") if (number := getattr(signal, name, None))]
+    # A signal that is ignored stays so, as under nohup or in the clean-up after an earlier interruption.
     numbers = [number for number in present if signal.getsignal(number) not in (signal.SIG_IGN, _ignore)]
     before = {number: signal.signal(number, interrupt) for number in numbers}
     try:

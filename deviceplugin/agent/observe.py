@@ -32,7 +32,7 @@ from deviceplugin.kube.watch import Watch
 from deviceplugin.model.assignments import DesiredState
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.attach import AttachRequest
-from deviceplugin.model.claims import PLACEHOLDER, Claim, PreparedClaim
+from deviceplugin.model.claims import Claim, PreparedClaim, is_placeholder
 from deviceplugin.model.evidence import (
     HIDDEN,
     GpuProcesses,
@@ -255,7 +255,7 @@ class Observer:
             if error.code == 404:  # The cluster has no DRA.
                 return frozenset(), ()
             return Unknown(str(error)), Unknown(str(error))
-        published = frozenset(name for one in slices for name in one.devices if not name.startswith(PLACEHOLDER))
+        published = frozenset(name for one in slices for name in one.devices if not is_placeholder(name))
         return published, pods if isinstance(pods, Unknown) else tuple(c for c in claims if c.node == api.node)
 
     def _forced_releases(self) -> frozenset[str]:

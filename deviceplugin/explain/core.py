@@ -10,7 +10,7 @@ from msgspec import convert, field
 
 from deviceplugin.kube.client import FullMetadata, Metadata
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.claims import Json
+from deviceplugin.model.claims import Json, without_subrequest
 from deviceplugin.parsing.quantities import amount
 from deviceplugin.parsing.versions import kubernetes_version
 
@@ -178,7 +178,7 @@ class Pod(Record, frozen=True):
         return dict(sorted(peak.items()))
 
     def containers_using(self, entry: ClaimEntry, request: str) -> tuple[str, ...]:
-        main = request.partition("/")[0]
+        main = without_subrequest(request)
         if not entry.name:
             mappings = self.status.extended_resource_claim_status.get("requestMappings", ())
             return tuple(one["containerName"] for one in mappings if one["requestName"] == main)

@@ -12,7 +12,7 @@ from deviceplugin.kube.client import ApiError, Client, PartialObject
 from deviceplugin.kube.device_classes import DeviceClass
 from deviceplugin.kube.gpu_nodes import read_node, read_nodes
 from deviceplugin.kube.lookup import list_objects, read_object
-from deviceplugin.model.evidence import Unknown
+from deviceplugin.model.evidence import Unknown, known_or
 from deviceplugin.model.fleet import NodeView
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 def known(listed: tuple[T, ...] | Unknown) -> tuple[T, ...]:
     """The items, or none if the list is unreadable. Use it only for detail: an empty result proves nothing."""
-    return () if isinstance(listed, Unknown) else listed
+    return known_or(listed, ())
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ import msgspec
 from deviceplugin.explain.core import Condition, Taint
 from deviceplugin.kube.resources import ClaimObject, DeviceKey, DeviceResult
 from deviceplugin.model.assignments import Record
-from deviceplugin.model.claims import DRIVER, PLACEHOLDER, Json
+from deviceplugin.model.claims import DRIVER, Json, is_placeholder
 
 
 class ExactRequest(Record, frozen=True):
@@ -134,7 +134,7 @@ class PublishedDevice(Record, frozen=True):
     @property
     def is_placeholder(self) -> bool:
         """The scheduler tries it like any device, but it is no GPU."""
-        return self.slice.driver == DRIVER and self.device.name.startswith(PLACEHOLDER)
+        return self.slice.driver == DRIVER and is_placeholder(self.device.name)
 
     def __str__(self) -> str:
         return f"{self.device.name} in pool {self.slice.pool.name}"

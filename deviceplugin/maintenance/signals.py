@@ -21,7 +21,7 @@ def signals_postponed() -> Iterator[None]:
 
     def postpone(number: int, _frame: object) -> None:
         arrived.append(number)
-        # The signal may have come during a write to `sys.stderr`, or from a terminal that is gone.
+        # `sys.stderr` may be in the middle of a write, so it is bypassed. After a hang-up, the write fails.
         with contextlib.suppress(OSError):
             os.write(2, b"waiting: for the change that the driver has begun\n")
 

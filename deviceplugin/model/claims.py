@@ -148,8 +148,7 @@ class PreparedDevice(Record, frozen=True, kw_only=True):
 
     @property
     def main_request(self) -> str:
-        """The request as the pod names it, which is without the subrequest that firstAvailable has chosen."""
-        return self.request.partition("/")[0]
+        return without_subrequest(self.request)
 
 
 class ClaimMetadata(Record, frozen=True):
@@ -196,6 +195,16 @@ class PreparedClaims(Record, frozen=True):
     version: Literal[1]
     boot_id: str = ""
     claims: dict[str, PreparedClaim] = {}
+
+
+def without_subrequest(request: str) -> str:
+    """The request as the pod names it. An allocation appends the subrequest that firstAvailable has chosen."""
+    return request.partition("/")[0]
+
+
+def is_placeholder(device: str) -> bool:
+    """Whether a device of ours with this name is no GPU. `dra/policy/shares.py` says why such devices exist."""
+    return device.startswith(PLACEHOLDER)
 
 
 def claim_spec_name(claim_uid: str) -> str:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from deviceplugin.agent.planner.observation import Observation
 from deviceplugin.agent.planner.reasons import API, CLAIMS, CLAIMS_FILE
 from deviceplugin.model.atoms import Atom, atom
-from deviceplugin.model.claims import PLACEHOLDER
+from deviceplugin.model.claims import is_placeholder
 from deviceplugin.model.evidence import Grant, Unknown, UsageSnapshot, known_or
 from deviceplugin.model.owners import NOTHING, Owner, units_of
 from deviceplugin.model.status import Blocker
@@ -73,7 +73,7 @@ def _claimed_devices(observed: Observation) -> Iterator[_ClaimedDevice]:
     owners = observed.ledger.view(Owner.DRA) if observed.ledger else NOTHING
     for claim in observed.usage.claims:
         for result in claim.results:
-            if result.admin or result.device.startswith(PLACEHOLDER):  # A placeholder lies on no GPU.
+            if result.admin or is_placeholder(result.device):  # A placeholder lies on no GPU.
                 continue
             prepared_place = prepared_places.get((claim.uid, result.address))
             place = prepared_place or places.get(result.address)

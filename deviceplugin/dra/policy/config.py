@@ -7,7 +7,15 @@ import msgspec
 from msgspec import Meta, Struct
 
 from deviceplugin.errors import GpuplugError
-from deviceplugin.model.claims import CONFIG_KINDS, Claim, DeviceConfig, DeviceType, MpsConfig, OpaqueConfig
+from deviceplugin.model.claims import (
+    CONFIG_KINDS,
+    Claim,
+    DeviceConfig,
+    DeviceType,
+    MpsConfig,
+    OpaqueConfig,
+    without_subrequest,
+)
 from deviceplugin.parsing.quantities import parse_size
 from deviceplugin.settings.gates import MPS, TIME_SLICING
 
@@ -73,7 +81,7 @@ def config_for(claim: Claim, request: str, kind: DeviceType, gates: Collection[s
     """
     entries = [(entry, _parse(entry)) for entry in sorted(claim.configs, key=lambda entry: entry.from_claim)]
     for number, (entry, parsed) in reversed(list(enumerate(entries, 1))):
-        named = not {request, request.partition("/")[0]}.isdisjoint(entry.requests)
+        named = not {request, without_subrequest(request)}.isdisjoint(entry.requests)
         fits = entry.parameters["kind"] == CONFIG_KINDS[kind]
         # From Kubernetes 1.35 the scheduler names a class's requests in each of its configs, whatever their kind.
         if named and not fits and entry.from_claim:

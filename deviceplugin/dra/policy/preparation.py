@@ -11,13 +11,13 @@ from deviceplugin.errors import GpuplugError
 from deviceplugin.model.atoms import atom
 from deviceplugin.model.claims import (
     DRIVER,
-    PLACEHOLDER,
     Claim,
     MpsConfig,
     MpsDaemon,
     PreparedClaim,
     PreparedDevice,
     Result,
+    is_placeholder,
 )
 from deviceplugin.model.evidence import Pod
 from deviceplugin.model.inventory import Inventory
@@ -38,7 +38,7 @@ def resolve(
     """
     found: list[PreparedDevice] = []
     for result in claim.results:
-        if result.device.startswith(PLACEHOLDER):
+        if is_placeholder(result.device):
             remedy = f"let the DeviceClass select by the attribute `type`, as {DRIVER} does"
             raise GpuplugError(f"the claim was given {result.device}, which is no GPU", remedy)
         if result.address not in devices:
@@ -128,8 +128,8 @@ def require_permission(
     after, so either it sees the record or this check sees the mark.
 
     A GPU that is leaving may still go to a pod that was scheduled before, or a hold that waits for that pod would
-    wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod. It finds
-    claims by the node's pods, so it may have stopped waiting for one that has gone, although its claim still names it.
+    wait for ever. But the agent may be about to end the move, unless it is known to wait for this very pod. The agent
+    finds claims through the node's pods, so a pod that has gone does not count, even if the claim still names it.
     """
     if ledger is None:
         raise NotYetError("there is no ledger, so DRA has no GPU", "run `gpuplug agent` on this node")

@@ -38,7 +38,7 @@ def apply_changes(settings: Settings, nvml: Nvml, changes: Sequence[LayoutChange
             for step in (_empty, _set_mode, partial(_fill, reset=reset)):
                 for change in (change for change in changes if change.gpu.id not in failures):
                     _take_step(step, driver, change, failures)
-        except BaseException:  # An interrupted caller never gets the failures.
+        except BaseException:  # After a signal nothing is returned, so the failures so far are logged instead.
             for failure in failures.values():
                 log.warning("%s", failure.message)
             raise
@@ -81,6 +81,7 @@ def _set_mode(driver: Driver, change: LayoutChange) -> None:
 
 
 def _set_stored_mode(driver: Driver, change: LayoutChange) -> None:
+    """For an Ampere GPU, which stores a request for the mode and applies it at its next reset."""
     gpu, on = change.gpu, change.layout.enabled
     try:
         if not mig.request_mode(driver.nvml, gpu.id, on) and change.needs_reset:

@@ -7,6 +7,7 @@ import pytest
 from tests.e2e.cluster import SHARES, wait_for
 from tests.e2e.dra import DRIVER, GPU_CLASS, claim, claimant, request
 from tests.e2e.holds import WITNESS
+from tests.e2e.lab import documents
 
 pytestmark = pytest.mark.cluster(SHARES)
 
@@ -70,6 +71,28 @@ def test_a_class_that_does_not_test_the_type_still_gets_a_gpu(dra):
     dra.node.delete(untyped)
     assert dra.driver.stop() == 0
     dra.start_driver()
+    dra.wait_published()
+
+
+def test_a_driver_that_may_not_list_the_classes_publishes_no_placeholder(dra):
+    """The roles of the first release lack that right."""
+    rule = {"apiGroups": ["resource.k8s.io"], "resources": ["deviceclasses"], "verbs": ["list"]}
+    (role,) = (one for one in documents("dra.yaml") if rule in one.get("rules", ()))
+
+    def restart_with(rules, answer):
+        dra.node.apply(role | {"rules": rules})
+        question = "--kubeconfig", dra.kubeconfig, "auth", "can-i", "list", "deviceclasses"
+        wait_for("the role to apply", lambda: dra.node.kubectl(*question, check=False).strip() == answer)
+        assert dra.driver.stop() == 0
+        dra.start_driver()
+
+    restart_with([one for one in role["rules"] if one != rule], "no")
+    wait_for("a slice for each GPU", lambda: len(dra.slices()) == len(dra.devices()) == len(dra.uuids))
+    wait_for("the warning", lambda: "shares do not pack" in dra.driver.log)
+    place(dra, ["small"], share())
+    dra.node.wait_running("small")
+
+    restart_with(role["rules"], "yes")
     dra.wait_published()
 
 

@@ -148,6 +148,23 @@ def test_a_laptop_resets_a_busy_gpu(host):
     host.wait_offered(USUAL)
 
 
+def test_no_pod_gets_a_gpu_whose_interrupted_reset_is_still_running(host):
+    host.fault("persist")
+    host.fault("stall", "nvidia-smi/reset")
+    command = host.start("reset", L40S)
+    host.wait_evicted(host.tenant(L40S))
+    wait_for("the reset to begin", lambda: host.without_persistence() == [L40S])
+    command.signal("TERM")
+    wait_for("the signal to be postponed", lambda: "the change that the driver has begun" in command.log)
+    waiting = host.ask_for(RESOURCE)
+    host.node.wait_unschedulable(waiting)
+    assert command.running and host.offered() == ONE_GPU_LESS
+
+    host.fault("resume", "nvidia-smi/reset")
+    assert command.wait() == 1 and "interrupted by SIGTERM" in command.log
+    assert (host.move_in(waiting).gpu, host.without_persistence()) == (L40S, [])
+
+
 # The whole node
 
 
